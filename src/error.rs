@@ -1,0 +1,94 @@
+//! Errors, sorted by what the caller should do next.
+
+use std::{fmt, sync::Arc, time::Duration};
+
+/// A result whose error is [`Error`].
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// What went wrong, named for what the caller should do about it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// Not accepted, and it never will be in this form. Mend the request.
+    Invalid,
+    /// Not accepted: this record has too much pending. Retry later; other records are unaffected.
+    RecordFull,
+    /// Not accepted: memory, the journal or the request ids are at their cap. Retry later.
+    BufferFull,
+    /// Nothing was done: the disk, the store or the service cannot be used now. Retry later.
+    Unavailable,
+    /// The update may or may not take effect. Resend it only if it has an id.
+    InDoubt,
+    /// Accepted, but the store refused it for good. Look at the dead letters.
+    Rejected,
+    /// The wait ended first. What was accepted is still on its way, so do not resend it.
+    TimedOut,
+    /// Not accepted: the coalescer is shutting down. Use another instance.
+    Closed,
+    /// The settings are wrong. Mend them and start again.
+    Config,
+    /// Another process uses the data directory. Stop it or choose another directory.
+    Locked,
+    /// The journal is damaged. Restore it or run `coalescer journal salvage`.
+    Corrupt,
+}
+
+/// An error with a [kind](ErrorKind) for programs and a message for people.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Error {
+    kind: ErrorKind,
+    message: Arc<str>,
+}
+
+impl Error {
+    /// An error of this kind. Keep secrets out of the message.
+    pub fn new(kind: ErrorKind, message: impl fmt::Display) -> Self {
+        Self { kind, message: message.to_string().into() }
+    }
+
+    /// What the caller should do next.
+    pub fn kind(&self) -> ErrorKind {
+        self.kind
+    }
+
+    /// How long to wait before sending the same request again, or `None` if that is unsafe or useless.
+    pub fn retry_after(&self) -> Option<Duration> {
+        match self.kind {
+            ErrorKind::RecordFull | ErrorKind::BufferFull => Some(Duration::from_millis(100)),
+            ErrorKind::Unavailable => Some(Duration::from_secs(1)),
+            _ => None,
+        }
+    }
+
+    pub(crate) fn is_full(&self) -> bool {
+        matches!(self.kind, ErrorKind::RecordFull | ErrorKind::BufferFull)
+    }
+
+    pub(crate) fn invalid(message: impl fmt::Display) -> Self {
+        Self::new(ErrorKind::Invalid, message)
+    }
+
+    pub(crate) fn config(message: impl fmt::Display) -> Self {
+        Self::new(ErrorKind::Config, message)
+    }
+
+    pub(crate) fn unavailable(message: impl fmt::Display) -> Self {
+        Self::new(ErrorKind::Unavailable, message)
+    }
+
+    pub(crate) fn closed() -> Self {
+        Self::new(ErrorKind::Closed, "the coalescer is shutting down")
+    }
+
+    pub(crate) fn context(self, context: impl fmt::Display) -> Self {
+        Self::new(self.kind, format_args!("{context}: {self}"))
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.message)
+    }
+}
+
+impl std::error::Error for Error {}

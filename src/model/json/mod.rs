@@ -1,0 +1,11 @@
+//! The JSON forms of updates, values, keys, records and patches.
+
+pub mod read;
+mod update;
+mod write;
+
+pub use update::update;
+pub use write::{Json, to_string};
+
+/// A map whose only name is one of these stands for another kind of value.
+const TAGS: [&str; 4] = ["$bytes", "$decimal", "$time", "$map"];

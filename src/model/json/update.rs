@@ -1,0 +1,181 @@
+//! An update from its line of JSON.
+
+use std::time::Duration;
+
+use super::read::{self, RawValue, array, expected, object};
+use crate::{
+    Error, Result,
+    model::{Name, Path, Rejection, Update, Value, limits},
+};
+
+pub fn update(line: &str) -> Result<Update> {
+    if line.len() > limits::UPDATE_BYTES {
+        return Err(Error::invalid("the update is over the limit of 16 MiB"));
+    }
+    let members = read::document(line)?;
+    let mut update = Update::new(0);
+    for (index, (member, json)) in members.iter().enumerate() {
+        // The loop ends at the first unknown or repeated member, so this search stays short.
+        if members[..index].iter().any(|(earlier, _)| earlier == member) {
+            return Err(Error::invalid(format_args!("{member}: the member is given twice")));
+        }
+        if &**member == "key" {
+            update.record.key = read::key(json)?;
+            continue;
+        }
+        update = match self::member(update, member, json) {
+            Ok(Some(update)) => update,
+            Ok(None) => {
+                return Err(Error::invalid(format_args!(
+                    "unknown member {}",
+                    Name::from(member.clone())
+                )));
+            }
+            Err(cause) => return Err(Error::from(cause).context(member)),
+        };
+        update.mistake.take().map_or(Ok(()), |cause| Err(Error::from(cause).context(member)))?;
+    }
+    if !members.iter().any(|(member, _)| &**member == "key") {
+        return Err(Error::invalid("key: the member is required"));
+    }
+    update.validate()?;
+    Ok(update)
+}
+
+/// Adds one member to the update, or gives `None` if there is no such member.
+fn member(update: Update, member: &str, json: &RawValue) -> Result<Option<Update>, Rejection> {
+    let update = match member {
+        "table" => update.table(read::text(json)?),
+        "id" => update.id(read::text(json)?),
+        "delete" => match json.get() {
+            "true" => update.delete(),
+            "false" => update,
+            _ => return Err(expected("true", json)),
+        },
+        "ttl" if json.get() == "null" => update.never_expire(),
+        "ttl" => update.ttl(seconds(json)?),
+        "ttl_if_none" => update.ttl_if_none(seconds(json)?),
+        "expire_at" => update.expire_at(match read::value(json, 1)? {
+            Value::Time(time) => time,
+            Value::Text(text) => read::time(&text)?,
+            _ => jiff::Timestamp::UNIX_EPOCH
+                .checked_add(seconds(json)?)
+                .map_err(|_| expected("a time, or seconds since 1970", json))?,
+        }),
+        "unset" => array(json)?
+            .into_iter()
+            .try_fold(update, |update, field| Ok(update.unset(read::text(field)?)))?,
+        "ops" => array(json)?.into_iter().try_fold(update, op)?,
+        _ if OPERATIONS.contains(&member) => {
+            object(json)?.into_iter().try_fold(update, |update, (field, json)| {
+                operation(update, member, field.into(), json)
+            })?
+        }
+        _ => return Ok(None),
+    };
+    Ok(Some(update))
+}
+
+const OPERATIONS: [&str; 12] = [
+    "set",
+    "set_if_absent",
+    "unset",
+    "incr",
+    "min",
+    "max",
+    "append",
+    "add",
+    "remove",
+    "map_set",
+    "map_incr",
+    "map_unset",
+];
+
+fn seconds(json: &RawValue) -> Result<Duration, Rejection> {
+    let seconds = json.get().parse().ok().and_then(|n| Duration::try_from_secs_f64(n).ok());
+    seconds.ok_or_else(|| expected("a number of seconds that is not negative", json))
+}
+
+fn op(update: Update, json: &RawValue) -> Result<Update, Rejection> {
+    let members = object(json)?;
+    let (names, (operation, operand)) = match &members[..] {
+        [(path, names), other] | [other, (path, names)] if &**path == "path" => (names, other),
+        _ => return Err(Rejection::new("expected an object with a path and one operation")),
+    };
+    let names = array(names)?.into_iter().map(read::name).collect::<Result<Vec<_>, _>>()?;
+    let path = Path::from_names(names).ok_or_else(|| Rejection::new("the path is empty"))?;
+    self::operation(update, operation, path, operand)
+}
+
+fn operation(
+    update: Update,
+    operation: &str,
+    path: Path,
+    json: &RawValue,
+) -> Result<Update, Rejection> {
+    let here = |cause: Rejection| {
+        let inner = path.rest.iter().take(limits::DEPTH).rev();
+        inner.fold(cause, |cause, name| cause.at(name.clone())).at(path.field.clone())
+    };
+    let depth = path.rest.len() + 1;
+    let value = || read::value(json, depth).map_err(here);
+    let names = || {
+        let names = array(json).and_then(|all| all.into_iter().map(read::name).collect());
+        names.map_err(here) as Result<Vec<Name>, _>
+    };
+    Ok(match operation {
+        "set" => update.set(path.clone(), value()?),
+        "set_if_absent" => update.set_if_absent(path.clone(), value()?),
+        "unset" if json.get() == "true" => update.unset(path),
+        "unset" | "map_unset" => {
+            names()?.into_iter().fold(update, |update, name| update.unset(path.clone().join(name)))
+        }
+        "incr" => update.incr(path.clone(), value()?),
+        "min" => update.min(path.clone(), value()?),
+        "max" => update.max(path.clone(), value()?),
+        "add" => update.add(path.clone(), names()?),
+        "remove" => update.remove(path.clone(), names()?),
+        "append" => match append(json, depth).map_err(here)? {
+            (items, Some(keep_last)) => update.append_capped(path, items, keep_last),
+            (items, None) => update.append(path, items),
+        },
+        "map_set" | "map_incr" => {
+            object(json).map_err(here)?.into_iter().try_fold(update, |update, (name, json)| {
+                self::operation(update, &operation["map_".len()..], path.clone().join(name), json)
+            })?
+        }
+        _ => {
+            return Err(here(Rejection::new(format_args!(
+                "unknown operation {}",
+                Name::from(operation)
+            ))));
+        }
+    })
+}
+
+fn append(json: &RawValue, depth: usize) -> Result<(Vec<Value>, Option<u64>), Rejection> {
+    let (mut items, mut keep_last) = (None, None);
+    if json.get().starts_with('{') {
+        for (member, json) in object(json)? {
+            match &*member {
+                "items" if items.is_none() => items = Some(json),
+                "keep_last" if keep_last.is_none() => {
+                    let count =
+                        json.get().parse().map_err(|_| expected("a count for keep_last", json));
+                    keep_last = Some(count?);
+                }
+                _ => {
+                    let member = Name::from(member);
+                    return Err(Rejection::new(format_args!(
+                        "unknown or repeated member {member}"
+                    )));
+                }
+            }
+        }
+    } else {
+        items = Some(json);
+    }
+    let items = array(items.ok_or_else(|| Rejection::new("items is required"))?)?;
+    let items = items.into_iter().map(|item| read::value(item, depth + 1));
+    Ok((items.collect::<Result<_, _>>()?, keep_last))
+}

@@ -1,0 +1,9 @@
+//! The stated limits on input. `docs/operations.md` lists them.
+
+pub const KEY_BYTES: usize = 4096;
+pub const KEY_PARTS: usize = 32;
+pub const TABLE_BYTES: usize = 255;
+pub const ID_BYTES: usize = 1024;
+pub const UPDATE_BYTES: usize = 16 << 20;
+/// Levels of a path and of the value at its end, together.
+pub const DEPTH: usize = 64;

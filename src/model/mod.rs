@@ -1,0 +1,51 @@
+//! Values, updates, patches and their merge. Nothing here does I/O or reads a clock.
+//!
+//! The journal stores these types with postcard, which is positional: add enum variants at the
+//! end, and change no struct without a new format version.
+
+mod apply;
+mod change;
+mod entries;
+mod fence;
+mod flush;
+pub(crate) mod json;
+mod key;
+mod letter;
+pub(crate) mod limits;
+mod merge;
+mod name;
+mod number;
+mod ops;
+mod patch;
+mod ranges;
+mod record;
+mod rejection;
+mod update;
+mod value;
+
+pub(crate) use change::{Append, Change};
+pub(crate) use entries::Entries;
+pub use fence::Fence;
+pub use flush::{Flush, FlushId, Outcome};
+pub use key::{Key, RecordId};
+pub use letter::DeadLetter;
+pub use name::{Name, Path, Text};
+pub(crate) use number::{Arithmetic, Number, Start};
+pub(crate) use ops::Op;
+pub(crate) use patch::Expiry;
+pub use patch::Patch;
+pub(crate) use ranges::Ranges;
+pub use record::Record;
+pub use rejection::Rejection;
+pub(crate) use update::Lifetime;
+pub use update::Update;
+pub use value::Value;
+
+/// Milliseconds since the Unix epoch.
+pub(crate) type Millis = i64;
+
+/// The time that `millis` names, or the nearest that a timestamp can hold.
+pub(crate) fn timestamp(millis: Millis) -> jiff::Timestamp {
+    let limit = if millis < 0 { jiff::Timestamp::MIN } else { jiff::Timestamp::MAX };
+    jiff::Timestamp::from_millisecond(millis).unwrap_or(limit)
+}

@@ -1,0 +1,184 @@
+//! Any number of updates to one record, merged.
+
+use std::{collections::BTreeMap, fmt};
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use super::{Entries, Millis, Name, Record, Rejection, Text, Value, apply::Growth, json};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Expiry {
+    #[default]
+    Keep,
+    Never,
+    At(Millis),
+    IfNone(Millis),
+}
+
+impl Expiry {
+    fn then(self, next: Self) -> Self {
+        match (self, next) {
+            (_, Self::Keep) | (Self::At(_) | Self::IfNone(_), Self::IfNone(_)) => self,
+            (Self::Never, Self::IfNone(deadline)) => Self::At(deadline),
+            _ => next,
+        }
+    }
+}
+
+/// Any number of updates to one record, merged. `Display` gives it as JSON.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Patch {
+    /// The record is removed first. Every change is then a constant, and the expiry is known.
+    pub(crate) delete: bool,
+    pub(crate) fields: Entries,
+    pub(crate) expiry: Expiry,
+    /// What to apply instead if the stored record has no expiry. It exists once a pending
+    /// `IfNone` deadline has passed: only the store knows whether that deadline ever held.
+    pub(crate) lapsed: Option<Box<Patch>>,
+}
+
+impl Patch {
+    pub(crate) fn deletion() -> Self {
+        Self { delete: true, expiry: Expiry::Never, ..Self::default() }
+    }
+
+    /// Whether applying it changes nothing.
+    pub fn is_empty(&self) -> bool {
+        !self.delete && self.fields.is_empty() && self.expiry == Expiry::Keep
+    }
+
+    /// Applies the patch to the stored record at the time `now`, whole or not at all.
+    ///
+    /// A record that is not stored is `Record::default()`. Afterwards, remove it from the store
+    /// if it [is empty](Record::is_empty) and has no expiry.
+    pub fn apply(&self, record: &mut Record, now: Timestamp) -> Result<(), Rejection> {
+        let now = now.as_millisecond();
+        record.expire(now);
+        if let (Some(lapsed), None) = (&self.lapsed, record.deadline) {
+            return lapsed.apply_at(record, now);
+        }
+        self.apply_at(record, now)
+    }
+
+    fn apply_at(&self, record: &mut Record, now: Millis) -> Result<(), Rejection> {
+        let stored = record.deadline.map_or(Expiry::Never, Expiry::At);
+        let deadline = if let Expiry::At(at) = stored.then(self.expiry) { Some(at) } else { None };
+        if deadline.is_some_and(|deadline| deadline <= now) {
+            *record = Record::default();
+            return Ok(());
+        }
+        if self.delete {
+            record.fields.clear();
+        }
+        self.fields.fit(&record.fields)?;
+        self.fields.apply(&mut record.fields);
+        record.deadline = deadline;
+        Ok(())
+    }
+
+    /// Whether the deadline that this patch sets has passed, which makes it a delete.
+    #[inline]
+    pub(crate) fn is_expired(&self, now: Millis) -> bool {
+        matches!(self.expiry, Expiry::At(deadline) if deadline <= now)
+    }
+
+    /// Whether what the patch does depends on the record having an expiry in the store.
+    #[inline]
+    pub(crate) fn has_lapsed(&self, now: Millis) -> bool {
+        self.lapsed.is_some() || matches!(self.expiry, Expiry::IfNone(deadline) if deadline <= now)
+    }
+
+    /// Whether `next`, accepted at `now`, can merge. `next` has no `lapsed` branch.
+    #[inline]
+    pub(crate) fn accepts(&self, next: &Self, now: Millis) -> Result<(), Rejection> {
+        if next.delete {
+            return Ok(());
+        }
+        if let Some(lapsed) = &self.lapsed {
+            lapsed.accepts(next, now)?;
+        }
+        let expired = self.is_expired(now);
+        if expired || self.delete || self.has_lapsed(now) {
+            next.fields.try_for_each(|name, change| match self.fields.get(name) {
+                Some(_) if self.delete && !expired => Ok(()),
+                _ => change.fits(&Value::Null).map_err(|e| e.at(name.clone())),
+            })?;
+        }
+        if expired { Ok(()) } else { self.fields.accept(&next.fields) }
+    }
+
+    /// Merges a patch that this one [accepts](Self::accepts), and returns its growth in weight.
+    #[inline]
+    pub(crate) fn merge(&mut self, next: Self, now: Millis) -> Growth {
+        let mut growth = 0;
+        if next.delete || self.is_expired(now) {
+            growth -= self.weight() as Growth;
+            *self = Self::deletion();
+        } else if self.has_lapsed(now) {
+            let lapsed = self.lapsed.get_or_insert_with(|| {
+                growth += size_of::<Self>() as Growth;
+                Box::new(Self::deletion())
+            });
+            growth += lapsed.merge(next.clone(), now);
+        }
+        self.expiry = self.expiry.then(next.expiry);
+        growth + self.fields.merge(next.fields, self.delete)
+    }
+
+    /// The heap that this patch takes, estimated.
+    #[inline]
+    pub(crate) fn weight(&self) -> usize {
+        self.fields.weight() + self.lapsed.as_ref().map_or(0, |p| size_of::<Self>() + p.weight())
+    }
+
+    /// The patch's only field, if it does nothing else.
+    pub(crate) fn sole_field(&self) -> Option<Text> {
+        let (name, _) = self.fields.iter().next()?;
+        (self.fields.len() == 1 && !self.delete).then(|| name.to_text())
+    }
+
+    /// Divides a rejected patch into what is at fault for certain, and parts to send in order.
+    ///
+    /// Removals go first, because they make room. Every part repeats the expiry, so that none
+    /// can bring back a record that expired between two of them.
+    pub(crate) fn divide(&self, culprit: Option<Text>) -> (Option<Self>, Vec<Self>) {
+        let mut fields: BTreeMap<_, _> = self.fields.iter().collect();
+        let part = |delete, fields: &[(&Name, &super::Change)], expiry| Self {
+            delete,
+            fields: fields.iter().map(|&(name, change)| (name.clone(), change.clone())).collect(),
+            expiry,
+            lapsed: None,
+        };
+        if self.lapsed.is_some() || fields.is_empty() {
+            return (Some(Self { lapsed: None, ..self.clone() }), Vec::new());
+        }
+        let culprit = self.sole_field().or(culprit).map(Name::Text);
+        let (dead, mut parts);
+        if let Some(entry) = culprit.and_then(|name| fields.remove_entry(&name)) {
+            dead = Some(part(false, &[entry], Expiry::Keep));
+            parts = vec![part(self.delete, &Vec::from_iter(fields), self.expiry)];
+        } else {
+            let (removals, rest): (Vec<_>, Vec<_>) =
+                fields.into_iter().partition(|(_, change)| change.is_unset());
+            let whole = if rest.is_empty() { &removals } else { &rest };
+            let (first, second) = whole.split_at(whole.len() / 2);
+            let removals = if rest.is_empty() { &[][..] } else { &removals };
+            dead = None;
+            parts = vec![
+                part(self.delete, removals, self.expiry),
+                part(false, first, self.expiry),
+                part(false, second, self.expiry),
+            ];
+            parts.retain(|part| part.delete || !part.fields.is_empty());
+        }
+        parts.retain(|part| !part.is_empty());
+        (dead, parts)
+    }
+}
+
+impl fmt::Display for Patch {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&json::to_string(self))
+    }
+}

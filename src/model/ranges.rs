@@ -1,0 +1,78 @@
+//! A set of sequence numbers that takes room for its gaps, not for its members.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+/// Sorted, inclusive ranges that neither overlap nor touch.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Ranges(Vec<(u64, u64)>);
+
+impl Ranges {
+    pub fn contains(&self, number: u64) -> bool {
+        let index = self.0.partition_point(|&(_, last)| last < number);
+        self.0.get(index).is_some_and(|&(first, _)| first <= number)
+    }
+
+    pub fn insert(&mut self, first: u64, last: u64) {
+        let from = self.0.partition_point(|&(_, end)| end.saturating_add(1) < first);
+        let to = self.0.partition_point(|&(start, _)| start <= last.saturating_add(1));
+        if from >= to {
+            return self.0.insert(from, (first, last));
+        }
+        self.0[from] = (first.min(self.0[from].0), last.max(self.0[to - 1].1));
+        self.0.drain(from + 1..to);
+    }
+
+    /// Drops the ranges that end below `floor`.
+    pub fn remove_below(&mut self, floor: u64) {
+        self.0.drain(..self.0.partition_point(|&(_, last)| last < floor));
+    }
+
+    pub fn as_slice(&self) -> &[(u64, u64)] {
+        &self.0
+    }
+
+    /// Reads the form that `Display` gives.
+    pub fn parse(text: &str) -> Option<Self> {
+        let mut ranges = Self::default();
+        for range in text.split_terminator(',') {
+            let (first, last) = range.split_once('-')?;
+            let (first, last) = (first.parse().ok()?, last.parse().ok()?);
+            (first <= last).then(|| ranges.insert(first, last))?;
+        }
+        Some(ranges)
+    }
+}
+
+/// As `1-40,42-42`.
+impl fmt::Display for Ranges {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.iter().enumerate().try_for_each(|(index, (first, last))| {
+            write!(f, "{}{first}-{last}", if index == 0 { "" } else { "," })
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    use super::*;
+
+    #[test]
+    fn equals_a_plain_set_and_closes_its_gaps() {
+        let mut rng = fastrand::Rng::with_seed(1);
+        let (mut ranges, mut plain) = (Ranges::default(), BTreeSet::new());
+        for _ in 0..300 {
+            let first = rng.u64(..100);
+            let last = first + rng.u64(..3);
+            ranges.insert(first, last);
+            plain.extend(first..=last);
+            assert!((0..110).all(|n| ranges.contains(n) == plain.contains(&n)));
+            assert_eq!(Ranges::parse(&ranges.to_string()).as_ref(), Some(&ranges));
+        }
+        ranges.insert(0, u64::MAX);
+        assert_eq!(ranges.as_slice(), [(0, u64::MAX)]);
+    }
+}

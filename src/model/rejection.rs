@@ -1,0 +1,57 @@
+//! Why a change cannot be made.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Name, Path, Text, limits};
+use crate::Error;
+
+/// Why a patch cannot be applied, and where in the record, if that is known.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Rejection(Box<Details>);
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+struct Details {
+    path: Vec<Name>,
+    cause: String,
+}
+
+impl Rejection {
+    /// A rejection with no place. The coalescer narrows it down by sending the patch in parts.
+    pub fn new(cause: impl fmt::Display) -> Self {
+        Self(Box::new(Details { path: Vec::new(), cause: cause.to_string() }))
+    }
+
+    /// Places the rejection in a field. Called again, it names the map around that place.
+    pub fn at(mut self, name: impl Into<Name>) -> Self {
+        self.0.path.insert(0, name.into());
+        self
+    }
+
+    /// The field at fault.
+    pub fn field(&self) -> Option<Text> {
+        self.0.path.first().map(Name::to_text)
+    }
+
+    pub(crate) fn too_deep() -> Self {
+        Self::new(format_args!("nested deeper than the limit of {} levels", limits::DEPTH))
+    }
+}
+
+impl fmt::Display for Rejection {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if let Some(path) = Path::from_names(self.0.path.iter().cloned()) {
+            write!(f, "{path}: ")?;
+        }
+        f.write_str(&self.0.cause)
+    }
+}
+
+impl std::error::Error for Rejection {}
+
+impl From<Rejection> for Error {
+    fn from(rejection: Rejection) -> Self {
+        Self::invalid(rejection)
+    }
+}

@@ -1,0 +1,311 @@
+//! One caller's atomic change to one record.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use jiff::Timestamp;
+
+use super::{
+    Append, Arithmetic, Change, Entries, Expiry, Millis, Name, Number, Patch, Path, RecordId,
+    Rejection, Text, Value, json, limits,
+};
+use crate::{Error, Result};
+
+/// An expiry as callers give it, before acceptance turns it into a deadline.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Lifetime {
+    Never,
+    For(Millis),
+    ForIfNone(Millis),
+    Until(Millis),
+}
+
+/// One atomic change to one record.
+///
+/// ```
+/// use coalescer::Update;
+///
+/// let update = Update::new("post:42")
+///     .incr("likes", 1)
+///     .incr(("likes_by_country", "NZ"), 1)
+///     .add("fans", ["u7"]);
+/// ```
+///
+/// Its paths must not overlap. A mistake in building it is reported when it is written.
+#[derive(Clone, Debug, PartialEq)]
+#[must_use = "an update does nothing until it is written"]
+pub struct Update {
+    pub(crate) record: RecordId,
+    pub(crate) id: Option<Text>,
+    pub(crate) patch: Patch,
+    pub(crate) lifetime: Option<Lifetime>,
+    pub(crate) mistake: Option<Rejection>,
+}
+
+impl Update {
+    /// The longest update, in bytes.
+    pub const MAX_BYTES: usize = limits::UPDATE_BYTES;
+
+    /// An empty update of a record: a key in the default table, or a [`RecordId`].
+    #[inline]
+    pub fn new(record: impl Into<RecordId>) -> Self {
+        Self {
+            record: record.into(),
+            id: None,
+            patch: Patch::default(),
+            lifetime: None,
+            mistake: None,
+        }
+    }
+
+    /// Reads one line of the JSON Lines form.
+    pub fn from_json(line: &str) -> Result<Self> {
+        json::update(line)
+    }
+
+    /// The record that it changes.
+    pub fn record(&self) -> &RecordId {
+        &self.record
+    }
+
+    /// Names the table.
+    pub fn table(mut self, table: impl Into<Text>) -> Self {
+        self.record.table = table.into();
+        self
+    }
+
+    /// Makes resending safe: an id that this record has accepted before is acknowledged and skipped.
+    pub fn id(mut self, id: impl Into<Text>) -> Self {
+        self.id = Some(id.into());
+        self
+    }
+
+    /// Removes the record and its expiry, before the rest of this update.
+    pub fn delete(mut self) -> Self {
+        self.patch.delete = true;
+        self
+    }
+
+    /// Replaces a value. Null, or an empty list or map, removes it.
+    pub fn set(self, path: impl Into<Path>, value: impl Into<Value>) -> Self {
+        let (path, value) = (path.into(), value.into());
+        let checked = value.validate(path.rest.len() + 1);
+        let change = if value.is_absent() { Change::UNSET } else { Change::Put(value) };
+        self.change(path, checked.map(|()| change))
+    }
+
+    /// Sets a value only where there is none.
+    pub fn set_if_absent(self, path: impl Into<Path>, value: impl Into<Value>) -> Self {
+        let (path, value) = (path.into(), value.into());
+        if value.is_absent() {
+            return self;
+        }
+        let checked = value.validate(path.rest.len() + 1);
+        self.change(path, checked.map(|()| Change::Default(value)))
+    }
+
+    /// Removes a value.
+    pub fn unset(self, path: impl Into<Path>) -> Self {
+        self.change(path.into(), Ok(Change::UNSET))
+    }
+
+    /// Adds an integer, a float or a decimal. An absent value counts as 0.
+    #[inline]
+    pub fn incr(self, path: impl Into<Path>, by: impl Into<Value>) -> Self {
+        let change = match by.into() {
+            Value::Int(by) => Ok(Change::Add(by)),
+            Value::Time(_) => Err(Rejection::new("a time cannot be added; use min or max")),
+            by => arithmetic(&by, Arithmetic::incr),
+        };
+        self.change(path.into(), change)
+    }
+
+    /// Keeps the smaller of the value and this number or time.
+    pub fn min(self, path: impl Into<Path>, bound: impl Into<Value>) -> Self {
+        self.change(path.into(), arithmetic(&bound.into(), Arithmetic::min))
+    }
+
+    /// Keeps the larger of the value and this number or time.
+    pub fn max(self, path: impl Into<Path>, bound: impl Into<Value>) -> Self {
+        self.change(path.into(), arithmetic(&bound.into(), Arithmetic::max))
+    }
+
+    /// Appends items to a list.
+    pub fn append<V: Into<Value>>(
+        self,
+        path: impl Into<Path>,
+        items: impl IntoIterator<Item = V>,
+    ) -> Self {
+        self.extend_list(path.into(), items.into_iter().map(Into::into), None)
+    }
+
+    /// Appends items to a list, then keeps only its last `keep_last`.
+    pub fn append_capped<V: Into<Value>>(
+        self,
+        path: impl Into<Path>,
+        items: impl IntoIterator<Item = V>,
+        keep_last: u64,
+    ) -> Self {
+        self.extend_list(path.into(), items.into_iter().map(Into::into), Some(keep_last))
+    }
+
+    /// Adds strings or integers to a set.
+    pub fn add<N: Into<Name>>(
+        self,
+        path: impl Into<Path>,
+        members: impl IntoIterator<Item = N>,
+    ) -> Self {
+        self.members(path.into(), members.into_iter().map(|name| (name.into(), true)).collect())
+    }
+
+    /// Removes strings or integers from a set.
+    pub fn remove<N: Into<Name>>(
+        self,
+        path: impl Into<Path>,
+        members: impl IntoIterator<Item = N>,
+    ) -> Self {
+        self.members(path.into(), members.into_iter().map(|name| (name.into(), false)).collect())
+    }
+
+    /// Makes the record expire this long after the update is accepted.
+    pub fn ttl(self, ttl: Duration) -> Self {
+        self.live(Lifetime::For(millis(ttl)))
+    }
+
+    /// Like [`ttl`](Self::ttl), but only where the record has no expiry: a rate window.
+    pub fn ttl_if_none(self, ttl: Duration) -> Self {
+        match millis(ttl) {
+            0 => self.mistaken(Rejection::new("ttl_if_none: expected more than 0 seconds")),
+            ttl => self.live(Lifetime::ForIfNone(ttl)),
+        }
+    }
+
+    /// Makes the record expire at this time.
+    pub fn expire_at(self, time: Timestamp) -> Self {
+        self.live(Lifetime::Until(time.as_millisecond()))
+    }
+
+    /// Removes the record's expiry.
+    pub fn never_expire(self) -> Self {
+        self.live(Lifetime::Never)
+    }
+
+    pub(crate) fn live(mut self, lifetime: Lifetime) -> Self {
+        match self.lifetime.replace(lifetime) {
+            Some(_) => {
+                self.mistaken(Rejection::new("use only one of ttl, ttl_if_none and expire_at"))
+            }
+            None => self,
+        }
+    }
+
+    fn extend_list(
+        self,
+        path: Path,
+        items: impl Iterator<Item = Value>,
+        keep_last: Option<u64>,
+    ) -> Self {
+        let mut append = Append { items: items.collect(), keep_last };
+        let checked = append.items.iter().try_for_each(|item| item.validate(path.rest.len() + 2));
+        append.items.drain(..append.excess(append.items.len()));
+        match keep_last {
+            None if append.items.is_empty() => self,
+            Some(0) => self.change(path, checked.map(|()| Change::UNSET)),
+            _ => self.change(path, checked.map(|()| Change::Append(Box::new(append)))),
+        }
+    }
+
+    fn members(self, path: Path, members: BTreeMap<Name, bool>) -> Self {
+        if members.is_empty() { self } else { self.change(path, Ok(Change::Members(members))) }
+    }
+
+    #[inline]
+    fn change(mut self, path: Path, change: Result<Change, Rejection>) -> Self {
+        let Path { field, rest } = path;
+        if rest.len() >= limits::DEPTH {
+            return self.mistaken(Rejection::too_deep().at(field));
+        }
+        match place(&mut self.patch.fields, field, &rest, change) {
+            Ok(()) => self,
+            Err(mistake) => self.mistaken(mistake),
+        }
+    }
+
+    fn mistaken(mut self, mistake: Rejection) -> Self {
+        self.mistake.get_or_insert(mistake);
+        self
+    }
+
+    /// Checks what can be checked without knowing the store or what is pending.
+    #[inline]
+    pub(crate) fn validate(&self) -> Result<()> {
+        if let Some(mistake) = &self.mistake {
+            return Err(mistake.clone().into());
+        }
+        if self.id.as_ref().is_some_and(|id| !(1..=limits::ID_BYTES).contains(&id.len())) {
+            return Err(Error::invalid(format_args!(
+                "id: expected 1 to {} bytes",
+                limits::ID_BYTES
+            )));
+        }
+        self.record.validate()
+    }
+
+    /// Gives the patch its deadline, as of acceptance at `now`, and its normal form.
+    #[inline]
+    pub(crate) fn resolve(&mut self, now: Millis) {
+        let after = |ttl| now.saturating_add(ttl).min(Timestamp::MAX.as_millisecond());
+        match self.lifetime {
+            None => {}
+            Some(Lifetime::Never) => self.patch.expiry = Expiry::Never,
+            Some(Lifetime::For(ttl)) => self.patch.expiry = Expiry::At(after(ttl)),
+            Some(Lifetime::ForIfNone(ttl)) => self.patch.expiry = Expiry::IfNone(after(ttl)),
+            Some(Lifetime::Until(deadline)) => self.patch.expiry = Expiry::At(deadline),
+        }
+        if self.patch.delete {
+            let given = std::mem::take(&mut self.patch);
+            self.patch.merge(given, now);
+        }
+    }
+
+    /// The patch of this update alone, had it been accepted at `now`. For testing a sink.
+    pub fn into_patch(mut self, now: Timestamp) -> Result<Patch> {
+        self.validate()?;
+        self.resolve(now.as_millisecond());
+        Ok(self.patch)
+    }
+}
+
+fn millis(duration: Duration) -> Millis {
+    duration.as_nanos().div_ceil(1_000_000).try_into().unwrap_or(Millis::MAX)
+}
+
+fn arithmetic(operand: &Value, step: fn(Number) -> Arithmetic) -> Result<Change, Rejection> {
+    let number = Number::of(operand)?;
+    operand.validate(0)?;
+    Ok(Change::Number(Box::new(step(number))))
+}
+
+/// Puts a change at the end of a path, which no other change of the update may lie on or under.
+fn place(
+    entries: &mut Entries,
+    name: Name,
+    rest: &[Name],
+    change: Result<Change, Rejection>,
+) -> Result<(), Rejection> {
+    let change = match (entries.get_mut(&name), rest.split_first()) {
+        (None, None) => change,
+        (None, Some((next, rest))) => {
+            let mut inner = Entries::None;
+            place(&mut inner, next.clone(), rest, change).map(|()| Change::Map(Box::new(inner)))
+        }
+        (Some(Change::Map(inner)), Some((next, rest))) => {
+            return place(inner, next.clone(), rest, change).map_err(|e| e.at(name));
+        }
+        (Some(_), _) => Err(Rejection::new("two operations of this update overlap here")),
+    };
+    match change {
+        Ok(change) => entries.insert(name, change),
+        Err(mistake) => return Err(mistake.at(name)),
+    }
+    Ok(())
+}
