@@ -1,0 +1,139 @@
+//! Settings, as a TOML file gives them. `docs/configuration.md` describes each.
+
+mod secret;
+mod table;
+
+use std::{
+    collections::BTreeMap,
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+pub use secret::Secret;
+use serde::Deserialize;
+pub use table::{Kind, OnMissing, OnReject, Table};
+
+use crate::{Error, Result};
+
+/// Every setting. Start from `Config::default()` or a file, and change what you need.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Config {
+    /// Holds the journal and the embedded store.
+    pub data: PathBuf,
+    /// The store's URL. Without one, SQLite in the data directory.
+    pub sink: Option<Secret>,
+    /// Lets pending updates go to another store or mapping than the journal names.
+    pub change_store: bool,
+    /// How long a record's updates gather.
+    #[serde(with = "humantime_serde")]
+    pub window: Duration,
+    /// How far busy answers may widen a record's window.
+    #[serde(with = "humantime_serde")]
+    pub max_window: Duration,
+    /// Sends a quiet record's first update at once, then at most one write a window.
+    pub eager: bool,
+    /// Bytes of memory for pending records and dead letters.
+    #[serde(deserialize_with = "bytes")]
+    pub max_memory: u64,
+    /// Bytes that one record's gathering patch may take before its writers wait.
+    #[serde(deserialize_with = "bytes")]
+    pub max_record_memory: u64,
+    /// Bytes at which a patch is flushed before its window ends.
+    #[serde(deserialize_with = "bytes")]
+    pub flush_size: u64,
+    /// Bytes of disk for the journal.
+    #[serde(deserialize_with = "bytes")]
+    pub max_journal: u64,
+    /// Bytes of dead letters at which records that hold one refuse writes.
+    #[serde(deserialize_with = "bytes")]
+    pub max_dead_letters: u64,
+    /// How long update ids and idle producers are remembered.
+    #[serde(with = "humantime_serde")]
+    pub id_horizon: Duration,
+    /// How many update ids are remembered.
+    pub max_ids: u32,
+    /// Records in one call to the store.
+    pub max_batch: u32,
+    /// Calls under way to one node of the store.
+    pub max_in_flight: u32,
+    /// A cap on flushes sent per second.
+    pub max_writes_per_second: Option<u32>,
+    /// How long one call to the store may take before its flushes are in doubt.
+    #[serde(with = "humantime_serde")]
+    pub store_timeout: Duration,
+    /// How long commands wait without progress.
+    #[serde(with = "humantime_serde")]
+    pub timeout: Duration,
+    /// Settings of single tables.
+    pub tables: BTreeMap<String, Table>,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            data: "coalescer-data".into(),
+            sink: None,
+            change_store: false,
+            window: Duration::from_millis(100),
+            max_window: Duration::from_secs(5),
+            eager: false,
+            max_memory: 256 << 20,
+            max_record_memory: 32 << 20,
+            flush_size: 1 << 20,
+            max_journal: 1 << 30,
+            max_dead_letters: 32 << 20,
+            id_horizon: Duration::from_secs(600),
+            max_ids: 2_000_000,
+            max_batch: 1000,
+            max_in_flight: 8,
+            max_writes_per_second: None,
+            store_timeout: Duration::from_secs(30),
+            timeout: Duration::from_secs(30),
+            tables: BTreeMap::new(),
+        }
+    }
+}
+
+const LONGEST: Duration = Duration::from_secs(24 * 3600);
+
+impl Config {
+    /// Reads a TOML file.
+    pub fn from_file(path: impl AsRef<Path>) -> Result<Self> {
+        let path = path.as_ref();
+        let text = std::fs::read_to_string(path).map_err(Error::config);
+        text.and_then(|text| Self::from_toml(&text)).map_err(|e| e.context(path.display()))
+    }
+
+    /// Reads TOML text.
+    pub fn from_toml(text: &str) -> Result<Self> {
+        // The parser's own report quotes the line, which may hold a password.
+        toml::from_str(text).map_err(|error| {
+            let before = &text.as_bytes()[..error.span().map_or(0, |span| span.start)];
+            let line = 1 + before.iter().filter(|&&byte| byte == b'\n').count();
+            Error::config(format_args!("line {line}: {}", error.message()))
+        })
+    }
+
+    pub(crate) fn validate(&self) -> Result<()> {
+        let windows = self.tables.values().flat_map(|table| [table.window, table.max_window]);
+        let longest =
+            windows.flatten().chain([self.window, self.max_window, self.store_timeout]).max();
+        let rules = [
+            (longest <= Some(LONGEST), "window, max_window and store_timeout are at most a day"),
+            (self.max_memory >= 4096, "max_memory is at least 4KiB"),
+            (self.max_journal >= 16384, "max_journal is at least 16KiB"),
+            (self.max_ids > 0, "max_ids is at least 1"),
+            (self.max_batch > 0, "max_batch is at least 1"),
+            (self.max_in_flight > 0, "max_in_flight is at least 1"),
+            (self.max_writes_per_second != Some(0), "max_writes_per_second is at least 1"),
+            (!self.store_timeout.is_zero(), "store_timeout is more than 0"),
+        ];
+        rules.iter().find(|(holds, _)| !holds).map_or(Ok(()), |(_, rule)| Err(Error::config(rule)))
+    }
+}
+
+fn bytes<'a, D: serde::Deserializer<'a>>(input: D) -> Result<u64, D::Error> {
+    bytesize::ByteSize::deserialize(input).map(|size| size.as_u64())
+}

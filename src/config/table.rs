@@ -1,0 +1,106 @@
+//! Settings of one table.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use serde::{Deserialize, Serialize};
+
+/// Settings of one table. What is `None` follows the global setting.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Table {
+    /// How long a record's updates gather.
+    #[serde(with = "humantime_serde", skip_serializing)]
+    pub window: Option<Duration>,
+    /// How far busy answers may widen the window.
+    #[serde(with = "humantime_serde", skip_serializing)]
+    pub max_window: Option<Duration>,
+    /// Sends a quiet record's first update at once.
+    #[serde(skip_serializing)]
+    pub eager: Option<bool>,
+    /// How much of a rejected patch becomes a dead letter.
+    #[serde(skip_serializing)]
+    pub on_reject: Option<OnReject>,
+    /// What becomes of an update to a record that the store does not have.
+    #[serde(skip_serializing)]
+    pub on_missing: OnMissing,
+    /// Aerospike: a delete removes the record with its fence, so that a late flush can undo it.
+    #[serde(skip_serializing)]
+    pub plain_delete: bool,
+
+    // The rest says where data goes, so the journal names it. Unset ones are left out, which
+    // lets later releases add more.
+    /// SQL: maps the table to an existing one, by the columns of a unique index.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub key: Vec<String>,
+    /// SQL: the existing table's name, as `table` or `schema.table`, where it differs.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub sql_table: Option<String>,
+    /// SQL: the column of each field whose name differs.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub columns: BTreeMap<String, String>,
+    /// Redis: the type of the key.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub kind: Option<Kind>,
+    /// Redis: the key's name, in which `{key}` stands for the record's key.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub key_template: Option<String>,
+    /// Redis: the one field of a `counter`. The default is `value`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub field: Option<String>,
+    /// Aerospike: stores the key with the record.
+    #[serde(skip_serializing)]
+    pub send_key: bool,
+}
+
+/// How much of a rejected patch becomes a dead letter.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum OnReject {
+    /// Only the fields at fault. The default.
+    Field,
+    /// All of it. The default for mapped SQL tables.
+    Record,
+}
+
+/// What becomes of an update to a row that a mapped SQL table does not have.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum OnMissing {
+    /// The row is created.
+    #[default]
+    Create,
+    /// The update counts as applied, and changes nothing.
+    Skip,
+    /// The update becomes a dead letter.
+    DeadLetter,
+}
+
+/// The Redis type that holds a record.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Kind {
+    /// A hash, with sibling keys for lists, sets and maps.
+    #[default]
+    Hash,
+    /// A plain string that holds one number.
+    #[serde(alias = "string")]
+    Counter,
+    /// A sorted set: the fields are its members, and their values its scores.
+    Zset,
+}
+
+impl Table {
+    /// The settings that decide where data goes, or `None` if all are at their defaults.
+    pub(crate) fn mapping(&self) -> Option<String> {
+        serde_json::to_string(self).ok().filter(|mapping| mapping != "{}")
+    }
+
+    pub(crate) fn on_reject(&self) -> OnReject {
+        let default = if self.key.is_empty() { OnReject::Field } else { OnReject::Record };
+        self.on_reject.unwrap_or(default)
+    }
+}

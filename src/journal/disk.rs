@@ -1,0 +1,117 @@
+//! All of the journal's file access, behind a trait that tests can make fail.
+
+use std::{
+    fs::{self, File, TryLockError},
+    io::{self, Read, Seek, Write},
+    path::{Path, PathBuf},
+};
+
+use crate::{Error, ErrorKind, Result};
+
+pub trait Source: Read + Seek {}
+impl<T: Read + Seek> Source for T {}
+
+/// One flat directory, with one file open for appending.
+pub trait Disk: Send + 'static {
+    fn list(&self) -> io::Result<Vec<String>>;
+    fn open(&self, name: &str) -> io::Result<Box<dyn Source>>;
+    /// Makes an empty file, which is the one appended to from now on.
+    fn create(&mut self, name: &str) -> io::Result<()>;
+    fn append(&mut self, bytes: &[u8]) -> io::Result<()>;
+    fn sync(&mut self) -> io::Result<()>;
+    fn rename(&mut self, from: &str, to: &str) -> io::Result<()>;
+    fn remove(&mut self, name: &str) -> io::Result<()>;
+    fn sync_directory(&mut self) -> io::Result<()>;
+    /// Where a file is, for messages.
+    fn path(&self, name: &str) -> PathBuf;
+}
+
+/// A real directory, locked for as long as this lives.
+pub struct Directory {
+    path: PathBuf,
+    file: Option<File>,
+    lock: File,
+}
+
+impl Directory {
+    /// Creates `data/journal` if need be, and locks it.
+    pub fn lock(data: &Path) -> Result<Self> {
+        let path = data.join("journal");
+        let failed =
+            |error| Error::unavailable(format_args!("cannot use {}: {error}", path.display()));
+        create_durably(&path).map_err(failed)?;
+        let lock =
+            File::options().create(true).append(true).open(path.join("LOCK")).map_err(failed)?;
+        match lock.try_lock() {
+            Ok(()) => Ok(Self { path, file: None, lock }),
+            Err(TryLockError::Error(error)) => Err(failed(error)),
+            Err(TryLockError::WouldBlock) => Err(Error::new(
+                ErrorKind::Locked,
+                format_args!(
+                    "the data directory {} is locked: another process is using it",
+                    data.display()
+                ),
+            )),
+        }
+    }
+
+    fn file(&mut self) -> io::Result<&mut File> {
+        self.file.as_mut().ok_or_else(|| io::Error::other("no segment is open"))
+    }
+}
+
+impl Drop for Directory {
+    fn drop(&mut self) {
+        // Closing is not enough while a child between fork and exec shares the descriptor.
+        let _ = self.lock.unlock();
+    }
+}
+
+/// A new directory survives power loss only once its parent is synced.
+fn create_durably(path: &Path) -> io::Result<()> {
+    let path = std::path::absolute(path)?;
+    let missing = path.ancestors().take_while(|ancestor| !ancestor.exists()).count();
+    fs::create_dir_all(&path)?;
+    path.ancestors().skip(1).take(missing).try_for_each(|parent| File::open(parent)?.sync_all())
+}
+
+impl Disk for Directory {
+    fn list(&self) -> io::Result<Vec<String>> {
+        let name = |entry: fs::DirEntry| entry.file_name().to_string_lossy().into_owned();
+        fs::read_dir(&self.path)?.map(|entry| entry.map(name)).collect()
+    }
+
+    fn open(&self, name: &str) -> io::Result<Box<dyn Source>> {
+        Ok(Box::new(io::BufReader::with_capacity(1 << 16, File::open(self.path(name))?)))
+    }
+
+    fn create(&mut self, name: &str) -> io::Result<()> {
+        self.file = None;
+        self.file = Some(File::create(self.path(name))?);
+        Ok(())
+    }
+
+    fn append(&mut self, bytes: &[u8]) -> io::Result<()> {
+        self.file()?.write_all(bytes)
+    }
+
+    fn sync(&mut self) -> io::Result<()> {
+        self.file()?.sync_data()
+    }
+
+    fn rename(&mut self, from: &str, to: &str) -> io::Result<()> {
+        fs::rename(self.path(from), self.path(to))
+    }
+
+    fn remove(&mut self, name: &str) -> io::Result<()> {
+        fs::remove_file(self.path(name))
+    }
+
+    fn sync_directory(&mut self) -> io::Result<()> {
+        File::open(&self.path)?.sync_all()
+    }
+
+    fn path(&self, name: &str) -> PathBuf {
+        self.path.join(name)
+    }
+}

@@ -1,0 +1,108 @@
+//! What the journal says. The entries of a group take effect together or not at all.
+//!
+//! Postcard tags an entry with its variant's position: add variants at the end only.
+
+use std::{borrow::Cow, collections::BTreeMap};
+
+use serde::{Deserialize, Serialize};
+
+use crate::model::{DeadLetter, FlushId, Millis, Patch, Ranges, RecordId, Rejection, Text};
+
+/// 128 bits of a hash of a record and an update's id.
+pub type IdHash = [u8; 16];
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Entry<'a> {
+    /// The time of the entries that follow. `seals` counts the flush ids given out so far, so
+    /// that salvage can tell whether a gap swallowed one.
+    Clock {
+        now: Millis,
+        seals: u64,
+    },
+    /// Merges into the record's open patch.
+    Update(Cow<'a, RecordId>, Cow<'a, Patch>),
+    /// An update's id, and the second in which it was accepted.
+    Id(IdHash, u32),
+    /// The record's open patch becomes a flush.
+    Seal(Cow<'a, RecordId>, FlushId),
+    /// The flush is over.
+    Settled(Cow<'a, RecordId>, FlushId),
+    /// All that is pending for a record. It supersedes every earlier entry about it.
+    Carry(Box<Carried<'a>>),
+    Letter(Cow<'a, DeadLetter>),
+    LetterGone(u64),
+    /// Adds to a producer's accepted sequence numbers. Those below `floor` are forgotten.
+    Sequences {
+        producer: Text,
+        floor: u64,
+        accepted: Cow<'a, Ranges>,
+        seen: Millis,
+    },
+    CheckpointBegin {
+        store: Cow<'a, Store>,
+        last_letter: u64,
+    },
+    /// Nothing before the matching `CheckpointBegin` is needed any more.
+    CheckpointEnd,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Carried<'a> {
+    pub record: Cow<'a, RecordId>,
+    pub open: Cow<'a, Patch>,
+    pub flush: Option<CarriedFlush<'a>>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct CarriedFlush<'a> {
+    pub id: FlushId,
+    pub patch: Cow<'a, Patch>,
+    /// The earliest time at which it may have been applied.
+    pub doubt_since: Millis,
+    /// Why it was rejected, and the id of the flush that cancels it.
+    pub rejected: Option<(Rejection, FlushId)>,
+    /// The parts of a divided patch that follow it, last first.
+    pub parts: Cow<'a, [Patch]>,
+}
+
+/// Where pending updates are meant to go.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Store {
+    pub name: String,
+    pub mappings: BTreeMap<String, String>,
+}
+
+impl Entry<'_> {
+    #[inline]
+    pub fn encode(&self, bytes: &mut Vec<u8>) {
+        // Postcard fails only on a full buffer or a sequence of unknown length: neither is here.
+        let encoded = postcard::serialize_with_flavor(self, Appender(bytes));
+        debug_assert!(encoded.is_ok());
+    }
+}
+
+/// Postcard's own flavours take the vector by value, or fill it a byte at a time.
+struct Appender<'a>(&'a mut Vec<u8>);
+
+impl postcard::ser_flavors::Flavor for Appender<'_> {
+    type Output = ();
+
+    #[inline]
+    fn try_push(&mut self, byte: u8) -> postcard::Result<()> {
+        self.0.push(byte);
+        Ok(())
+    }
+
+    #[inline]
+    fn try_extend(&mut self, bytes: &[u8]) -> postcard::Result<()> {
+        match bytes {
+            [byte] => self.0.push(*byte),
+            _ => self.0.extend_from_slice(bytes),
+        }
+        Ok(())
+    }
+
+    fn finalize(self) -> postcard::Result<()> {
+        Ok(())
+    }
+}
