@@ -1,0 +1,143 @@
+//! Commands and flags. Flags outrank variables, which outrank the file.
+
+use std::{path::PathBuf, time::Duration};
+
+use bytesize::ByteSize;
+use clap::{Parser, Subcommand, builder::BoolishValueParser};
+use coalescer::{Config, RecordId, Result};
+
+/// Journals updates, merges them per record, and stores each exactly once.
+#[derive(Parser)]
+#[command(
+    version,
+    after_help = "Exit status: 0 all went well; 1 something was refused, dead-lettered or left \
+                                 unstored; 2 a wrong call or configuration."
+)]
+pub struct Args {
+    #[command(subcommand)]
+    pub command: Command,
+    #[command(flatten)]
+    pub options: Options,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Send a file of updates, one JSON object a line
+    Load {
+        /// The file, or - for standard input
+        file: PathBuf,
+        /// End with the counts as JSON on standard output
+        #[arg(long)]
+        json: bool,
+    },
+    /// Print a record, pending updates included
+    Get {
+        /// The key: text, or else JSON such as 42 or ["ann", 7]
+        #[arg(allow_negative_numbers = true)]
+        key: String,
+        /// The record's table
+        #[arg(long, default_value = RecordId::DEFAULT_TABLE)]
+        table: String,
+    },
+    /// Print every record of the embedded store
+    Dump,
+    /// Store everything that is pending
+    Flush,
+    /// List, retry or drop what the store refused for good
+    #[command(subcommand)]
+    DeadLetters(Letters),
+    /// Check or salvage the journal
+    #[command(subcommand)]
+    Journal(Journal),
+}
+
+#[derive(Subcommand)]
+pub enum Letters {
+    /// Print one JSON line for each
+    List,
+    /// Send them again as new updates
+    Retry(Choice),
+    /// Discard them
+    Drop(Choice),
+}
+
+#[derive(clap::Args)]
+#[group(required = true, multiple = false)]
+pub struct Choice {
+    /// Their ids
+    pub ids: Vec<u64>,
+    /// Every dead letter
+    #[arg(long)]
+    pub all: bool,
+}
+
+#[derive(Subcommand)]
+pub enum Journal {
+    /// Read the whole journal and report damage
+    Verify,
+    /// Keep what can be read of a damaged journal, and report the gaps
+    Salvage,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Settings")]
+pub struct Options {
+    /// A TOML file of settings
+    #[arg(long, global = true, env = "COALESCER_CONFIG", value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// Holds the journal and the embedded store [default: coalescer-data]
+    #[arg(long, global = true, env = "COALESCER_DATA", value_name = "DIR")]
+    data: Option<PathBuf>,
+    /// The store [default: SQLite in the data directory]
+    #[arg(long, global = true, env = "COALESCER_SINK", hide_env_values = true, value_name = "URL")]
+    sink: Option<String>,
+    /// Let pending updates go to another store or mapping than they were accepted for
+    #[arg(long, global = true)]
+    change_store: bool,
+    /// How long a record's updates gather [default: 100ms]
+    #[arg(long, global = true, env = "COALESCER_WINDOW", value_name = "TIME", value_parser = humantime::parse_duration)]
+    window: Option<Duration>,
+    /// How far busy answers may widen a record's window [default: 5s]
+    #[arg(long, global = true, env = "COALESCER_MAX_WINDOW", value_name = "TIME", value_parser = humantime::parse_duration)]
+    max_window: Option<Duration>,
+    /// Send a quiet record's first update at once
+    #[arg(long, global = true, env = "COALESCER_EAGER", value_name = "BOOL", num_args = 0..=1, require_equals = true,
+          default_missing_value = "true", value_parser = BoolishValueParser::new())]
+    eager: Option<bool>,
+    /// The cap on memory for pending updates [default: 256MiB]
+    #[arg(long, global = true, env = "COALESCER_MAX_MEMORY", value_name = "SIZE")]
+    max_memory: Option<ByteSize>,
+    /// The cap on the journal [default: 1GiB]
+    #[arg(long, global = true, env = "COALESCER_MAX_JOURNAL", value_name = "SIZE")]
+    max_journal: Option<ByteSize>,
+    /// A cap on writes to the store
+    #[arg(long, global = true, env = "COALESCER_MAX_WRITES_PER_SECOND", value_name = "N")]
+    max_writes_per_second: Option<u32>,
+    /// Give up after this long without progress [default: 30s]
+    #[arg(long, global = true, env = "COALESCER_TIMEOUT", value_name = "TIME", value_parser = humantime::parse_duration)]
+    timeout: Option<Duration>,
+}
+
+/// Overrides a setting where its flag or variable is given.
+pub fn set<T>(setting: &mut T, given: Option<impl Into<T>>) {
+    if let Some(given) = given {
+        *setting = given.into();
+    }
+}
+
+impl Options {
+    pub fn config(self) -> Result<Config> {
+        let mut config = self.config.map_or_else(|| Ok(Config::default()), Config::from_file)?;
+        config.change_store |= self.change_store;
+        set(&mut config.data, self.data);
+        set(&mut config.sink, self.sink.map(coalescer::config::Secret::from));
+        set(&mut config.window, self.window);
+        set(&mut config.max_window, self.max_window);
+        set(&mut config.eager, self.eager);
+        set(&mut config.max_memory, self.max_memory.map(|size| size.as_u64()));
+        set(&mut config.max_journal, self.max_journal.map(|size| size.as_u64()));
+        set(&mut config.max_writes_per_second, self.max_writes_per_second);
+        set(&mut config.timeout, self.timeout);
+        Ok(config)
+    }
+}

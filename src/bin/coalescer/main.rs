@@ -1,0 +1,56 @@
+//! The `coalescer` command.
+
+mod args;
+mod input;
+mod letters;
+mod load;
+mod output;
+mod records;
+mod repair;
+mod target;
+
+use std::process::ExitCode;
+
+use args::{Args, Command};
+use clap::Parser;
+use coalescer::{ErrorKind, Result};
+
+/// Whether all went well. If not, the command has said why.
+type Success = bool;
+
+fn main() -> ExitCode {
+    let args = Args::parse();
+    output::start_logging();
+    let runtime = match tokio::runtime::Runtime::new() {
+        Ok(runtime) => runtime,
+        Err(error) => {
+            output::note(format_args!("coalescer: cannot start: {error}"));
+            return ExitCode::FAILURE;
+        }
+    };
+    let outcome = runtime.block_on(run(args));
+    // A store that hangs must not hold up the exit.
+    runtime.shutdown_background();
+    match outcome {
+        Ok(true) => ExitCode::SUCCESS,
+        Ok(false) => ExitCode::FAILURE,
+        Err(error) => {
+            output::note(format_args!("coalescer: {error}"));
+            let is_wrong_call =
+                matches!(error.kind(), ErrorKind::Config | ErrorKind::Locked | ErrorKind::Invalid);
+            ExitCode::from(if is_wrong_call { 2 } else { 1 })
+        }
+    }
+}
+
+async fn run(args: Args) -> Result<Success> {
+    let config = args.options.config()?;
+    match args.command {
+        Command::Load { file, json } => load::run(config, &file, json).await,
+        Command::Get { key, table } => records::get(config, &table, &key).await,
+        Command::Dump => records::dump(config).await,
+        Command::Flush => records::flush(config).await,
+        Command::DeadLetters(command) => letters::run(config, command).await,
+        Command::Journal(command) => repair::run(&config, command),
+    }
+}

@@ -1,0 +1,82 @@
+//! Checking and salvaging the journal of a coalescer that is not running. Neither needs the store.
+
+use std::{path::Path, sync::Arc};
+
+pub use crate::journal::Gap;
+use crate::{
+    Config, Error, RecordId, Result,
+    buffer::{self, Recovered, Settings},
+    clock::random,
+    flush::{self, Clock},
+    journal::{Directory, Log},
+    sink::{Flush, Outcome, Sink, Snapshot, async_trait},
+};
+
+/// What a journal holds.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Report {
+    /// Its size.
+    pub bytes: u64,
+    /// Records with something unstored.
+    pub pending_records: u64,
+    /// Dead letters, with those that salvage makes of updates that may be stored already.
+    pub dead_letters: u64,
+    /// The size of an unfinished last write. That is no damage: nobody was told of it.
+    pub torn_bytes: u64,
+    /// What cannot be read. Empty if the journal is sound.
+    pub gaps: Vec<Gap>,
+}
+
+/// Reads the whole journal in the data directory, and changes nothing.
+pub fn verify(data: impl AsRef<Path>) -> Result<Report> {
+    Ok(read(data.as_ref())?.0)
+}
+
+/// Replaces a damaged journal with what can be read of it. The old segments are kept as
+/// `*.log.damaged`. A sound journal is left as it is.
+pub fn salvage(data: impl AsRef<Path>) -> Result<Report> {
+    let (report, Recovered { mut buffer, store, .. }, disk) = read(data.as_ref())?;
+    if !report.gaps.is_empty() {
+        // If the gap took the store's name, the next start has to vouch for the store.
+        buffer.settings.store = store.unwrap_or(buffer.settings.store);
+        let mut log = Log::new(Box::new(disk), random()?, report.bytes);
+        flush::write_base(&mut buffer, &mut log, Clock::start().now(), true)?;
+    }
+    Ok(report)
+}
+
+fn read(data: &Path) -> Result<(Report, Recovered, Directory)> {
+    if !data.join("journal").is_dir() {
+        return Err(Error::config(format_args!("there is no journal in {}", data.display())));
+    }
+    let (disk, now) = (Directory::lock(data)?, Clock::start().now());
+    let settings = Settings::new(&Config::default(), NoStore.name());
+    let recovered = buffer::recover(&disk, settings, Arc::new(NoStore), random()?, now)?;
+    let (stats, scan) = (recovered.buffer.stats(now), &recovered.scan);
+    let report = Report {
+        bytes: scan.bytes,
+        pending_records: stats.pending_records,
+        dead_letters: stats.dead_letters,
+        torn_bytes: scan.torn_bytes,
+        gaps: scan.gaps.clone(),
+    };
+    Ok((report, recovered, disk))
+}
+
+struct NoStore;
+
+#[async_trait]
+impl Sink for NoStore {
+    fn name(&self) -> String {
+        "a store whose name was lost with the damage".into()
+    }
+
+    async fn write(&self, flushes: &[Flush]) -> Vec<Outcome> {
+        vec![Outcome::Unavailable(self.name()); flushes.len()]
+    }
+
+    async fn read(&self, _: &RecordId, _: &[u64]) -> Result<Snapshot> {
+        Err(Error::unavailable(self.name()))
+    }
+}

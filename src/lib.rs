@@ -1,0 +1,78 @@
+//! Write-buffering middleware for hot records.
+//!
+//! When many writers hit one record, a database queues them or turns them away. A [`Coalescer`]
+//! journals their updates on local disk, merges them per record over a window, and writes each
+//! record once, exactly once.
+//!
+//! ```
+//! use std::time::Duration;
+//!
+//! use coalescer::{Coalescer, Update};
+//!
+//! # #[tokio::main]
+//! # async fn main() -> coalescer::Result<()> {
+//! # let directory = tempfile::tempdir().unwrap();
+//! # let data = directory.path();
+//! let coalescer = Coalescer::open(data).await?;
+//! coalescer.write(Update::new("post:42").incr("likes", 1)).await?;
+//!
+//! let post = coalescer.get("post:42").await?;
+//! assert_eq!(post.and_then(|post| post.int("likes")), Some(1));
+//! coalescer.shutdown(Duration::from_secs(5)).await
+//! # }
+//! ```
+//!
+//! # What is consistent when
+//!
+//! | After | The update |
+//! |---|---|
+//! | [`Ack::Buffered`] | shows in this instance's [`get`](Coalescer::get) |
+//! | [`Ack::Durable`], the default | also survives `kill -9` and power loss |
+//! | [`Ack::Stored`], or [`flush`](Coalescer::flush) | is in the store, for every reader |
+//!
+//! One record's updates take effect in the order accepted. Different records have no order.
+//!
+//! # When something fills
+//!
+//! | Full | [`write`](Coalescer::write) waits; [`try_write`](Coalescer::try_write) gives | Who is held back |
+//! |---|---|---|
+//! | one record's patch | [`ErrorKind::RecordFull`] | that record's writers |
+//! | memory, the journal or the ids | [`ErrorKind::BufferFull`] | everyone |
+//!
+//! What the store refuses for good becomes a [`DeadLetter`]. Everything else is sent again until
+//! it is stored. Every future here is safe to cancel.
+
+/// Implements `From` for each of several source types with one body.
+macro_rules! conversions {
+    ($target:ty: $($source:ty),+ => |$name:ident| $body:expr) => {$(
+        impl From<$source> for $target {
+            #[inline]
+            #[allow(clippy::useless_conversion)]
+            fn from($name: $source) -> Self {
+                $body
+            }
+        }
+    )+};
+}
+
+mod buffer;
+mod clock;
+pub mod config;
+#[cfg(feature = "conformance")]
+pub mod conformance;
+mod error;
+mod flush;
+mod handle;
+mod journal;
+mod model;
+#[cfg(all(test, feature = "conformance"))]
+mod simulation;
+pub mod sink;
+
+pub use buffer::{Receipt, Stats};
+pub use config::Config;
+pub use error::{Error, ErrorKind, Result};
+pub use handle::{Accepted, Ack, Builder, Coalescer, repair};
+pub use jiff::Timestamp;
+pub use model::{DeadLetter, Key, Name, Path, Record, RecordId, Text, Update, Value};
+pub use rust_decimal::Decimal;

@@ -1,0 +1,55 @@
+//! From a URL to a sink.
+
+use std::sync::Arc;
+
+use super::Sink;
+use crate::{
+    Config, Error, Result,
+    config::{OnMissing, Table},
+};
+
+/// The sink for the URL in `config`. It connects on first use, so the store may be down.
+pub fn connect(config: &Config) -> Result<Arc<dyn Sink>> {
+    let url = config.sink.as_ref().map(|url| url.expose());
+    let (scheme, rest) =
+        url.map_or(Some(("sqlite", "")), |url| url.split_once("://")).unwrap_or_default();
+    let sink: Result<Arc<dyn Sink>> = match (scheme, rest) {
+        #[cfg(feature = "sqlite")]
+        ("sqlite", _) if url.is_none() => Ok(Arc::new(super::SqliteSink::embedded(config))),
+        #[cfg(feature = "sqlite")]
+        ("sqlite", path) => Ok(Arc::new(super::SqliteSink::new(path, config)?)),
+        // The URL itself may hold a password.
+        _ => Err(Error::config(
+            "sink: expected a URL that starts with sqlite://, sled://, redis://, rediss://, \
+             redis+cluster://, rediss+cluster://, postgres:// or aerospike://, and a build with \
+             that store's feature",
+        )),
+    };
+    let sink = sink?;
+    for (name, table) in &config.tables {
+        if let Some(setting) = unsupported(scheme, table) {
+            return Err(Error::config(format_args!(
+                "tables.{name}: {setting} does not apply to this table in this store"
+            )));
+        }
+    }
+    Ok(sink)
+}
+
+/// A setting that the store would ignore, so that data would go where it was not meant to.
+fn unsupported(scheme: &str, table: &Table) -> Option<&'static str> {
+    let is_sql = ["sqlite", "postgres", "postgresql"].contains(&scheme);
+    let (is_mapped, is_redis) = (is_sql && !table.key.is_empty(), scheme.starts_with("redis"));
+    let settings = [
+        ("key", !table.key.is_empty(), is_sql),
+        ("sql_table", table.sql_table.is_some(), is_mapped),
+        ("columns", !table.columns.is_empty(), is_mapped),
+        ("on_missing", table.on_missing != OnMissing::Create, is_mapped),
+        ("kind", table.kind.is_some(), is_redis),
+        ("key_template", table.key_template.is_some(), is_redis),
+        ("field", table.field.is_some(), table.kind == Some(crate::config::Kind::Counter)),
+        ("send_key", table.send_key, scheme == "aerospike"),
+        ("plain_delete", table.plain_delete, scheme == "aerospike"),
+    ];
+    settings.into_iter().find(|&(_, is_set, applies)| is_set && !applies).map(|(name, ..)| name)
+}

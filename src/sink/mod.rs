@@ -1,0 +1,87 @@
+//! Adapters that write flushes to one kind of store.
+//!
+//! To write your own, implement [`Sink`]. `examples/own_sink.rs` is a whole one.
+
+mod connect;
+// Which of their helpers are used depends on the features.
+#[allow(dead_code)]
+mod names;
+#[cfg(feature = "sqlite")]
+mod sql;
+#[cfg(feature = "sqlite")]
+mod sqlite;
+#[allow(dead_code)]
+pub(crate) mod support;
+
+use std::time::Duration;
+
+pub use async_trait::async_trait;
+pub use connect::connect;
+#[cfg(feature = "sqlite")]
+pub use sqlite::SqliteSink;
+
+pub use crate::model::{Fence, Flush, FlushId, Outcome, Patch, Rejection};
+use crate::{Record, RecordId, Result};
+
+/// A flush in doubt for longer than this is never sent again. A sink may forget a writer that
+/// has been silent for longer, with a margin for clocks that differ.
+pub const FENCE_HORIZON: Duration = Duration::from_secs(7 * 24 * 3600);
+
+/// Writes flushes to a store, each exactly once.
+#[async_trait]
+pub trait Sink: Send + Sync + 'static {
+    /// Names the store, without secrets. A journal with updates pending refuses another name.
+    fn name(&self) -> String;
+
+    /// Answers for each flush, in order. No two are for the same record.
+    ///
+    /// Skip a flush that the [`Fence`] covers. Otherwise apply its patch and add it to the fence
+    /// in one atomic step, and answer [`Outcome::Applied`] only once that is durable. Do not
+    /// retry: the coalescer does. Calls may overlap, and may be dropped at any await.
+    async fn write(&self, flushes: &[Flush]) -> Vec<Outcome>;
+
+    /// Reads a record and the fence of at least these writers, as of one moment.
+    async fn read(&self, record: &RecordId, writers: &[u64]) -> Result<Snapshot>;
+
+    /// Checks the settings against the store, at start.
+    ///
+    /// An error of kind `Unavailable` is logged and the start goes on. Any other stops it.
+    async fn check(&self) -> Result<()> {
+        Ok(())
+    }
+
+    /// Refuses an update that the store can never hold, before it is accepted. It also gives
+    /// keys and names that the store takes for the same one spelling, so that they merge.
+    fn prepare(&self, _record: &mut RecordId, _patch: &mut Patch) -> Result<(), Rejection> {
+        Ok(())
+    }
+
+    /// Which part of the store a record lives in now. Each part has its own batches and breaker,
+    /// so a sick one delays no other. It must be quick.
+    fn node(&self, _record: &RecordId) -> u64 {
+        0
+    }
+
+    /// Which fence a record's flushes enter, where no one fence can be written atomically with
+    /// every record. Each shard gets a writer of its own. It must be quick, and never change.
+    fn shard(&self, _record: &RecordId) -> u16 {
+        0
+    }
+}
+
+/// A record and the fence, as of one moment.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Snapshot {
+    /// The record, or `Record::default()` if there is none.
+    pub record: Record,
+    /// The flushes that the record reflects.
+    pub fence: Fence,
+}
+
+impl Snapshot {
+    /// A snapshot of these two.
+    pub fn new(record: Record, fence: Fence) -> Self {
+        Self { record, fence }
+    }
+}

@@ -1,0 +1,87 @@
+//! A record as one JSON object, as the default table holds it.
+
+use std::{collections::BTreeMap, io};
+
+use serde::Serialize;
+
+use crate::model::{
+    Millis, Name, Patch, Record, Rejection, Value,
+    json::{Json, read},
+    timestamp,
+};
+
+#[derive(Clone, Debug)]
+pub struct Document {
+    pub fields: String,
+    pub expires_at: Option<Millis>,
+}
+
+impl Document {
+    pub fn to_record(&self) -> Result<Record, Rejection> {
+        let mut record = Record { deadline: self.expires_at, ..Record::default() };
+        for (name, json) in read::document(&self.fields)? {
+            record.insert(name.clone(), read::value(json, 1).map_err(|e| e.at(name))?);
+        }
+        Ok(record)
+    }
+
+    /// The document after a patch, or `None` if its row is to go. Fields that the patch does not
+    /// name keep their very text.
+    pub fn patched(
+        stored: Option<&Self>,
+        patch: &Patch,
+        now: Millis,
+    ) -> Result<Option<Self>, Rejection> {
+        #[derive(Serialize)]
+        #[serde(untagged)]
+        enum Field<'a> {
+            Kept(&'a read::RawValue),
+            Changed(Json<'a, Value>),
+        }
+        let (mut record, mut kept) = (Record::default(), BTreeMap::new());
+        if let Some(stored) = stored.filter(|_| !patch.delete) {
+            record.deadline = stored.expires_at;
+            for (name, json) in read::document(&stored.fields)? {
+                let name = Name::Text(name);
+                let value = if patch.fields.get(&name).is_some_and(|change| !change.is_constant()) {
+                    read::value(json, 1).map_err(|e| e.at(name.clone()))?
+                } else {
+                    // A stand-in shows whether the field survives an expiry.
+                    Value::Bool(true)
+                };
+                if patch.fields.get(&name).is_none() {
+                    kept.insert(name.clone(), json);
+                }
+                record.fields.insert(name, value);
+            }
+        }
+        patch.apply(&mut record, timestamp(now))?;
+        if record.is_empty() && record.deadline.is_none() {
+            return Ok(None);
+        }
+        let fields = record.fields.iter().map(|(name, value)| {
+            (
+                name.to_text(),
+                kept.get(name).map_or(Field::Changed(Json(value)), |json| Field::Kept(json)),
+            )
+        });
+        Ok(Some(Self {
+            fields: plain_json(&fields.collect::<BTreeMap<_, _>>()),
+            expires_at: record.deadline,
+        }))
+    }
+}
+
+/// JSON whose floats always have a point: JSONB would give `1e20` back as an integer.
+pub fn plain_json(content: &impl Serialize) -> String {
+    struct Pointed;
+    impl serde_json::ser::Formatter for Pointed {
+        fn write_f64<W: io::Write + ?Sized>(&mut self, out: &mut W, number: f64) -> io::Result<()> {
+            write!(out, "{number}{}", if number.fract() == 0.0 { ".0" } else { "" })
+        }
+    }
+    let mut bytes = Vec::with_capacity(64);
+    let written =
+        content.serialize(&mut serde_json::Serializer::with_formatter(&mut bytes, Pointed));
+    written.ok().and_then(|()| String::from_utf8(bytes).ok()).unwrap_or_default()
+}

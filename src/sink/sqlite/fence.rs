@@ -1,0 +1,35 @@
+//! The fence: one row for each writer.
+
+use rusqlite::{Connection, OptionalExtension};
+
+use super::{Failure, unavailable};
+use crate::{
+    model::{Fence, Millis, Ranges},
+    sink::support::FENCE_KEPT_SECONDS,
+};
+
+pub fn read(db: &Connection, writers: &[u64]) -> Result<Fence, Failure> {
+    let mut select = db.prepare_cached("SELECT applied FROM coalescer_fences WHERE writer = ?")?;
+    let mut fence = Fence::default();
+    for &writer in writers {
+        if let Some(text) =
+            select.query_one([writer as i64], |row| row.get::<_, String>(0)).optional()?
+        {
+            let ranges = Ranges::parse(&text)
+                .ok_or_else(|| unavailable("a row of coalescer_fences is damaged"))?;
+            fence.writers.insert(writer, ranges);
+        }
+    }
+    Ok(fence)
+}
+
+pub fn write(db: &Connection, fence: &Fence, now: Millis) -> rusqlite::Result<()> {
+    let now = now / 1000;
+    let mut replace = db.prepare_cached("REPLACE INTO coalescer_fences VALUES (?, ?, ?)")?;
+    for (&writer, ranges) in &fence.writers {
+        replace.execute((writer as i64, ranges.to_string(), now))?;
+    }
+    db.prepare_cached("DELETE FROM coalescer_fences WHERE seen < ?")?
+        .execute([now - FENCE_KEPT_SECONDS])?;
+    Ok(())
+}

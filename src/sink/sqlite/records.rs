@@ -1,0 +1,109 @@
+//! The default table: one row of JSON for each record.
+
+use std::ops::ControlFlow;
+
+use rusqlite::{
+    CachedStatement, Connection, OptionalExtension, Row, ToSql,
+    types::{Assign, ValueRef},
+};
+
+use super::Failure;
+use crate::{
+    model::{Flush, Key, Millis, Record, RecordId, Rejection},
+    sink::sql::Document,
+};
+
+pub struct Table<'a> {
+    select: CachedStatement<'a>,
+    replace: CachedStatement<'a>,
+    delete: CachedStatement<'a>,
+}
+
+/// A key keeps its own SQLite type. A composite one is JSON text, and marked.
+struct KeyCell<'a>(&'a Key);
+
+impl ToSql for KeyCell<'_> {
+    fn to_sql(&self, out: Assign) -> rusqlite::Result<()> {
+        match self.0 {
+            Key::Int(number) => number.to_sql(out),
+            Key::Text(text) => (**text).to_sql(out),
+            Key::Bytes(bytes) => ValueRef::Blob(bytes).to_sql(out),
+            composite => composite.to_string().to_sql(out),
+        }
+    }
+}
+
+fn key(id: &RecordId) -> (&str, bool, KeyCell<'_>) {
+    (&id.table, matches!(id.key, Key::Composite(_)), KeyCell(&id.key))
+}
+
+fn document(row: &Row<'_>) -> rusqlite::Result<Result<Document, Rejection>> {
+    let read = || rusqlite::Result::Ok(Document { fields: row.get(0)?, expires_at: row.get(1)? });
+    Ok(read().map_err(|error: rusqlite::Error| Rejection::new(error)))
+}
+
+impl<'a> Table<'a> {
+    pub fn new(db: &'a Connection) -> rusqlite::Result<Self> {
+        Ok(Self {
+            select: db.prepare_cached(
+                "SELECT fields, expires_at FROM coalescer_records WHERE tbl = ? AND composite = ? AND key = ?",
+            )?,
+            replace: db.prepare_cached("REPLACE INTO coalescer_records VALUES (?, ?, ?, ?, ?)")?,
+            delete: db.prepare_cached("DELETE FROM coalescer_records WHERE tbl = ? AND composite = ? AND key = ?")?,
+        })
+    }
+
+    pub fn read(&mut self, id: &RecordId) -> Result<Option<Document>, Failure> {
+        Ok(self.select.query_row(key(id), document).optional()?.transpose()?)
+    }
+
+    pub fn write(&mut self, flush: &Flush, now: Millis) -> Result<(), Failure> {
+        let stored = if flush.patch().delete { None } else { self.read(flush.record())? };
+        let (table, composite, key) = key(flush.record());
+        match Document::patched(stored.as_ref(), flush.patch(), now)? {
+            Some(new) => {
+                self.replace.execute((table, composite, key, new.fields, new.expires_at))?
+            }
+            None => self.delete.execute((table, composite, key))?,
+        };
+        Ok(())
+    }
+}
+
+/// Removes expired rows, a few more than a batch can have made.
+pub fn sweep(db: &Connection, now: Millis, written: usize) -> rusqlite::Result<usize> {
+    let mut delete = db.prepare_cached(
+        "DELETE FROM coalescer_records WHERE (tbl, key, composite) IN
+            (SELECT tbl, key, composite FROM coalescer_records WHERE expires_at <= ? LIMIT ?)",
+    )?;
+    delete.execute((now, 100 + written as i64))
+}
+
+pub fn dump(
+    db: &Connection,
+    now: Millis,
+    visit: &mut dyn FnMut(RecordId, Record) -> ControlFlow<()>,
+) -> Result<(), Failure> {
+    let mut select = db.prepare(
+        "SELECT fields, expires_at, tbl, composite, key FROM coalescer_records
+         WHERE expires_at IS NULL OR expires_at > ?
+         ORDER BY tbl, composite, iif(composite, key ->> 0, key), iif(composite, key ->> 1, 0),
+            iif(composite, key ->> 2, 0), iif(composite, key ->> 3, 0), key",
+    )?;
+    let mut rows = select.query([now])?;
+    while let Some(row) = rows.next()? {
+        let key = match row.get_ref(4)? {
+            ValueRef::Integer(number) => Key::Int(number),
+            ValueRef::Blob(bytes) => bytes.into(),
+            _ if row.get(3)? => Key::from_json(&row.get::<_, String>(4)?)?,
+            _ => row.get::<_, String>(4)?.into(),
+        };
+        let id = RecordId::new(row.get::<_, String>(2)?, key);
+        let record = document(row)?.and_then(|stored| stored.to_record());
+        let record = record.map_err(|why| Rejection::new(format_args!("{id}: {why}")))?;
+        if !record.is_empty() && visit(id, record).is_break() {
+            break;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,15 @@
+//! The crate and the command line on SQLite. These tests need no server.
+#![allow(clippy::unwrap_used)]
+
+mod api;
+mod cli;
+#[path = "../common/mod.rs"]
+mod common;
+mod crash;
+mod feedback;
+mod formats;
+mod input;
+mod journal;
+mod letters;
+mod scenarios;
+mod sqlite;

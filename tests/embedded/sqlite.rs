@@ -1,0 +1,138 @@
+//! The SQLite sink, with its own table and with a user's.
+
+use coalescer::{
+    Ack, Builder, Coalescer, Decimal, ErrorKind, RecordId, Timestamp, Update, config::OnMissing,
+    sink::SqliteSink,
+};
+use rusqlite::Connection;
+use serde_json::json;
+
+use crate::common::*;
+
+#[tokio::test]
+async fn it_passes_the_conformance_suite_and_its_fence_stays_small() {
+    let data = tempfile::tempdir().unwrap();
+    let path = data.path().join("store.db");
+    coalescer::conformance::check(&SqliteSink::new(&path, &Default::default()).unwrap()).await;
+    let db = Connection::open(path).unwrap();
+    let longest = "SELECT applied FROM coalescer_fences ORDER BY applied LIKE '%1200' DESC LIMIT 1";
+    assert_eq!(db.query_one(longest, [], |row| row.get::<_, String>(0)).unwrap(), "1-1200");
+}
+
+fn mapped(data: &std::path::Path, schema: &str) -> (Builder, Connection) {
+    let db = Connection::open(data.join("app.db")).unwrap();
+    db.execute_batch(schema).unwrap();
+    let builder = Coalescer::builder(data)
+        .sink_url(format!("sqlite://{}/app.db", data.display()))
+        .window(ms(1));
+    (builder.table("spend", |table| table.key = vec!["customer".into(), "day".into()]), db)
+}
+
+const SPEND: &str = "CREATE TABLE spend (customer INTEGER, day TEXT, n INTEGER CHECK (n >= 0), total DECIMAL(12, 2),
+    rate REAL, vip BOOLEAN, seen TIMESTAMP, tags JSON, \"odd \"\" name\" TEXT DEFAULT 'kept', UNIQUE (day, customer))";
+
+fn day(customer: impl Into<coalescer::Key>) -> RecordId {
+    RecordId::new("spend", (customer.into(), "mon'day"))
+}
+
+#[tokio::test]
+async fn a_mapped_table_gets_typed_columns() {
+    let data = tempfile::tempdir().unwrap();
+    let (builder, db) = mapped(data.path(), SPEND);
+    let coalescer = builder.open().await.unwrap().with_ack(Ack::Stored);
+    for customer in [day(7), day("7")] {
+        let update =
+            incr(customer, 2).incr("total", Decimal::new(10, 2)).max("rate", 1).set("vip", true);
+        coalescer
+            .write(update.max("seen", Timestamp::UNIX_EPOCH).add("tags", ["a"]))
+            .await
+            .unwrap();
+    }
+    let row = "SELECT json_array(customer, day, n, total, rate, vip, seen, tags, \"odd \"\" name\") FROM spend";
+    let row = json(&db.query_one(row, [], |row| row.get::<_, String>(0)).unwrap());
+    assert_eq!(
+        row,
+        json!([7, "mon'day", 4, 0.2, 1.0, 1, "1970-01-01T00:00:00Z", "[\"a\"]", "kept"])
+    );
+    assert_eq!(fields(&coalescer, day(7)).await["total"], json!({"$decimal": "0.2"}));
+
+    let refused = [
+        incr(day(7), 1).ttl(HOUR),
+        Update::new(day(7)).incr("typo", 1),
+        Update::new(day(7)).incr("n", 0.5),
+        incr(day("x"), 1),
+    ];
+    for update in refused.into_iter().chain([incr(RecordId::new("spend", 7), 1)]) {
+        assert_eq!(coalescer.write(update).await.unwrap_err().kind(), ErrorKind::Invalid);
+    }
+    let results =
+        coalescer.write_batch([incr(day(7), -5).set("vip", false), incr(day(8), 1)]).await;
+    assert!(
+        results[0].as_ref().unwrap_err().to_string().contains("CHECK") && results[1].is_ok(),
+        "{results:?}"
+    );
+    assert_eq!(fields(&coalescer, day(7)).await["vip"], json!(true));
+    coalescer.write(Update::new(day(7)).delete()).await.unwrap();
+    assert_eq!(
+        db.query_one("SELECT count(*) FROM spend", [], |row| row.get::<_, i64>(0)).unwrap(),
+        1
+    );
+}
+
+#[tokio::test]
+async fn a_wrong_mapping_stops_the_start() {
+    for (schema, message) in [
+        ("", "does not exist"),
+        ("CREATE TABLE spend (customer)", "no column \"day\""),
+        ("CREATE TABLE spend (customer, day)", "no unique index"),
+    ] {
+        let data = tempfile::tempdir().unwrap();
+        let error = mapped(data.path(), schema).0.open().await.unwrap_err();
+        assert!(
+            error.kind() == ErrorKind::Config && error.to_string().contains(message),
+            "{error}"
+        );
+    }
+}
+
+#[tokio::test]
+async fn a_missing_row_is_created_skipped_or_a_dead_letter() {
+    for (on_missing, rows, letters) in [
+        (OnMissing::Create, Some(1), 0),
+        (OnMissing::Skip, None, 0),
+        (OnMissing::DeadLetter, None, 1),
+    ] {
+        let data = tempfile::tempdir().unwrap();
+        let builder =
+            mapped(data.path(), SPEND).0.table("spend", |table| table.on_missing = on_missing);
+        let coalescer = builder.open().await.unwrap();
+        coalescer.write(incr(day(1), 1)).await.unwrap();
+        coalescer.flush().await.unwrap();
+        assert_eq!(
+            (count(&coalescer, day(1)).await, coalescer.stats().dead_letters),
+            (rows, letters)
+        );
+    }
+}
+
+#[tokio::test]
+async fn a_deferred_constraint_takes_one_row_and_a_dropped_table_takes_none() {
+    let data = tempfile::tempdir().unwrap();
+    let schema = "CREATE TABLE customers (id INTEGER PRIMARY KEY); INSERT INTO customers VALUES (1), (3);
+        CREATE TABLE spend (customer INTEGER REFERENCES customers DEFERRABLE INITIALLY DEFERRED, day TEXT, n INT,
+        PRIMARY KEY (customer, day))";
+    let (builder, db) = mapped(data.path(), schema);
+    let coalescer = builder.open().await.unwrap();
+    let results = coalescer
+        .with_ack(Ack::Stored)
+        .write_batch([1, 2, 3].map(|customer| incr(day(customer), 1)))
+        .await;
+    assert_eq!(Vec::from_iter(results.iter().map(Result::is_ok)), [true, false, true]);
+    db.execute_batch("ALTER TABLE spend RENAME TO away").unwrap();
+    coalescer.write(incr(day(1), 1)).await.unwrap();
+    until("the error", async || coalescer.stats().unavailable > 0).await;
+    coalescer.with_ack(Ack::Stored).write(incr("elsewhere", 1)).await.unwrap();
+    db.execute_batch("ALTER TABLE away RENAME TO spend").unwrap();
+    coalescer.flush().await.unwrap();
+    assert_eq!((count(&coalescer, day(1)).await, coalescer.stats().dead_letters), (Some(2), 1));
+}
