@@ -25,11 +25,10 @@ impl Sink for MapSink {
                 return outcome;
             }
             let record = records.entry(flush.record().clone()).or_default();
-            if let Err(why) = flush.patch().apply(record, Timestamp::now()) {
-                return Outcome::Rejected(why);
+            match flush.patch().apply(record, Timestamp::now()) {
+                Ok(answer) => fence.insert(flush, answer),
+                Err(why) => Outcome::Rejected(why),
             }
-            fence.insert(flush);
-            Outcome::Applied
         };
         flushes.iter().map(write).collect()
     }

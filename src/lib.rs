@@ -63,16 +63,20 @@ pub mod conformance;
 mod error;
 mod flush;
 mod handle;
+pub mod hotkeys;
 mod journal;
+mod layout;
 mod model;
 #[cfg(all(test, feature = "conformance"))]
 mod simulation;
 pub mod sink;
+#[cfg(feature = "_tls")]
+mod tls;
 
 pub use buffer::{Receipt, Stats};
 pub use config::Config;
 pub use error::{Error, ErrorKind, Result};
-pub use handle::{Accepted, Ack, Builder, Coalescer, repair};
+pub use handle::{Accepted, Ack, Builder, Coalescer, Read, repair};
 pub use jiff::Timestamp;
 pub use model::{DeadLetter, Key, Name, Path, Record, RecordId, Text, Update, Value};
 pub use rust_decimal::Decimal;

@@ -6,27 +6,20 @@ use std::{
 };
 
 use super::{
-    Buffer, Claim, Now, Receipt, Submission, ids,
+    Buffer, Claim, Now, Origin, Receipt, Submission, ids,
     pending::{Pending, Phase, Slot},
     ticket,
 };
 use crate::{
     Error, ErrorKind, Result,
     journal::{Entry, IdHash},
-    model::{Name, Patch, Ranges, RecordId, Update},
+    model::{Asker, Name, Patch, Ranges, RecordId, Update},
 };
-
-fn full(what: &str) -> Error {
-    Error::new(ErrorKind::BufferFull, format_args!("the buffer is full: {what}; retry later"))
-}
-
-fn record_full(why: &str) -> Error {
-    Error::new(ErrorKind::RecordFull, format_args!("the record is full: {why}"))
-}
 
 impl Buffer {
     /// Admits what it can. Updates that a cap holds back stay waiting, with the cap as their result.
     pub fn submit(&mut self, submission: &mut Submission, now: Now) {
+        self.detector.advance(now.steady);
         self.ids.expire(&self.settings, now);
         self.producers.expire(&self.settings, now);
         let mut accepted = Ranges::default();
@@ -79,14 +72,20 @@ impl Buffer {
                 None => self.judge(&mut update, index, submission, now),
             };
             submission.results[index] = match verdict {
-                Ok(Verdict::Duplicate) => self.skip(&update, index, submission),
+                Ok(Verdict::Duplicate(id)) => self.skip(&update, id, index, submission),
                 Ok(Verdict::New(slot, id)) => {
                     self.note(id, index, submission, accepted, now);
-                    let fields = submission.wants_stored.then(|| ticket::fields(&update.patch));
-                    let slot = self.commit(slot, update.record, update.patch, 1, now);
-                    submission
-                        .claims
-                        .extend(fields.and_then(|fields| self.claim(slot?, index, fields)));
+                    for part in update.parts.take().into_iter().flat_map(|parts| *parts) {
+                        self.enter(
+                            self.records.find(&part.record),
+                            part,
+                            None,
+                            index,
+                            submission,
+                            now,
+                        );
+                    }
+                    self.enter(slot, update, id, index, submission, now);
                     Ok(Receipt::default())
                 }
                 Err(error) if error.kind() == ErrorKind::RecordFull => {
@@ -113,15 +112,48 @@ impl Buffer {
         submission: &Submission,
         now: Now,
     ) -> Result<Verdict> {
-        let id = update.id.as_ref().map(|id| ids::hash(&update.record, id));
+        let id = match (&update.id, &submission.origin) {
+            (Some(id), _) => Some(ids::hash(&update.record, id)),
+            // A resend needs the answer, and answers are kept by id.
+            (None, Some(Origin { producer, first, .. })) if update.patch.asks() => {
+                Some(ids::hash(&update.record, &format!("\0{producer}\0{}", first + index as u64)))
+            }
+            (None, _) => None,
+        };
         if self.is_duplicate(id, index, submission)? {
-            return Ok(Verdict::Duplicate);
+            return Ok(Verdict::Duplicate(id));
         }
         update.resolve(now.wall);
         let slot = self.records.find(&update.record);
-        let weight = self.check_record(slot, &update.record, &update.patch, now)?;
+        let mut weight = self.check_record(slot, &update.record, &update.patch, now)?;
+        for Update { record, patch, .. } in update.pieces().skip(1) {
+            weight += self.check_record(self.records.find(record), record, patch, now)?;
+        }
         self.check_room(weight, id.iter().len(), now)?;
         Ok(Verdict::New(slot, id))
+    }
+
+    /// Commits an update that has passed every check, and follows it if its caller waits for the store.
+    #[inline]
+    fn enter(
+        &mut self,
+        slot: Option<Slot>,
+        update: Update,
+        id: Option<IdHash>,
+        index: usize,
+        submission: &mut Submission,
+        now: Now,
+    ) {
+        let Update { record, mut patch, .. } = update;
+        let asker = patch.asks().then(|| id.unwrap_or_else(|| self.rng.u128(..).to_le_bytes()));
+        if let Some(asker) = asker {
+            patch.each_question(|question| question.asker = asker);
+        }
+        let fields = (submission.wants_stored || asker.is_some()).then(|| ticket::fields(&patch));
+        self.detector.write(&record, &patch, patch.weight() as u64);
+        if let (Some(slot), Some(fields)) = (self.commit(slot, record, patch, 1, now), fields) {
+            submission.claims.extend(self.claim(slot, index, fields, asker));
+        }
     }
 
     /// Merges the batch by itself first, so that all is checked before anything is changed.
@@ -145,20 +177,30 @@ impl Buffer {
         let mut patches = BTreeMap::<RecordId, (Patch, u32, usize)>::new();
         let (mut new_ids, mut verdicts) = (HashSet::new(), Vec::new());
         for (index, update) in &mut submission.waiting.clone() {
+            if update.patch.asks() {
+                return Err(blame(*index)(Error::invalid(
+                    "take and returning cannot be part of an atomic batch",
+                )));
+            }
             let id = update.id.as_ref().map(|id| ids::hash(&update.record, id));
             if self.is_duplicate(id, *index, submission)?
                 || id.is_some_and(|id| !new_ids.insert(id))
             {
-                verdicts.push(Verdict::Duplicate);
+                verdicts.push(Verdict::Duplicate(id));
                 continue;
             }
             verdicts.push(Verdict::New(None, id));
             update.resolve(now.wall);
-            let (patch, count, _) =
-                patches.entry(update.record.clone()).or_insert((Patch::default(), 0, *index));
-            patch.accepts(&update.patch, now.wall).map_err(Error::from).map_err(blame(*index))?;
-            patch.merge(std::mem::take(&mut update.patch), now.wall);
-            *count += 1;
+            for piece in update.pieces() {
+                let (patch, count, _) =
+                    patches.entry(piece.record.clone()).or_insert((Patch::default(), 0, *index));
+                patch
+                    .accepts(&piece.patch, now.wall)
+                    .map_err(Error::from)
+                    .map_err(blame(*index))?;
+                patch.merge(piece.patch.clone(), now.wall);
+                *count += 1;
+            }
         }
         let mut weight = 0;
         for (record, (patch, _, first)) in &patches {
@@ -174,19 +216,26 @@ impl Buffer {
         for ((index, update), verdict) in
             std::mem::take(&mut submission.waiting).into_iter().zip(verdicts)
         {
-            submission.results[index] =
-                match verdict {
-                    Verdict::Duplicate => self.skip(&update, index, submission),
-                    Verdict::New(_, id) => {
-                        self.note(id, index, submission, accepted, now);
-                        let slot =
-                            self.records.find(&update.record).filter(|_| submission.wants_stored);
-                        submission.claims.extend(slot.and_then(|slot| {
-                            self.claim(slot, index, ticket::fields(&update.patch))
-                        }));
-                        Ok(Receipt::default())
+            submission.results[index] = match verdict {
+                Verdict::Duplicate(id) => self.skip(&update, id, index, submission),
+                Verdict::New(_, id) => {
+                    self.note(id, index, submission, accepted, now);
+                    for Update { record, patch, .. } in update.pieces() {
+                        self.detector.write(record, patch, patch.weight() as u64);
+                        if let Some(slot) =
+                            self.records.find(record).filter(|_| submission.wants_stored)
+                        {
+                            submission.claims.extend(self.claim(
+                                slot,
+                                index,
+                                ticket::fields(patch),
+                                None,
+                            ));
+                        }
                     }
-                };
+                    Ok(Receipt::default())
+                }
+            };
         }
         Ok(())
     }
@@ -227,130 +276,14 @@ impl Buffer {
         }
     }
 
-    /// A duplicate is `stored` only once all that may hold its original is.
-    fn skip(
+    fn claim(
         &mut self,
-        update: &Update,
+        slot: Slot,
         index: usize,
-        submission: &mut Submission,
-    ) -> Result<Receipt> {
-        self.stats.duplicates += 1;
-        if submission.wants_stored {
-            let fields = ticket::fields(&update.patch);
-            let may_hold_it =
-                |patch: &Patch| fields.iter().any(|name| patch.fields.get(name).is_some());
-            if let Some(letter) =
-                self.letters.of(&update.record).find(|letter| may_hold_it(&letter.patch))
-            {
-                return Err(ticket::rejected(letter));
-            }
-            if let Some(slot) = self.records.find(&update.record) {
-                let pending = &mut self.records[slot];
-                let tickets =
-                    [pending.underway_ticket(), pending.open_ticket()].into_iter().flatten();
-                submission.claims.extend(tickets.map(|ticket| Claim {
-                    index,
-                    ticket,
-                    fields: fields.clone(),
-                }));
-            }
-        }
-        Ok(Receipt { duplicate: true })
-    }
-
-    fn claim(&mut self, slot: Slot, index: usize, fields: Vec<Name>) -> Option<Claim> {
-        Some(Claim { index, ticket: self.records[slot].open_ticket()?, fields })
-    }
-
-    pub(super) fn check_open(&self) -> Result<()> {
-        self.closed.as_ref().or(self.checkpoints.fault.as_ref()).map_or(Ok(()), |e| Err(e.clone()))
-    }
-
-    fn check_producer(&self, submission: &Submission) -> Result<()> {
-        match &submission.origin {
-            Some(origin)
-                if self.producers.weight() > self.settings.max_producer_bytes
-                    && self.producers.get(&origin.producer).is_none() =>
-            {
-                Err(full("too many producers are remembered"))
-            }
-            _ => Ok(()),
-        }
-    }
-
-    #[inline]
-    pub(super) fn check_merge(&self, slot: Option<Slot>, patch: &Patch, now: Now) -> Result<()> {
-        Ok(slot.map_or(Ok(()), |slot| self.records[slot].open.accepts(patch, now.wall))?)
-    }
-
-    /// Checks a patch against its record, and gives the most that it can add to memory.
-    #[inline]
-    fn check_record(
-        &self,
-        slot: Option<Slot>,
-        record: &RecordId,
-        patch: &Patch,
-        now: Now,
-    ) -> Result<u64> {
-        self.check_merge(slot, patch, now)?;
-        if self.letters.weight() > self.settings.max_letters
-            && self.letters.of(record).next().is_some()
-        {
-            let message =
-                "the dead letters are at their cap, and this record holds one; retry or drop them";
-            return Err(Error::unavailable(message));
-        }
-        let weight = patch.weight() as u64;
-        if let Some(pending) =
-            slot.map(|slot| &self.records[slot]).filter(|pending| pending.has_open())
-        {
-            // When memory runs short, the writers of a busy record are the first to wait.
-            let is_culprit = pending.widened > 0 && self.memory() > self.settings.max_memory / 2;
-            let cap = self.settings.max_record / if is_culprit { 16 } else { 1 };
-            if pending.open_weight > 0 && pending.open_weight + weight > cap {
-                return Err(record_full("its pending updates are at their cap; retry later"));
-            }
-        }
-        Ok(weight + Pending::overhead(record))
-    }
-
-    #[inline]
-    fn check_room(&mut self, weight: u64, new_ids: usize, now: Now) -> Result<()> {
-        if self.memory() + weight > self.settings.max_memory {
-            if weight > self.settings.max_memory {
-                return Err(Error::invalid(format_args!(
-                    "this needs {weight} bytes of memory, and the cap is {}; raise max_memory, and \
-                     max_journal to four times that",
-                    self.settings.max_memory
-                )));
-            }
-            self.hurry();
-            return Err(full("pending updates are at max_memory"));
-        }
-        self.check_journal(weight)?;
-        if new_ids > self.settings.max_ids {
-            return Err(Error::invalid("the batch has more ids than max_ids"));
-        }
-        if new_ids > 0 && !self.ids.make_room(new_ids, &self.settings, now) {
-            return Err(full("the update ids of the last 30 seconds are at max_ids"));
-        }
-        Ok(())
-    }
-
-    #[inline]
-    pub(super) fn check_journal(&mut self, weight: u64) -> Result<()> {
-        if self.tail.len() as u64 > self.settings.max_staged {
-            return Err(full("the disk is behind"));
-        }
-        if !self.journal_has_room(weight) {
-            self.hurry();
-            return Err(full("the journal is at max_journal"));
-        }
-        Ok(())
-    }
-
-    fn is_short_of_memory(&self) -> bool {
-        self.memory() > self.settings.max_memory / 4 * 3
+        fields: Vec<Name>,
+        asker: Option<Asker>,
+    ) -> Option<Claim> {
+        Some(Claim { index, ticket: self.records[slot].open_ticket()?, fields, asker })
     }
 
     /// Journals and merges a patch that has passed every check.
@@ -377,7 +310,7 @@ impl Buffer {
         if !pending.has_open() {
             self.stats.pending_records += u64::from(pending.is_idle());
             pending.since = self.timers.stamp(now);
-            let rules = self.settings.rules(&pending.id.table);
+            let rules = self.settings.rules(&pending.id.table).hurried_if(patch.asks());
             if !rules.eager {
                 // Rounding lets records that arrive close together share a batch.
                 let window = rules.widened(pending.widened);
@@ -389,7 +322,9 @@ impl Buffer {
         pending.open_weight = pending.open_weight.saturating_add_signed(growth);
         pending.open_updates = pending.open_updates.saturating_add(updates);
         self.weight = self.weight.saturating_add_signed(growth);
-        if pending.open_weight >= self.settings.flush_size && pending.widened == 0 {
+        // Someone waits for an answer, so questions gather only while a flush is under way.
+        let is_urgent = pending.open_weight >= self.settings.flush_size || pending.open.asks();
+        if is_urgent && pending.widened == 0 {
             pending.due = 0;
         }
         needs_timer |= pending.due != due && pending.phase == Phase::Gathering;
@@ -401,7 +336,7 @@ impl Buffer {
 }
 
 enum Verdict {
-    Duplicate,
+    Duplicate(Option<IdHash>),
     /// With the record's slot, if it has one, and the update's id.
     New(Option<Slot>, Option<IdHash>),
 }

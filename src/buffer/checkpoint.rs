@@ -151,6 +151,9 @@ impl Buffer {
         {
             cursor.ids.start = place + 1;
             self.tail.push(now.wall, &Entry::Id(hash, second));
+            if let Some(reply) = self.ids.reply(&hash) {
+                self.tail.push(now.wall, &Entry::Reply(hash, Cow::Borrowed(reply)));
+            }
         } else if let Some((name, entry)) = self.producers.after(cursor.after_producer.as_ref()) {
             cursor.after_producer = Some(name);
             self.tail.push(now.wall, &entry);

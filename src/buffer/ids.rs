@@ -1,11 +1,14 @@
 //! The ids of recent updates, oldest first, in about 32 bytes each.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 
 use hashbrown::HashTable;
 
 use super::{Now, Settings};
-use crate::{journal::IdHash, model::RecordId};
+use crate::{
+    journal::IdHash,
+    model::{Millis, RecordId, Reply},
+};
 
 /// What an id takes in a checkpoint.
 pub const JOURNAL_BYTES: u64 = 22;
@@ -31,20 +34,51 @@ pub struct Ids {
     /// How many have left the queue. The index holds places counted from the very first, wrapping.
     forgotten: u64,
     index: HashTable<u32>,
+    /// What the updates that asked were told.
+    replies: BTreeMap<IdHash, Reply>,
+    /// As how many ids the replies count against the cap.
+    reply_load: usize,
+}
+
+fn load(reply: &Reply) -> usize {
+    let values = reply.values.iter().map(|(field, _)| 24 + field.len()).sum::<usize>();
+    1 + (values + reply.rejection.as_ref().map_or(0, String::len)).div_ceil(JOURNAL_BYTES as usize)
 }
 
 impl Ids {
+    /// What counts against the cap.
     pub fn len(&self) -> usize {
-        self.queue.len()
+        self.queue.len() + self.reply_load
+    }
+
+    pub fn reply(&self, hash: &IdHash) -> Option<&Reply> {
+        self.replies.get(hash)
+    }
+
+    /// Adds to an id's reply, and says whether the id is remembered.
+    pub fn keep_reply(&mut self, hash: IdHash, reply: &Reply) -> bool {
+        let is_known = self.contains(&hash);
+        if is_known {
+            self.reply_load -= self.replies.get(&hash).map_or(0, load);
+            let kept = self.replies.entry(hash).or_default();
+            kept.absorb(reply.clone());
+            self.reply_load += load(kept);
+        }
+        is_known
     }
 
     fn at(queue: &VecDeque<(IdHash, u32)>, forgotten: u64, place: u32) -> &IdHash {
         &queue[place.wrapping_sub(forgotten as u32) as usize].0
     }
 
-    pub fn contains(&self, hash: &IdHash) -> bool {
+    fn born(&self, hash: &IdHash) -> Option<u32> {
         let is_it = |&place: &u32| Self::at(&self.queue, self.forgotten, place) == hash;
-        self.index.find(bucket(hash), is_it).is_some()
+        let place = self.index.find(bucket(hash), is_it)?;
+        Some(self.queue[place.wrapping_sub(self.forgotten as u32) as usize].1)
+    }
+
+    pub fn contains(&self, hash: &IdHash) -> bool {
+        self.born(hash).is_some()
     }
 
     pub fn insert(&mut self, hash: IdHash, second: u32) {
@@ -63,6 +97,7 @@ impl Ids {
         {
             entry.remove();
         }
+        self.reply_load -= self.replies.remove(&hash).as_ref().map_or(0, load);
         self.forgotten += 1;
         true
     }
@@ -88,7 +123,7 @@ impl Ids {
 
     /// The place after the newest id.
     pub fn end(&self) -> u64 {
-        self.forgotten + self.len() as u64
+        self.forgotten + self.queue.len() as u64
     }
 
     /// The first id at or after a place, with its own place.
@@ -100,12 +135,21 @@ impl Ids {
     }
 
     /// Rebuilds the order of age from replayed ids, among which a checkpoint has mixed old and new.
-    pub fn restore(mut replayed: Vec<(IdHash, u32)>) -> Self {
+    pub fn restore(
+        mut replayed: Vec<(IdHash, u32)>,
+        replies: Vec<(IdHash, Millis, Reply)>,
+    ) -> Self {
         replayed.sort_unstable_by_key(|&(hash, second)| (hash, std::cmp::Reverse(second)));
         replayed.dedup_by_key(|(hash, _)| *hash);
         replayed.sort_unstable_by_key(|&(_, second)| second);
         let mut ids = Self::default();
         replayed.into_iter().for_each(|(hash, second)| ids.insert(hash, second));
+        for (hash, given, reply) in replies {
+            // An id that was forgotten and then used again does not inherit the old reply.
+            if ids.born(&hash).is_some_and(|born| Millis::from(born) <= given / 1000) {
+                ids.keep_reply(hash, &reply);
+            }
+        }
         ids
     }
 }

@@ -90,11 +90,12 @@ impl Buffer {
         Ok(())
     }
 
-    /// Turns a letter into a new update, in the same journal group that removes it.
+    /// Turns a letter into a new update, in the same journal group that removes it. Its takes are
+    /// left out: their callers were told that they failed.
     pub fn retry_letter(&mut self, id: u64, now: Now) -> Result<()> {
         self.check_open()?;
         let letter = self.letters.by_id.get(&id).ok_or_else(|| no_such_letter(id))?;
-        let (mut record, mut patch) = (letter.record.clone(), letter.patch.clone());
+        let (mut record, mut patch) = (letter.record.clone(), letter.patch.clone().unasked());
         self.sink.prepare(&mut record, &mut patch)?;
         let slot = self.records.find(&record);
         // The patch only moves within memory, so the caps on memory do not apply.

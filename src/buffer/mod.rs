@@ -4,7 +4,10 @@
 //! journal entry in the same call, so journal order is merge order.
 
 mod admit;
+mod cache;
+mod caps;
 mod checkpoint;
+mod duplicate;
 mod ids;
 mod letters;
 mod pending;
@@ -20,8 +23,8 @@ mod timers;
 
 use std::{collections::HashMap, sync::Arc};
 
+pub(crate) use cache::{Lead, Lookup};
 pub(crate) use pending::Slot;
-#[cfg(test)]
 pub(crate) use read::Capture;
 pub(crate) use replay::{Recovered, recover};
 pub(crate) use settings::{Settings, micros};
@@ -32,11 +35,12 @@ pub(crate) use submission::{Origin, Submission};
 pub(crate) use ticket::Claim;
 
 use self::{
-    checkpoint::Checkpoints, ids::Ids, letters::Letters, pending::Records, producers::Producers,
-    timers::Timers,
+    cache::Cache, checkpoint::Checkpoints, ids::Ids, letters::Letters, pending::Records,
+    producers::Producers, timers::Timers,
 };
 use crate::{
     Error,
+    hotkeys::Detector,
     journal::Tail,
     model::{FlushId, Millis, RecordId},
     sink::Sink,
@@ -57,7 +61,9 @@ pub(crate) struct Buffer {
     pub tail: Tail,
     /// Why nothing new is admitted, once the coalescer is stopping.
     pub closed: Option<Error>,
+    pub detector: Detector,
     sink: Arc<dyn Sink>,
+    cache: Cache,
     records: Records,
     timers: Timers,
     ids: Ids,
@@ -69,6 +75,8 @@ pub(crate) struct Buffer {
     /// The first of this start's writer ids. Each shard of the store has its own.
     writer: u64,
     sequences: HashMap<u16, u64, foldhash::fast::FixedState>,
+    /// By writer, the flushes whose answers the store may forget.
+    answered: HashMap<u64, Vec<u64>, foldhash::fast::FixedState>,
     rng: fastrand::Rng,
     stats: Stats,
 }
@@ -76,6 +84,9 @@ pub(crate) struct Buffer {
 impl Buffer {
     fn new(settings: Settings, sink: Arc<dyn Sink>, seed: u64) -> Self {
         Self {
+            detector: Detector::new(&settings.monitor),
+            cache: Cache::default(),
+            answered: HashMap::default(),
             settings,
             tail: Tail::default(),
             closed: None,

@@ -30,6 +30,17 @@ pub struct Capture {
 }
 
 impl Buffer {
+    /// The writers whose flushes of this record can land from now on.
+    pub(super) fn writers(&self, record: &RecordId) -> Vec<u64> {
+        let underway = self.records.find(record).and_then(|slot| self.records[slot].underway());
+        let sealed =
+            underway.into_iter().flat_map(|it| [it.original().id().writer, it.flush.id().writer]);
+        let mut writers = Vec::from_iter(sealed.chain([self.writer_for(self.sink.shard(record))]));
+        writers.sort_unstable();
+        writers.dedup();
+        writers
+    }
+
     pub fn capture(&mut self, record: &RecordId) -> Capture {
         let rules = self.settings.rules(&record.table);
         let mut capture = Capture {
@@ -40,7 +51,7 @@ impl Buffer {
             rules,
         };
         let Some(slot) = self.records.find(record) else { return capture };
-        capture.writers.push(self.writer_for(self.sink.shard(record)));
+        capture.writers = self.writers(record);
         let pending = &mut self.records[slot];
         let tickets = [pending.underway_ticket(), pending.open_ticket()];
         capture
@@ -48,7 +59,7 @@ impl Buffer {
             .extend(tickets.iter().flatten().map(|ticket| (ticket.clone(), ticket.version())));
         if let Some(underway) = pending.underway() {
             let original = underway.original();
-            capture.writers.extend([original.id().writer, underway.flush.id().writer]);
+
             let cancel = underway.rejected.is_some().then(|| underway.flush.id());
             capture.sealed.push(Layer {
                 patch: original.patch().clone(),
@@ -60,8 +71,7 @@ impl Buffer {
         }
         let [_, open_ticket] = tickets;
         capture.open = open_ticket.map(|ticket| (pending.open.clone(), ticket));
-        capture.writers.sort_unstable();
-        capture.writers.dedup();
+
         capture
     }
 }

@@ -16,7 +16,7 @@ use super::{
 use crate::{
     Error, ErrorKind, Result,
     journal::{self, Carried, Disk, Entry, IdHash, Scan, Store},
-    model::{Flush, FlushId, Millis, Patch, RecordId, Rejection},
+    model::{Flush, FlushId, Millis, Patch, RecordId, Rejection, Reply},
     sink::Sink,
 };
 
@@ -32,6 +32,8 @@ struct Replay {
     store: Option<Store>,
     clock: Millis,
     ids: Vec<(IdHash, u32)>,
+    /// Each with the time at which it was journaled.
+    replies: Vec<(IdHash, Millis, Reply)>,
     follows_gap: bool,
     /// Patches that were open before a gap which swallowed seals, so may be stored already.
     suspects: BTreeMap<RecordId, Vec<Patch>>,
@@ -51,6 +53,7 @@ pub fn recover(
         store: None,
         clock: 0,
         ids: Vec::new(),
+        replies: Vec::new(),
         follows_gap: false,
         suspects: BTreeMap::new(),
         resealed: BTreeMap::new(),
@@ -62,8 +65,8 @@ pub fn recover(
     if replay.follows_gap {
         replay.suspect_all();
     }
-    let Replay { mut buffer, store, ids, suspects, .. } = replay;
-    buffer.ids = Ids::restore(ids);
+    let Replay { mut buffer, store, ids, replies, suspects, .. } = replay;
+    buffer.ids = Ids::restore(ids, replies);
     buffer.checkpoints.needs_base = true;
     buffer.checkpoints.journal_bytes = scan.bytes;
     (0..buffer.records.end()).for_each(|slot| buffer.resume(slot, now));
@@ -93,6 +96,20 @@ impl Recovered {
         let tables: BTreeSet<&str> = records.chain(letters).map(|record| &*record.table).collect();
         let remapped =
             tables.iter().find(|&&table| old.mappings.get(table) != new.mappings.get(table));
+        let split = |store: &Store, table: &str| {
+            let mapping =
+                store.mappings.get(table).and_then(|text| serde_json::from_str(text).ok());
+            mapping.map(|table: crate::config::Table| table.split).unwrap_or_default()
+        };
+        let unsplit = |table: &&String| {
+            split(old, table).keys().any(|field| !split(new, table).contains_key(field))
+        };
+        if let Some(table) = old.mappings.keys().find(unsplit).filter(|_| old.name == new.name) {
+            return Err(Error::config(format_args!(
+                "tables.{table}: a field was split, and without that setting its members would be \
+                 missed; restore it, or give --change-store if the change is meant"
+            )));
+        }
         let conflict = match remapped {
             _ if !tables.is_empty() && old.name != new.name => {
                 format!("for {}, not {}", old.name, new.name)
@@ -125,7 +142,9 @@ impl Replay {
                 let slot = self.slot(record.into_owned());
                 let pending = &mut self.buffer.records[slot];
                 // Only with part of the history missing can an accepted update fail to merge.
-                if pending.open.accepts(&patch, self.clock).is_ok() {
+                if !pending.open.holds_back(&patch, self.clock)
+                    && pending.open.accepts(&patch, self.clock).is_ok()
+                {
                     pending.open.merge(patch.into_owned(), self.clock);
                     pending.open_updates = pending.open_updates.saturating_add(1);
                 } else {
@@ -160,6 +179,7 @@ impl Replay {
             }
             Entry::Carry(carried) => self.carry(*carried),
             Entry::Id(hash, second) => self.ids.push((hash, second)),
+            Entry::Reply(hash, reply) => self.replies.push((hash, self.clock, reply.into_owned())),
             Entry::Letter(letter) => self.buffer.letters.insert(letter.into_owned()),
             Entry::LetterGone(id) => drop(self.buffer.letters.remove(id)),
             Entry::Sequences { producer, floor, accepted, seen } => {

@@ -4,7 +4,7 @@ use std::{collections::HashMap, time::Duration};
 
 use super::{Micros, ids};
 use crate::{
-    config::{Config, OnMissing, OnReject, Table},
+    config::{Config, Monitor, OnMissing, OnReject, Reads, Table},
     journal::Store,
 };
 
@@ -29,6 +29,11 @@ impl Rules {
         }
     }
 
+    /// The rules for a patch whose callers wait for answers: no window, and short pauses.
+    pub fn hurried_if(self, asks: bool) -> Self {
+        if asks { Self { window: 0, ..self } } else { self }
+    }
+
     /// The window after it has doubled `steps` times.
     pub fn widened(&self, steps: u8) -> Micros {
         if steps == 0 {
@@ -50,6 +55,8 @@ pub struct Settings {
     pub max_ids: usize,
     pub max_producer_bytes: u64,
     pub id_horizon_seconds: u32,
+    pub monitor: Monitor,
+    pub reads: Reads,
     default: Rules,
     tables: HashMap<String, Rules, foldhash::fast::RandomState>,
 }
@@ -79,6 +86,8 @@ impl Settings {
                 as usize,
             max_producer_bytes: (config.max_journal / 80).min(64 << 20),
             id_horizon_seconds: config.id_horizon.as_secs().try_into().unwrap_or(u32::MAX),
+            monitor: config.monitor.clone(),
+            reads: config.reads.clone(),
             default: Rules::new(config, &Table::default()),
             tables: tables().map(|(name, table)| (name, Rules::new(config, table))).collect(),
         }

@@ -1,15 +1,16 @@
 //! A flush's life: its seal, then what each of the sink's answers leads to.
 
-use std::borrow::Cow;
+use std::{borrow::Cow, collections::BTreeMap};
 
 use super::{
     Buffer, Micros, Now,
     pending::{Slot, Underway},
+    ticket,
 };
 use crate::{
     config::OnReject,
     journal::Entry,
-    model::{Flush, Millis, Outcome, Patch, Rejection},
+    model::{Asker, Flush, Millis, Outcome, Patch, Rejection, Reply},
     sink::FENCE_HORIZON,
 };
 
@@ -19,7 +20,6 @@ const LONGEST_BACKOFF: Micros = 2_000_000;
 /// What the scheduler knows of a flush that it sends.
 pub struct Sending {
     pub slot: Slot,
-    pub weight: u64,
     pub since: Micros,
     pub updates: u32,
 }
@@ -46,8 +46,8 @@ impl Buffer {
             self.advance(slot, true, now);
             return None;
         }
-        let Underway { weight, since, updates, .. } = *underway;
-        Some((underway.flush.clone(), Sending { slot, weight, since, updates }))
+        let Underway { since, updates, .. } = *underway;
+        Some((underway.flush.clone(), Sending { slot, since, updates }))
     }
 
     fn seal_open(&mut self, slot: Slot, now: Now) {
@@ -55,8 +55,10 @@ impl Buffer {
         let id = self.next_flush_id(&record);
         self.tail.push(now.wall, &Entry::Seal(Cow::Borrowed(&record), id));
         self.tail.seals += 1;
+        let releases = self.answered.remove(&id.writer).unwrap_or_default().into();
         let pending = &mut self.records[slot];
-        pending.due = now.steady + self.settings.rules(&record.table).widened(pending.widened);
+        let rules = self.settings.rules(&record.table).hurried_if(pending.open.asks());
+        pending.due = now.steady + rules.widened(pending.widened);
         let overhead = Underway::overhead(&record);
         self.weight += overhead;
         let ticket = pending.rare.as_mut().and_then(|rare| rare.open_ticket.take());
@@ -68,7 +70,7 @@ impl Buffer {
             weight: overhead + std::mem::take(&mut pending.open_weight),
             ticket,
             ..Underway::new(
-                Flush::new(id, record, std::mem::take(&mut pending.open)),
+                Flush::releasing(id, record, std::mem::take(&mut pending.open), None, releases),
                 pending.since,
             )
         };
@@ -81,7 +83,27 @@ impl Buffer {
         let is_cancel = underway.rejected.is_some();
         match outcome {
             Outcome::Applied if is_cancel => self.divide(slot, now),
-            Outcome::Applied | Outcome::TooLate => {
+            // A late copy applied after all. Sending it once more fetches its answer.
+            Outcome::TooLate if underway.original().patch().asks() => {
+                if let Some((original, _)) = underway.rejected.take() {
+                    underway.flush = original;
+                }
+                self.revised(slot, now);
+            }
+            Outcome::Applied | Outcome::Answered(_) | Outcome::TooLate => {
+                let (flush, weight) = (underway.original().clone(), underway.weight);
+                if let Outcome::Answered(answer) = outcome {
+                    self.reply(slot, flush.patch().replies(&answer), now);
+                    // The next seal follows these replies in the journal, and frees the answer.
+                    if flush.id().writer == self.writer_for(self.sink.shard(flush.record())) {
+                        self.answered
+                            .entry(flush.id().writer)
+                            .or_default()
+                            .push(flush.id().sequence);
+                    }
+                }
+                self.detector.flushed(&flush, weight);
+                self.cache.landed(&flush, &self.settings, now);
                 self.stats.store_writes += 1;
                 let widened = self.records[slot].widened;
                 self.set_widened(slot, widened.saturating_sub(1));
@@ -89,6 +111,7 @@ impl Buffer {
             }
             Outcome::Rejected(why) if !is_cancel => {
                 self.stats.rejected += 1;
+                self.detector.flushed(&underway.flush, underway.weight);
                 self.cancel(slot, why, now);
             }
             // A store that cannot take even the fence, as for a record at its size limit, can
@@ -107,10 +130,25 @@ impl Buffer {
             }
             Outcome::Busy => {
                 self.stats.busy += 1;
+                self.detector.busy(underway.flush.record(), now.steady);
                 let wait = self.widen(slot).max(1000);
                 let until = now.steady + self.jitter(wait);
                 self.timers.back_off(&mut self.records[slot], slot, until);
             }
+        }
+    }
+
+    /// Journals what the callers who asked are to be told.
+    fn reply(&mut self, slot: Slot, replies: BTreeMap<Asker, Reply>, now: Now) {
+        for (&asker, reply) in &replies {
+            self.stats.takes_granted += u64::from(reply.granted == Some(true));
+            self.stats.takes_denied += u64::from(reply.granted == Some(false));
+            if self.ids.keep_reply(asker, reply) {
+                self.tail.push(now.wall, &Entry::Reply(asker, Cow::Borrowed(reply)));
+            }
+        }
+        if let Some(ticket) = self.records[slot].underway().and_then(|it| it.ticket.as_ref()) {
+            ticket.reply(replies);
         }
     }
 
@@ -129,7 +167,9 @@ impl Buffer {
     /// Doubles the record's window up to its cap, and gives the new one.
     fn widen(&mut self, slot: Slot) -> Micros {
         let pending = &self.records[slot];
-        let (rules, steps) = (self.settings.rules(&pending.id.table), pending.widened);
+        let asks = pending.underway().is_some_and(|underway| underway.original().patch().asks());
+        let (rules, steps) =
+            (self.settings.rules(&pending.id.table).hurried_if(asks), pending.widened);
         let steps = steps + u8::from(steps == 0 || rules.widened(steps) < rules.max_window);
         self.set_widened(slot, steps);
         rules.widened(steps)
@@ -173,11 +213,21 @@ impl Buffer {
         if let Some(ticket) = self.records[slot].underway().and_then(|u| u.ticket.as_ref()) {
             ticket.lose(&letter, everything);
         }
+        let refusal =
+            Reply { rejection: Some(ticket::rejected(&letter).to_string()), ..Reply::default() };
+        self.reply(
+            slot,
+            letter.patch.askers().map(|asker| (asker, refusal.clone())).collect(),
+            now,
+        );
     }
 
     /// The current flush is over. Goes on to the next part, or to the open patch.
     fn advance(&mut self, slot: Slot, is_irregular: bool, now: Now) {
         let pending = &mut self.records[slot];
+        if is_irregular {
+            self.cache.spoil(&pending.id);
+        }
         if let Some(part) = pending.underway_mut().and_then(|underway| underway.parts.pop()) {
             let record = pending.id.clone();
             let flush = Flush::new(self.next_flush_id(&record), record, part);
@@ -198,10 +248,12 @@ impl Buffer {
             }
             ticket.end(self.tail.position());
         }
-        let rules = self.settings.rules(&pending.id.table);
+        let asks = underway.original().patch().asks() || pending.open.asks();
+        let rules = self.settings.rules(&pending.id.table).hurried_if(asks);
         self.stats.pending_records -= u64::from(!pending.has_open());
         if pending.widened > 0 {
-            pending.due = pending.due.max(now.steady + rules.widened(pending.widened));
+            let paced = now.steady + rules.widened(pending.widened);
+            pending.due = if asks { paced } else { pending.due.max(paced) };
         } else if !pending.has_open() && !rules.eager {
             return self.forget(slot);
         }

@@ -5,6 +5,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::{Buffer, Now};
+use crate::hotkeys::Top;
 
 /// Totals since the start, and the present state.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -29,6 +30,24 @@ pub struct Stats {
     pub rejected: u64,
     /// Dead letters made.
     pub dead_letters_made: u64,
+    /// Takes granted.
+    pub takes_granted: u64,
+    /// Takes that found too little.
+    pub takes_denied: u64,
+    /// Reads of a record.
+    pub reads: u64,
+    /// Reads that went to the store, refreshes of the cache included.
+    pub store_reads: u64,
+    /// How long writers have waited for a record's cap, summed over writers.
+    pub record_wait: Duration,
+    /// How long writers have waited for a global cap, summed over writers.
+    pub buffer_wait: Duration,
+    /// Records past a threshold of traffic.
+    pub hot_records: u64,
+    /// Records past a threshold of size, up to 100.
+    pub large_records: u64,
+    /// Memory that the read cache takes.
+    pub cache_bytes: u64,
     /// Dead letters held now.
     pub dead_letters: u64,
     /// Records with something unstored.
@@ -62,7 +81,11 @@ pub struct Stats {
 impl Buffer {
     pub fn stats(&self, now: Now) -> Stats {
         let oldest = self.timers.oldest().map_or(0, |since| now.steady.saturating_sub(since));
+        let (hot_records, large_records) = self.detector.counts();
         Stats {
+            hot_records,
+            large_records,
+            cache_bytes: self.cache.weight(),
             dead_letters: self.letters.len() as u64,
             memory_bytes: self.memory(),
             max_memory_bytes: self.settings.max_memory,
@@ -73,6 +96,31 @@ impl Buffer {
             journal_error: self.checkpoints.fault.as_ref().map(ToString::to_string),
             ..self.stats.clone()
         }
+    }
+
+    /// The hot and large records, each with its window and its lag.
+    pub fn top(&mut self, now: Now) -> Top {
+        let mut top = self.detector.top(now.steady);
+        for hot in
+            [&mut top.writes, &mut top.reads, &mut top.bytes, &mut top.busy].into_iter().flatten()
+        {
+            let pending = self.records.find(&hot.record).map(|slot| &self.records[slot]);
+            let (steps, asks) = pending.map_or((0, false), |it| (it.widened, it.open.asks()));
+            let since = pending
+                .filter(|it| !it.is_idle())
+                .map(|it| it.underway().map_or(it.since, |u| u.since));
+            hot.window = Duration::from_micros(
+                self.settings.rules(&hot.record.table).hurried_if(asks).widened(steps),
+            );
+            hot.lag =
+                Duration::from_micros(since.map_or(0, |since| now.steady.saturating_sub(since)));
+        }
+        top
+    }
+
+    pub fn count_wait(&mut self, on_records: bool, time: Duration) {
+        *(if on_records { &mut self.stats.record_wait } else { &mut self.stats.buffer_wait }) +=
+            time;
     }
 
     pub fn count_refused(&mut self, count: usize) {

@@ -6,7 +6,8 @@ use super::Claim;
 use crate::{
     Error, Result,
     journal::Position,
-    model::{Millis, Text, Update, limits},
+    layout::Layouts,
+    model::{Millis, Reply, Text, Update, Value, limits},
     sink::Sink,
 };
 
@@ -16,6 +17,24 @@ use crate::{
 pub struct Receipt {
     /// It had been accepted before, so it was skipped.
     pub duplicate: bool,
+    pub(crate) reply: Option<Box<Reply>>,
+}
+
+impl Receipt {
+    /// Whether its [take](Update::take) was granted, or `None` if it had none.
+    pub fn granted(&self) -> Option<bool> {
+        self.reply.as_ref()?.granted
+    }
+
+    /// A field's value right after it, if it was [returning](Update::returning).
+    pub fn value(&self, field: &str) -> Option<&Value> {
+        self.values().find(|(name, _)| *name == field).map(|(_, value)| value)
+    }
+
+    /// All such fields, with their values.
+    pub fn values(&self) -> impl Iterator<Item = (&str, &Value)> {
+        self.reply.iter().flat_map(|reply| &reply.values).map(|(name, value)| (&**name, value))
+    }
 }
 
 /// Numbers a submission's updates, so that resending it is safe without ids.
@@ -45,6 +64,7 @@ impl Submission {
     pub fn new(
         updates: impl IntoIterator<Item = Result<Update>>,
         sink: &dyn Sink,
+        layouts: &Layouts,
         now: Millis,
     ) -> Self {
         let updates = updates.into_iter();
@@ -52,7 +72,7 @@ impl Submission {
         let mut waiting = VecDeque::with_capacity(results.capacity());
         for (index, update) in updates.enumerate() {
             results.push(update.and_then(|mut update| {
-                check(&mut update, sink, now)?;
+                check(&mut update, sink, layouts, now)?;
                 waiting.push_back((index, update));
                 Ok(Receipt::default())
             }));
@@ -72,6 +92,12 @@ impl Submission {
         !self.waiting.is_empty()
     }
 
+    /// Whether all that it waits for is the caps of single records.
+    pub fn waits_on_records(&self) -> bool {
+        let kind = |index: usize| self.results[index].as_ref().err().map(Error::kind);
+        self.waiting.iter().all(|&(index, _)| kind(index) == Some(crate::ErrorKind::RecordFull))
+    }
+
     /// Gives every waiting update this answer.
     pub(super) fn answer_waiting(&mut self, error: &Error) {
         self.waiting.iter().for_each(|&(index, _)| self.results[index] = Err(error.clone()));
@@ -79,17 +105,20 @@ impl Submission {
 }
 
 #[inline]
-fn check(update: &mut Update, sink: &dyn Sink, now: Millis) -> Result<()> {
+fn check(update: &mut Update, sink: &dyn Sink, layouts: &Layouts, now: Millis) -> Result<()> {
     update.validate()?;
     // Weight is never below encoded size, so only a heavy update needs measuring.
-    if update.patch.weight() > limits::UPDATE_BYTES {
-        let size =
-            postcard::serialize_with_flavor(&update.patch, postcard::ser_flavors::Size::default());
-        if !size.is_ok_and(|size: usize| size <= limits::UPDATE_BYTES) {
-            return Err(Error::invalid("the update is over the limit of 16 MiB"));
-        }
+    if update.patch.weight() > limits::UPDATE_BYTES
+        && update.patch.encoded_bytes() > limits::UPDATE_BYTES
+    {
+        return Err(Error::invalid("the update is over the limit of 16 MiB"));
     }
+    update.pose()?;
+    layouts.lay_out(update, sink)?;
     // The sink sees the expiry as it is about now. Acceptance fixes it anew.
     update.resolve(now);
+    for part in update.parts.iter_mut().flat_map(|parts| parts.iter_mut()) {
+        sink.prepare(&mut part.record, &mut part.patch)?;
+    }
     Ok(sink.prepare(&mut update.record, &mut update.patch)?)
 }

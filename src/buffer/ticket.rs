@@ -2,9 +2,12 @@
 //!
 //! All who follow one patch share its ticket, so a caller that gives up leaves nothing behind.
 
-use std::sync::{
-    Arc, OnceLock,
-    atomic::{AtomicU32, Ordering},
+use std::{
+    collections::BTreeMap,
+    sync::{
+        Arc, OnceLock,
+        atomic::{AtomicU32, Ordering},
+    },
 };
 
 use tokio::sync::watch;
@@ -12,7 +15,7 @@ use tokio::sync::watch;
 use crate::{
     Error, ErrorKind, Result,
     journal::Position,
-    model::{DeadLetter, FlushId, Name, Patch},
+    model::{Asker, DeadLetter, FlushId, Name, Patch, Reply},
 };
 
 #[derive(Default)]
@@ -29,6 +32,7 @@ struct Fate {
     ended_at: Option<Position>,
     /// The fields of each dead letter, or `None` for one that took everything.
     losses: Vec<(Option<Vec<Name>>, Error)>,
+    replies: BTreeMap<Asker, Reply>,
 }
 
 impl Ticket {
@@ -43,6 +47,16 @@ impl Ticket {
     pub fn lose(&self, letter: &DeadLetter, everything: bool) {
         let lost = (!everything).then(|| fields(&letter.patch));
         self.fate.send_modify(|fate| fate.losses.push((lost, rejected(letter))));
+    }
+
+    pub fn reply(&self, replies: BTreeMap<Asker, Reply>) {
+        // Nobody is woken: a reply is given once the patch has ended.
+        self.fate.send_if_modified(|fate| {
+            for (asker, reply) in replies {
+                fate.replies.entry(asker).or_default().absorb(reply);
+            }
+            false
+        });
     }
 
     pub fn end(&self, position: Position) {
@@ -65,23 +79,27 @@ pub struct Claim {
     pub index: usize,
     pub(super) ticket: Arc<Ticket>,
     pub(super) fields: Vec<Name>,
+    pub asker: Option<Asker>,
 }
 
 impl Claim {
-    /// Waits until the patch is stored. A rejection holds once the journal reaches its position.
-    pub async fn stored(&self) -> Result<(), (Error, Position)> {
+    /// Waits until the patch is stored, and gives the reply if there is one. A reply or a
+    /// rejection holds once the journal reaches the position.
+    pub async fn stored(&self) -> (Result<Option<Reply>>, Position) {
         let mut fate = self.ticket.fate.subscribe();
-        let fate = fate
-            .wait_for(|fate| fate.ended_at.is_some())
-            .await
-            .map_err(|_| (Error::closed(), 0))?;
+        let Ok(fate) = fate.wait_for(|fate| fate.ended_at.is_some()).await else {
+            return (Err(Error::closed()), 0);
+        };
         let concerns = |lost: &Vec<Name>| match &lost[..] {
             [] => self.fields.is_empty(),
             _ => lost.iter().any(|name| self.fields.contains(name)),
         };
-        match fate.losses.iter().find(|(lost, _)| lost.as_ref().is_none_or(concerns)) {
-            Some((_, error)) => Err((error.clone(), fate.ended_at.unwrap_or(0))),
-            None => Ok(()),
-        }
+        let outcome = match fate.losses.iter().find(|(lost, _)| lost.as_ref().is_none_or(concerns))
+        {
+            Some((_, error)) => Err(error.clone()),
+            None => Ok(self.asker.and_then(|asker| fate.replies.get(&asker).cloned())),
+        };
+        let needs_journal = outcome != Ok(None);
+        (outcome, fate.ended_at.filter(|_| needs_journal).unwrap_or(0))
     }
 }

@@ -1,6 +1,10 @@
 //! Settings, as a TOML file gives them. `docs/configuration.md` describes each.
 
+mod aerospike;
+mod monitor;
+mod reads;
 mod secret;
+mod service;
 mod table;
 
 use std::{
@@ -9,8 +13,12 @@ use std::{
     time::Duration,
 };
 
+pub use aerospike::{Aerospike, CommitLevel, ReadMode, Replica};
+pub use monitor::Monitor;
+pub use reads::Reads;
 pub use secret::Secret;
 use serde::Deserialize;
+pub use service::{Client, Service, Tls};
 pub use table::{Kind, OnMissing, OnReject, Table};
 
 use crate::{Error, Result};
@@ -66,6 +74,20 @@ pub struct Config {
     /// How long commands wait without progress.
     #[serde(with = "humantime_serde")]
     pub timeout: Duration,
+    /// Connections in the pool to PostgreSQL.
+    pub pool_size: u32,
+    /// Certificates for TLS to the store.
+    pub sink_tls: Tls,
+    /// Connections to Aerospike.
+    pub aerospike: Aerospike,
+    /// Shared and cached reads.
+    pub reads: Reads,
+    /// Metrics, and hot and large records.
+    pub monitor: Monitor,
+    /// The gRPC service.
+    pub service: Service,
+    /// How to reach a running service.
+    pub client: Client,
     /// Settings of single tables.
     pub tables: BTreeMap<String, Table>,
 }
@@ -91,6 +113,13 @@ impl Default for Config {
             max_writes_per_second: None,
             store_timeout: Duration::from_secs(30),
             timeout: Duration::from_secs(30),
+            pool_size: 8,
+            sink_tls: Tls::default(),
+            aerospike: Aerospike::default(),
+            reads: Reads::default(),
+            monitor: Monitor::default(),
+            service: Service::default(),
+            client: Client::default(),
             tables: BTreeMap::new(),
         }
     }
@@ -120,10 +149,18 @@ impl Config {
         let windows = self.tables.values().flat_map(|table| [table.window, table.max_window]);
         let longest =
             windows.flatten().chain([self.window, self.max_window, self.store_timeout]).max();
+        let is_period = |time| (Duration::from_millis(10)..=LONGEST).contains(&time);
         let rules = [
             (longest <= Some(LONGEST), "window, max_window and store_timeout are at most a day"),
             (self.max_memory >= 4096, "max_memory is at least 4KiB"),
             (self.max_journal >= 16384, "max_journal is at least 16KiB"),
+            (self.pool_size > 0, "pool_size is at least 1"),
+            (is_period(self.monitor.period), "monitor.period is from 10ms to a day"),
+            (is_period(self.reads.refresh), "reads.refresh is from 10ms to a day"),
+            (
+                self.monitor.large_bytes.min(self.monitor.large_members) > 0,
+                "monitor.large_bytes and large_members are at least 1",
+            ),
             (self.max_ids > 0, "max_ids is at least 1"),
             (self.max_batch > 0, "max_batch is at least 1"),
             (self.max_in_flight > 0, "max_in_flight is at least 1"),
@@ -136,4 +173,8 @@ impl Config {
 
 fn bytes<'a, D: serde::Deserializer<'a>>(input: D) -> Result<u64, D::Error> {
     bytesize::ByteSize::deserialize(input).map(|size| size.as_u64())
+}
+
+fn optional_bytes<'a, D: serde::Deserializer<'a>>(input: D) -> Result<Option<u64>, D::Error> {
+    bytes(input).map(Some)
 }

@@ -27,6 +27,9 @@ pub struct Table {
     /// Aerospike: a delete removes the record with its fence, so that a late flush can undo it.
     #[serde(skip_serializing)]
     pub plain_delete: bool,
+    /// Compresses text and bytes longer than this with Zstandard.
+    #[serde(deserialize_with = "super::optional_bytes", skip_serializing)]
+    pub compress_above: Option<u64>,
 
     // The rest says where data goes, so the journal names it. Unset ones are left out, which
     // lets later releases add more.
@@ -48,6 +51,9 @@ pub struct Table {
     /// Redis: the one field of a `counter`. The default is `value`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub field: Option<String>,
+    /// Sets or maps to split by member hash, each with its number of records.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub split: BTreeMap<String, u16>,
     /// Aerospike: stores the key with the record.
     #[serde(skip_serializing)]
     pub send_key: bool,

@@ -47,7 +47,11 @@ fn run(seed: u64, misfits: bool) -> usize {
         let landing = now + rng.i64(0..3);
         let (mut merged, mut naive) = (stored.clone(), expected.clone());
         naive.expire(landing);
-        assert_eq!(patch.apply(&mut merged, timestamp(landing)), Ok(()), "seed {seed}: {patch:?}");
+        assert_eq!(
+            patch.apply(&mut merged, timestamp(landing)).map(drop),
+            Ok(()),
+            "seed {seed}: {patch:?}"
+        );
         assert_eq!(merged, naive, "seed {seed}: {patch:?}");
         compared += 1;
     }
@@ -81,7 +85,7 @@ fn merging_is_associative_and_the_parts_of_a_patch_add_up_to_it() {
         let (mut at_once, mut in_parts) = (Record::default(), Record::default());
         whole.apply(&mut at_once, now).unwrap();
         let (dead, parts) = whole.divide(None);
-        parts.iter().chain(&dead).for_each(|part| part.apply(&mut in_parts, now).unwrap());
+        parts.iter().chain(&dead).for_each(|part| drop(part.apply(&mut in_parts, now).unwrap()));
         assert_eq!((&at_once, &in_parts), (&expected, &expected), "seed {seed}");
     }
 }

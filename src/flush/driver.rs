@@ -49,7 +49,15 @@ async fn send(shared: Arc<Shared>, batch: Batch) {
     if is_sealed {
         let started = Instant::now();
         let outcomes = write(&shared, &batch.flushes).await;
-        let latency = micros(started.elapsed());
+        let (latency, meters, now) = (started.elapsed(), &shared.meters, shared.clock.now());
+        meters.store_call.record(latency);
+        for (sending, outcome) in batch.sendings.iter().zip(&outcomes) {
+            if matches!(outcome, Outcome::Applied | Outcome::Answered(_)) && sending.updates > 0 {
+                meters.updates_per_flush.record(sending.updates);
+                meters.lag.record(now.steady.saturating_sub(sending.since) as f64 / 1e6);
+            }
+        }
+        let latency = micros(latency);
         shared.with(|core, now| {
             core.scheduler.settle(&mut core.buffer, &batch, outcomes, latency, now)
         });

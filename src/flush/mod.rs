@@ -4,9 +4,11 @@
 
 mod driver;
 mod gate;
+mod meters;
 mod rate;
 mod scheduler;
 mod shared;
+mod watch;
 mod writer;
 
 pub(crate) use driver::drive;
@@ -14,4 +16,5 @@ pub(crate) use driver::drive;
 pub(crate) use scheduler::Batch;
 pub(crate) use scheduler::Scheduler;
 pub(crate) use shared::{Clock, Shared};
+pub(crate) use watch::watch;
 pub(crate) use writer::{run_writer, write_base};

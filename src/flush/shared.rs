@@ -8,7 +8,7 @@ use std::{
 use parking_lot::{Condvar, Mutex};
 use tokio::sync::{Notify, watch};
 
-use super::Scheduler;
+use super::{Scheduler, meters::Meters};
 use crate::{
     Error, ErrorKind, Result,
     buffer::{Buffer, Micros, Now, Stats, micros},
@@ -72,6 +72,7 @@ pub struct Shared {
     /// Signalled whenever a cap may have eased or a flush has ended.
     pub changed: Notify,
     pub sink: Arc<dyn Sink>,
+    pub meters: Meters,
     pub clock: Clock,
     pub store_timeout: Duration,
 }
@@ -85,6 +86,7 @@ impl Shared {
         store_timeout: Duration,
     ) -> Self {
         let progress = Progress { synced: buffer.tail.position(), ..Progress::default() };
+        let meters = Meters::new(&buffer.settings.monitor);
         let core = Core {
             buffer,
             scheduler,
@@ -99,6 +101,7 @@ impl Shared {
             wake_driver: Notify::new(),
             progress: watch::Sender::new(progress),
             changed: Notify::new(),
+            meters,
             sink,
             clock,
             store_timeout,
@@ -133,6 +136,13 @@ impl Shared {
             core.scheduler.report(&mut stats);
             stats
         })
+    }
+
+    /// Brings the counters and gauges up to date.
+    pub fn publish(&self) -> Stats {
+        let stats = self.stats();
+        self.meters.publish(&stats);
+        stats
     }
 
     /// Waits until the journal has synced this position, or has failed to.

@@ -65,6 +65,7 @@ pub fn run_writer(shared: &Shared, log: Log) {
         let started = Instant::now();
         let mut outcome = log.write(&mut group);
         let took = started.elapsed();
+        shared.meters.sync.record(took);
         // Counted before anyone is acknowledged: those who come later are the ones coming back.
         let waiting = shared.core.lock().callers;
         if outcome == Ok(true) {

@@ -12,6 +12,7 @@ use crate::{
     config::Table,
     flush::{self, Clock, Scheduler, Shared},
     journal::{Directory, Log},
+    layout::Layouts,
     sink::{self, Sink, support::blocking},
 };
 
@@ -81,7 +82,8 @@ impl Builder {
     pub async fn open(self) -> Result<Coalescer> {
         let Self { config, sink } = self;
         config.validate()?;
-        let sink = sink.map_or_else(|| sink::connect(&config), Ok)?;
+        let layouts = Layouts::new(&config)?;
+        let sink = layouts.guard(sink.map_or_else(|| sink::connect(&config), Ok)?);
         let (clock, seed) = (Clock::start(), random()?);
         let (config, sink, mut buffer, mut log) = blocking(move || {
             let disk = Box::new(Directory::lock(&config.data)?);
@@ -112,8 +114,14 @@ impl Builder {
             .name("coalescer-journal".into())
             .spawn(move || flush::run_writer(&for_writer, log))
             .map_err(Error::unavailable)?;
-        let tasks = vec![tokio::spawn(flush::drive(shared.clone())).abort_handle()];
-        let running = Running { shared, tasks, writer: Mutex::new(Some(writer)) };
+        let mut tasks = vec![
+            tokio::spawn(flush::drive(shared.clone())),
+            tokio::spawn(flush::watch(shared.clone())),
+        ];
+        if config.reads.cache > 0 {
+            tasks.push(tokio::spawn(super::read::refresh(shared.clone(), config.reads.refresh)));
+        }
+        let running = Running { shared, layouts, tasks, writer: Mutex::new(Some(writer)) };
         Ok(Coalescer { running: Arc::new(running), ack: Ack::default(), max_wait: None })
     }
 }

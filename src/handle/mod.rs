@@ -2,6 +2,7 @@
 
 mod builder;
 mod letters;
+mod read;
 pub mod repair;
 mod write;
 
@@ -9,12 +10,12 @@ use std::{sync::Arc, time::Duration};
 
 pub use builder::Builder;
 use parking_lot::Mutex;
+pub use read::Read;
+#[cfg(feature = "client")]
+pub(crate) use write::only;
 pub use write::{Accepted, Ack};
 
-use crate::{
-    Error, ErrorKind, Record, RecordId, Result, Stats, clock::wall_clock, flush::Shared,
-    model::Patch,
-};
+use crate::{Error, ErrorKind, Result, Stats, flush::Shared, hotkeys::Top, layout::Layouts};
 
 /// A running coalescer. Clones are cheap and share it.
 ///
@@ -29,13 +30,14 @@ pub struct Coalescer {
 
 struct Running {
     shared: Arc<Shared>,
-    tasks: Vec<tokio::task::AbortHandle>,
+    layouts: Layouts,
+    tasks: Vec<tokio::task::JoinHandle<()>>,
     writer: Mutex<Option<std::thread::JoinHandle<()>>>,
 }
 
 impl Running {
     fn stop(&self) {
-        self.tasks.iter().for_each(tokio::task::AbortHandle::abort);
+        self.tasks.iter().for_each(tokio::task::JoinHandle::abort);
         self.shared.with(|core, _| {
             core.buffer.closed = Some(Error::closed());
             core.buffer.tidy();
@@ -77,25 +79,6 @@ impl Coalescer {
         &self.running.shared
     }
 
-    /// The record with this instance's pending updates laid over it, or `None` if it has no fields.
-    pub async fn get(&self, record: impl Into<RecordId>) -> Result<Option<Record>> {
-        let (shared, mut id) = (self.shared(), record.into());
-        id.validate()?;
-        shared.sink.prepare(&mut id, &mut Patch::default())?;
-        loop {
-            let capture =
-                shared.with(|core, _| (!core.is_stopping).then(|| core.buffer.capture(&id)));
-            let capture = capture.ok_or_else(Error::closed)?;
-            let read =
-                tokio::time::timeout(shared.store_timeout, shared.sink.read(&id, &capture.writers));
-            let late = |_| Error::unavailable("the store did not answer within store_timeout");
-            let snapshot = read.await.map_err(late)??;
-            if let Some(record) = capture.overlay(snapshot, wall_clock()) {
-                return Ok(Some(record).filter(|record| !record.is_empty()));
-            }
-        }
-    }
-
     /// Ends when everything accepted so far is stored or a dead letter. While the store is down,
     /// it waits.
     pub async fn flush(&self) -> Result<()> {
@@ -131,7 +114,7 @@ impl Coalescer {
         let drained = tokio::time::timeout(deadline, self.flush()).await;
         self.running.stop();
         shared.stopped().await;
-        let Stats { pending_records, store_error, journal_error, .. } = self.stats();
+        let Stats { pending_records, store_error, journal_error, .. } = shared.publish();
         if let Some(cause) = journal_error {
             let message =
                 format_args!("updates that were not acknowledged as durable may be lost: {cause}");
@@ -151,5 +134,10 @@ impl Coalescer {
     /// Totals since the start, and the present state.
     pub fn stats(&self) -> Stats {
         self.shared().stats()
+    }
+
+    /// The hottest and the largest records.
+    pub fn top(&self) -> Top {
+        self.shared().with(|core, now| core.buffer.top(now))
     }
 }

@@ -6,7 +6,10 @@ use futures::future::BoxFuture;
 use tokio::time::Instant;
 
 use super::Coalescer;
-use crate::{Error, ErrorKind, Receipt, Result, Update, buffer::Submission, clock::wall_clock};
+use crate::{
+    Error, ErrorKind, Receipt, RecordId, Result, Update, Value, buffer::Submission,
+    clock::wall_clock,
+};
 
 /// When a write is acknowledged.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -51,6 +54,18 @@ impl Coalescer {
         self.run(self.submission(updates.into_iter().map(Ok))).await
     }
 
+    /// Subtracts `amount` from a field if at least that much is left, and says whether it did.
+    ///
+    /// The store decides. To make a retry safe, [`write`](Self::write) an [`Update::take`] with an id.
+    pub async fn take(
+        &self,
+        record: impl Into<RecordId>,
+        field: &str,
+        amount: impl Into<Value>,
+    ) -> Result<bool> {
+        Ok(self.write(Update::new(record).take(field, amount)).await?.granted() == Some(true))
+    }
+
     /// Accepts all of the updates or none. Their records still reach the store one by one.
     pub async fn write_atomic(
         &self,
@@ -71,21 +86,23 @@ impl Coalescer {
             .results
             .iter()
             .try_for_each(|result| result.as_ref().map(drop).map_err(Error::clone))?;
-        Ok(Accepted { coalescer: self.clone(), submission })
+        Ok(Accepted { coalescer: self.clone(), submission, at: Instant::now() })
     }
 
     pub(crate) fn submission(
         &self,
         updates: impl IntoIterator<Item = Result<Update>>,
     ) -> Submission {
-        let mut submission = Submission::new(updates, &*self.shared().sink, wall_clock());
+        let mut submission =
+            Submission::new(updates, &*self.shared().sink, &self.running.layouts, wall_clock());
         submission.wants_stored = self.ack == Ack::Stored;
         submission
     }
 
     async fn run(&self, mut submission: Submission) -> Vec<Result<Receipt>> {
+        let started = Instant::now();
         self.admit(&mut submission).await;
-        self.acknowledge(submission).await
+        self.acknowledge(submission, started).await
     }
 
     fn offer(&self, submission: &mut Submission, is_last_try: bool) {
@@ -111,12 +128,18 @@ impl Coalescer {
             if left.is_zero() || !submission.is_held_back() {
                 return;
             }
-            waiting_since.get_or_insert_with(Instant::now);
+            let (paused, on_records) = (Instant::now(), submission.waits_on_records());
+            waiting_since.get_or_insert(paused);
             let _ = tokio::time::timeout(left.min(RECHECK), changed).await;
+            self.shared().with(|core, _| core.buffer.count_wait(on_records, paused.elapsed()));
         }
     }
 
-    pub(crate) async fn acknowledge(&self, submission: Submission) -> Vec<Result<Receipt>> {
+    pub(crate) async fn acknowledge(
+        &self,
+        submission: Submission,
+        started: Instant,
+    ) -> Vec<Result<Receipt>> {
         let Submission { mut results, claims, position, .. } = submission;
         let shared = self.shared();
         // Even for `Buffered`, a duplicate vouches for an original that may have asked for more.
@@ -129,24 +152,36 @@ impl Coalescer {
             unsynced.for_each(|result| *result = Err(error.clone()));
             return results;
         }
-        for claim in claims {
-            let error = tokio::select! {
+        let mut told_at = 0;
+        for claim in &claims {
+            let (stored, position) = tokio::select! {
                 biased;
-                stored = claim.stored() => match stored {
-                    Ok(()) => continue,
-                    Err((error, position)) => shared.durable(position).await.err().unwrap_or(error),
-                },
+                stored = claim.stored() => stored,
                 () = shared.stopped() => {
-                    Error::new(ErrorKind::TimedOut, "shut down before the update was stored; it stays in the journal")
+                    let why = "shut down before the update was stored; it stays in the journal";
+                    (Err(Error::new(ErrorKind::TimedOut, why)), 0)
                 }
             };
-            results[claim.index] = Err(error);
+            told_at = told_at.max(position);
+            results[claim.index] = results[claim.index].clone().and_then(|mut receipt| {
+                if let Some(reply) = stored? {
+                    receipt.reply.get_or_insert_default().absorb(reply);
+                }
+                if claim.asker.is_some() { receipt.answered() } else { Ok(receipt) }
+            });
         }
+        // Answers and rejections are journaled before they are given.
+        if told_at > 0
+            && let Err(error) = shared.durable(told_at).await
+        {
+            claims.iter().for_each(|claim| results[claim.index] = Err(error.clone()));
+        }
+        shared.meters.acks[self.ack as usize].record(started.elapsed());
         results
     }
 }
 
-fn only(mut results: Vec<Result<Receipt>>) -> Result<Receipt> {
+pub(crate) fn only(mut results: Vec<Result<Receipt>>) -> Result<Receipt> {
     results.pop().unwrap_or_else(|| Err(Error::closed()))
 }
 
@@ -154,6 +189,7 @@ fn only(mut results: Vec<Result<Receipt>>) -> Result<Receipt> {
 pub struct Accepted {
     coalescer: Coalescer,
     submission: Submission,
+    at: Instant,
 }
 
 impl std::fmt::Debug for Accepted {
@@ -167,6 +203,6 @@ impl IntoFuture for Accepted {
     type IntoFuture = BoxFuture<'static, Self::Output>;
 
     fn into_future(self) -> Self::IntoFuture {
-        Box::pin(async move { only(self.coalescer.acknowledge(self.submission).await) })
+        Box::pin(async move { only(self.coalescer.acknowledge(self.submission, self.at).await) })
     }
 }

@@ -6,7 +6,7 @@ use std::{borrow::Cow, collections::BTreeMap};
 
 use serde::{Deserialize, Serialize};
 
-use crate::model::{DeadLetter, FlushId, Millis, Patch, Ranges, RecordId, Rejection, Text};
+use crate::model::{DeadLetter, FlushId, Millis, Patch, Ranges, RecordId, Rejection, Reply, Text};
 
 /// 128 bits of a hash of a record and an update's id.
 pub type IdHash = [u8; 16];
@@ -44,6 +44,8 @@ pub enum Entry<'a> {
     },
     /// Nothing before the matching `CheckpointBegin` is needed any more.
     CheckpointEnd,
+    /// Adds to what the update with this id is told, should it come again.
+    Reply(IdHash, Cow<'a, Reply>),
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -92,6 +92,14 @@ impl Entries {
         }
     }
 
+    pub fn each_mut(&mut self, mut visit: impl FnMut(&Name, &mut Change)) {
+        match self {
+            Self::None => {}
+            Self::One(name, change) => visit(name, change),
+            Self::Many(map) => map.iter_mut().for_each(|(name, change)| visit(name, change)),
+        }
+    }
+
     /// The heap of the map itself, without what its names and changes own.
     pub(super) fn overhead(&self) -> usize {
         if let Self::Many(map) = self { MAP_BYTES + map.len() * ENTRY_BYTES } else { 0 }

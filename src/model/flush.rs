@@ -1,10 +1,13 @@
 //! A sealed patch on its way to the store, and what can become of it.
 
-use std::sync::Arc;
+use std::sync::{
+    Arc,
+    atomic::{AtomicU64, Ordering},
+};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Patch, RecordId, Rejection};
+use super::{Answer, Patch, RecordId, Rejection};
 
 /// Names a flush for good: every resend carries the same id.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -25,18 +28,35 @@ struct Sealed {
     record: RecordId,
     patch: Patch,
     cancels: Option<FlushId>,
+    /// The writer's earlier flushes whose answers the fence need not keep any longer.
+    releases: Box<[u64]>,
+    /// What the sink said of the record's size, plus one.
+    bytes: AtomicU64,
+    members: AtomicU64,
 }
 
 impl Flush {
     /// A flush of this patch. The coalescer makes its own; this is for testing a sink.
     pub fn new(id: FlushId, record: RecordId, patch: Patch) -> Self {
-        Self(Arc::new(Sealed { id, record, patch, cancels: None }))
+        Self::releasing(id, record, patch, None, Box::default())
+    }
+
+    pub(crate) fn releasing(
+        id: FlushId,
+        record: RecordId,
+        patch: Patch,
+        cancels: Option<FlushId>,
+        releases: Box<[u64]>,
+    ) -> Self {
+        let (bytes, members) = Default::default();
+        Self(Arc::new(Sealed { id, record, patch, cancels, releases, bytes, members }))
     }
 
     /// An empty flush that [cancels](Self::cancels) another.
     pub fn cancelling(id: FlushId, rejected: &Self) -> Self {
         let (record, cancels) = (rejected.record().clone(), Some(rejected.id()));
-        Self(Arc::new(Sealed { id, record, patch: Patch::default(), cancels }))
+        let releases = if rejected.id().writer == id.writer { rejected.releases() } else { &[] };
+        Self::releasing(id, record, Patch::default(), cancels, releases.into())
     }
 
     /// Its id.
@@ -59,14 +79,32 @@ impl Flush {
     pub fn cancels(&self) -> Option<FlushId> {
         self.0.cancels
     }
+
+    /// Tells the detection of large records how big the record now is: its bytes, and the
+    /// members of its largest list, set or map. Call it where that is cheap, with 0 for unknown.
+    pub fn report_size(&self, bytes: u64, members: u64) {
+        self.0.bytes.store(bytes.saturating_add(1), Ordering::Relaxed);
+        self.0.members.store(members, Ordering::Relaxed);
+    }
+
+    pub(crate) fn reported_size(&self) -> Option<(u64, u64)> {
+        let bytes = self.0.bytes.load(Ordering::Relaxed).checked_sub(1)?;
+        Some((bytes, self.0.members.load(Ordering::Relaxed)))
+    }
+
+    pub(crate) fn releases(&self) -> &[u64] {
+        &self.0.releases
+    }
 }
 
 /// A sink's answer for one flush.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub enum Outcome {
     /// It is durable in the store, now or from an earlier send.
     Applied,
+    /// It is applied, and it held takes. [`Fence`](super::Fence) gives this where it is due.
+    Answered(Answer),
     /// It [cancels](Flush::cancels) a flush that the fence covers already: a late copy applied.
     TooLate,
     /// This record is contended. Nothing was changed.

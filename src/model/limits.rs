@@ -7,3 +7,6 @@ pub const ID_BYTES: usize = 1024;
 pub const UPDATE_BYTES: usize = 16 << 20;
 /// Levels of a path and of the value at its end, together.
 pub const DEPTH: usize = 64;
+/// Takes, and looks at new values, that wait in one patch.
+pub const QUESTIONS: u16 = 4096;
+pub const RETURNED_FIELDS: u16 = 64;

@@ -77,11 +77,25 @@ impl Number {
         Ok(if b > a { b } else { a })
     }
 
+    /// What is left of `stock`, unless it is less than this amount.
+    pub fn take_from(self, stock: Self) -> Result<Option<Value>, Rejection> {
+        if stock.widen(self)? < self.widen(stock)? {
+            return Ok(None);
+        }
+        let negated = match self {
+            Self::Int(amount) => Self::Int(-amount),
+            Self::Float(amount) => Self::Float(-amount),
+            Self::Decimal(amount) => Self::Decimal(-amount),
+            time @ Self::Time(_) => time,
+        };
+        stock.add(negated)?.to_value().map(Some)
+    }
+
     pub fn is_zero(self) -> bool {
         self.zero() == Some(self)
     }
 
-    fn zero(self) -> Option<Self> {
+    pub fn zero(self) -> Option<Self> {
         match self {
             Self::Int(_) => Some(Self::Int(0)),
             Self::Float(_) => Some(Self::Float(0.0)),

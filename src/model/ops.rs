@@ -14,6 +14,7 @@ pub enum Op<'a> {
     Append(&'a VecDeque<Value>, Option<u64>),
     Add(Vec<&'a Name>),
     Remove(Vec<&'a Name>),
+    Take(Number),
 }
 
 impl Patch {
@@ -60,6 +61,7 @@ fn walk<'a>(
                     }
                 }
                 Change::Map(entries) => walk(entries, path, visit),
+                Change::Ask(asked) => asked.take.into_iter().for_each(|n| visit(path, Op::Take(n))),
                 Change::Steps(_) => {}
             }
         }

@@ -5,7 +5,9 @@ use std::{collections::BTreeMap, fmt};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::{Entries, Millis, Name, Record, Rejection, Text, Value, apply::Growth, json};
+use super::{
+    Answer, Entries, Millis, Name, Record, Rejection, Text, Value, apply::Growth, json, limits,
+};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Expiry {
@@ -29,9 +31,11 @@ impl Expiry {
 /// Any number of updates to one record, merged. `Display` gives it as JSON.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Patch {
-    /// The record is removed first. Every change is then a constant, and the expiry is known.
+    /// The record is removed first. Every change then starts with a constant.
     pub(crate) delete: bool,
     pub(crate) fields: Entries,
+    /// How many questions the fields hold.
+    pub(crate) questions: u16,
     pub(crate) expiry: Expiry,
     /// What to apply instead if the stored record has no expiry. It exists once a pending
     /// `IfNone` deadline has passed: only the store knows whether that deadline ever held.
@@ -52,13 +56,12 @@ impl Patch {
     ///
     /// A record that is not stored is `Record::default()`. Afterwards, remove it from the store
     /// if it [is empty](Record::is_empty) and has no expiry.
-    pub fn apply(&self, record: &mut Record, now: Timestamp) -> Result<(), Rejection> {
+    pub fn apply(&self, record: &mut Record, now: Timestamp) -> Result<Answer, Rejection> {
         let now = now.as_millisecond();
         record.expire(now);
-        if let (Some(lapsed), None) = (&self.lapsed, record.deadline) {
-            return lapsed.apply_at(record, now);
-        }
-        self.apply_at(record, now)
+        let patch = self.lapsed.as_deref().filter(|_| record.deadline.is_none()).unwrap_or(self);
+        let answer = patch.answer(record);
+        patch.apply_at(record, now).map(|()| answer)
     }
 
     fn apply_at(&self, record: &mut Record, now: Millis) -> Result<(), Rejection> {
@@ -87,6 +90,19 @@ impl Patch {
     #[inline]
     pub(crate) fn has_lapsed(&self, now: Millis) -> bool {
         self.lapsed.is_some() || matches!(self.expiry, Expiry::IfNone(deadline) if deadline <= now)
+    }
+
+    /// Whether `next` has to wait for this patch to be sealed: merging would discard a question,
+    /// or make too many.
+    #[inline]
+    pub(crate) fn holds_back(&self, next: &Self, now: Millis) -> bool {
+        if !self.asks() {
+            return next.asks() && !next.delete && self.has_lapsed(now);
+        }
+        next.delete
+            || self.is_expired(now)
+            || self.has_lapsed(now)
+            || self.questions.saturating_add(next.questions) > limits::QUESTIONS
     }
 
     /// Whether `next`, accepted at `now`, can merge. `next` has no `lapsed` branch.
@@ -123,6 +139,7 @@ impl Patch {
             growth += lapsed.merge(next.clone(), now);
         }
         self.expiry = self.expiry.then(next.expiry);
+        self.questions = self.questions.saturating_add(next.questions);
         growth + self.fields.merge(next.fields, self.delete)
     }
 
@@ -130,6 +147,12 @@ impl Patch {
     #[inline]
     pub(crate) fn weight(&self) -> usize {
         self.fields.weight() + self.lapsed.as_ref().map_or(0, |p| size_of::<Self>() + p.weight())
+    }
+
+    /// Its size in the journal.
+    pub(crate) fn encoded_bytes(&self) -> usize {
+        postcard::serialize_with_flavor(self, postcard::ser_flavors::Size::default())
+            .unwrap_or(usize::MAX)
     }
 
     /// The patch's only field, if it does nothing else.
@@ -147,6 +170,7 @@ impl Patch {
         let part = |delete, fields: &[(&Name, &super::Change)], expiry| Self {
             delete,
             fields: fields.iter().map(|&(name, change)| (name.clone(), change.clone())).collect(),
+            questions: fields.iter().map(|(_, change)| change.questions().count() as u16).sum(),
             expiry,
             lapsed: None,
         };

@@ -61,6 +61,16 @@ impl Record {
         json::to_string(&(id, self))
     }
 
+    /// The members of its largest list, set or map.
+    pub(crate) fn most_members(&self) -> u64 {
+        self.fields.values().map(Value::members).max().unwrap_or(0)
+    }
+
+    /// The heap that this record takes, estimated.
+    pub(crate) fn weight(&self) -> usize {
+        self.fields.iter().map(|(name, value)| 100 + name.weight() + value.weight()).sum()
+    }
+
     pub(crate) fn expire(&mut self, now: Millis) {
         if self.deadline.is_some_and(|deadline| deadline <= now) {
             *self = Self::default();

@@ -5,8 +5,8 @@ use std::{collections::BTreeMap, time::Duration};
 use jiff::Timestamp;
 
 use super::{
-    Append, Arithmetic, Change, Entries, Expiry, Millis, Name, Number, Patch, Path, RecordId,
-    Rejection, Text, Value, json, limits,
+    Append, Arithmetic, Change, Entries, Expiry, Millis, Name, Number, Patch, Path, Question,
+    RecordId, Rejection, Text, Value, json, limits,
 };
 use crate::{Error, Result};
 
@@ -39,6 +39,10 @@ pub struct Update {
     pub(crate) patch: Patch,
     pub(crate) lifetime: Option<Lifetime>,
     pub(crate) mistake: Option<Rejection>,
+    pub(crate) is_returning: bool,
+    /// What it does to the records over which its table splits fields.
+    #[expect(clippy::box_collection, reason = "it is rare, and updates are moved a lot")]
+    pub(crate) parts: Option<Box<Vec<Update>>>,
 }
 
 impl Update {
@@ -54,6 +58,8 @@ impl Update {
             patch: Patch::default(),
             lifetime: None,
             mistake: None,
+            is_returning: false,
+            parts: None,
         }
     }
 
@@ -127,6 +133,32 @@ impl Update {
     /// Keeps the larger of the value and this number or time.
     pub fn max(self, path: impl Into<Path>, bound: impl Into<Value>) -> Self {
         self.change(path.into(), arithmetic(&bound.into(), Arithmetic::max))
+    }
+
+    /// Subtracts `amount` from a field if at least that much is left. It stands alone in its
+    /// update. The write waits for the store, and [`Receipt::granted`](crate::Receipt::granted)
+    /// tells what it decided.
+    pub fn take(mut self, field: impl Into<Path>, amount: impl Into<Value>) -> Self {
+        let (path, amount) = (field.into(), amount.into());
+        let change = amount.validate(0).and(Number::of(&amount)).and_then(|amount| {
+            if !path.rest.is_empty() {
+                return Err(Rejection::new("take works on a field, not inside its maps"));
+            }
+            if !amount.zero().is_some_and(|zero| amount > zero) {
+                return Err(Rejection::new("expected a number above 0 to take"));
+            }
+            let question = Question { asker: [0; 16], take: Some(amount), shows: false };
+            Ok(Change::Steps(vec![Change::Ask(Box::new(question))]))
+        });
+        self.patch.questions = 1;
+        self.change(path, change)
+    }
+
+    /// Asks for the new value of each field that it changes with `incr`, `min`, `max` or `take`,
+    /// as it was right after this very update. The write waits for the store.
+    pub fn returning(mut self) -> Self {
+        self.is_returning = true;
+        self
     }
 
     /// Appends items to a list.
@@ -247,7 +279,40 @@ impl Update {
                 limits::ID_BYTES
             )));
         }
+        if self.patch.asks()
+            && (self.patch.fields.len() > 1 || self.patch.delete || self.lifetime.is_some())
+        {
+            return Err(Error::invalid("take: it stands alone in its update, on one field"));
+        }
         self.record.validate()
+    }
+
+    /// Itself, and its parts.
+    pub(crate) fn pieces(&self) -> impl Iterator<Item = &Self> {
+        [self].into_iter().chain(self.parts.iter().flat_map(|parts| parts.iter()))
+    }
+
+    /// Turns a wish for new values into questions. It follows [`validate`](Self::validate).
+    #[inline]
+    pub(crate) fn pose(&mut self) -> Result<()> {
+        if !std::mem::take(&mut self.is_returning) {
+            return Ok(());
+        }
+        self.patch.each_question(|question| question.shows = true);
+        self.patch.fields.each_mut(|_, change| {
+            if change.arithmetic().is_some() {
+                let question = Question { asker: [0; 16], take: None, shows: true };
+                change.merge(Change::Ask(Box::new(question)));
+                self.patch.questions = self.patch.questions.saturating_add(1);
+            }
+        });
+        match self.patch.questions {
+            1..=limits::RETURNED_FIELDS => Ok(()),
+            _ => Err(Error::invalid(format_args!(
+                "returning: expected incr, min, max or take on 1 to {} fields",
+                limits::RETURNED_FIELDS
+            ))),
+        }
     }
 
     /// Gives the patch its deadline, as of acceptance at `now`, and its normal form.
@@ -265,11 +330,15 @@ impl Update {
             let given = std::mem::take(&mut self.patch);
             self.patch.merge(given, now);
         }
+        if let Some(parts) = &mut self.parts {
+            parts.iter_mut().for_each(|part| part.resolve(now));
+        }
     }
 
     /// The patch of this update alone, had it been accepted at `now`. For testing a sink.
     pub fn into_patch(mut self, now: Timestamp) -> Result<Patch> {
         self.validate()?;
+        self.pose()?;
         self.resolve(now.as_millisecond());
         Ok(self.patch)
     }

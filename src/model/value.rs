@@ -92,6 +92,18 @@ impl Value {
         }
     }
 
+    /// The members of this list, set or map, or of a larger one in its maps.
+    pub(crate) fn members(&self) -> u64 {
+        match self {
+            Self::List(items) => items.len() as u64,
+            Self::Set(members) => members.len() as u64,
+            Self::Map(entries) => {
+                entries.values().map(Self::members).fold(entries.len() as u64, u64::max)
+            }
+            _ => 0,
+        }
+    }
+
     pub(crate) fn to_member(&self) -> Option<Name> {
         match self {
             Self::Int(number) => Some(Name::Int(*number)),

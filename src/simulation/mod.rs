@@ -1,6 +1,7 @@
 //! A deterministic simulation of the promises. A seed replays a run:
 //!
 //! `COALESCER_SEEDS=17..18 cargo test --lib simulation`
+#![allow(clippy::unwrap_used)]
 
 mod disk;
 mod model;

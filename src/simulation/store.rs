@@ -57,10 +57,7 @@ impl Store {
             .patch()
             .apply(self.records.entry(flush.record().clone()).or_default(), timestamp(0))
         {
-            Ok(()) => {
-                self.fence.insert(flush);
-                Outcome::Applied
-            }
+            Ok(answer) => self.fence.insert(flush, answer),
             Err(why) => Outcome::Rejected(why),
         }
     }

@@ -143,8 +143,12 @@ impl World {
 
     fn submit(&mut self, requests: &[Request], is_atomic: bool) -> Vec<crate::Result<Receipt>> {
         let now = now(self.steady);
-        let mut submission =
-            Submission::new(requests.iter().map(|request| Ok(request.update())), &Layout, now.wall);
+        let mut submission = Submission::new(
+            requests.iter().map(|request| Ok(request.update())),
+            &Layout,
+            &Default::default(),
+            now.wall,
+        );
         (submission.is_atomic, submission.origin) = (is_atomic, requests[0].origin());
         self.instance.buffer.submit(&mut submission, now);
         for (request, result) in requests.iter().zip(&submission.results) {

@@ -20,7 +20,7 @@ pub use connect::connect;
 #[cfg(feature = "sqlite")]
 pub use sqlite::SqliteSink;
 
-pub use crate::model::{Fence, Flush, FlushId, Outcome, Patch, Rejection};
+pub use crate::model::{Answer, Fence, Flush, FlushId, Outcome, Patch, Rejection};
 use crate::{Record, RecordId, Result};
 
 /// A flush in doubt for longer than this is never sent again. A sink may forget a writer that

@@ -52,6 +52,11 @@ fn member(update: Update, member: &str, json: &RawValue) -> Result<Option<Update
             "false" => update,
             _ => return Err(expected("true", json)),
         },
+        "returning" => match json.get() {
+            "true" => update.returning(),
+            "false" => update,
+            _ => return Err(expected("true", json)),
+        },
         "ttl" if json.get() == "null" => update.never_expire(),
         "ttl" => update.ttl(seconds(json)?),
         "ttl_if_none" => update.ttl_if_none(seconds(json)?),
@@ -76,7 +81,8 @@ fn member(update: Update, member: &str, json: &RawValue) -> Result<Option<Update
     Ok(Some(update))
 }
 
-const OPERATIONS: [&str; 12] = [
+const OPERATIONS: [&str; 13] = [
+    "take",
     "set",
     "set_if_absent",
     "unset",
@@ -131,6 +137,7 @@ fn operation(
             names()?.into_iter().fold(update, |update, name| update.unset(path.clone().join(name)))
         }
         "incr" => update.incr(path.clone(), value()?),
+        "take" => update.take(path.clone(), value()?),
         "min" => update.min(path.clone(), value()?),
         "max" => update.max(path.clone(), value()?),
         "add" => update.add(path.clone(), names()?),

@@ -116,6 +116,7 @@ impl Serialize for PathOp<'_> {
             Op::SetIfAbsent(value) => map.serialize_entry("set_if_absent", &Json(*value)),
             Op::Unset => map.serialize_entry("unset", &true),
             Op::Incr(number) => map.serialize_entry("incr", &Json(number)),
+            Op::Take(number) => map.serialize_entry("take", &Json(number)),
             Op::Min(number) => map.serialize_entry("min", &Json(number)),
             Op::Max(number) => map.serialize_entry("max", &Json(number)),
             Op::Append(items, cap) => match (items.iter().map(Json).collect(), *cap) {

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, io};
 use serde::Serialize;
 
 use crate::model::{
-    Millis, Name, Patch, Record, Rejection, Value,
+    Answer, Flush, Millis, Name, Record, Rejection, Value,
     json::{Json, read},
     timestamp,
 };
@@ -29,16 +29,16 @@ impl Document {
     /// name keep their very text.
     pub fn patched(
         stored: Option<&Self>,
-        patch: &Patch,
+        flush: &Flush,
         now: Millis,
-    ) -> Result<Option<Self>, Rejection> {
+    ) -> Result<(Option<Self>, Answer), Rejection> {
         #[derive(Serialize)]
         #[serde(untagged)]
         enum Field<'a> {
             Kept(&'a read::RawValue),
             Changed(Json<'a, Value>),
         }
-        let (mut record, mut kept) = (Record::default(), BTreeMap::new());
+        let (patch, mut record, mut kept) = (flush.patch(), Record::default(), BTreeMap::new());
         if let Some(stored) = stored.filter(|_| !patch.delete) {
             record.deadline = stored.expires_at;
             for (name, json) in read::document(&stored.fields)? {
@@ -55,9 +55,10 @@ impl Document {
                 record.fields.insert(name, value);
             }
         }
-        patch.apply(&mut record, timestamp(now))?;
+        let answer = patch.apply(&mut record, timestamp(now))?;
         if record.is_empty() && record.deadline.is_none() {
-            return Ok(None);
+            flush.report_size(0, 0);
+            return Ok((None, answer));
         }
         let fields = record.fields.iter().map(|(name, value)| {
             (
@@ -65,10 +66,9 @@ impl Document {
                 kept.get(name).map_or(Field::Changed(Json(value)), |json| Field::Kept(json)),
             )
         });
-        Ok(Some(Self {
-            fields: plain_json(&fields.collect::<BTreeMap<_, _>>()),
-            expires_at: record.deadline,
-        }))
+        let fields = plain_json(&fields.collect::<BTreeMap<_, _>>());
+        flush.report_size(fields.len() as u64, record.most_members());
+        Ok((Some(Self { fields, expires_at: record.deadline }), answer))
     }
 }
 

@@ -12,7 +12,7 @@ use crate::{
     Config, Error, Result,
     config::{OnMissing, Table},
     model::{
-        Change, Expiry, Key, Millis, Name, Number, Patch, Record, RecordId, Rejection, Text, Value,
+        Answer, Expiry, Key, Millis, Name, Number, Patch, Record, RecordId, Rejection, Text, Value,
         timestamp,
     },
     sink::names,
@@ -50,6 +50,7 @@ pub struct RowChange<'a> {
     pub inserts: bool,
     /// The columns to write, in the new row or else the old one.
     pub cells: Vec<(&'a Column, Value)>,
+    pub answer: Answer,
 }
 
 #[derive(Default)]
@@ -164,15 +165,20 @@ impl Mapped {
         schema.key_values(key)?;
         patch.fields.try_for_each(|name, change| {
             let column = schema.column(name)?;
-            let is_float = |number: Option<Number>| matches!(number, Some(Number::Float(_)));
+            let adds = change.steps().iter().map(|step| step.arithmetic()?.add);
+            let mut operands = adds.chain(change.questions().map(|asked| asked.take));
             if matches!(column.kind, ColumnType::Decimal(_))
-                && is_float(change.arithmetic().and_then(|step| step.add))
+                && operands.any(|number| matches!(number, Some(Number::Float(_))))
             {
                 return Err(
                     Rejection::new("decimals and floats do not mix; use $decimal").at(name.clone())
                 );
             }
-            let Change::Put(sample) = change.clone().folded() else { return Ok(()) };
+            let take = change.questions().find_map(|asked| asked.take?.to_value().ok());
+            let mut sample = take.unwrap_or_default();
+            if sample.is_absent() {
+                change.apply(&mut sample);
+            }
             column.kind.coerce(sample).map(drop).map_err(|e| e.at(name.clone()))
         })
     }
@@ -187,12 +193,13 @@ impl Mapped {
     ) -> Result<RowChange<'a>, Rejection> {
         let exists = stored.is_some();
         let mut record = stored.unwrap_or_default();
-        patch.apply(&mut record, timestamp(now))?;
+        let answer = patch.apply(&mut record, timestamp(now))?;
         let keeps_row = exists && !patch.delete;
         let mut change = RowChange {
             deletes: exists && patch.delete,
             inserts: !keeps_row && !record.is_empty(),
             cells: Vec::new(),
+            answer,
         };
         match self.config.on_missing {
             _ if !keeps_row && !change.inserts => return Ok(change),

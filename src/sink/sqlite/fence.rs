@@ -4,7 +4,7 @@ use rusqlite::{Connection, OptionalExtension};
 
 use super::{Failure, unavailable};
 use crate::{
-    model::{Fence, Millis, Ranges},
+    model::{Fence, Mark, Millis},
     sink::support::FENCE_KEPT_SECONDS,
 };
 
@@ -15,9 +15,9 @@ pub fn read(db: &Connection, writers: &[u64]) -> Result<Fence, Failure> {
         if let Some(text) =
             select.query_one([writer as i64], |row| row.get::<_, String>(0)).optional()?
         {
-            let ranges = Ranges::parse(&text)
+            let mark = Mark::parse(&text)
                 .ok_or_else(|| unavailable("a row of coalescer_fences is damaged"))?;
-            fence.writers.insert(writer, ranges);
+            fence.writers.insert(writer, mark);
         }
     }
     Ok(fence)
@@ -26,8 +26,8 @@ pub fn read(db: &Connection, writers: &[u64]) -> Result<Fence, Failure> {
 pub fn write(db: &Connection, fence: &Fence, now: Millis) -> rusqlite::Result<()> {
     let now = now / 1000;
     let mut replace = db.prepare_cached("REPLACE INTO coalescer_fences VALUES (?, ?, ?)")?;
-    for (&writer, ranges) in &fence.writers {
-        replace.execute((writer as i64, ranges.to_string(), now))?;
+    for (&writer, mark) in &fence.writers {
+        replace.execute((writer as i64, mark.to_string(), now))?;
     }
     db.prepare_cached("DELETE FROM coalescer_fences WHERE seen < ?")?
         .execute([now - FENCE_KEPT_SECONDS])?;

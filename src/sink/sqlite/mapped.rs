@@ -13,7 +13,7 @@ use rusqlite::{
 use super::{Failure, unavailable};
 use crate::{
     Result,
-    model::{Flush, Key, Millis, Record, Rejection, Text, Value, json::read},
+    model::{Answer, Flush, Key, Millis, Record, Rejection, Text, Value, json::read},
     sink::sql::{Column, ColumnType, Mapped, Schema, quote},
 };
 
@@ -164,7 +164,12 @@ pub fn read(db: &Connection, mapped: &Mapped, key: &Key) -> Result<Option<Record
     Address::new(mapped, &schema, key)?.read(db, &Vec::from_iter(&schema.fields))
 }
 
-pub fn write(db: &Connection, mapped: &Mapped, flush: &Flush, now: Millis) -> Result<(), Failure> {
+pub fn write(
+    db: &Connection,
+    mapped: &Mapped,
+    flush: &Flush,
+    now: Millis,
+) -> Result<Answer, Failure> {
     let patch = flush.patch();
     let schema = mapped
         .schema()
@@ -205,5 +210,5 @@ pub fn write(db: &Connection, mapped: &Mapped, flush: &Flush, now: Millis) -> Re
         }
         db.prepare_cached("RELEASE row")?.execute([])?;
     }
-    Ok(written?)
+    Ok(written.map(|()| change.answer)?)
 }

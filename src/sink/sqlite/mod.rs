@@ -190,15 +190,12 @@ impl Database {
                 continue;
             }
             let written = match self.mappings.get(&flush.record().table) {
-                _ if flush.patch().is_empty() => Ok(()),
+                _ if flush.patch().is_empty() => Ok(Default::default()),
                 Some(mapped) => mapped::write(&db, mapped, flush, now),
                 None => table.write(flush, now),
             };
             outcomes.push(match written {
-                Ok(()) => {
-                    fence.insert(flush);
-                    Outcome::Applied
-                }
+                Ok(answer) => fence.insert(flush, answer),
                 Err(Failure::Rejected(why)) if !db.is_autocommit() => Outcome::Rejected(why),
                 Err(failure) => return Err(failure),
             });

@@ -9,7 +9,7 @@ use rusqlite::{
 
 use super::Failure;
 use crate::{
-    model::{Flush, Key, Millis, Record, RecordId, Rejection},
+    model::{Answer, Flush, Key, Millis, Record, RecordId, Rejection},
     sink::sql::Document,
 };
 
@@ -57,16 +57,17 @@ impl<'a> Table<'a> {
         Ok(self.select.query_row(key(id), document).optional()?.transpose()?)
     }
 
-    pub fn write(&mut self, flush: &Flush, now: Millis) -> Result<(), Failure> {
+    pub fn write(&mut self, flush: &Flush, now: Millis) -> Result<Answer, Failure> {
         let stored = if flush.patch().delete { None } else { self.read(flush.record())? };
         let (table, composite, key) = key(flush.record());
-        match Document::patched(stored.as_ref(), flush.patch(), now)? {
+        let (new, answer) = Document::patched(stored.as_ref(), flush, now)?;
+        match new {
             Some(new) => {
                 self.replace.execute((table, composite, key, new.fields, new.expires_at))?
             }
             None => self.delete.execute((table, composite, key))?,
         };
-        Ok(())
+        Ok(answer)
     }
 }
 

@@ -1,0 +1,107 @@
+//! Keeps a sink from using a store whose fields are split into another number of records.
+//!
+//! The first instance to reach the store notes the numbers there, and every later one compares.
+
+use std::sync::Arc;
+
+use tokio::sync::OnceCell;
+
+use crate::{
+    Error, RecordId, Result, Timestamp, Update,
+    clock::random,
+    model::{Name, Text},
+    sink::{
+        Flush, FlushId, Outcome, Patch, Rejection, Sink, Snapshot, async_trait, support::failed,
+    },
+};
+
+const TABLE: &str = "coalescer_layout";
+
+type Splits = Vec<(Text, Vec<(Name, u16)>)>;
+
+struct Guarded {
+    sink: Arc<dyn Sink>,
+    splits: Splits,
+    verified: OnceCell<()>,
+}
+
+pub fn wrap(sink: Arc<dyn Sink>, splits: Splits) -> Arc<dyn Sink> {
+    if splits.is_empty() {
+        sink
+    } else {
+        Arc::new(Guarded { sink, splits, verified: OnceCell::new() })
+    }
+}
+
+impl Guarded {
+    async fn verify(&self) -> Result<()> {
+        let compare_all = async || {
+            for (table, fields) in &self.splits {
+                for (field, count) in fields {
+                    self.compare(table, field, (*count).into()).await?;
+                }
+            }
+            Ok(())
+        };
+        self.verified.get_or_try_init(compare_all).await.copied()
+    }
+
+    async fn compare(&self, table: &Text, field: &Name, count: i64) -> Result<()> {
+        let mut id = RecordId::new(TABLE, (table.clone(), field.to_text()));
+        let mut patch =
+            Update::new(&id).set_if_absent("parts", count).into_patch(Timestamp::now())?;
+        self.sink.prepare(&mut id, &mut patch)?;
+        let stored = async || Ok::<_, Error>(self.sink.read(&id, &[]).await?.record.int("parts"));
+        let mut found = stored().await?;
+        if found.is_none() {
+            let note =
+                Flush::new(FlushId { writer: random()? >> 1, sequence: 1 }, id.clone(), patch);
+            let outcomes = self.sink.write(&[note]).await;
+            let failure = || {
+                Error::unavailable(format_args!("cannot note the split in the store: {outcomes:?}"))
+            };
+            found = Some(stored().await?.ok_or_else(failure)?);
+        }
+        found.filter(|&found| found != count).map_or(Ok(()), |found| {
+            Err(Error::config(format_args!(
+                "tables.{table}: the store holds field {field} in {found} records, not {count}; the number cannot change"
+            )))
+        })
+    }
+}
+
+#[async_trait]
+impl Sink for Guarded {
+    fn name(&self) -> String {
+        self.sink.name()
+    }
+
+    async fn write(&self, flushes: &[Flush]) -> Vec<Outcome> {
+        match self.verify().await {
+            Ok(()) => self.sink.write(flushes).await,
+            Err(error) => failed(&error, flushes),
+        }
+    }
+
+    async fn read(&self, record: &RecordId, writers: &[u64]) -> Result<Snapshot> {
+        self.verify().await?;
+        self.sink.read(record, writers).await
+    }
+
+    async fn check(&self) -> Result<()> {
+        self.sink.check().await?;
+        self.verify().await
+    }
+
+    fn prepare(&self, record: &mut RecordId, patch: &mut Patch) -> Result<(), Rejection> {
+        self.sink.prepare(record, patch)
+    }
+
+    fn node(&self, record: &RecordId) -> u64 {
+        self.sink.node(record)
+    }
+
+    fn shard(&self, record: &RecordId) -> u16 {
+        self.sink.shard(record)
+    }
+}
