@@ -27,6 +27,8 @@ pub enum ErrorKind {
     Closed,
     /// The settings are wrong. Mend them and start again.
     Config,
+    /// The service does not take this token for this call. Mend the token.
+    Denied,
     /// Another process uses the data directory. Stop it or choose another directory.
     Locked,
     /// The journal is damaged. Restore it or run `coalescer journal salvage`.

@@ -55,6 +55,9 @@ macro_rules! conversions {
     )+};
 }
 
+#[cfg(feature = "cli")]
+#[doc(hidden)]
+pub mod bench;
 mod buffer;
 mod clock;
 pub mod config;
@@ -62,6 +65,8 @@ pub mod config;
 pub mod conformance;
 mod error;
 mod flush;
+#[cfg(any(feature = "client", feature = "server"))]
+mod grpc;
 mod handle;
 pub mod hotkeys;
 mod journal;
@@ -70,12 +75,19 @@ mod model;
 #[cfg(all(test, feature = "conformance"))]
 mod simulation;
 pub mod sink;
+#[cfg(feature = "cli")]
+#[doc(hidden)]
+pub mod target;
 #[cfg(feature = "_tls")]
 mod tls;
 
 pub use buffer::{Receipt, Stats};
 pub use config::Config;
 pub use error::{Error, ErrorKind, Result};
+#[cfg(feature = "client")]
+pub use grpc::Client;
+#[cfg(feature = "server")]
+pub use grpc::Server;
 pub use handle::{Accepted, Ack, Builder, Coalescer, Read, repair};
 pub use jiff::Timestamp;
 pub use model::{DeadLetter, Key, Name, Path, Record, RecordId, Text, Update, Value};

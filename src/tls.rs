@@ -1,5 +1,9 @@
 //! TLS settings from PEM files, for the stores' clients and for the service.
 #![allow(dead_code, reason = "each feature uses a part")]
+#![allow(
+    deprecated,
+    reason = "ring lacks post-quantum key exchange, but builds with a C compiler alone"
+)]
 
 use std::{fmt::Display, path::Path, sync::Arc};
 
@@ -27,7 +31,9 @@ fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>> {
 fn roots(ca: Option<&Path>) -> Result<RootCertStore> {
     let mut roots = RootCertStore::empty();
     match ca {
-        Some(path) => certificates(path)?.into_iter().try_for_each(|it| roots.add(it)).map_err(wrong)?,
+        Some(path) => {
+            certificates(path)?.into_iter().try_for_each(|it| roots.add(it)).map_err(wrong)?
+        }
         None => _ = roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs),
     }
     Ok(roots)
@@ -37,7 +43,10 @@ fn identity(tls: &Tls) -> Result<Option<Identity>> {
     let Some((cert, key)) = tls.identity()? else { return Ok(None) };
     // The parser's own message may quote a line of the key.
     let unreadable = |_| wrong(format_args!("{} holds no PEM private key", key.display()));
-    Ok(Some((certificates(cert)?, PrivateKeyDer::from_pem_slice(&Tls::read(key)?).map_err(unreadable)?)))
+    Ok(Some((
+        certificates(cert)?,
+        PrivateKeyDer::from_pem_slice(&Tls::read(key)?).map_err(unreadable)?,
+    )))
 }
 
 pub fn client(tls: &Tls) -> Result<ClientConfig> {
@@ -59,11 +68,14 @@ pub fn server(tls: &Tls) -> Result<Option<ServerConfig>> {
     let verifier = match &tls.ca {
         Some(ca) => {
             let roots = roots(Some(ca))?.into();
-            WebPkiClientVerifier::builder_with_provider(roots, provider.clone()).build().map_err(wrong)?
+            WebPkiClientVerifier::builder_with_provider(roots, provider.clone())
+                .build()
+                .map_err(wrong)?
         }
         None => WebPkiClientVerifier::no_client_auth(),
     };
-    let builder = ServerConfig::builder_with_provider(provider).with_safe_default_protocol_versions();
+    let builder =
+        ServerConfig::builder_with_provider(provider).with_safe_default_protocol_versions();
     let builder = builder.map_err(wrong)?.with_client_cert_verifier(verifier);
     let mut config = builder.with_single_cert(chain, key).map_err(wrong)?;
     config.alpn_protocols = vec![b"h2".into(), b"http/1.1".into()];

@@ -115,8 +115,8 @@ impl Buffer {
         let id = match (&update.id, &submission.origin) {
             (Some(id), _) => Some(ids::hash(&update.record, id)),
             // A resend needs the answer, and answers are kept by id.
-            (None, Some(Origin { producer, first, .. })) if update.patch.asks() => {
-                Some(ids::hash(&update.record, &format!("\0{producer}\0{}", first + index as u64)))
+            (None, Some(Origin { producer, sequences, .. })) if update.patch.asks() => {
+                Some(ids::hash(&update.record, &format!("\0{producer}\0{}", sequences[index])))
             }
             (None, _) => None,
         };
@@ -247,13 +247,11 @@ impl Buffer {
         index: usize,
         submission: &Submission,
     ) -> Result<bool> {
-        if let Some(origin) = &submission.origin
-            && let Some(producer) = self.producers.get(&origin.producer)
-            && producer.has(origin.first + index as u64)?
-        {
-            return Ok(true);
+        let has_id = id.is_some_and(|id| self.ids.contains(&id));
+        match &submission.origin {
+            Some(origin) if !has_id => self.producers.has(origin, index, &self.settings),
+            _ => Ok(has_id),
         }
-        Ok(id.is_some_and(|id| self.ids.contains(&id)))
     }
 
     /// Remembers an accepted update's id and sequence number.
@@ -272,7 +270,7 @@ impl Buffer {
             self.tail.push(now.wall, &Entry::Id(id, ids::second(now)));
         }
         if let Some(origin) = &submission.origin {
-            accepted.insert(origin.first + index as u64, origin.first + index as u64);
+            accepted.insert(origin.sequences[index], origin.sequences[index]);
         }
     }
 

@@ -62,6 +62,11 @@ impl Buffer {
         self.letters.after(after).take(limit).cloned().collect()
     }
 
+    #[cfg(feature = "server")]
+    pub fn newest_dead_letters(&self) -> impl Iterator<Item = &DeadLetter> {
+        self.letters.by_id.values().rev()
+    }
+
     pub(super) fn make_letter(
         &mut self,
         record: &RecordId,

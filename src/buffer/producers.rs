@@ -4,7 +4,7 @@
 
 use std::{borrow::Cow, collections::BTreeMap, ops::Bound};
 
-use super::{Now, Settings};
+use super::{Now, Origin, Settings};
 use crate::{
     Error, ErrorKind, Result,
     journal::Entry,
@@ -22,15 +22,6 @@ pub struct Producer {
 }
 
 impl Producer {
-    pub fn has(&self, sequence: u64) -> Result<bool> {
-        if sequence < self.floor {
-            let message =
-                format_args!("sequence {sequence} is too old to tell whether it was accepted");
-            return Err(Error::new(ErrorKind::InDoubt, message));
-        }
-        Ok(self.accepted.contains(sequence))
-    }
-
     fn weight(&self, name: &Text) -> u64 {
         (96 + name.weight() + 20 * self.accepted.as_slice().len()) as u64
     }
@@ -50,6 +41,24 @@ impl Producers {
 
     pub fn get(&self, name: &Text) -> Option<&Producer> {
         self.by_name.get(name)
+    }
+
+    /// Whether the update at `index` was accepted before.
+    #[inline]
+    pub fn has(&self, origin: &Origin, index: usize, settings: &Settings) -> Result<bool> {
+        let (sequence, producer) = (origin.sequences[index], self.get(&origin.producer));
+        if producer.is_some_and(|producer| producer.accepted.contains(sequence)) {
+            return Ok(true);
+        }
+        // A tenth is kept as a margin, for clocks and for the time on the way.
+        let may_have_expired =
+            origin.age.as_millis() > 900 * u128::from(settings.id_horizon_seconds);
+        if may_have_expired || producer.is_some_and(|producer| sequence < producer.floor) {
+            let message =
+                format_args!("sequence {sequence} is too old to tell whether it was accepted");
+            return Err(Error::new(ErrorKind::InDoubt, message));
+        }
+        Ok(false)
     }
 
     pub fn add(&mut self, name: &Text, floor: u64, accepted: &Ranges, seen: Millis) {

@@ -93,6 +93,13 @@ impl Settings {
         }
     }
 
+    #[cfg(feature = "server")]
+    pub fn longest_window(&self) -> Duration {
+        Duration::from_micros(
+            self.tables.values().fold(self.default.window, |most, rules| most.max(rules.window)),
+        )
+    }
+
     #[inline]
     pub fn rules(&self, table: &str) -> Rules {
         *self.tables.get(table).unwrap_or(&self.default)

@@ -7,7 +7,7 @@ use crate::{
     Error, Result,
     journal::Position,
     layout::Layouts,
-    model::{Millis, Reply, Text, Update, Value, limits},
+    model::{Millis, Reply, Text, Update, Value},
     sink::Sink,
 };
 
@@ -41,8 +41,10 @@ impl Receipt {
 #[derive(Clone, Debug)]
 pub struct Origin {
     pub producer: Text,
-    /// The number of the first update. The others follow on.
-    pub first: u64,
+    /// One for each update.
+    pub sequences: Vec<u64>,
+    /// How long ago the updates were first sent, if this is a resend.
+    pub age: std::time::Duration,
     /// The producer will never resend a number below this.
     pub floor: u64,
 }
@@ -92,6 +94,13 @@ impl Submission {
         !self.waiting.is_empty()
     }
 
+    /// The memory of the updates that are not judged yet.
+    #[cfg(feature = "server")]
+    pub fn waiting_weight(&self) -> usize {
+        let weight = |it: &Update| size_of::<Update>() + it.record.weight() + it.patch.weight();
+        self.waiting.iter().flat_map(|(_, update)| update.pieces()).map(weight).sum()
+    }
+
     /// Whether all that it waits for is the caps of single records.
     pub fn waits_on_records(&self) -> bool {
         let kind = |index: usize| self.results[index].as_ref().err().map(Error::kind);
@@ -107,12 +116,7 @@ impl Submission {
 #[inline]
 fn check(update: &mut Update, sink: &dyn Sink, layouts: &Layouts, now: Millis) -> Result<()> {
     update.validate()?;
-    // Weight is never below encoded size, so only a heavy update needs measuring.
-    if update.patch.weight() > limits::UPDATE_BYTES
-        && update.patch.encoded_bytes() > limits::UPDATE_BYTES
-    {
-        return Err(Error::invalid("the update is over the limit of 16 MiB"));
-    }
+    update.check_size()?;
     update.pose()?;
     layouts.lay_out(update, sink)?;
     // The sink sees the expiry as it is about now. Acceptance fixes it anew.

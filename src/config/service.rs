@@ -37,7 +37,8 @@ impl Tls {
 
     pub(crate) fn read(path: &Path) -> Result<Vec<u8>> {
         let text = std::fs::read_to_string(path);
-        let text = text.map_err(|error| Error::config(format_args!("TLS: {}: {error}", path.display())))?;
+        let text =
+            text.map_err(|error| Error::config(format_args!("TLS: {}: {error}", path.display())))?;
         Ok(text.trim_start_matches('\u{feff}').into())
     }
 }

@@ -16,14 +16,16 @@ pub(crate) mod generate;
 #[cfg(test)]
 mod law;
 pub(crate) mod naive;
+mod writer;
 
 use std::time::Duration;
 
+use writer::Writer;
+
 use crate::{
-    Key, Record, RecordId, Timestamp, Update, Value,
-    clock::{random, wall_clock},
-    model::json,
-    sink::{Flush, FlushId, Outcome, Patch, Sink, Snapshot},
+    Decimal, Key, Record, RecordId, Timestamp, Update, Value,
+    clock::wall_clock,
+    sink::{Flush, Outcome, Sink, Snapshot},
 };
 
 /// Runs the whole suite, and panics at the first difference. It writes records with fresh random
@@ -37,83 +39,7 @@ pub async fn check(sink: &dyn Sink) {
     a_rejection_changes_nothing_and_stops_no_other(Writer::new(sink)).await;
     a_cancelled_flush_stays_out(Writer::new(sink)).await;
     expiries_are_set_kept_and_honoured(Writer::new(sink)).await;
-}
-
-/// Plays the coalescer's part.
-struct Writer<'a> {
-    sink: &'a dyn Sink,
-    id: u64,
-    sequences: std::collections::BTreeMap<u16, u64>,
-}
-
-impl<'a> Writer<'a> {
-    fn new(sink: &'a dyn Sink) -> Self {
-        Self { sink, id: random().unwrap() >> 1, sequences: Default::default() }
-    }
-
-    fn record(&self, name: impl std::fmt::Display) -> RecordId {
-        RecordId::new("conformance", format!("{}:{name}", self.id))
-    }
-
-    fn next_id(&mut self, record: &RecordId) -> FlushId {
-        let shard = self.sink.shard(record);
-        let sequence = self.sequences.entry(shard).or_default();
-        *sequence += 1;
-        FlushId { writer: self.id ^ u64::from(shard), sequence: *sequence }
-    }
-
-    fn seal_all(&mut self, updates: impl IntoIterator<Item = Update>) -> Flush {
-        let (mut record, mut merged) = (self.record(""), Patch::default());
-        for update in updates {
-            record = update.record().clone();
-            let mut patch = update.into_patch(Timestamp::now()).unwrap();
-            self.sink.prepare(&mut record, &mut patch).unwrap();
-            merged.accepts(&patch, wall_clock()).unwrap();
-            merged.merge(patch, wall_clock());
-        }
-        Flush::new(self.next_id(&record), record, merged)
-    }
-
-    fn seal(&mut self, update: Update) -> Flush {
-        self.seal_all([update])
-    }
-
-    /// Sends a batch, and again what is answered busy.
-    async fn send_all(&self, flushes: &[Flush]) -> Vec<Outcome> {
-        let mut outcomes = self.sink.write(flushes).await;
-        assert_eq!(outcomes.len(), flushes.len(), "one answer for each flush");
-        for (flush, outcome) in flushes.iter().zip(&mut outcomes) {
-            for _ in 0..100 {
-                if *outcome == Outcome::Busy {
-                    *outcome = self.sink.write(std::slice::from_ref(flush)).await.remove(0);
-                }
-            }
-        }
-        outcomes
-    }
-
-    async fn send(&self, flush: &Flush) -> Outcome {
-        self.send_all(std::slice::from_ref(flush)).await.remove(0)
-    }
-
-    async fn apply(&mut self, update: Update) -> Flush {
-        let flush = self.seal(update);
-        assert_eq!(self.send(&flush).await, Outcome::Applied, "{flush:?}");
-        flush
-    }
-
-    async fn snapshot(&self, record: &RecordId) -> Snapshot {
-        let mut record = record.clone();
-        self.sink.prepare(&mut record, &mut Patch::default()).unwrap();
-        let writer = self.id ^ u64::from(self.sink.shard(&record));
-        let mut snapshot = self.sink.read(&record, &[writer]).await.unwrap();
-        snapshot.record.expire(wall_clock());
-        snapshot
-    }
-
-    async fn fields(&self, record: &RecordId) -> String {
-        json::to_string(&self.snapshot(record).await.record)
-    }
+    takes_are_answered_in_order_and_again_on_a_resend(Writer::new(sink), Writer::new(sink)).await;
 }
 
 /// Stores differ in whether they tell a set from a sorted list, and a name from its digits. Equal
@@ -356,4 +282,51 @@ async fn expiries_are_set_kept_and_honoured(mut writer: Writer<'_>) {
     assert_eq!(writer.fields(&short).await, "{}");
     writer.apply(Update::new(&short).incr("n", 1)).await;
     assert_eq!(writer.fields(&short).await, r#"{"n":1}"#);
+}
+
+async fn takes_are_answered_in_order_and_again_on_a_resend(
+    mut writer: Writer<'_>,
+    mut other: Writer<'_>,
+) {
+    let told = |flush: &Flush, outcome: Outcome| {
+        let Outcome::Answered(answer) = outcome else {
+            panic!("{outcome:?} for {}", flush.patch())
+        };
+        let replies = flush.patch().replies(&answer).into_values();
+        Vec::from_iter(
+            replies
+                .map(|reply| reply.granted.map_or_else(|| reply.values[0].1.clone(), Value::Bool)),
+        )
+    };
+    let record = writer.record("a");
+    let (take, restock) = (
+        |count| Update::new(&record).take("stock", count),
+        |count| Update::new(&record).incr("stock", count),
+    );
+    let empty = writer.seal(take(1));
+    assert_eq!(told(&empty, writer.send(&empty).await), [false.into()]);
+    other.apply(restock(5).set("funds", Decimal::new(150, 2))).await;
+
+    let pay = Update::new(&record).take("funds", Decimal::new(125, 2));
+    let sale = writer.seal_all([
+        take(3),
+        take(3),
+        restock(1),
+        take(3),
+        restock(7).returning(),
+        pay.clone(),
+        pay,
+    ]);
+    let expected =
+        [true.into(), false.into(), true.into(), Value::Int(7), true.into(), false.into()];
+    assert_eq!(told(&sale, writer.send(&sale).await), expected);
+    other.apply(restock(100)).await;
+    assert_eq!(told(&sale, writer.send(&sale).await), expected, "a resend gets the first answer");
+    assert_eq!(writer.fields(&record).await, r#"{"funds":{"$decimal":"0.25"},"stock":107}"#);
+
+    let (mine, theirs) = (writer.seal(take(100)), other.seal(take(100)));
+    let (first, second) = tokio::join!(writer.send(&mine), other.send(&theirs));
+    assert_ne!(told(&mine, first), told(&theirs, second), "the store grants one of the two");
+    other.apply(Update::new(&record).delete()).await;
+    assert_eq!(told(&mine, writer.send(&mine).await).len(), 1, "a delete keeps the answer");
 }

@@ -80,6 +80,19 @@ impl Builder {
     /// Locks the directory, recovers the journal and starts flushing on the current Tokio runtime.
     /// It succeeds while the store is down.
     pub async fn open(self) -> Result<Coalescer> {
+        self.open_with(None).await
+    }
+
+    #[cfg(feature = "server")]
+    pub(crate) fn config(&self) -> &Config {
+        &self.config
+    }
+
+    /// Its metrics go to this recorder, or else to the program's.
+    pub(crate) async fn open_with(
+        self,
+        recorder: Option<Box<dyn metrics::Recorder + Send + Sync>>,
+    ) -> Result<Coalescer> {
         let Self { config, sink } = self;
         config.validate()?;
         let layouts = Layouts::new(&config)?;
@@ -108,7 +121,11 @@ impl Builder {
         .await?;
 
         let scheduler = Scheduler::new(&config, seed);
-        let shared = Arc::new(Shared::new(buffer, scheduler, sink, clock, config.store_timeout));
+        let share = || Arc::new(Shared::new(buffer, scheduler, sink, clock, config.store_timeout));
+        let shared = match recorder {
+            Some(recorder) => metrics::with_local_recorder(&*recorder, share),
+            None => share(),
+        };
         let for_writer = shared.clone();
         let writer = std::thread::Builder::new()
             .name("coalescer-journal".into())

@@ -101,7 +101,7 @@ impl Coalescer {
 
     async fn run(&self, mut submission: Submission) -> Vec<Result<Receipt>> {
         let started = Instant::now();
-        self.admit(&mut submission).await;
+        self.admit(&mut submission, self.max_wait).await;
         self.acknowledge(submission, started).await
     }
 
@@ -118,12 +118,12 @@ impl Coalescer {
     }
 
     /// Ends when every update is judged, or the wait for room is over.
-    pub(crate) async fn admit(&self, submission: &mut Submission) {
+    pub(crate) async fn admit(&self, submission: &mut Submission, max_wait: Option<Duration>) {
         let mut waiting_since = None;
         loop {
             let changed = self.shared().changed.notified();
             let waited = waiting_since.map_or(Duration::ZERO, |since: Instant| since.elapsed());
-            let left = self.max_wait.map_or(RECHECK, |max_wait| max_wait.saturating_sub(waited));
+            let left = max_wait.map_or(RECHECK, |max_wait| max_wait.saturating_sub(waited));
             self.offer(submission, left.is_zero());
             if left.is_zero() || !submission.is_held_back() {
                 return;

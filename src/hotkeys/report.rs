@@ -78,6 +78,39 @@ pub(super) fn largest(mut large: Vec<LargeRecord>, limits: &Monitor) -> Vec<Larg
 }
 
 impl Top {
+    /// Two instances taken as one.
+    #[cfg(feature = "client")]
+    pub(crate) fn join(self, other: Self) -> Self {
+        let join = |a: Vec<HotRecord>, b: Vec<HotRecord>| {
+            let total: f64 =
+                [&a, &b].iter().filter_map(|list| list.first()).map(|it| it.rate / it.share).sum();
+            let mut all = Vec::<HotRecord>::new();
+            for hot in a.into_iter().chain(b) {
+                match all.iter_mut().find(|it| it.record == hot.record) {
+                    Some(it) => {
+                        (it.rate, it.window, it.lag) =
+                            (it.rate + hot.rate, it.window.max(hot.window), it.lag.max(hot.lag))
+                    }
+                    None => all.push(hot),
+                }
+            }
+            all.iter_mut().for_each(|hot| hot.share = hot.rate / total);
+            all.sort_by(|a, b| b.rate.total_cmp(&a.rate));
+            all.truncate(super::TOP);
+            all
+        };
+        let mut large = [self.large, other.large].concat();
+        large.sort_by_key(|it| std::cmp::Reverse(it.bytes.max(it.patch_bytes)));
+        large.truncate(super::TOP);
+        Self {
+            period: self.period.max(other.period),
+            writes: join(self.writes, other.writes),
+            reads: join(self.reads, other.reads),
+            bytes: join(self.bytes, other.bytes),
+            busy: join(self.busy, other.busy),
+            large,
+        }
+    }
     /// The line that `coalescer top --json` prints.
     pub fn to_json(&self) -> String {
         let hot = |records: &[HotRecord]| {

@@ -41,6 +41,7 @@ pub(crate) use question::{Asker, Question, Reply};
 pub(crate) use ranges::Ranges;
 pub use record::Record;
 pub use rejection::Rejection;
+#[cfg(feature = "_grpc")]
 pub(crate) use update::Lifetime;
 pub use update::Update;
 pub use value::Value;

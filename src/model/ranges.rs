@@ -14,7 +14,13 @@ impl Ranges {
         self.0.get(index).is_some_and(|&(first, _)| first <= number)
     }
 
+    #[inline]
     pub fn insert(&mut self, first: u64, last: u64) {
+        if let Some((_, end)) =
+            self.0.last_mut().filter(|(_, end)| end.checked_add(1) == Some(first))
+        {
+            return *end = last;
+        }
         let from = self.0.partition_point(|&(_, end)| end.saturating_add(1) < first);
         let to = self.0.partition_point(|&(start, _)| start <= last.saturating_add(1));
         if from >= to {

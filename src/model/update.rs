@@ -287,6 +287,17 @@ impl Update {
         self.record.validate()
     }
 
+    #[inline]
+    pub(crate) fn check_size(&self) -> Result<()> {
+        // Weight is never below encoded size, so only a heavy update needs measuring.
+        if self.patch.weight() > limits::UPDATE_BYTES
+            && self.patch.encoded_bytes() > limits::UPDATE_BYTES
+        {
+            return Err(Error::invalid("the update is over the limit of 16 MiB"));
+        }
+        Ok(())
+    }
+
     /// Itself, and its parts.
     pub(crate) fn pieces(&self) -> impl Iterator<Item = &Self> {
         [self].into_iter().chain(self.parts.iter().flat_map(|parts| parts.iter()))

@@ -63,7 +63,8 @@ impl Request {
     pub fn origin(&self) -> Option<Origin> {
         (!self.uses_id).then(|| Origin {
             producer: "producer".into(),
-            first: self.number,
+            sequences: vec![self.number],
+            age: Default::default(),
             floor: 0,
         })
     }

@@ -18,6 +18,18 @@ pub fn connect(config: &Config) -> Result<Arc<dyn Sink>> {
         ("sqlite", _) if url.is_none() => Ok(Arc::new(super::SqliteSink::embedded(config))),
         #[cfg(feature = "sqlite")]
         ("sqlite", path) => Ok(Arc::new(super::SqliteSink::new(path, config)?)),
+        #[cfg(feature = "aerospike")]
+        ("aerospike", _) => Ok(Arc::new(super::aerospike::AerospikeSink::new(rest, config)?)),
+        #[cfg(feature = "postgres")]
+        ("postgres" | "postgresql", _) => {
+            Ok(Arc::new(super::postgres::PostgresSink::new(rest, config)?))
+        }
+        #[cfg(feature = "redis")]
+        ("redis" | "rediss" | "redis+cluster" | "rediss+cluster", _) => {
+            Ok(Arc::new(super::redis::RedisSink::new(scheme, rest, config)?))
+        }
+        #[cfg(feature = "sled")]
+        ("sled", path) => Ok(Arc::new(super::SledSink::open(path)?)),
         // The URL itself may hold a password.
         _ => Err(Error::config(
             "sink: expected a URL that starts with sqlite://, sled://, redis://, rediss://, \

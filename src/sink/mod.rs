@@ -2,11 +2,25 @@
 //!
 //! To write your own, implement [`Sink`]. `examples/own_sink.rs` is a whole one.
 
+#[cfg(any(feature = "aerospike", feature = "redis"))]
+mod address;
+#[cfg(feature = "aerospike")]
+mod aerospike;
 mod connect;
+#[cfg(feature = "cli")]
+pub(crate) mod direct;
+#[cfg(any(feature = "postgres", feature = "sled", feature = "sqlite"))]
+mod document;
 // Which of their helpers are used depends on the features.
 #[allow(dead_code)]
 mod names;
-#[cfg(feature = "sqlite")]
+#[cfg(feature = "postgres")]
+mod postgres;
+#[cfg(feature = "redis")]
+mod redis;
+#[cfg(feature = "sled")]
+mod sled;
+#[cfg(any(feature = "postgres", feature = "sqlite"))]
 mod sql;
 #[cfg(feature = "sqlite")]
 mod sqlite;
@@ -20,6 +34,8 @@ pub use connect::connect;
 #[cfg(feature = "sqlite")]
 pub use sqlite::SqliteSink;
 
+#[cfg(feature = "sled")]
+pub use self::sled::SledSink;
 pub use crate::model::{Answer, Fence, Flush, FlushId, Outcome, Patch, Rejection};
 use crate::{Record, RecordId, Result};
 

@@ -1,8 +1,12 @@
 //! What the integration tests share.
 #![allow(dead_code, reason = "each test binary uses a part")]
 
+#[cfg(unix)]
+pub mod certificates;
 pub mod command;
 pub mod faulty;
+#[cfg(all(unix, feature = "postgres", feature = "redis"))]
+pub mod servers;
 
 use std::time::{Duration, Instant};
 

@@ -1,6 +1,6 @@
 //! Commands and flags. Flags outrank variables, which outrank the file.
 
-use std::{path::PathBuf, time::Duration};
+use std::{net::SocketAddr, num::NonZeroU32, path::PathBuf, time::Duration};
 
 use bytesize::ByteSize;
 use clap::{Parser, Subcommand, builder::BoolishValueParser};
@@ -49,6 +49,96 @@ pub enum Command {
     /// Check or salvage the journal
     #[command(subcommand)]
     Journal(Journal),
+    /// Run the gRPC service, with metrics, probes and a status page
+    Serve(Serve),
+    /// Show a service's hottest and largest records, live
+    Top {
+        /// Print them once, as JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Report a file's hot and large records, and how far it would merge
+    Analyze {
+        /// The file, or - for standard input
+        file: PathBuf,
+        /// How many of its updates would arrive each second
+        #[arg(long, default_value = "10000", value_name = "N")]
+        rate: NonZeroU32,
+        /// Print the findings as JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Run one load straight at a store and then through the coalescer
+    Bench(Bench),
+}
+
+#[derive(clap::Args)]
+pub struct Serve {
+    /// The address of gRPC [default: 127.0.0.1:7420]
+    #[arg(long, env = "COALESCER_LISTEN", value_name = "IP:PORT")]
+    pub listen: Option<SocketAddr>,
+    /// The address of metrics, probes and the status page [default: 127.0.0.1:7421]
+    #[arg(long, env = "COALESCER_HTTP", value_name = "IP:PORT")]
+    pub http: Option<SocketAddr>,
+    /// How long it goes on storing after SIGTERM [default: 20s]
+    #[arg(long, env = "COALESCER_DRAIN_TIMEOUT", value_name = "TIME", value_parser = humantime::parse_duration)]
+    pub drain_timeout: Option<Duration>,
+    /// Tokens that may write and read; prefer the variable, which other users cannot see
+    #[arg(
+        long,
+        env = "COALESCER_WRITE_TOKEN",
+        hide_env_values = true,
+        value_name = "TOKEN,…",
+        value_delimiter = ','
+    )]
+    pub write_token: Vec<String>,
+    /// Tokens that may see statistics, metrics and the status page
+    #[arg(
+        long,
+        env = "COALESCER_MONITOR_TOKEN",
+        hide_env_values = true,
+        value_name = "TOKEN,…",
+        value_delimiter = ','
+    )]
+    pub monitor_token: Vec<String>,
+    /// Tokens that may do everything
+    #[arg(
+        long,
+        env = "COALESCER_ADMIN_TOKEN",
+        hide_env_values = true,
+        value_name = "TOKEN,…",
+        value_delimiter = ','
+    )]
+    pub admin_token: Vec<String>,
+    /// Listen beyond loopback without tokens or mutual TLS
+    #[arg(long)]
+    pub allow_unauthenticated: bool,
+}
+
+#[derive(clap::Args)]
+pub struct Bench {
+    /// Writers, each of which awaits its own call [default: 64]
+    #[arg(long, value_name = "N")]
+    pub writers: Option<u32>,
+    /// Records that they increment [default: 1]
+    #[arg(long, value_name = "N")]
+    pub records: Option<u32>,
+    /// The exponent of Zipf's law over the records; 0 is uniform
+    #[arg(long, default_value_t = 0.0)]
+    pub skew: f64,
+    /// How long each side runs
+    #[arg(long, default_value = "5s", value_name = "TIME", value_parser = humantime::parse_duration)]
+    pub duration: Duration,
+    /// Updates in one call [default: 1]
+    #[arg(long, value_name = "N")]
+    pub batch: Option<u32>,
+    /// Write each record once, and time the way from the buffer to the store against the store's
+    /// own batches [defaults: 4 writers, 1000000 records, batches of max_batch]
+    #[arg(long)]
+    pub drain: bool,
+    /// Print the figures as JSON
+    #[arg(long)]
+    pub json: bool,
 }
 
 #[derive(Subcommand)]
@@ -91,6 +181,21 @@ pub struct Options {
     /// The store [default: SQLite in the data directory]
     #[arg(long, global = true, env = "COALESCER_SINK", hide_env_values = true, value_name = "URL")]
     sink: Option<String>,
+    /// Talk to running services, in place of opening a data directory
+    #[arg(
+        long,
+        global = true,
+        env = "COALESCER_SERVER",
+        value_name = "HOST:PORT,…",
+        value_delimiter = ','
+    )]
+    server: Vec<String>,
+    /// The token for --server; prefer the variable, which other users cannot see
+    #[arg(long, global = true, env = "COALESCER_TOKEN", hide_env_values = true)]
+    token: Option<String>,
+    /// How logs are written; COALESCER_LOG sets their level
+    #[arg(long, global = true, env = "COALESCER_LOG_FORMAT", value_name = "FORMAT", default_value = "text", value_parser = ["text", "json"])]
+    pub log_format: String,
     /// Let pending updates go to another store or mapping than they were accepted for
     #[arg(long, global = true)]
     change_store: bool,
@@ -138,6 +243,9 @@ impl Options {
         set(&mut config.max_journal, self.max_journal.map(|size| size.as_u64()));
         set(&mut config.max_writes_per_second, self.max_writes_per_second);
         set(&mut config.timeout, self.timeout);
+        set(&mut config.client.retry_for, self.timeout);
+        set(&mut config.client.servers, Some(self.server).filter(|servers| !servers.is_empty()));
+        set(&mut config.client.token, self.token.map(coalescer::config::Secret::from));
         Ok(config)
     }
 }

@@ -11,8 +11,8 @@ use crate::{
 
 pub async fn run(config: Config, command: Letters) -> Result<Success> {
     let timeout = config.timeout;
-    let coalescer = target::open_existing(config).await?;
-    let all = coalescer.dead_letters(0, usize::MAX);
+    let target = target::open_existing(config).await?;
+    let (before, all) = (target::letters_before(&target).await?, target.dead_letters().await?);
     let chosen = |choice: Choice| {
         if choice.all { all.iter().map(|letter| letter.id).collect() } else { choice.ids }
     };
@@ -25,12 +25,11 @@ pub async fn run(config: Config, command: Letters) -> Result<Success> {
             }
             Ok(true)
         }
-        Letters::Drop(choice) => coalescer.drop_dead_letters(&chosen(choice)).await.map(|()| true),
+        Letters::Drop(choice) => target.drop_dead_letters(&chosen(choice)).await.map(|()| true),
         Letters::Retry(choice) => {
-            let retried = coalescer.retry_dead_letters(&chosen(choice)).await;
-            let drained = target::drain(&coalescer, timeout, |_| ()).await;
-            let has_no_letters = target::report_letters(&coalescer);
-            retried.and(drained).map(|()| has_no_letters)
+            let retried = target.retry_dead_letters(&chosen(choice)).await;
+            let drained = target.drain(timeout, |_| ()).await;
+            retried.and(drained).and(target::report_letters(&target, before).await)
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::{path::Path, time::Duration};
 
-use coalescer::{Builder, Coalescer, Config, Error, ErrorKind, Result, Update};
+use coalescer::{Builder, Config, Error, ErrorKind, Result, Stats, Update, target::Target};
 use indicatif::{ProgressBar, ProgressStyle};
 use serde::Serialize;
 
@@ -10,11 +10,13 @@ use crate::{
     Success,
     input::Input,
     output::{note, print},
-    target::{self, Patience},
+    target,
 };
 
 /// How long a stopped load may go on storing what it has accepted.
 const GRACE: Duration = Duration::from_secs(3);
+/// How long one try waits for room, so that the counts stay true if the load gives up.
+const TRY: Duration = Duration::from_millis(200);
 
 #[derive(Default, Serialize)]
 struct Counts {
@@ -23,54 +25,67 @@ struct Counts {
     refused: u64,
     store_writes: u64,
     dead_letters: u64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    granted: Option<u64>,
 }
 
 struct Load {
-    coalescer: Coalescer,
+    target: Target,
     name: String,
     timeout: Duration,
     bar: ProgressBar,
     counts: Counts,
+    has_rejections: bool,
     /// The lines before this one are all acknowledged or reported.
     next_line: u64,
 }
 
 pub async fn run(config: Config, path: &Path, json: bool) -> Result<Success> {
     let (input, timeout, stopped) = (Input::open(path)?, config.timeout, target::stop_signal());
-    let coalescer =
-        Builder::from(config).open().await?.with_max_wait(Patience::new(timeout).interval());
+    let target = match Target::open(Builder::from(config)).await? {
+        Target::Embedded(coalescer) => coalescer.with_max_wait(TRY.min(timeout / 4)).into(),
+        Target::Service(client) => client.with_max_wait(TRY.min(timeout / 4)).into(),
+    };
     let (name, bar) = (input.name.clone(), progress_bar(input.len));
-    let mut load = Load { coalescer, name, timeout, bar, counts: Counts::default(), next_line: 1 };
+    let mut load = Load {
+        target,
+        name,
+        timeout,
+        bar,
+        counts: Counts::default(),
+        has_rejections: false,
+        next_line: 1,
+    };
     let outcome = tokio::select! {
         outcome = load.send_and_store(input) => Some(outcome),
         () = stopped => None,
     };
     load.bar.finish_and_clear();
-    let outcome = match outcome {
-        Some(outcome) => outcome,
-        None => {
-            let stored = load.coalescer.shutdown(GRACE).await;
-            stored.err().into_iter().for_each(|error| note(format_args!("coalescer: {error}")));
-            Err(load.incomplete(Error::new(ErrorKind::Closed, "stopped by a signal")))
+    let (is_stopped, mut stored) = (outcome.is_none(), String::new());
+    let outcome = outcome.unwrap_or_else(|| {
+        Err(load.incomplete(Error::new(ErrorKind::Closed, "stopped by a signal")))
+    });
+    let mut counts = load.counts;
+    // A service stores in its own time, along with other callers' updates.
+    if let Target::Embedded(coalescer) = &load.target {
+        if is_stopped && let Err(error) = coalescer.shutdown(GRACE).await {
+            note(format_args!("coalescer: {error}"));
         }
-    };
-    let has_no_letters = target::report_letters(&load.coalescer);
-    let stats = load.coalescer.stats();
-    let counts = Counts {
-        store_writes: stats.store_writes,
-        dead_letters: stats.dead_letters_made,
-        ..load.counts
-    };
+        target::report_letters(&load.target, 0).await?;
+        let Stats { store_writes, dead_letters_made, .. } = coalescer.stats();
+        (counts.store_writes, counts.dead_letters) = (store_writes, dead_letters_made);
+        stored = format!(", {store_writes} store writes, {dead_letters_made} dead letters");
+    }
     if json {
         print(serde_json::to_string(&counts).unwrap_or_default())?;
     } else {
-        let Counts { accepted, duplicates, refused, store_writes, dead_letters } = counts;
+        let Counts { accepted, duplicates, refused, granted, .. } = counts;
+        let granted = granted.map_or(String::new(), |count| format!(", {count} granted"));
         print(format_args!(
-            "{accepted} accepted, {duplicates} duplicates, {refused} refused, {store_writes} store writes, \
-             {dead_letters} dead letters"
+            "{accepted} accepted, {duplicates} duplicates, {refused} refused{stored}{granted}"
         ))?;
     }
-    outcome.map(|()| has_no_letters && counts.refused == 0)
+    outcome.map(|()| counts.dead_letters + counts.refused == 0 && !load.has_rejections)
 }
 
 /// It draws only on a terminal.
@@ -106,10 +121,13 @@ impl Load {
             }
         }
         self.next_line = u64::MAX;
-        let show = |stats: &coalescer::Stats| {
+        if let Target::Service(_) = self.target {
+            return unread;
+        }
+        let show = |stats: &Stats| {
             self.bar.set_message(format!("storing {} records", stats.pending_records))
         };
-        target::drain(&self.coalescer, self.timeout, show).await.and(unread)
+        self.target.drain(self.timeout, show).await.and(unread)
     }
 
     fn incomplete(&self, error: Error) -> Error {
@@ -127,27 +145,60 @@ impl Load {
 
     async fn send(&mut self, lines: Vec<(u64, Result<Update>)>) -> Result<()> {
         let end = lines.last().map_or(self.next_line, |(line, _)| line + 1);
-        let (mut waiting, mut refusals) = (Vec::new(), Vec::new());
+        let (mut waiting, mut reports) = (Vec::new(), Vec::new());
         for (line, update) in lines {
             match update {
                 Ok(update) => waiting.push((line, update)),
-                Err(error) => refusals.push((line, error)),
+                Err(error) => reports.push((line, error)),
             }
         }
-        let (mut patience, mut outcome) = (Patience::new(self.timeout), Ok(()));
+        let (target, timeout) = (self.target.clone(), self.timeout);
+        let outcome = target
+            .patiently(timeout, self.offer(&mut waiting, &mut reports), |_| ())
+            .await
+            .flatten();
+        self.next_line = waiting.first().map_or(end, |(line, _)| *line);
+        reports.sort_by_key(|(line, _)| *line);
+        for (line, error) in reports {
+            self.counts.refused += u64::from(error.kind() != ErrorKind::Rejected);
+            self.bar.suspend(|| note(format_args!("{}:{line}: {error}", self.name)));
+        }
+        outcome
+    }
+
+    /// Goes on until no update is waiting, or one fails in a way that the next would too.
+    async fn offer(
+        &mut self,
+        waiting: &mut Vec<(u64, Update)>,
+        reports: &mut Vec<(u64, Error)>,
+    ) -> Result<()> {
+        let mut outcome = Ok(());
         while !waiting.is_empty() && outcome.is_ok() {
             let results =
-                self.coalescer.write_batch(waiting.iter().map(|(_, update)| update.clone())).await;
-            let (stats, mut results) = (self.coalescer.stats(), results.into_iter());
+                self.target.write_batch(waiting.iter().map(|(_, update)| update.clone())).await;
+            // With a sound journal, only a record that holds a dead letter is unavailable.
+            let is_sound =
+                matches!(&self.target, Target::Embedded(it) if it.stats().journal_error.is_none());
+            let (mut results, counts) = (results.into_iter(), &mut self.counts);
             waiting.retain(|&(line, _)| {
                 match results.next() {
-                    Some(Ok(receipt)) if receipt.duplicate => self.counts.duplicates += 1,
-                    Some(Ok(_)) => self.counts.accepted += 1,
+                    Some(Ok(receipt)) => {
+                        *(if receipt.duplicate {
+                            &mut counts.duplicates
+                        } else {
+                            &mut counts.accepted
+                        }) += 1;
+                        if let Some(is_granted) = receipt.granted() {
+                            *counts.granted.get_or_insert(0) += u64::from(is_granted);
+                        }
+                    }
                     Some(Err(error)) => match error.kind() {
                         ErrorKind::RecordFull | ErrorKind::BufferFull => return true,
-                        ErrorKind::Invalid => refusals.push((line, error)),
-                        ErrorKind::Unavailable if stats.journal_error.is_none() => {
-                            refusals.push((line, error))
+                        ErrorKind::Invalid => reports.push((line, error)),
+                        ErrorKind::Unavailable if is_sound => reports.push((line, error)),
+                        ErrorKind::Rejected => {
+                            (counts.accepted, self.has_rejections) = (counts.accepted + 1, true);
+                            reports.push((line, error));
                         }
                         _ => {
                             outcome = Err(error);
@@ -158,14 +209,6 @@ impl Load {
                 }
                 false
             });
-            self.next_line = waiting.first().map_or(end, |(line, _)| *line);
-            outcome = outcome
-                .and_then(|()| if waiting.is_empty() { Ok(()) } else { patience.check(&stats) });
-        }
-        refusals.sort_by_key(|(line, _)| *line);
-        self.counts.refused += refusals.len() as u64;
-        for (line, error) in refusals {
-            self.bar.suspend(|| note(format_args!("{}:{line}: {error}", self.name)));
         }
         outcome
     }

@@ -1,13 +1,16 @@
 //! The `coalescer` command.
 
 mod args;
+mod bench;
 mod input;
 mod letters;
 mod load;
 mod output;
 mod records;
 mod repair;
+mod serve;
 mod target;
+mod top;
 
 use std::process::ExitCode;
 
@@ -18,9 +21,15 @@ use coalescer::{ErrorKind, Result};
 /// Whether all went well. If not, the command has said why.
 type Success = bool;
 
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 fn main() -> ExitCode {
     let args = Args::parse();
-    output::start_logging();
+    output::start_logging(
+        matches!(args.command, Command::Serve(_)),
+        args.options.log_format == "json",
+    );
     let runtime = match tokio::runtime::Runtime::new() {
         Ok(runtime) => runtime,
         Err(error) => {
@@ -36,8 +45,10 @@ fn main() -> ExitCode {
         Ok(false) => ExitCode::FAILURE,
         Err(error) => {
             output::note(format_args!("coalescer: {error}"));
-            let is_wrong_call =
-                matches!(error.kind(), ErrorKind::Config | ErrorKind::Locked | ErrorKind::Invalid);
+            let is_wrong_call = matches!(
+                error.kind(),
+                ErrorKind::Config | ErrorKind::Denied | ErrorKind::Locked | ErrorKind::Invalid
+            );
             ExitCode::from(if is_wrong_call { 2 } else { 1 })
         }
     }
@@ -52,5 +63,9 @@ async fn run(args: Args) -> Result<Success> {
         Command::Flush => records::flush(config).await,
         Command::DeadLetters(command) => letters::run(config, command).await,
         Command::Journal(command) => repair::run(&config, command),
+        Command::Serve(flags) => serve::run(config, flags).await,
+        Command::Top { json } => top::top(config, json).await,
+        Command::Analyze { file, rate, json } => top::analyze(&config, &file, rate, json),
+        Command::Bench(flags) => bench::run(config, flags).await,
     }
 }

@@ -35,9 +35,9 @@ pub fn print(line: impl Display) -> Result<bool> {
     }
 }
 
-pub fn start_logging() {
-    let filter =
-        EnvFilter::try_from_env("COALESCER_LOG").unwrap_or_else(|_| "coalescer=warn".into());
+pub fn start_logging(is_service: bool, is_json: bool) {
+    let default = if is_service { "coalescer=info" } else { "coalescer=warn" };
+    let filter = EnvFilter::try_from_env("COALESCER_LOG").unwrap_or_else(|_| default.into());
     let logger = tracing_subscriber::fmt().with_env_filter(filter).with_writer(io::stderr);
-    logger.with_ansi(io::stderr().is_terminal()).init();
+    if is_json { logger.json().init() } else { logger.with_ansi(io::stderr().is_terminal()).init() }
 }

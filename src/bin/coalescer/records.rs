@@ -1,8 +1,10 @@
 //! `coalescer get`, `dump` and `flush`.
 
-use std::ops::ControlFlow;
+use std::{ops::ControlFlow, time::Duration};
 
-use coalescer::{Config, Error, ErrorKind, Key, RecordId, Result, sink::SqliteSink};
+use coalescer::{
+    Config, Error, ErrorKind, Key, Record, RecordId, Result, sink::SqliteSink, target::Target,
+};
 
 use crate::{
     Success,
@@ -11,12 +13,12 @@ use crate::{
 };
 
 pub async fn get(config: Config, table: &str, key: &str) -> Result<Success> {
-    let coalescer = target::open_existing(config).await?;
+    let target = target::open_existing(config).await?;
     // A shell cannot say whether 42 is text, so the text is tried first, and then what it spells.
     let mut outcome = Ok(false);
     for key in [Some(Key::from(key)), Key::from_json(key).ok()].into_iter().flatten() {
         let id = RecordId::new(table, key);
-        outcome = match coalescer.get(&id).await {
+        outcome = match target.get(&id).await {
             Ok(Some(record)) => return print(record.to_json(&id)).map(|_| true),
             absent => absent.map(|_| false),
         };
@@ -26,17 +28,45 @@ pub async fn get(config: Config, table: &str, key: &str) -> Result<Success> {
 
 pub async fn flush(config: Config) -> Result<Success> {
     let timeout = config.timeout;
-    let coalescer = target::open_existing(config).await?;
-    let drained = target::drain(&coalescer, timeout, |_| ()).await;
-    let has_no_letters = target::report_letters(&coalescer);
-    drained.map(|()| has_no_letters)
+    drain(&target::open_existing(config).await?, timeout).await
+}
+
+async fn drain(target: &Target, timeout: Duration) -> Result<Success> {
+    let before = target::letters_before(target).await?;
+    let drained = target.drain(timeout, |_| ()).await;
+    match (drained, target) {
+        (Err(error), Target::Service(_)) => Err(error),
+        (drained, _) => drained.and(target::report_letters(target, before).await),
+    }
 }
 
 pub async fn dump(config: Config) -> Result<Success> {
-    let store = match config.sink.as_ref().map(|url| url.expose().strip_prefix("sqlite://")) {
+    if !config.client.servers.is_empty() {
+        return Err(Error::new(
+            ErrorKind::Config,
+            "dump reads an embedded store: give --data, not --server",
+        ));
+    }
+    let mut printed = Ok(true);
+    let visit = |id, record: Record| {
+        printed = print(record.to_json(&id));
+        if printed == Ok(true) { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
+    };
+    let store = match config.sink.as_ref().map(|url| url.expose().split_once("://")) {
         None => SqliteSink::embedded(&config),
-        Some(Some(path)) => SqliteSink::new(path, &config)?,
-        Some(None) => return Err(Error::new(ErrorKind::Config, "dump reads SQLite stores only")),
+        Some(Some(("sqlite", path))) => SqliteSink::new(path, &config)?,
+        #[cfg(feature = "sled")]
+        Some(Some(("sled", path))) => {
+            // sled lets one opener in, so the flush shares this one.
+            let (store, timeout) = (coalescer::sink::SledSink::open(path)?, config.timeout);
+            let target = coalescer::Builder::from(config).sink(store.clone()).open().await?.into();
+            let is_whole = drain(&target, timeout).await?;
+            store.dump(visit)?;
+            return printed.map(|_| is_whole);
+        }
+        Some(_) => {
+            return Err(Error::new(ErrorKind::Config, "dump reads SQLite and sled stores only"));
+        }
     };
     let is_whole = match flush(config).await {
         Err(error) if error.kind() == ErrorKind::Locked => {
@@ -45,10 +75,6 @@ pub async fn dump(config: Config) -> Result<Success> {
         }
         flushed => flushed?,
     };
-    let mut printed = Ok(true);
-    store.dump(|id, record| {
-        printed = print(record.to_json(&id));
-        if printed == Ok(true) { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
-    })?;
+    store.dump(visit)?;
     printed.map(|_| is_whole)
 }

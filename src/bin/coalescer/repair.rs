@@ -1,10 +1,16 @@
 //! `coalescer journal`.
 
-use coalescer::{Config, Result, repair};
+use coalescer::{Config, Error, ErrorKind, Result, repair};
 
 use crate::{Success, args::Journal, output::print};
 
 pub fn run(config: &Config, command: Journal) -> Result<Success> {
+    if !config.client.servers.is_empty() {
+        return Err(Error::new(
+            ErrorKind::Config,
+            "journal works on a stopped instance's directory: give --data, not --server",
+        ));
+    }
     let report = match command {
         Journal::Verify => repair::verify(&config.data)?,
         Journal::Salvage => repair::salvage(&config.data)?,

@@ -1,82 +1,47 @@
-//! Opening a data directory for a command, and waiting for it to drain.
+//! Opening what a command talks to, and reporting on it.
 
-use std::time::{Duration, Instant};
-
-use coalescer::{Builder, Coalescer, Config, Error, ErrorKind, Result, Stats};
+use coalescer::{Builder, Config, Error, ErrorKind, Result, target::Target};
 
 use crate::{Success, output::note};
 
 /// For commands that only make sense on data that exists, where a new directory would hide a typo.
-pub async fn open_existing(config: Config) -> Result<Coalescer> {
-    if config.sink.is_none() && !config.data.is_dir() {
+pub async fn open_existing(config: Config) -> Result<Target> {
+    if config.sink.is_none() && config.client.servers.is_empty() && !config.data.is_dir() {
         return Err(Error::new(
             ErrorKind::Config,
             format_args!("there is no data directory {}", config.data.display()),
         ));
     }
-    Builder::from(config).open().await
+    Target::open(Builder::from(config)).await
 }
 
-/// Gives up once nothing has been accepted or settled for a while.
-pub struct Patience {
-    timeout: Duration,
-    progress: u64,
-    since: Instant,
+/// How many dead letters had been made before the command began.
+pub async fn letters_before(target: &Target) -> Result<u64> {
+    match target {
+        Target::Embedded(_) => Ok(0),
+        Target::Service(client) => Ok(client.stats().await?.dead_letters_made),
+    }
 }
 
-impl Patience {
-    pub fn new(timeout: Duration) -> Self {
-        Self { timeout, progress: 0, since: Instant::now() }
-    }
-
-    /// How long to wait between two checks.
-    pub fn interval(&self) -> Duration {
-        (self.timeout / 4).clamp(Duration::from_millis(10), Duration::from_millis(250))
-    }
-
-    pub fn check(&mut self, stats: &Stats) -> Result<()> {
-        let progress = stats.accepted + stats.store_writes + stats.rejected;
-        if progress != self.progress {
-            (self.progress, self.since) = (progress, Instant::now());
-        } else if self.since.elapsed() > self.timeout {
-            let cause =
-                stats.store_error.as_ref().map_or(String::new(), |error| format!(" ({error})"));
-            let (timeout, records) =
-                (humantime::format_duration(self.timeout), stats.pending_records);
-            let message = format_args!(
-                "no progress for {timeout}{cause}; {records} record(s) stay in the journal for `coalescer flush`"
-            );
-            return Err(Error::new(ErrorKind::TimedOut, message));
+/// Names the dead letters made since then, and says whether there were none.
+pub async fn report_letters(target: &Target, before: u64) -> Result<Success> {
+    let made = target.stats().await?.dead_letters_made.saturating_sub(before) as usize;
+    match target {
+        _ if made == 0 => {}
+        Target::Embedded(coalescer) => {
+            let letters = coalescer.dead_letters(0, usize::MAX);
+            for letter in &letters[letters.len().saturating_sub(made)..] {
+                note(format_args!(
+                    "dead letter {}: {}: {}",
+                    letter.id, letter.record, letter.reason
+                ));
+            }
         }
-        Ok(())
-    }
-}
-
-/// Flushes for as long as there is progress.
-pub async fn drain(
-    coalescer: &Coalescer,
-    timeout: Duration,
-    mut watch: impl FnMut(&Stats),
-) -> Result<()> {
-    let (mut patience, mut flush) = (Patience::new(timeout), std::pin::pin!(coalescer.flush()));
-    loop {
-        if let Ok(flushed) = tokio::time::timeout(patience.interval(), &mut flush).await {
-            return flushed;
+        Target::Service(_) => {
+            note(format_args!("{made} new dead letter(s); see `coalescer dead-letters list`"))
         }
-        let stats = coalescer.stats();
-        watch(&stats);
-        patience.check(&stats)?;
     }
-}
-
-/// Names the dead letters made since the start, and says whether there were none.
-pub fn report_letters(coalescer: &Coalescer) -> Success {
-    let made = coalescer.stats().dead_letters_made as usize;
-    let letters = coalescer.dead_letters(0, usize::MAX);
-    for letter in &letters[letters.len().saturating_sub(made)..] {
-        note(format_args!("dead letter {}: {}: {}", letter.id, letter.record, letter.reason));
-    }
-    made == 0
+    Ok(made == 0)
 }
 
 /// Ends on SIGINT or SIGTERM. Signals are caught from this call on.

@@ -1,11 +1,11 @@
 //! What the SQL sinks share. Both lock a row, apply its patch here, and write it back.
 
 mod column;
-mod document;
+
 mod mapping;
 
 pub use column::ColumnType;
-pub use document::{Document, plain_json};
+
 pub use mapping::{Column, Mapped, Mappings, Schema};
 
 /// The version of the tables that the sinks create.

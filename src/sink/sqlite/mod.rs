@@ -1,5 +1,7 @@
 //! SQLite: the store that needs no set-up. A batch and its fence are one transaction.
 
+#[cfg(feature = "cli")]
+pub(super) mod direct;
 mod fence;
 mod mapped;
 mod records;

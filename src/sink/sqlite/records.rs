@@ -10,7 +10,7 @@ use rusqlite::{
 use super::Failure;
 use crate::{
     model::{Answer, Flush, Key, Millis, Record, RecordId, Rejection},
-    sink::sql::Document,
+    sink::document::Document,
 };
 
 pub struct Table<'a> {

@@ -1,0 +1,34 @@
+//! `coalescer serve`.
+
+use coalescer::{Builder, Config, ErrorKind, Result, Server, config::Secret};
+
+use crate::{
+    Success,
+    args::{Serve, set},
+    target,
+};
+
+pub async fn run(mut config: Config, flags: Serve) -> Result<Success> {
+    let service = &mut config.service;
+    let tokens = |given: Vec<String>| {
+        (!given.is_empty()).then(|| Vec::from_iter(given.iter().map(Secret::from)))
+    };
+    set(&mut service.listen, flags.listen);
+    set(&mut service.http, flags.http);
+    set(&mut service.drain_timeout, flags.drain_timeout);
+    set(&mut service.write_tokens, tokens(flags.write_token));
+    set(&mut service.admin_tokens, tokens(flags.admin_token));
+    set(&mut service.monitor_tokens, tokens(flags.monitor_token));
+    service.allow_unauthenticated |= flags.allow_unauthenticated;
+
+    let stopped = target::stop_signal();
+    let server = Server::open(Builder::from(config)).await?;
+    let (grpc, http) = (server.grpc_address(), server.http_address());
+    tracing::info!(%grpc, %http, recovered_records = server.coalescer().stats().pending_records, "serving");
+    match server.run(stopped).await {
+        // Nothing is lost, and a supervisor should not take this for a crash.
+        Err(error) if error.kind() == ErrorKind::TimedOut => tracing::warn!(%error, "stopped"),
+        stopped => stopped?,
+    }
+    Ok(true)
+}

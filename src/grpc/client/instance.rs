@@ -1,0 +1,135 @@
+//! The connection to one instance.
+
+use std::time::Duration;
+
+use tokio::time::Instant;
+use tonic::{
+    Request, Response, Status,
+    metadata::AsciiMetadataValue,
+    service::{Interceptor, interceptor::InterceptedService},
+    transport::{Certificate, Channel, ClientTlsConfig, Endpoint, Identity},
+};
+
+use super::link::Link;
+use crate::{
+    Error, ErrorKind, Result,
+    config::{self, Tls},
+    grpc::{error::from_status, pb::coalescer_client::CoalescerClient},
+};
+
+/// A silent instance is pinged after this long, and given up on after as long again.
+pub const SILENCE: Duration = Duration::from_secs(5);
+
+pub type Stub = CoalescerClient<InterceptedService<Channel, Bearer>>;
+
+#[derive(Clone)]
+pub struct Bearer(Option<AsciiMetadataValue>);
+
+impl Interceptor for Bearer {
+    fn call(&mut self, mut request: Request<()>) -> Result<Request<()>, Status> {
+        if let Some(token) = &self.0 {
+            request.metadata_mut().insert("authorization", token.clone());
+        }
+        Ok(request)
+    }
+}
+
+pub struct Instance {
+    /// As `HOST:PORT`.
+    pub address: String,
+    pub stub: Stub,
+    pub retry_for: Duration,
+    /// Writes that wait for the store have their own, so that they never fill the others' window.
+    pub links: [Link; 2],
+}
+
+fn tls(files: &Tls) -> Result<ClientTlsConfig> {
+    let tls = match &files.ca {
+        Some(ca) => ClientTlsConfig::new().ca_certificate(Certificate::from_pem(Tls::read(ca)?)),
+        None => ClientTlsConfig::new().with_native_roots(),
+    };
+    Ok(match files.identity()? {
+        Some((cert, key)) => tls.identity(Identity::from_pem(Tls::read(cert)?, Tls::read(key)?)),
+        None => tls,
+    })
+}
+
+impl Instance {
+    pub fn new(server: &str, settings: &config::Client) -> Result<Self> {
+        let (scheme, address) = server
+            .trim()
+            .trim_end_matches('/')
+            .split_once("://")
+            .unwrap_or(("http", server.trim()));
+        let is_secure = scheme == "https" || settings.tls != Tls::default();
+        let endpoint = Endpoint::from_shared(format!(
+            "{}://{address}",
+            if is_secure { "https" } else { "http" }
+        ))
+        .ok();
+        let is_plain = |endpoint: &Endpoint| {
+            endpoint.uri().port().is_some()
+                && !address.contains(['@', '/'])
+                && ["http", "https"].contains(&scheme)
+        };
+        // What was given may hold a password.
+        let endpoint = endpoint
+            .filter(is_plain)
+            .ok_or_else(|| Error::config("server: expected HOST:PORT or https://HOST:PORT"))?;
+        let mut endpoint = endpoint
+            .connect_timeout(SILENCE)
+            .http2_keep_alive_interval(SILENCE)
+            .keep_alive_timeout(SILENCE);
+        if is_secure {
+            let wrong = |_| Error::config("TLS: the client's certificates or key cannot be used");
+            endpoint = endpoint.tls_config(tls(&settings.tls)?.timeout(SILENCE)).map_err(wrong)?;
+        }
+        let token = settings
+            .token
+            .as_ref()
+            .map(|token| AsciiMetadataValue::try_from(format!("Bearer {}", token.expose())));
+        let mut token = token
+            .transpose()
+            .map_err(|_| Error::config("token: expected printable ASCII characters"))?;
+        token.iter_mut().for_each(|token| token.set_sensitive(true));
+        let stub = CoalescerClient::with_interceptor(endpoint.connect_lazy(), Bearer(token))
+            .max_decoding_message_size(usize::MAX);
+        let links = [Link::start(stub.clone())?, Link::start(stub.clone())?];
+        Ok(Self { address: address.into(), stub, retry_for: settings.retry_for, links })
+    }
+
+    /// Makes a call that is safe to repeat, until it gets through or `retry_for` is over.
+    pub async fn call<T, F>(&self, call: impl Fn(Stub) -> F) -> Result<T>
+    where
+        F: Future<Output = Result<Response<T>, Status>>,
+    {
+        let mut outage = Outage::default();
+        loop {
+            let cause = match call(self.stub.clone()).await.map_err(|status| from_status(&status)) {
+                Ok(response) => return Ok(response.into_inner()),
+                Err(Ok(verdict)) if verdict.kind() != ErrorKind::Closed => return Err(verdict),
+                Err(Ok(cause) | Err(cause)) => cause,
+            };
+            if !outage.pause(self.retry_for).await {
+                return Err(cause.context(&self.address));
+            }
+        }
+    }
+}
+
+/// A run of failed tries.
+#[derive(Default)]
+pub struct Outage(Option<Instant>);
+
+impl Outage {
+    /// Waits before the next try, longer as the run goes on. `false` says to give up.
+    pub async fn pause(&mut self, limit: Duration) -> bool {
+        let lasted = self.0.get_or_insert_with(Instant::now).elapsed();
+        let Some(left) = limit.checked_sub(lasted).filter(|left| !left.is_zero()) else {
+            return false;
+        };
+        let pause = (lasted / 2).clamp(Duration::from_millis(5), Duration::from_millis(500));
+        tokio::time::sleep(pause.mul_f64(0.5 + fastrand::f64() / 2.0).min(left)).await;
+        true
+    }
+}

@@ -1,0 +1,351 @@
+//! The client, with the embedded handle's methods.
+
+mod instance;
+mod link;
+mod route;
+mod write;
+
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::Duration,
+};
+
+use futures::future::{join_all, try_join_all};
+
+use self::instance::Instance;
+use super::{MAX_GETS, MAX_UPDATES, pb, report, value};
+use crate::{
+    Ack, DeadLetter, Error, ErrorKind, Read, Receipt, Record, RecordId, Result, Stats, Update,
+    Value, config, handle::only, hotkeys::Top,
+};
+
+/// A client of one or more running services. Clones are cheap and share its connections.
+///
+/// Concurrent calls travel together. After a lost connection it reconnects and resends, and each
+/// update still counts once. With several instances, each record has one that it always goes to.
+///
+/// ```no_run
+/// # async fn example() -> coalescer::Result<()> {
+/// use coalescer::{Client, Update};
+///
+/// let client = Client::to(["127.0.0.1:7420"])?;
+/// client.write(Update::new("post:42").incr("likes", 1)).await?;
+/// # Ok(())
+/// # }
+/// ```
+#[derive(Clone)]
+pub struct Client {
+    instances: Arc<[Arc<Instance>]>,
+    is_closed: Arc<AtomicBool>,
+    ack: Ack,
+    max_wait: Option<Duration>,
+}
+
+impl std::fmt::Debug for Client {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Client")
+            .field("servers", &Vec::from_iter(self.addresses()))
+            .field("ack", &self.ack)
+            .finish()
+    }
+}
+
+impl Client {
+    /// A client of these instances, each as `HOST:PORT`, with the default settings.
+    pub fn to<S: Into<String>>(servers: impl IntoIterator<Item = S>) -> Result<Self> {
+        Self::new(&config::Client {
+            servers: servers.into_iter().map(Into::into).collect(),
+            ..Default::default()
+        })
+    }
+
+    /// A client on the current Tokio runtime. It connects on first use.
+    pub fn new(settings: &config::Client) -> Result<Self> {
+        tokio::runtime::Handle::try_current().map_err(Error::config)?;
+        if settings.servers.is_empty() {
+            return Err(Error::config("client: name at least one server"));
+        }
+        let instances =
+            settings.servers.iter().map(|server| Instance::new(server, settings).map(Arc::new));
+        let instances = instances.collect::<Result<Arc<[_]>>>()?;
+        if instances
+            .iter()
+            .enumerate()
+            .any(|(n, it)| instances[..n].iter().any(|other| other.address == it.address))
+        {
+            return Err(Error::config("client: a server is named twice"));
+        }
+        Ok(Self { instances, is_closed: Arc::default(), ack: Ack::default(), max_wait: None })
+    }
+
+    /// A client whose writes are acknowledged at this level.
+    #[must_use]
+    pub fn with_ack(&self, ack: Ack) -> Self {
+        Self { ack, ..self.clone() }
+    }
+
+    /// A client whose writes wait at most this long for room, and then get `RecordFull` or `BufferFull`.
+    #[must_use]
+    pub fn with_max_wait(&self, max_wait: Duration) -> Self {
+        Self { max_wait: Some(max_wait), ..self.clone() }
+    }
+
+    /// Each instance's address, with a client of that instance alone.
+    pub fn instances(&self) -> impl Iterator<Item = (&str, Self)> {
+        self.instances
+            .iter()
+            .map(|it| (&*it.address, Self { instances: [it.clone()].into(), ..self.clone() }))
+    }
+
+    fn addresses(&self) -> impl Iterator<Item = &str> {
+        self.instances.iter().map(|instance| &*instance.address)
+    }
+
+    fn route(&self, record: &RecordId) -> usize {
+        if self.instances.len() == 1 { 0 } else { route::choose(self.addresses(), record) }
+    }
+
+    fn check(&self, update: &Update) -> Result<()> {
+        if self.is_closed.load(Ordering::Relaxed) {
+            return Err(Error::closed());
+        }
+        update.validate()?;
+        update.check_size()
+    }
+
+    /// Writes one update. If the future is dropped, the update is accepted whole or not at all.
+    pub async fn write(&self, update: Update) -> Result<Receipt> {
+        only(self.write_batch([update]).await)
+    }
+
+    /// Like [`write`](Self::write), without waiting for room.
+    pub async fn try_write(&self, update: Update) -> Result<Receipt> {
+        self.with_max_wait(Duration::ZERO).write(update).await
+    }
+
+    /// Each update's result so far, and each instance's share of the valid ones.
+    fn divide(
+        &self,
+        updates: impl IntoIterator<Item = Update>,
+    ) -> (Vec<Result<Receipt>>, Vec<Vec<write::Placed>>) {
+        let updates = updates.into_iter();
+        let mut results = Vec::with_capacity(updates.size_hint().0);
+        let share = || Vec::with_capacity(results.capacity() / self.instances.len());
+        let mut shares = Vec::from_iter(std::iter::repeat_with(share).take(self.instances.len()));
+        for (place, update) in updates.enumerate() {
+            results.push(self.check(&update).map(|()| {
+                shares[self.route(&update.record)].push((place, update));
+                Receipt::default()
+            }));
+        }
+        (results, shares)
+    }
+
+    /// Writes updates in order, and gives a result for each. One that is refused stops no other.
+    pub async fn write_batch(
+        &self,
+        updates: impl IntoIterator<Item = Update>,
+    ) -> Vec<Result<Receipt>> {
+        let (mut results, shares) = self.divide(updates);
+        let mut deliveries = Vec::with_capacity(shares.len());
+        for (instance, share) in self.instances.iter().zip(shares) {
+            deliveries.push(self.deliver(instance, share, false));
+        }
+        for (place, result) in join_all(deliveries).await.into_iter().flatten() {
+            results[place] = result;
+        }
+        results
+    }
+
+    /// Accepts all of up to 10,000 updates or none. Their records must all go to one instance.
+    pub async fn write_atomic(
+        &self,
+        updates: impl IntoIterator<Item = Update>,
+    ) -> Result<Vec<Receipt>> {
+        let updates = Vec::from_iter(updates.into_iter().enumerate());
+        let instance = updates.first().map_or(0, |(_, update)| self.route(&update.record));
+        for (place, update) in &updates {
+            self.check(update)
+                .map_err(|error| error.context(format_args!("update {place} of the batch")))?;
+            if *place >= MAX_UPDATES || self.route(&update.record) != instance {
+                return Err(Error::invalid(format_args!(
+                    "an atomic batch holds up to {MAX_UPDATES} updates for one instance; see Client::instances"
+                )));
+            }
+        }
+        let mut results = self.deliver(&self.instances[instance], updates, true).await;
+        results.sort_unstable_by_key(|(place, _)| *place);
+        results.into_iter().map(|(_, result)| result).collect()
+    }
+
+    /// Subtracts `amount` from a field if at least that much is left, and says whether it did.
+    pub async fn take(
+        &self,
+        record: impl Into<RecordId>,
+        field: &str,
+        amount: impl Into<Value>,
+    ) -> Result<bool> {
+        Ok(self.write(Update::new(record).take(field, amount)).await?.granted() == Some(true))
+    }
+
+    /// The record with its instance's pending updates laid over it, or `None` if it has no fields.
+    pub async fn get(&self, record: impl Into<RecordId>) -> Result<Option<Record>> {
+        self.get_with(record, &Read::default()).await
+    }
+
+    /// Like [`get`](Self::get), but fresh, or of some fields only.
+    pub async fn get_with(
+        &self,
+        record: impl Into<RecordId>,
+        how: &Read,
+    ) -> Result<Option<Record>> {
+        Ok(self.get_many([record], how).await?.pop().flatten())
+    }
+
+    /// Reads several records at once, each as of its own moment, and gives them in order.
+    pub async fn get_many<R: Into<RecordId>>(
+        &self,
+        records: impl IntoIterator<Item = R>,
+        how: &Read,
+    ) -> Result<Vec<Option<Record>>> {
+        let records: Vec<RecordId> = records.into_iter().map(Into::into).collect();
+        let (mut shares, mut found) = (vec![Vec::new(); self.instances.len()], Vec::new());
+        for id in records {
+            id.validate()?;
+            shares[self.route(&id)].push((found.len(), id));
+            found.push(None);
+        }
+        // To the service, no fields means all of them.
+        if how.fields.as_ref().is_some_and(Vec::is_empty) {
+            return Ok(found);
+        }
+        let mut reads = Vec::new();
+        for (instance, share) in self.instances.iter().zip(&shares) {
+            reads.push(read(instance, share, how));
+        }
+        for (share, records) in shares.iter().zip(try_join_all(reads).await?) {
+            for ((place, _), record) in share.iter().zip(records) {
+                found[*place] = value::to_record(record)?;
+            }
+        }
+        Ok(found)
+    }
+
+    /// Makes one call of every instance.
+    async fn ask_all<T, F>(&self, call: impl Fn(instance::Stub) -> F) -> Result<Vec<T>>
+    where
+        F: Future<Output = Result<tonic::Response<T>, tonic::Status>>,
+    {
+        let mut calls = Vec::new();
+        for instance in self.instances.iter() {
+            calls.push(instance.call(&call));
+        }
+        try_join_all(calls).await
+    }
+
+    /// Ends when everything that the instances have accepted so far is stored or a dead letter.
+    pub async fn flush(&self) -> Result<()> {
+        self.ask_all(|mut stub| async move { stub.flush(pb::FlushRequest {}).await })
+            .await
+            .map(drop)
+    }
+
+    /// Refuses new writes on this client, and [flushes](Self::flush). The services go on.
+    pub async fn shutdown(&self, deadline: Duration) -> Result<()> {
+        self.is_closed.store(true, Ordering::Relaxed);
+        let late = |_| {
+            Err(Error::new(
+                ErrorKind::TimedOut,
+                "not all is stored yet; the service keeps the rest",
+            ))
+        };
+        tokio::time::timeout(deadline, self.flush()).await.unwrap_or_else(late)
+    }
+
+    /// The statistics of all instances, taken together.
+    pub async fn stats(&self) -> Result<Stats> {
+        let all = self
+            .ask_all(|mut stub| async move { stub.get_stats(pb::GetStatsRequest {}).await })
+            .await?;
+        Ok(all.into_iter().map(report::to_stats).reduce(report::join_stats).unwrap_or_default())
+    }
+
+    /// The hottest and the largest records of all instances.
+    pub async fn top(&self) -> Result<Top> {
+        let all = self
+            .ask_all(|mut stub| async move { stub.get_top(pb::GetTopRequest {}).await })
+            .await?;
+        let all = all.into_iter().map(report::to_top).collect::<Result<Vec<_>>>()?;
+        Ok(all.into_iter().reduce(Top::join).unwrap_or_default())
+    }
+
+    fn sole_instance(&self) -> Result<&Instance> {
+        match &*self.instances {
+            [instance] => Ok(instance),
+            _ => Err(Error::invalid(
+                "each instance numbers its own dead letters, so name one at a time",
+            )),
+        }
+    }
+
+    /// Up to `limit` dead letters with an id above `after`, oldest first.
+    ///
+    /// Like the two methods below, it needs a client of [one instance](Self::instances).
+    pub async fn dead_letters(&self, mut after: u64, limit: usize) -> Result<Vec<DeadLetter>> {
+        let (instance, mut letters) = (self.sole_instance()?, Vec::new());
+        while letters.len() < limit {
+            let request = pb::ListDeadLettersRequest {
+                after,
+                limit: (limit - letters.len()).try_into().unwrap_or(0),
+            };
+            let page = instance
+                .call(|mut stub| async move { stub.list_dead_letters(request).await })
+                .await?
+                .letters;
+            let Some(last) = page.last() else { break };
+            after = last.id;
+            letters.extend(page.into_iter().map(report::to_letter));
+        }
+        letters.into_iter().collect()
+    }
+
+    /// Sends each of these dead letters again, as a new update.
+    pub async fn retry_dead_letters(&self, ids: &[u64]) -> Result<()> {
+        let request = || pb::RetryDeadLettersRequest { ids: ids.into() };
+        self.sole_instance()?
+            .call(|mut stub| async move { stub.retry_dead_letters(request()).await })
+            .await
+            .map(drop)
+    }
+
+    /// Discards these dead letters.
+    pub async fn drop_dead_letters(&self, ids: &[u64]) -> Result<()> {
+        let request = || pb::DropDeadLettersRequest { ids: ids.into() };
+        self.sole_instance()?
+            .call(|mut stub| async move { stub.drop_dead_letters(request()).await })
+            .await
+            .map(drop)
+    }
+}
+
+async fn read(
+    instance: &Instance,
+    ids: &[(usize, RecordId)],
+    how: &Read,
+) -> Result<Vec<pb::Record>> {
+    let mut records = Vec::new();
+    for ids in ids.chunks(MAX_GETS) {
+        let request = || pb::GetRequest {
+            records: ids.iter().map(|(_, id)| value::from_id(id)).collect(),
+            fields: how.fields.iter().flatten().map(ToString::to_string).collect(),
+            fresh: how.is_fresh,
+        };
+        records.extend(
+            instance.call(|mut stub| async move { stub.get(request()).await }).await?.records,
+        );
+    }
+    Ok(records)
+}

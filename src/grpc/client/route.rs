@@ -1,0 +1,54 @@
+//! Which instance a record goes to: rendezvous hashing, as `docs/instances.md` specifies it.
+
+use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
+
+use crate::{Key, RecordId};
+
+/// The index of the address with the highest score.
+pub fn choose<'a>(addresses: impl Iterator<Item = &'a str>, record: &RecordId) -> usize {
+    let mut bytes = Vec::with_capacity(64);
+    bytes.extend(record.table.as_bytes());
+    for part in record.key.parts() {
+        bytes.push(0);
+        match part {
+            // As text, because some stores take 42 and "42" for one key.
+            Key::Int(number) => bytes.extend(number.to_string().as_bytes()),
+            Key::Text(text) => bytes.extend(text.as_bytes()),
+            Key::Bytes(raw) => bytes.extend(raw),
+            Key::Composite(_) => {}
+        }
+    }
+    let seed = xxh3_64(&bytes);
+    let scores = addresses
+        .enumerate()
+        .map(|(index, address)| (xxh3_64_with_seed(address.as_bytes(), seed), address, index));
+    scores.max().map_or(0, |(.., index)| index)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const ADDRESSES: [&str; 3] = ["a:7420", "b:7420", "c:7420"];
+
+    #[test]
+    fn the_documented_examples_hold() {
+        let records =
+            ["post:1".into(), "post:2".into(), 42.into(), RecordId::new("spend", ("ann", 7))];
+        assert_eq!(
+            records.map(|record| ADDRESSES[choose(ADDRESSES.into_iter(), &record)]),
+            ["?"; 4]
+        );
+    }
+
+    #[test]
+    fn records_spread_evenly_and_only_those_of_a_retired_instance_move() {
+        let mut counts = [0; 3];
+        for record in (0..30_000).map(RecordId::from) {
+            let chosen = choose(ADDRESSES.into_iter(), &record);
+            counts[chosen] += 1;
+            assert!(chosen == 2 || choose(ADDRESSES[..2].iter().copied(), &record) == chosen);
+        }
+        assert!(counts.iter().all(|count| (9500..10_500).contains(count)), "{counts:?}");
+    }
+}

@@ -1,0 +1,124 @@
+//! Statistics, hot records and dead letters on the wire.
+
+use std::time::Duration;
+
+use super::{pb, value::*};
+use crate::{
+    DeadLetter, Error, Result, Stats,
+    hotkeys::{HotRecord, LargeRecord, Top},
+};
+
+fn time(duration: Option<prost_types::Duration>) -> Duration {
+    duration.and_then(|duration| to_duration(duration).ok()).unwrap_or_default()
+}
+
+macro_rules! stats {
+    ($($count:ident),+; $($time:ident by $join:path),+; $($text:ident),+) => {
+        pub fn from_stats(stats: Stats) -> pb::GetStatsResponse {
+            pb::GetStatsResponse {
+                $($count: stats.$count,)+
+                $($time: Some(from_duration(stats.$time)),)+
+                $($text: stats.$text,)+
+            }
+        }
+
+        pub fn to_stats(message: pb::GetStatsResponse) -> Stats {
+            Stats { $($count: message.$count,)+ $($time: time(message.$time),)+ $($text: message.$text,)+ }
+        }
+
+        /// Two instances taken as one.
+        pub fn join_stats(a: Stats, b: Stats) -> Stats {
+            Stats {
+                $($count: a.$count + b.$count,)+
+                $($time: $join(a.$time, b.$time),)+
+                $($text: a.$text.or(b.$text),)+
+            }
+        }
+    };
+}
+
+stats! {
+    accepted, duplicates, refused, store_writes, busy, unavailable, in_doubt, rejected,
+    dead_letters_made, takes_granted, takes_denied, reads, store_reads, hot_records, large_records,
+    cache_bytes, dead_letters, pending_records, widened_records, memory_bytes, max_memory_bytes,
+    journal_bytes, max_journal_bytes, open_breakers, in_flight, in_flight_limit;
+    record_wait by Duration::saturating_add, buffer_wait by Duration::saturating_add,
+    oldest_age by Duration::max, id_horizon by Duration::min;
+    store_error, journal_error
+}
+
+pub fn from_top(top: &Top) -> pb::GetTopResponse {
+    let hot = |hot: &HotRecord| pb::HotRecord {
+        record: Some(from_id(&hot.record)),
+        rate: hot.rate,
+        share: hot.share,
+        window: Some(from_duration(hot.window)),
+        lag: Some(from_duration(hot.lag)),
+    };
+    let large = |&LargeRecord { ref record, bytes, members, patch_bytes }| pb::LargeRecord {
+        record: Some(from_id(record)),
+        bytes,
+        members,
+        patch_bytes,
+    };
+    let [writes, reads, bytes, busy] =
+        [&top.writes, &top.reads, &top.bytes, &top.busy].map(|list| list.iter().map(hot).collect());
+    let large = top.large.iter().map(large).collect();
+    pb::GetTopResponse {
+        writes,
+        reads,
+        bytes,
+        busy,
+        large,
+        period: Some(from_duration(top.period)),
+    }
+}
+
+pub fn to_top(message: pb::GetTopResponse) -> Result<Top> {
+    let hot = |pb::HotRecord { record, rate, share, window, lag }| {
+        Ok(HotRecord {
+            record: to_id(record.unwrap_or_default())?,
+            rate,
+            share,
+            window: time(window),
+            lag: time(lag),
+        })
+    };
+    let large = |pb::LargeRecord { record, bytes, members, patch_bytes }| {
+        Ok(LargeRecord { record: to_id(record.unwrap_or_default())?, bytes, members, patch_bytes })
+    };
+    let list = |list: Vec<_>| list.into_iter().map(hot).collect::<Result<_>>();
+    Ok(Top {
+        period: time(message.period),
+        writes: list(message.writes)?,
+        reads: list(message.reads)?,
+        bytes: list(message.bytes)?,
+        busy: list(message.busy)?,
+        large: message.large.into_iter().map(large).collect::<Result<_>>()?,
+    })
+}
+
+pub fn from_letter(letter: &DeadLetter) -> pb::DeadLetter {
+    pb::DeadLetter {
+        id: letter.id,
+        time: Some(from_time(letter.time)),
+        record: Some(from_id(&letter.record)),
+        field: letter.field.as_deref().map(Into::into),
+        reason: letter.reason.clone(),
+        patch_json: letter.patch.to_string(),
+        patch_journal: postcard::to_stdvec(&letter.patch).unwrap_or_default(),
+    }
+}
+
+pub fn to_letter(message: pb::DeadLetter) -> Result<DeadLetter> {
+    let unreadable =
+        |_| Error::config("a dead letter is in a later release's form; upgrade the client");
+    Ok(DeadLetter {
+        id: message.id,
+        time: to_time(message.time.unwrap_or_default())?,
+        record: to_id(message.record.unwrap_or_default())?,
+        field: message.field.map(Into::into),
+        patch: postcard::from_bytes(&message.patch_journal).map_err(unreadable)?,
+        reason: message.reason,
+    })
+}

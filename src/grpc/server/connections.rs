@@ -1,0 +1,205 @@
+//! Accepts connections, and closes those that are idle or stalled.
+
+use std::{
+    net::SocketAddr,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use axum::{Router, body::Body, extract::Request};
+use futures::{StreamExt, TryFutureExt};
+use http_body_util::{BodyExt, BodyStream, StreamBody};
+use hyper::service::{Service as _, service_fn};
+use hyper_util::{
+    rt::{TokioExecutor, TokioIo, TokioTimer},
+    server::conn::auto,
+    service::TowerToHyperService,
+};
+use parking_lot::Mutex;
+use tokio::{
+    io::{AsyncRead, AsyncWrite},
+    net::{TcpListener, TcpStream},
+    sync::Notify,
+    task::JoinSet,
+    time::{sleep, timeout},
+};
+
+use super::{FAREWELL, Stopping};
+use crate::{Error, Result, config::Service};
+
+/// How long a new connection has for its handshake and its first call.
+const GREETING: Duration = Duration::from_secs(10);
+/// At the cap on connections, those idle for this long make room.
+const IDLE_WHEN_CROWDED: Duration = Duration::from_millis(500);
+
+#[derive(Debug)]
+pub struct Listener {
+    pub address: SocketAddr,
+    socket: TcpListener,
+    tls: Option<Arc<rustls::ServerConfig>>,
+    settings: Service,
+}
+
+/// What all connections to one address share.
+struct Site {
+    routes: Router,
+    protocol: auto::Builder<TokioExecutor>,
+    tls: Option<Arc<rustls::ServerConfig>>,
+    idle_timeout: Duration,
+    crowded: Notify,
+    ended: Stopping,
+}
+
+/// The calls under way on one connection, and when the last one ended.
+#[derive(Default)]
+struct Activity(Mutex<(usize, Option<Instant>)>);
+
+struct Call(Arc<Activity>);
+
+impl Drop for Call {
+    fn drop(&mut self) {
+        let mut state = self.0.0.lock();
+        *state = (state.0 - 1, Some(Instant::now()));
+    }
+}
+
+impl Listener {
+    pub async fn bind(
+        address: SocketAddr,
+        tls: Option<Arc<rustls::ServerConfig>>,
+        settings: &Service,
+    ) -> Result<Self> {
+        let failed = |error| Error::config(format_args!("cannot listen on {address}: {error}"));
+        let socket = TcpListener::bind(address).await.map_err(failed)?;
+        Ok(Self {
+            address: socket.local_addr().map_err(failed)?,
+            socket,
+            tls,
+            settings: settings.clone(),
+        })
+    }
+
+    pub async fn serve(self, routes: Router, is_grpc: bool, ended: Stopping) {
+        let Service { max_connections, max_streams, idle_timeout, .. } = self.settings;
+        let mut protocol = auto::Builder::new(TokioExecutor::new());
+        protocol
+            .http2()
+            .timer(TokioTimer::new())
+            .keep_alive_interval(Duration::from_secs(30))
+            .max_concurrent_streams(max_streams)
+            // Far above a stream's, so that streams that are held back do not stall their neighbours.
+            .initial_connection_window_size(16 << 20)
+            .initial_stream_window_size(256 << 10);
+        let protocol = if is_grpc { protocol.http2_only() } else { protocol };
+        let site = Arc::new(Site {
+            routes,
+            protocol,
+            tls: self.tls,
+            idle_timeout,
+            crowded: Notify::new(),
+            ended: ended.clone(),
+        });
+        let mut open = JoinSet::new();
+        let accept = async {
+            loop {
+                let accepted = self.socket.accept().await;
+                while open.try_join_next().is_some() {}
+                // An error is mostly a lack of file descriptors, which is a cap as well.
+                if accepted.is_err() || open.len() >= max_connections as usize {
+                    for _ in 0..8 {
+                        site.crowded.notify_waiters();
+                        sleep(IDLE_WHEN_CROWDED / 4).await;
+                        if open.try_join_next().is_some() {
+                            break;
+                        }
+                    }
+                }
+                if let Ok((socket, _)) = accepted
+                    && open.len() < max_connections as usize
+                {
+                    open.spawn(site.clone().attend(socket));
+                }
+            }
+        };
+        tokio::select! { () = accept => {}, () = ended.begins() => {} }
+        let _ = timeout(FAREWELL, open.join_all()).await;
+    }
+}
+
+impl Site {
+    async fn attend(self: Arc<Self>, socket: TcpStream) {
+        let (activity, _) = (Arc::<Activity>::default(), socket.set_nodelay(true));
+        let Some(tls) = self.tls.clone() else { return self.converse(socket, activity).await };
+        let handshake = tokio::select! {
+            handshake = tokio_rustls::TlsAcceptor::from(tls).accept(socket) => handshake,
+            () = self.is_unwanted(&activity) => return,
+        };
+        match handshake {
+            Ok(socket) => self.converse(socket, activity).await,
+            Err(error) => tracing::debug!(%error, "a TLS handshake failed"),
+        }
+    }
+
+    async fn converse(
+        &self,
+        socket: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
+        activity: Arc<Activity>,
+    ) {
+        let (routes, calls, patience) =
+            (TowerToHyperService::new(self.routes.clone()), activity.clone(), self.idle_timeout);
+        let service = service_fn(move |request: Request<_>| {
+            calls.0.lock().0 += 1;
+            let call = Call(calls.clone());
+            // A write stream keeps its own time. Any other request that stalls is cut short.
+            let patience = if request.uri().path().ends_with("/WriteStream") {
+                Duration::MAX
+            } else {
+                patience
+            };
+            let request = request.map(|body| {
+                Body::new(StreamBody::new(BodyStream::new(body).take_until(sleep(patience))))
+            });
+            routes.call(request).map_ok(|response| {
+                response.map(|body| {
+                    body.map_err(move |error| {
+                        let _lives_as_long_as_the_body = &call;
+                        error
+                    })
+                })
+            })
+        });
+        let mut connection =
+            std::pin::pin!(self.protocol.serve_connection(TokioIo::new(socket), service));
+        tokio::select! {
+            _ = &mut connection => return,
+            () = self.is_unwanted(&activity) => {}
+        }
+        connection.as_mut().graceful_shutdown();
+        // A call may have crossed the goodbye on the wire.
+        while timeout(IDLE_WHEN_CROWDED / 4, &mut connection).await.is_err()
+            && activity.0.lock().0 > 0
+        {}
+    }
+
+    /// Ends when the connection has been idle for too long, or the service has ended.
+    async fn is_unwanted(&self, activity: &Activity) {
+        let (opened, mut is_crowded) = (Instant::now(), false);
+        loop {
+            let (calls, last) = *activity.0.lock();
+            let limit = if last.is_some() || calls > 0 {
+                self.idle_timeout
+            } else {
+                self.idle_timeout.min(GREETING)
+            };
+            let idle = if calls > 0 { Duration::ZERO } else { last.unwrap_or(opened).elapsed() };
+            if idle >= limit || is_crowded && idle >= IDLE_WHEN_CROWDED {
+                return;
+            }
+            is_crowded = tokio::select! {
+                () = sleep(limit - idle) => false,
+                () = self.crowded.notified() => true,
+                () = self.ended.clone().begins() => return,
+            };
+        }
+    }
+}

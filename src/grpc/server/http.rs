@@ -1,0 +1,75 @@
+//! Metrics, probes and the status page.
+
+use std::sync::Arc;
+
+use axum::{
+    Router,
+    http::{StatusCode, header},
+    response::IntoResponse,
+    routing::get,
+};
+use metrics_exporter_prometheus::{
+    Matcher, PrometheusBuilder, PrometheusHandle, PrometheusRecorder,
+};
+
+use super::{
+    Stopping,
+    status::{self, History},
+};
+use crate::{Coalescer, Error, Result};
+
+#[rustfmt::skip]
+const SECONDS: [f64; 19] = [
+    0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 120.0, 600.0,
+];
+const COUNTS: [f64; 10] = [1.0, 2.0, 5.0, 10.0, 30.0, 100.0, 1e3, 1e4, 1e5, 1e6];
+
+pub fn recorder() -> Result<PrometheusRecorder> {
+    let builder = PrometheusBuilder::new().set_buckets(&COUNTS);
+    let builder = builder
+        .and_then(|it| it.set_buckets_for_metric(Matcher::Suffix("_seconds".into()), &SECONDS));
+    Ok(builder.map_err(Error::config)?.build_recorder())
+}
+
+fn content(kind: &'static str, body: impl IntoResponse) -> impl IntoResponse {
+    let policy = "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src data:; frame-ancestors 'none'";
+    let headers = [
+        (header::CONTENT_TYPE, kind),
+        (header::CONTENT_SECURITY_POLICY, policy),
+        (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
+        (header::CACHE_CONTROL, "no-store"),
+    ];
+    (headers, body)
+}
+
+pub fn routes(
+    coalescer: &Coalescer,
+    metrics: &PrometheusHandle,
+    history: &Arc<History>,
+    stopping: &Stopping,
+) -> Router {
+    let (own, stopping) = (coalescer.clone(), stopping.clone());
+    let ready = move || async move {
+        match own.stats().journal_error {
+            _ if stopping.has_begun() => (StatusCode::SERVICE_UNAVAILABLE, "stopping\n"),
+            Some(_) => (StatusCode::SERVICE_UNAVAILABLE, "the journal cannot be written\n"),
+            None => (StatusCode::OK, "ready\n"),
+        }
+    };
+    let (own, metrics) = (coalescer.clone(), metrics.clone());
+    let scrape = move || async move {
+        own.shared().publish();
+        content("text/plain; version=0.0.4; charset=utf-8", metrics.render())
+    };
+    let (own, history) = (coalescer.clone(), history.clone());
+    let status = move || async move { content("application/json", status::report(&own, &history)) };
+    let file = |kind, text: &'static str| get(move || async move { content(kind, text) });
+    Router::new()
+        .route("/healthz", get(async || "alive\n"))
+        .route("/readyz", get(ready))
+        .route("/metrics", get(scrape))
+        .route("/status.json", get(status))
+        .route("/", file("text/html; charset=utf-8", include_str!("page/index.html")))
+        .route("/page.css", file("text/css; charset=utf-8", include_str!("page/page.css")))
+        .route("/page.js", file("text/javascript; charset=utf-8", include_str!("page/page.js")))
+}

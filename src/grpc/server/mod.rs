@@ -1,0 +1,135 @@
+//! The service: gRPC on one address, and metrics, probes and the status page on another.
+
+mod access;
+mod api;
+mod connections;
+mod http;
+mod status;
+mod write;
+
+use std::{net::SocketAddr, sync::Arc, time::Duration};
+
+use axum::{Router, middleware::from_fn_with_state};
+use metrics_exporter_prometheus::PrometheusHandle;
+use tokio::sync::watch;
+use tonic::service::Routes;
+use tonic_health::{ServingStatus, server::HealthReporter};
+
+use self::{access::Access, api::Api, connections::Listener, status::History};
+use super::pb::coalescer_server::{CoalescerServer, SERVICE_NAME};
+use crate::{Builder, Coalescer, Error, Result, config::Service};
+
+const DESCRIPTORS: &[u8] = tonic::include_file_descriptor_set!("descriptors");
+/// How long the last answers get to leave, once the coalescer has stopped.
+const FAREWELL: Duration = Duration::from_secs(1);
+
+/// A coalescer behind gRPC, as `coalescer serve` runs it. [`Service`] holds its settings.
+#[derive(Debug)]
+pub struct Server {
+    coalescer: Coalescer,
+    settings: Service,
+    grpc: Listener,
+    http: Listener,
+    metrics: PrometheusHandle,
+}
+
+/// Turns true when the service begins to stop.
+#[derive(Clone)]
+struct Stopping(watch::Receiver<bool>);
+
+impl Stopping {
+    fn has_begun(&self) -> bool {
+        *self.0.borrow()
+    }
+
+    async fn begins(mut self) {
+        let _ = self.0.wait_for(|&has_begun| has_begun).await;
+    }
+}
+
+impl Server {
+    /// Binds both addresses and opens the coalescer, whose metrics go to the service's `/metrics`.
+    pub async fn open(builder: Builder) -> Result<Self> {
+        let settings = builder.config().service.clone();
+        access::validate(&settings)?;
+        let tls = crate::tls::server(&settings.tls)?.map(Arc::new);
+        let grpc = Listener::bind(settings.listen, tls.clone(), &settings).await?;
+        let http = Listener::bind(settings.http, tls, &settings).await?;
+        let recorder = http::recorder()?;
+        let metrics = recorder.handle();
+        let coalescer = builder.open_with(Some(Box::new(recorder))).await?;
+        Ok(Self { coalescer, settings, grpc, http, metrics })
+    }
+
+    /// The coalescer, for writes from this process.
+    pub fn coalescer(&self) -> &Coalescer {
+        &self.coalescer
+    }
+
+    /// Where gRPC is served.
+    pub fn grpc_address(&self) -> SocketAddr {
+        self.grpc.address
+    }
+
+    /// Where metrics, probes and the status page are served.
+    pub fn http_address(&self) -> SocketAddr {
+        self.http.address
+    }
+
+    /// Serves until `stop` ends. Then it turns unready, and [shuts down](Coalescer::shutdown)
+    /// with `drain_timeout` as the deadline.
+    pub async fn run(self, stop: impl Future<Output = ()>) -> Result<()> {
+        let Self { coalescer, settings, grpc, http, metrics } = self;
+        let ((begin, stopping), (end, ended)) = (watch::channel(false), watch::channel(false));
+        let (stopping, ended) = (Stopping(stopping), Stopping(ended));
+        let (access, history) = (Arc::new(Access::new(&settings)), Arc::<History>::default());
+        let (health, routes) = grpc_routes(Api::new(&coalescer, &settings, &stopping), &settings)?;
+        let routes = routes.layer(from_fn_with_state(access.clone(), access::guard_grpc));
+        let pages = http::routes(&coalescer, &metrics, &history, &stopping);
+        let pages = pages.layer(from_fn_with_state(access, access::guard_http));
+
+        let life = async {
+            let mut stop = std::pin::pin!(stop);
+            let mut ticks = tokio::time::interval(Duration::from_secs(1));
+            ticks.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Skip);
+            loop {
+                tokio::select! { () = &mut stop => break, _ = ticks.tick() => {} }
+                let stats = coalescer.stats();
+                history.add(&stats);
+                metrics.run_upkeep();
+                report(&health, stats.journal_error.is_none()).await;
+            }
+            report(&health, false).await;
+            begin.send_replace(true);
+            tracing::info!(pending_records = coalescer.stats().pending_records, "stopping");
+            let drained = coalescer.shutdown(settings.drain_timeout).await;
+            end.send_replace(true);
+            drained
+        };
+        let grpc = grpc.serve(routes, true, ended.clone());
+        tokio::join!(life, grpc, http.serve(pages, false, ended)).0
+    }
+}
+
+async fn report(health: &HealthReporter, is_ready: bool) {
+    let status = if is_ready { ServingStatus::Serving } else { ServingStatus::NotServing };
+    for service in ["", SERVICE_NAME] {
+        health.set_service_status(service, status).await;
+    }
+}
+
+fn grpc_routes(api: Api, settings: &Service) -> Result<(HealthReporter, Router)> {
+    let (health, probes) = tonic_health::server::health_reporter();
+    let reflection = || {
+        tonic_reflection::server::Builder::configure()
+            .register_encoded_file_descriptor_set(DESCRIPTORS)
+            .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
+            .register_encoded_file_descriptor_set(tonic_types::pb::FILE_DESCRIPTOR_SET)
+    };
+    let api = CoalescerServer::new(api).max_decoding_message_size(settings.max_message as usize);
+    let routes = Routes::new(api)
+        .add_service(probes.max_decoding_message_size(1024))
+        .add_service(reflection().build_v1().map_err(Error::config)?)
+        .add_service(reflection().build_v1alpha().map_err(Error::config)?);
+    Ok((health, routes.into_axum_router()))
+}

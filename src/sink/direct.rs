@@ -1,0 +1,62 @@
+//! Increments sent straight at a store, as an application would without the coalescer.
+//!
+//! The benchmark's two sides write the same layout, and this reads the totals of both.
+
+use std::{ops::Range, sync::Arc};
+
+use super::{Sink, async_trait};
+use crate::{Config, Error, RecordId, Result};
+
+/// The one field of each record.
+pub const FIELD: &str = "n";
+
+/// Numbered records that belong to one run alone.
+#[async_trait]
+pub trait Direct: Send + Sync {
+    /// Creates what the records need, and gives a sink that reaches them under `config`.
+    async fn create(&self, config: &mut Config) -> Result<Arc<dyn Sink>> {
+        super::connect(config)
+    }
+
+    fn record(&self, number: u32) -> RecordId;
+
+    /// A writer with a connection of its own.
+    async fn writer(&self) -> Result<Box<dyn Writer>>;
+
+    async fn total(&self, numbers: Range<u32>) -> Result<i64>;
+
+    /// Removes the records, and the fences of these writers where they lie apart.
+    async fn remove(&self, numbers: Range<u32>, fences: &[(u16, u64)]) -> Result<()>;
+}
+
+#[async_trait]
+pub trait Writer: Send {
+    /// Adds 1 to each, in the store's own way of batching, and says how many were applied.
+    async fn increment(&mut self, numbers: &[u32]) -> Result<usize>;
+}
+
+/// `run` makes the names unlike any others.
+pub fn connect(config: &Config, run: u64) -> Result<Arc<dyn Direct>> {
+    let url = config.sink.as_ref().and_then(|url| url.expose().split_once("://"));
+    Ok(match url.unwrap_or_default() {
+        ("sqlite", path) => Arc::new(super::sqlite::direct::Table::new(path, run)),
+        #[cfg(feature = "aerospike")]
+        ("aerospike", rest) => Arc::new(super::aerospike::direct::Set::new(rest, config, run)?),
+        #[cfg(feature = "postgres")]
+        ("postgres" | "postgresql", rest) => {
+            Arc::new(super::postgres::direct::Table::new(rest, config, run)?)
+        }
+        #[cfg(feature = "redis")]
+        (scheme, rest) if scheme.starts_with("redis") => {
+            Arc::new(super::redis::direct::Keys::new(scheme, rest, config, run)?)
+        }
+        #[cfg(feature = "sled")]
+        ("sled", path) => Arc::new(super::sled::direct::Records::new(path, run)?),
+        _ => return Err(Error::config("bench: --sink names no store that this build knows")),
+    })
+}
+
+/// The numbers, a batch at a time.
+pub fn chunks(numbers: Range<u32>) -> impl Iterator<Item = Range<u32>> {
+    numbers.clone().step_by(1000).map(move |first| first..numbers.end.min(first + 1000))
+}

@@ -1,0 +1,112 @@
+//! Plain `HINCRBY`, pipelined to each node.
+
+use std::{collections::BTreeMap, ops::Range, sync::Arc};
+
+use futures::future::try_join_all;
+use redis::{Pipeline, Value, aio::MultiplexedConnection};
+
+use super::{RedisSink, nodes::unavailable, reply};
+use crate::{
+    Config, RecordId, Result, Text,
+    sink::{
+        async_trait,
+        direct::{Direct, FIELD, Writer, chunks},
+    },
+};
+
+#[derive(Clone)]
+pub struct Keys {
+    sink: Arc<RedisSink>,
+    table: Text,
+    connections: BTreeMap<u16, MultiplexedConnection>,
+}
+
+impl Keys {
+    pub fn new(scheme: &str, url: &str, config: &Config, run: u64) -> Result<Self> {
+        let sink = Arc::new(RedisSink::new(scheme, url, config)?);
+        Ok(Self { sink, table: format!("bench{run:x}").into(), connections: BTreeMap::new() })
+    }
+
+    fn names(&self, numbers: impl Iterator<Item = u32>) -> Vec<Vec<u8>> {
+        numbers.map(|number| self.sink.shapes.name(&self.record(number))).collect()
+    }
+
+    /// Runs the command on each key. The replies are in no order.
+    async fn send(
+        &mut self,
+        command: &str,
+        keys: Vec<Vec<u8>>,
+        rest: &[&str],
+    ) -> Result<Vec<Value>> {
+        self.sink.nodes.refresh().await?;
+        let mut pipelines = BTreeMap::<u16, Pipeline>::new();
+        for key in keys {
+            pipelines
+                .entry(self.sink.nodes.owner(self.sink.slot(&key)))
+                .or_default()
+                .cmd(command)
+                .arg(&key[..])
+                .arg(rest);
+        }
+        let mut calls = Vec::new();
+        for (node, pipeline) in pipelines {
+            let mut connection = match self.connections.get(&node) {
+                Some(connection) => connection.clone(),
+                None => self
+                    .connections
+                    .entry(node)
+                    .or_insert(self.sink.nodes.at(node).connect().await?)
+                    .clone(),
+            };
+            calls.push(async move {
+                connection.send_packed_commands(&pipeline, 0, pipeline.len()).await
+            });
+        }
+        Ok(try_join_all(calls).await.map_err(unavailable)?.into_iter().flatten().collect())
+    }
+}
+
+#[async_trait]
+impl Direct for Keys {
+    fn record(&self, number: u32) -> RecordId {
+        RecordId::new(self.table.clone(), number)
+    }
+
+    async fn writer(&self) -> Result<Box<dyn Writer>> {
+        let mut writer = self.clone();
+        writer.send("EXISTS", self.names(0..16), &[]).await?;
+        Ok(Box::new(writer))
+    }
+
+    async fn total(&self, numbers: Range<u32>) -> Result<i64> {
+        let (mut keys, mut total) = (self.clone(), 0);
+        for chunk in chunks(numbers) {
+            let counts = keys.send("HGET", self.names(chunk), &[FIELD]).await?;
+            total += counts
+                .iter()
+                .filter_map(|count| reply::text(count).parse::<i64>().ok())
+                .sum::<i64>();
+        }
+        Ok(total)
+    }
+
+    async fn remove(&self, numbers: Range<u32>, fences: &[(u16, u64)]) -> Result<()> {
+        let mut keys = self.clone();
+        for chunk in chunks(numbers) {
+            keys.send("DEL", self.names(chunk), &[]).await?;
+        }
+        let fences = fences
+            .iter()
+            .map(|&(slot, writer)| format!("{}{writer}", self.sink.fence_prefix(slot)).into());
+        keys.send("DEL", fences.collect(), &[]).await.map(drop)
+    }
+}
+
+#[async_trait]
+impl Writer for Keys {
+    async fn increment(&mut self, numbers: &[u32]) -> Result<usize> {
+        let replies =
+            self.send("HINCRBY", self.names(numbers.iter().copied()), &[FIELD, "1"]).await?;
+        Ok(replies.iter().filter(|reply| matches!(reply, Value::Int(_))).count())
+    }
+}

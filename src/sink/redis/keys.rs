@@ -1,0 +1,182 @@
+//! The names of a record's keys. All of them lie in one slot, whatever braces the key holds.
+
+use std::{collections::HashMap, sync::LazyLock};
+
+use crate::{
+    Config, Error, Key, RecordId, Result,
+    config::Kind,
+    model::{Name, Rejection},
+};
+
+pub const SLOTS: u16 = 16384;
+const FENCE: &str = "coalescer:fence:";
+
+pub fn slot(key: &[u8]) -> u16 {
+    let after = key.iter().position(|&byte| byte == b'{').map(|open| &key[open + 1..]);
+    let tag = after.and_then(|after| Some(&after[..after.iter().position(|&byte| byte == b'}')?]));
+    crc16::State::<crc16::XMODEM>::calculate(tag.filter(|tag| !tag.is_empty()).unwrap_or(key))
+        % SLOTS
+}
+
+/// The smallest number that hashes to this slot.
+fn tag(slot: u16) -> u32 {
+    static TAGS: LazyLock<Vec<u32>> = LazyLock::new(|| {
+        let mut tags = vec![0; SLOTS.into()];
+        // Every slot has one below this.
+        (0..110_000u32).rev().for_each(|number| {
+            tags[usize::from(self::slot(number.to_string().as_bytes()))] = number
+        });
+        tags
+    });
+    TAGS[usize::from(slot)]
+}
+
+/// What the names of a slot's fences start with. Outside a cluster there is no slot.
+pub fn fence_prefix(slot: Option<u16>) -> String {
+    slot.map_or_else(|| FENCE.into(), |slot| format!("{FENCE}{{{}}}:", tag(slot)))
+}
+
+pub fn is_braceless(key: &[u8]) -> bool {
+    !key.is_empty() && !key.iter().any(|byte| b"{}".contains(byte))
+}
+
+/// What the names of the record's other keys start with.
+pub fn base(key: &[u8]) -> Vec<u8> {
+    if is_braceless(key) {
+        return [b"{", key, b"}"].concat();
+    }
+    [format!("{{{}}}~{}:", tag(slot(key)), key.len()).as_bytes(), key].concat()
+}
+
+/// How one table lies in Redis.
+pub struct Shape {
+    pub kind: Kind,
+    /// A counter's one field.
+    pub field: Name,
+    around: Option<(String, String)>,
+}
+
+pub struct Shapes {
+    tables: HashMap<String, Shape, foldhash::fast::RandomState>,
+    default: Shape,
+}
+
+impl Shapes {
+    pub fn new(config: &Config) -> Result<Self> {
+        let shape = |name: &str, table: &crate::config::Table| {
+            let around = table.key_template.as_ref().map(|template| {
+                match template.split("{key}").collect::<Vec<_>>()[..] {
+                    [before, after] => Ok((before.into(), after.into())),
+                    _ => Err(Error::config(format_args!(
+                        "tables.{name}: key_template holds {{key}} once"
+                    ))),
+                }
+            });
+            let field = table.field.as_deref().unwrap_or("value").into();
+            Ok::<_, Error>(Shape {
+                kind: table.kind.unwrap_or_default(),
+                field,
+                around: around.transpose()?,
+            })
+        };
+        let tables =
+            config.tables.iter().map(|(name, table)| Ok((name.clone(), shape(name, table)?)));
+        Ok(Self {
+            tables: tables.collect::<Result<_>>()?,
+            default: shape("", &Default::default())?,
+        })
+    }
+
+    #[inline]
+    pub fn of(&self, table: &str) -> &Shape {
+        self.tables.get(table).unwrap_or(&self.default)
+    }
+
+    /// Writes the record's key into `name`.
+    pub fn spell(&self, record: &RecordId, name: &mut Vec<u8>) {
+        name.clear();
+        let around = self.of(&record.table).around.as_ref();
+        match around {
+            Some((before, _)) => name.extend(before.as_bytes()),
+            None if &*record.table == RecordId::DEFAULT_TABLE => {}
+            None => [record.table.as_bytes(), b":"].iter().for_each(|part| name.extend(*part)),
+        }
+        spell_key(&record.key, name);
+        name.extend(around.map_or("", |(_, after)| after).as_bytes());
+    }
+
+    pub fn name(&self, record: &RecordId) -> Vec<u8> {
+        let mut name = Vec::with_capacity(48);
+        self.spell(record, &mut name);
+        name
+    }
+
+    /// Gives keys that Redis cannot tell apart one spelling, and refuses the names of our own keys.
+    #[inline]
+    pub fn prepare(&self, record: &mut RecordId) -> Result<(), Rejection> {
+        match &record.key {
+            Key::Text(_) => {}
+            Key::Int(number) => record.key = Name::Int(*number).to_text().into(),
+            other => {
+                let mut bytes = Vec::new();
+                spell_key(other, &mut bytes);
+                record.key = String::from_utf8(bytes)
+                    .map_or_else(|error| error.into_bytes().into(), Key::from);
+            }
+        }
+        let start = match (&self.of(&record.table).around, &record.key) {
+            (Some((before, _)), _) => before,
+            (None, Key::Text(key)) if &*record.table == RecordId::DEFAULT_TABLE => &**key,
+            (None, _) if &*record.table == RecordId::DEFAULT_TABLE => "",
+            (None, _) => &*record.table,
+        };
+        if start.is_empty() || start.starts_with('{') || start.starts_with("coalescer") {
+            let name = self.name(record);
+            let after_tag = name
+                .strip_prefix(b"{")
+                .and_then(|rest| rest.splitn(2, |&byte| byte == b'}').nth(1));
+            if name.starts_with(FENCE.as_bytes()) || matches!(after_tag, Some([b'#' | b'~', ..])) {
+                return Err(Rejection::new(
+                    "key: in Redis, names that start with coalescer:fence:, {…}# or {…}~ are reserved",
+                ));
+            }
+        }
+        Ok(())
+    }
+}
+
+fn spell_key(key: &Key, name: &mut Vec<u8>) {
+    match key {
+        Key::Int(number) => name.extend(Name::Int(*number).to_text().as_bytes()),
+        Key::Text(text) => name.extend(text.as_bytes()),
+        Key::Bytes(bytes) => name.extend(bytes),
+        Key::Composite(parts) => {
+            for (index, part) in parts.iter().enumerate() {
+                name.extend((index > 0).then_some(b':'));
+                let mut plain = Vec::new();
+                spell_key(part, &mut plain);
+                name.extend(plain.into_iter().flat_map(|byte| {
+                    b":\\".contains(&byte).then_some(b'\\').into_iter().chain([byte])
+                }));
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_key_of_a_record_and_its_fence_share_a_slot() {
+        assert_eq!(slot(b"123456789"), 0x31c3);
+        assert!((0..SLOTS).all(|wanted| slot(fence_prefix(Some(wanted)).as_bytes()) == wanted));
+        for key in ["a", "", "{a}", "{}", "}{", "a{b", "x{a}{b}", "{}{a}", "{{a}}"] {
+            assert_eq!(
+                slot(&[&base(key.as_bytes())[..], b"#{f}"].concat()),
+                slot(key.as_bytes()),
+                "{key}"
+            );
+        }
+    }
+}

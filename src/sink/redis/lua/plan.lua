@@ -1,0 +1,214 @@
+-- A script does not roll back, so a flush is checked and planned before any of it is written.
+-- What cannot be planned here goes back to the caller as a need, with a digest to check later.
+
+---@class Plan
+---@field record Record
+---@field commands string[][]
+---@field containers table<string, string> the type of each that is written
+---@field needs Reply
+---@field blocked table<string, boolean>
+
+-- No field has this name. It lets a record without fields keep an expiry.
+local PLACEHOLDER = '\255'
+local EMPTY = { ['null'] = true, ['[]'] = true, ['{}'] = true }
+
+---@return integer
+local function take_count()
+  return math.floor(tonumber(take()) or 0)
+end
+
+---The text of a field that is no container, or of a map's entry, and the type noted for it.
+---@param record Record
+---@param field string
+---@param entry string|false
+---@return string|false, string|false
+local function cell(record, field, entry)
+  if entry then
+    return call('HGET', record.base .. '#' .. field, entry), false
+  elseif record.kind == 'string' then
+    return call('GET', record.key), false
+  elseif record.kind == 'zset' then
+    return call('ZSCORE', record.key, field), false
+  end
+  return call('HGET', record.key, field), call('HGET', record.index, field)
+end
+
+---@param record Record
+---@param field string
+---@param entry string|false
+---@return boolean
+local function is_container(record, field, entry)
+  return not entry and record.kind == 'hash' and call('EXISTS', record.base .. '#' .. field) == 1
+end
+
+---Asks the caller to work out a field or entry, unless it is as the caller saw it before.
+---@param plan Plan
+---@param field string
+---@param entry string|false
+---@param digest string|nil
+local function need(plan, field, entry, digest)
+  local text, tag = cell(plan.record, field, entry)
+  local state = { 'none', {} }
+  if text then
+    state = { 'cell', { text, tag or '' } }
+  elseif is_container(plan.record, field, entry) then
+    state = { contents(plan.record.base .. '#' .. field) }
+  end
+  local found = redis.sha1hex(cmsgpack.pack(state))
+  if found ~= digest then
+    plan.needs[#plan.needs + 1] = { field, entry, found, state[1], state[2] }
+    plan.blocked[field] = not entry
+  end
+end
+
+---@param plan Plan
+---@param ... string
+local function queue(plan, ...)
+  if not redis.acl_check_cmd(...) then
+    error(redis.error_reply('NOPERM this user may not run ' .. ... .. ' on a key of the record'))
+  end
+  plan.commands[#plan.commands + 1] = { ... }
+end
+
+---Plans add, then clamp. Below `floor` or above `ceiling`, an integer meets a bound or overflows.
+---@param plan Plan
+---@param field string
+---@param entry string|false
+local function plan_number(plan, field, entry)
+  local initial, add, low, high, floor, ceiling = take(), take(), take(), take(), take(), take()
+  if plan.blocked[field] then
+    return
+  end
+  local record = plan.record
+  local kind, key = entry and 'hash' or record.kind, entry and record.base .. '#' .. field or record.key
+  local text, tag = cell(record, field, entry)
+  ---@type string|nil
+  local result
+  if tag or not text and is_container(record, field, entry) then
+    result = nil
+  elseif not text then
+    result = initial
+  elseif floor == '' or kind == 'zset' or not is_integer(text) then
+    result = float_result(text, add, low, high, kind == 'zset' and 2 ^ 53 or math.huge)
+  elseif is_below(text, floor) then
+    result = low
+  elseif is_below(ceiling, text) then
+    result = high
+  elseif kind == 'hash' then
+    return queue(plan, 'HINCRBY', key, entry or field, add)
+  else
+    return queue(plan, 'INCRBY', key, add)
+  end
+  if not result or result == '' then
+    need(plan, field, entry, nil)
+  elseif kind == 'hash' then
+    queue(plan, 'HSET', key, entry or field, result)
+  elseif kind == 'zset' then
+    queue(plan, 'ZADD', key, result, field)
+  else
+    queue(plan, 'SET', key, result)
+  end
+end
+
+---@param plan Plan
+---@param stop integer
+local function plan_changes(plan, stop)
+  local record = plan.record
+  while position < stop do
+    local step = take()
+    if step == 'run' then
+      local count = take_count()
+      position = position + count
+      queue(plan, unpack(args, position - count + 1, position))
+    else
+      local field, entry = take(), step:byte(-1) == 46 and take()
+      if step == 'number' or step == 'number.' then
+        plan_number(plan, field, entry)
+      elseif step == 'expect' or step == 'expect.' then
+        local digest = take()
+        if not plan.blocked[field] then
+          need(plan, field, entry, digest)
+        end
+      elseif step == 'default' or step == 'default.' then
+        local count, text = take_count(), plan.blocked[field] or cell(record, field, entry)
+        if text and not (entry and EMPTY[text]) or is_container(record, field, entry) then
+          position = position + count
+        end
+      else
+        local kind = take()
+        local found = step == 'change' and call('TYPE', record.base .. '#' .. field).ok
+        if found and (found ~= kind and found ~= 'none' or cell(record, field, false)) then
+          need(plan, field, false, nil)
+        end
+        plan.containers[field] = kind
+        queue(plan, 'HSET', record.index, field, kind)
+      end
+    end
+  end
+end
+
+---Gives every key that is written the record's expiry, and all of its keys a new one.
+---@param plan Plan
+---@param old number|nil
+---@param new number|nil
+local function plan_expiry(plan, old, new)
+  local record = plan.record
+  local keys, fields = { record.key }, old ~= new and container_fields(record) or {}
+  for field in pairs(plan.containers) do
+    fields[#fields + 1] = field
+  end
+  for _, field in ipairs(fields) do
+    keys[#keys + 1] = record.base .. '#' .. field
+  end
+  if record.kind == 'hash' then
+    keys[#keys + 1] = record.index
+    if not new then
+      queue(plan, 'HDEL', record.index, PLACEHOLDER)
+    end
+  end
+  for _, key in ipairs(keys) do
+    if new then
+      queue(plan, 'PEXPIREAT', key, string.format('%.0f', new))
+    else
+      queue(plan, 'PERSIST', key)
+    end
+  end
+end
+
+---Gives the plan and the deadline, or no plan if the caller guessed wrongly whether there is one.
+---@param stop integer
+---@return Plan|nil, number|nil
+local function plan_flush(stop)
+  local record, deletes, guess, expiry, given = take_record(), take() == '1', take(), take(), tonumber(take())
+  local plan = { record = record, commands = {}, containers = {}, needs = {}, blocked = {} }
+  check_type(record.key, record.kind)
+  if record.kind == 'hash' then
+    check_type(record.index, 'hash')
+    -- Proves the right to what `commit` may have to do.
+    queue(plan, 'HDEL', record.index, '')
+    queue(plan, 'HSET', record.index, '', '')
+    plan.commands = {}
+  end
+  local old = deadline_of(record)
+  if guess == (old and 'none' or 'some') then
+    return nil, nil
+  end
+  if deletes then
+    for _, field in ipairs(container_fields(record)) do
+      queue(plan, 'UNLINK', record.base .. '#' .. field)
+    end
+    queue(plan, 'UNLINK', record.key, record.kind == 'hash' and record.index or record.key)
+    old = nil
+  end
+  plan_changes(plan, stop)
+  local new = expiry == 'set' and given or expiry == 'keep' and (old or given) or nil
+  if old or new then
+    plan_expiry(plan, old, new)
+  end
+  for field, kind in pairs(plan.containers) do
+    if not redis.acl_check_cmd(COUNT[kind], record.base .. '#' .. field) then
+      error(redis.error_reply('NOPERM this user may not run ' .. COUNT[kind]))
+    end
+  end
+  return plan, new
+end

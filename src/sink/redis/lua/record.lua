@@ -1,0 +1,70 @@
+-- A record's keys, and the arguments that name it. Both scripts start with this part.
+--
+-- KEYS[1] never exists, so Redis runs nothing in a slot that is half moved. The rest are fences.
+
+---@alias Reply any[]
+
+---@class Record
+---@field kind string hash, string or zset
+---@field key string
+---@field base string the start of its other keys' names
+---@field index string
+
+local call, args = redis.call, ARGV
+local COUNT = { list = 'LLEN', set = 'SCARD', hash = 'HLEN' }
+local position = 0
+
+---@return string
+local function take()
+  position = position + 1
+  return args[position]
+end
+
+---@return Record
+local function take_record()
+  local kind, key, base = take(), take(), take()
+  return { kind = kind, key = key, base = base, index = base .. '~types' }
+end
+
+---@param key string
+---@param wanted string
+local function check_type(key, wanted)
+  local found = call('TYPE', key).ok
+  if found ~= wanted and found ~= 'none' then
+    error(redis.error_reply('WRONGTYPE the key holds a ' .. found .. ', not a ' .. wanted))
+  end
+end
+
+---@param record Record
+---@return number|nil
+local function deadline_of(record)
+  local deadline = call('PEXPIRETIME', record.key)
+  if deadline == -2 and record.kind == 'hash' then
+    deadline = call('PEXPIRETIME', record.index)
+  end
+  return deadline >= 0 and deadline or nil
+end
+
+---@param key string
+---@return string, string[]
+local function contents(key)
+  local kind = call('TYPE', key).ok
+  if kind == 'list' then
+    return kind, call('LRANGE', key, 0, -1)
+  elseif kind == 'set' or kind == 'hash' then
+    return kind, call(kind == 'set' and 'SMEMBERS' or 'HGETALL', key)
+  elseif kind ~= 'none' then
+    error(redis.error_reply('WRONGTYPE the key of a list, set or map holds a ' .. kind))
+  end
+  return kind, {}
+end
+
+---@param record Record
+---@return string[]
+local function container_fields(record)
+  local fields, notes = {}, record.kind == 'hash' and call('HGETALL', record.index) or {}
+  for i = 1, #notes, 2 do
+    fields[#fields + 1] = COUNT[notes[i + 1]] and notes[i] or nil
+  end
+  return fields
+end

@@ -1,0 +1,294 @@
+//! A patch as steps for `lua/plan.lua`.
+//!
+//! The script plans counters, bounds and changes to containers by itself. For the rest, such as
+//! decimals and takes, it sends back the stored value. The result is then worked out here, and
+//! written on condition that the value is still the same.
+
+use std::collections::BTreeMap;
+
+use super::{
+    keys::{self, Shape},
+    value,
+};
+use crate::{
+    config::Kind,
+    model::{Answer, Arithmetic, Change, Expiry, Millis, Name, Number, Patch, Rejection, Value},
+};
+
+/// Lua passes at most 8,000 values to one call.
+const CHUNK: usize = 1000;
+
+/// A field, or an entry of its map.
+pub type Unit = (Name, Option<Name>);
+
+/// What the script found in a unit.
+pub struct Seen {
+    pub digest: Vec<u8>,
+    pub kind: Vec<u8>,
+    pub strings: Vec<Vec<u8>>,
+}
+
+/// What the script has said of a flush's record so far.
+#[derive(Default)]
+pub struct Knowledge {
+    pub seen: BTreeMap<Unit, Seen>,
+    pub has_no_expiry: bool,
+}
+
+pub struct Program<'a> {
+    pub args: Vec<Vec<u8>>,
+    pub answer: Answer,
+    kind: Kind,
+    key: &'a [u8],
+    base: Vec<u8>,
+    known: &'a Knowledge,
+}
+
+pub fn type_name(kind: Kind) -> &'static str {
+    match kind {
+        Kind::Hash => "hash",
+        Kind::Counter => "string",
+        Kind::Zset => "zset",
+    }
+}
+
+fn bytes(name: &Name) -> Vec<u8> {
+    name.to_text().as_bytes().into()
+}
+
+impl<'a> Program<'a> {
+    pub fn new(
+        patch: &Patch,
+        shape: &Shape,
+        key: &'a [u8],
+        known: &'a Knowledge,
+        now: Millis,
+    ) -> Result<Self, Rejection> {
+        let guess = match (patch.has_lapsed(now), known.has_no_expiry) {
+            (false, _) => "",
+            (true, false) => "some",
+            (true, true) => "none",
+        };
+        let patch = patch.lapsed.as_deref().filter(|_| known.has_no_expiry).unwrap_or(patch);
+        let is_over = patch.is_expired(now)
+            || known.has_no_expiry && matches!(patch.expiry, Expiry::IfNone(at) if at <= now);
+        let (expiry, deadline) = match patch.expiry {
+            _ if is_over => ("set", String::new()),
+            Expiry::Keep => ("keep", String::new()),
+            Expiry::Never => ("set", String::new()),
+            Expiry::At(deadline) => ("set", deadline.to_string()),
+            Expiry::IfNone(deadline) => ("keep", deadline.to_string()),
+        };
+        let (base, deletes) = (keys::base(key), if patch.delete || is_over { "1" } else { "0" });
+        let mut args = vec![type_name(shape.kind).into(), key.into(), base.clone()];
+        args.extend([deletes, guess, expiry, &deadline].map(Vec::from));
+        let mut program =
+            Self { args, answer: Answer::default(), kind: shape.kind, key, base, known };
+        for (field, change) in patch.fields.iter() {
+            let unit = (field.clone(), None);
+            let planned = match (patch.delete, is_over) {
+                (true, true) => Ok(()),
+                (true, false) => program.put_result(&unit, change, Value::Null),
+                // The record ends, but its takes came first.
+                (false, true) if change.asks() => Ok(drop(program.expect(&unit, change))),
+                (false, true) => Ok(()),
+                (false, false) => program.change(&unit, change),
+            };
+            planned.map_err(|why| why.at(field.clone()))?;
+        }
+        Ok(program)
+    }
+
+    fn step(&mut self, name: &str, (field, entry): &Unit, rest: impl IntoIterator<Item = Vec<u8>>) {
+        self.args.extend([
+            format!("{name}{}", if entry.is_some() { "." } else { "" }).into(),
+            bytes(field),
+        ]);
+        self.args.extend(entry.iter().map(bytes).chain(rest));
+    }
+
+    /// Plans a command, or several if its operands are many, or none if it has none.
+    fn run(&mut self, command: &str, key: &[u8], operands: impl IntoIterator<Item = Vec<u8>>) {
+        let mut operands = operands.into_iter().peekable();
+        while operands.peek().is_some() {
+            let chunk = Vec::from_iter(operands.by_ref().take(CHUNK));
+            self.args.extend([
+                "run".into(),
+                (chunk.len() + 2).to_string().into(),
+                command.into(),
+                key.into(),
+            ]);
+            self.args.extend(chunk);
+        }
+    }
+
+    fn unlink(&mut self, key: &[u8]) {
+        self.args.extend([&b"run"[..], b"2", b"UNLINK", key].map(Vec::from));
+    }
+
+    fn sibling(&self, field: &Name) -> Vec<u8> {
+        [&self.base[..], b"#", field.to_text().as_bytes()].concat()
+    }
+
+    /// The stored value, once the script has sent it.
+    fn expect(&mut self, unit: &Unit, change: &Change) -> Option<Value> {
+        let seen = self.known.seen.get(unit);
+        self.step("expect", unit, [seen.map(|seen| seen.digest.clone()).unwrap_or_default()]);
+        let Seen { kind, strings, .. } = seen?;
+        let stored = match (&kind[..], &strings[..], &unit.1) {
+            (b"cell", [text, _], Some(_)) => value::from_element(text),
+            (b"cell", [text, tag], None) => {
+                // Another program's 10.50 is as good a decimal as a float.
+                let adds = change.steps().iter().filter_map(|step| step.arithmetic()?.add);
+                let mut operands = adds.chain(change.questions().filter_map(|asked| asked.take));
+                let is_money =
+                    tag.is_empty() && operands.any(|it| matches!(it, Number::Decimal(_)));
+                value::from_cell(self.kind, text, if is_money { b"decimal" } else { tag })
+            }
+            _ => value::from_container(kind, strings),
+        };
+        if change.asks() {
+            self.answer.note(&unit.0, &stored);
+        }
+        Some(stored)
+    }
+
+    fn put_result(
+        &mut self,
+        unit: &Unit,
+        change: &Change,
+        mut value: Value,
+    ) -> Result<(), Rejection> {
+        change.fits(&value)?;
+        change.apply(&mut value);
+        self.put(unit, &value)
+    }
+
+    fn put(&mut self, unit @ (field, entry): &Unit, value: &Value) -> Result<(), Rejection> {
+        value::check(self.kind, value)?;
+        let (key, name, sibling) = (self.key, bytes(field), self.sibling(field));
+        match (self.kind, entry, value) {
+            (_, Some(entry), Value::Null) => self.run("HDEL", &sibling, [bytes(entry)]),
+            (_, Some(entry), _) => {
+                self.run("HSET", &sibling, [bytes(entry), value::to_element(value)])
+            }
+            (Kind::Counter, _, Value::Null) => self.unlink(key),
+            (Kind::Counter, ..) => self.run("SET", key, [value::to_cell(value).0]),
+            (Kind::Zset, _, Value::Null) => self.run("ZREM", key, [name]),
+            (Kind::Zset, ..) => self.run("ZADD", key, [value::to_cell(value).0, name]),
+            (Kind::Hash, None, _) => self.put_field(unit, value),
+        }
+        Ok(())
+    }
+
+    fn put_field(&mut self, unit: &Unit, value: &Value) {
+        let (key, name, sibling) = (self.key, bytes(&unit.0), self.sibling(&unit.0));
+        let index = [&self.base[..], b"~types"].concat();
+        self.unlink(&sibling);
+        let (kind, command, elements): (_, _, Vec<_>) = match value {
+            Value::List(items) => ("list", "RPUSH", items.iter().map(value::to_element).collect()),
+            Value::Set(members) => {
+                ("set", "SADD", members.iter().map(|it| value::to_element(&it.into())).collect())
+            }
+            Value::Map(map) => (
+                "hash",
+                "HSET",
+                map.iter().flat_map(|(name, it)| [bytes(name), value::to_element(it)]).collect(),
+            ),
+            Value::Null => {
+                return [key, &index]
+                    .into_iter()
+                    .for_each(|key| self.run("HDEL", key, [name.clone()]));
+            }
+            scalar => {
+                let (text, tag) = value::to_cell(scalar);
+                self.run("HSET", key, [name.clone(), text]);
+                return self.run(
+                    tag.map_or("HDEL", |_| "HSET"),
+                    &index,
+                    [name].into_iter().chain(tag.map(Vec::from)),
+                );
+            }
+        };
+        self.run("HDEL", key, [name]);
+        self.step("replace", unit, [kind.into()]);
+        self.run(command, &sibling, elements);
+    }
+
+    fn change(&mut self, unit @ (field, entry): &Unit, change: &Change) -> Result<(), Rejection> {
+        let (is_open, sibling) = (!self.known.seen.contains_key(unit), self.sibling(field));
+        let number = change.arithmetic().and_then(|step| operands(&step, self.kind));
+        match (change, number) {
+            (Change::Put(value), _) => return self.put(unit, value),
+            (Change::Default(value), _) => {
+                self.step("default", unit, [Vec::new()]);
+                let start = self.args.len();
+                self.put(unit, value)?;
+                self.args[start - 1] = (self.args.len() - start).to_string().into();
+            }
+            (_, Some(operands)) if is_open => self.step("number", unit, operands.map(Vec::from)),
+            (Change::Append(append), _) if is_open && entry.is_none() => {
+                self.step("change", unit, ["list".into()]);
+                self.run("RPUSH", &sibling, append.items.iter().map(value::to_element));
+                let keep = append.keep_last.and_then(|keep| i64::try_from(keep).ok());
+                self.run(
+                    "LTRIM",
+                    &sibling,
+                    keep.into_iter().flat_map(|keep| [-keep, -1]).map(|it| it.to_string().into()),
+                );
+            }
+            (Change::Members(members), _) if is_open && entry.is_none() => {
+                self.step("change", unit, ["set".into()]);
+                for (command, wanted) in [("SREM", false), ("SADD", true)] {
+                    let those = members.iter().filter(|&(_, &added)| added == wanted);
+                    self.run(
+                        command,
+                        &sibling,
+                        those.map(|(member, _)| value::to_element(&member.into())),
+                    );
+                }
+            }
+            (Change::Map(entries), _) if is_open && entry.is_none() => {
+                self.step("change", unit, ["hash".into()]);
+                entries.try_for_each(|name, change| {
+                    self.change(&(field.clone(), Some(name.clone())), change)
+                        .map_err(|why| why.at(name.clone()))
+                })?;
+            }
+            _ => {
+                return self
+                    .expect(unit, change)
+                    .map_or(Ok(()), |stored| self.put_result(unit, change, stored));
+            }
+        }
+        Ok(())
+    }
+}
+
+/// The arguments of the script's `number` step, if it can be exact with them.
+fn operands(step: &Arithmetic, kind: Kind) -> Option<[String; 6]> {
+    let largest = if kind == Kind::Zset { 1 << 53 } else { i64::MAX as u128 };
+    let spell = |number: Option<Number>| match number {
+        None => Some(String::new()),
+        Some(Number::Int(number)) if number.unsigned_abs() <= largest => Some(number.to_string()),
+        Some(Number::Float(number)) => Some(format!("{number:?}")),
+        _ => None,
+    };
+    let [initial, add, low, high] =
+        [Some(step.initial().ok()?), Some(step.add?), step.low, step.high].map(spell);
+    let threshold = |bound: Option<Number>, limit: i64| match (
+        step.add,
+        bound.unwrap_or(Number::Int(limit.into())),
+    ) {
+        (Some(Number::Int(add)), Number::Int(bound)) => bound.saturating_sub(add).to_string(),
+        _ => String::new(),
+    };
+    Some([
+        initial?,
+        add?,
+        low?,
+        high?,
+        threshold(step.low, i64::MIN),
+        threshold(step.high, i64::MAX),
+    ])
+}

@@ -1,0 +1,110 @@
+//! Values as Redis strings, spelled so that other programs can read them.
+
+use crate::{
+    config::Kind,
+    model::{Rejection, Value, json::read},
+    sink::names::integer,
+};
+
+/// What a string holds where nothing says otherwise.
+fn infer(bytes: &[u8]) -> Value {
+    let Ok(text) = std::str::from_utf8(bytes) else { return Value::Bytes(bytes.into()) };
+    let is_numeral =
+        text.contains(['.', 'e']) && text.bytes().all(|byte| b"0123456789.e+-".contains(&byte));
+    let float = || text.parse().ok().filter(|number: &f64| is_numeral && number.is_finite());
+    integer(text)
+        .map(Value::Int)
+        .or_else(|| float().map(Value::Float))
+        .unwrap_or_else(|| text.into())
+}
+
+/// A field that is no container, with the type to note for it if its text would be misread.
+pub fn to_cell(value: &Value) -> (Vec<u8>, Option<&'static str>) {
+    let (bytes, tag): (Vec<u8>, _) = match value {
+        Value::Text(text) => (text.clone().into(), "text"),
+        Value::Bytes(bytes) => (bytes.clone(), "bytes"),
+        Value::Decimal(number) => (number.to_string().into(), "decimal"),
+        Value::Time(time) => (time.to_string().into(), "time"),
+        Value::Bool(flag) => (flag.to_string().into(), "bool"),
+        Value::Float(number) => return (format!("{number:?}").into(), None),
+        other => return (other.to_string().into(), None),
+    };
+    let is_plain = infer(&bytes) == *value;
+    (bytes, (!is_plain).then_some(tag))
+}
+
+/// A note that no longer fits, because another program has set the field, is passed over.
+pub fn from_cell(kind: Kind, bytes: &[u8], tag: &[u8]) -> Value {
+    let text = std::str::from_utf8(bytes).ok();
+    let noted = match tag {
+        _ if kind == Kind::Zset => text.and_then(|text| text.parse().ok()).and_then(from_score),
+        b"text" => text.map(Value::from),
+        b"bytes" => Some(bytes.into()),
+        b"decimal" => text.and_then(|text| read::decimal(text).ok()).map(Value::Decimal),
+        b"time" => text.and_then(|text| read::time(text).ok()).map(Value::Time),
+        b"bool" => text.and_then(|text| text.parse().ok()).map(Value::Bool),
+        _ => None,
+    };
+    noted.unwrap_or_else(|| infer(bytes))
+}
+
+fn from_score(score: f64) -> Option<Value> {
+    let is_whole = score.fract() == 0.0 && score.abs() < i64::MAX as f64;
+    score.is_finite().then_some(if is_whole {
+        Value::Int(score as i64)
+    } else {
+        Value::Float(score)
+    })
+}
+
+/// Refuses what a field of this kind of key cannot hold.
+pub fn check(kind: Kind, value: &Value) -> Result<(), Rejection> {
+    match (kind, value) {
+        (Kind::Zset, Value::Int(score)) if *score as f64 as i128 != i128::from(*score) => {
+            Err(Rejection::new(format_args!("a score is a double, which cannot hold {score}")))
+        }
+        (Kind::Hash, _) | (_, Value::Null | Value::Int(_) | Value::Float(_)) => Ok(()),
+        _ => Err(Rejection::new(format_args!(
+            "this table holds integers and floats, not {}",
+            value.kind()
+        ))),
+    }
+}
+
+/// An item, a member or a map's entry: plain where that reads back the same, and JSON elsewhere.
+pub fn to_element(value: &Value) -> Vec<u8> {
+    match value {
+        Value::Text(text) if from_element(text.as_bytes()) == *value => text.clone().into(),
+        Value::Float(_) => to_cell(value).0,
+        _ => value.to_string().into(),
+    }
+}
+
+pub fn from_element(bytes: &[u8]) -> Value {
+    let is_json = matches!(bytes, [b'"' | b'[' | b'{', ..] | b"true" | b"false" | b"null");
+    let json = || read::value(read::raw(std::str::from_utf8(bytes).ok()?).ok()?, 1).ok();
+    is_json.then(json).flatten().unwrap_or_else(|| infer(bytes))
+}
+
+/// A list, set or map from its type and its strings.
+pub fn from_container(kind: &[u8], strings: &[Vec<u8>]) -> Value {
+    let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned().into();
+    match kind {
+        b"list" => Value::List(strings.iter().map(|item| from_element(item)).collect()),
+        b"set" => Value::Set(
+            strings
+                .iter()
+                .map(|it| from_element(it).to_member().unwrap_or_else(|| text(it)))
+                .collect(),
+        ),
+        b"hash" => Value::Map(
+            strings
+                .as_chunks()
+                .0
+                .iter()
+                .map(|[name, entry]| (text(name), from_element(entry)))
+                .collect(),
+        ),
+        _ => Value::Null,
+    }
+}

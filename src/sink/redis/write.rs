@@ -1,0 +1,194 @@
+//! A batch's way to Redis: one script call for each slot, and one round trip for each node.
+
+use std::collections::BTreeMap;
+
+use futures::future::join_all;
+use redis::Value;
+
+use super::{
+    RedisSink, keys,
+    program::{Knowledge, Program},
+    reply, script,
+};
+use crate::{
+    clock::wall_clock,
+    config::Kind,
+    model::{Answer, Change, Entries, Expiry, Flush, Millis, Outcome, Rejection},
+};
+
+/// A flush may need a redirection, a plan, a stored value and its write. After that it is contended.
+const ROUNDS: usize = 6;
+
+struct Job<'a> {
+    flush: &'a Flush,
+    key: Vec<u8>,
+    slot: u16,
+    /// The field and the amount, while it may go as one `HINCRBY`.
+    counter: Option<(&'a str, i64)>,
+    known: Knowledge,
+    answer: Answer,
+    outcome: Option<Outcome>,
+}
+
+/// The jobs of one script call, by slot and writer.
+type Calls<'a, 'b> = BTreeMap<(u16, u64), Vec<&'b mut Job<'a>>>;
+
+impl RedisSink {
+    pub(super) async fn write_all(&self, flushes: &[Flush]) -> Vec<Outcome> {
+        let mut jobs = Vec::from_iter(flushes.iter().map(|flush| self.job(flush)));
+        for _ in 0..ROUNDS {
+            let mut by_node = BTreeMap::<u16, Calls<'_, '_>>::new();
+            for job in jobs.iter_mut().filter(|job| job.outcome.is_none()) {
+                let calls = by_node.entry(self.nodes.owner(job.slot)).or_default();
+                calls.entry((job.slot, job.flush.id().writer)).or_default().push(job);
+            }
+            join_all(by_node.into_iter().map(|(node, calls)| self.send(node, calls))).await;
+        }
+        jobs.into_iter().map(|job| job.outcome.unwrap_or(Outcome::Busy)).collect()
+    }
+
+    fn job<'a>(&self, flush: &'a Flush) -> Job<'a> {
+        let (patch, key) = (flush.patch(), self.shapes.name(flush.record()));
+        let is_plain = !patch.delete
+            && patch.expiry == Expiry::Keep
+            && flush.releases().is_empty()
+            && keys::is_braceless(&key)
+            && self.shapes.of(&flush.record().table).kind == Kind::Hash;
+        let counter = match &patch.fields {
+            Entries::One(crate::Name::Text(field), Change::Add(by)) if is_plain => {
+                Some((&**field, *by))
+            }
+            _ => None,
+        };
+        let (known, answer) = Default::default();
+        Job { flush, slot: self.slot(&key), key, counter, known, answer, outcome: None }
+    }
+
+    /// Leaves in `jobs` those that the call holds, in its order.
+    fn call(
+        &self,
+        (slot, writer): (u16, u64),
+        jobs: &mut Vec<&mut Job<'_>>,
+        now: Millis,
+    ) -> redis::Cmd {
+        let prefix = self.fence_prefix(slot);
+        let mut call = script::call(&script::WRITE, &prefix, &[writer]);
+        jobs.sort_by_key(|job| (job.counter.is_none(), job.flush.id().sequence));
+        call.arg(jobs.iter().filter(|job| job.counter.is_some()).count());
+        jobs.retain_mut(|job| {
+            let (flush, sequence) = (job.flush, job.flush.id().sequence);
+            if let Some((field, by)) = job.counter {
+                call.arg(sequence).arg(&job.key[..]).arg(field).arg(by);
+                return true;
+            }
+            let shape = self.shapes.of(&flush.record().table);
+            let program = (!flush.patch().is_empty())
+                .then(|| Program::new(flush.patch(), shape, &job.key, &job.known, now));
+            let args = match program.transpose() {
+                Ok(None) => Vec::new(),
+                Ok(Some(program)) => {
+                    job.answer = program.answer;
+                    program.args
+                }
+                Err(why) => {
+                    job.outcome = Some(Outcome::Rejected(why));
+                    return false;
+                }
+            };
+            let answer = if flush.patch().asks() { job.answer.to_string() } else { String::new() };
+            let releases = Vec::from_iter(flush.releases().iter().map(u64::to_string)).join(",");
+            let cancelled = flush
+                .cancels()
+                .map(|id| (format!("{prefix}{}", id.writer), id.sequence.to_string()));
+            call.arg(5 + args.len())
+                .arg(sequence)
+                .arg(answer)
+                .arg(releases)
+                .arg(cancelled.unwrap_or_default());
+            args.iter().for_each(|arg| _ = call.arg(&arg[..]));
+            true
+        });
+        call
+    }
+
+    async fn send(&self, node: u16, mut calls: Calls<'_, '_>) {
+        let (node, now, mut pipeline) = (self.nodes.at(node), wall_clock(), redis::pipe());
+        calls.iter_mut().for_each(|(&id, jobs)| _ = pipeline.add_command(self.call(id, jobs, now)));
+        let replies = match node.connection().await {
+            Ok(mut connection) => {
+                let replies = connection.send_packed_commands(&pipeline, 0, calls.len()).await;
+                replies.map_err(|error| Outcome::InDoubt(format!("Redis: {error}")))
+            }
+            Err(error) => Err(Outcome::Unavailable(error.to_string())),
+        };
+        let replies = match replies {
+            Ok(replies) => replies,
+            Err(failure) => {
+                node.disconnect();
+                self.nodes.suspect_slots();
+                return calls
+                    .into_values()
+                    .flatten()
+                    .for_each(|job| job.outcome = Some(failure.clone()));
+            }
+        };
+        for (mut jobs, reply) in calls.into_values().zip(replies) {
+            if let Value::ServerError(error) = &reply {
+                let outcome = self.refusal(error, &node);
+                jobs.into_iter().for_each(|job| job.outcome = outcome.clone());
+                continue;
+            }
+            let mut remarks = reply::items(&reply).iter().map(reply::items).peekable();
+            for (number, job) in (1..).zip(&mut jobs) {
+                let remark = remarks.next_if(|remark| remark.first() == Some(&Value::Int(number)));
+                job.outcome =
+                    job.settle(remark.and_then(|remark| remark.get(1)).map_or(&[], reply::items));
+            }
+        }
+    }
+}
+
+impl Job<'_> {
+    /// Takes what the script said of this flush. Without an outcome, it goes another round.
+    fn settle(&mut self, remark: &[Value]) -> Option<Outcome> {
+        let detail = remark.get(1).unwrap_or(&Value::Nil);
+        match (remark.first().map(reply::bytes).unwrap_or_default(), detail) {
+            (b"plan", _) => self.counter = None,
+            (b"guess", _) => self.known.has_no_expiry ^= true,
+            (b"needs", needs) => {
+                self.known.seen.extend(reply::items(needs).iter().filter_map(reply::need))
+            }
+            (b"late", _) => return Some(Outcome::TooLate),
+            (b"known", _) => return Some(Outcome::Applied),
+            (b"answer", answer) => {
+                let damaged = || Outcome::Unavailable("Redis: a fence is damaged".into());
+                return Some(
+                    Answer::parse(&reply::text(answer)).map_or_else(damaged, Outcome::Answered),
+                );
+            }
+            (b"error", error) => {
+                let error = reply::text(error);
+                return Some(match error.split_once(' ') {
+                    Some(("WRONGTYPE", why)) => Outcome::Rejected(Rejection::new(why)),
+                    _ => Outcome::Unavailable(format!("Redis: {error}")),
+                });
+            }
+            // No known cause gets past the plan. Should one, a resend could count twice.
+            (b"torn", error) => {
+                let why = format_args!(
+                    "Redis failed halfway, so a part may be stored: {}",
+                    reply::text(error)
+                );
+                return Some(Outcome::Rejected(Rejection::new(why)));
+            }
+            (_, members) => {
+                if let Value::Int(members) = members {
+                    self.flush.report_size(0, *members as u64);
+                }
+                let answer = self.flush.patch().asks().then(|| std::mem::take(&mut self.answer));
+                return Some(answer.map_or(Outcome::Applied, Outcome::Answered));
+            }
+        }
+        None
+    }
+}

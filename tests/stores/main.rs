@@ -1,0 +1,12 @@
+//! Each sink against its real server. Those that need one are ignored: see `docs/testing.md`.
+#![cfg(unix)]
+#![allow(clippy::unwrap_used)]
+
+mod aerospike;
+#[path = "../common/mod.rs"]
+mod common;
+mod postgres;
+mod redis;
+mod redis_faults;
+mod shared;
+mod sled;

@@ -1,0 +1,206 @@
+//! Redis as its other readers see it.
+
+use std::collections::BTreeMap;
+
+use coalescer::{Builder, Decimal, ErrorKind, RecordId, Update};
+use serde_json::json;
+
+use crate::{
+    common::{servers::*, *},
+    shared::{self, open},
+};
+
+#[tokio::test]
+#[ignore = "needs Redis"]
+async fn one_server_conforms_and_benches() {
+    let redis = Redis::start(&[]);
+    shared::benches(&redis.url());
+    assert_eq!(redis.run::<u64>("DBSIZE"), 0);
+    shared::conforms(&redis.url()).await;
+}
+
+#[tokio::test]
+#[ignore = "needs Redis"]
+async fn a_cluster_conforms_and_benches() {
+    let cluster = RedisCluster::start();
+    shared::benches(&cluster.url());
+    assert!(cluster.0.iter().all(|node| node.run::<u64>("DBSIZE") == 0));
+    shared::conforms(&cluster.url()).await;
+}
+
+#[tokio::test]
+#[ignore = "needs Redis and the access log"]
+async fn both_give_the_access_logs_records() {
+    shared::gives_the_access_logs_records(&Redis::start(&[]).url()).await;
+    shared::gives_the_access_logs_records(&RedisCluster::start().url()).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs Redis"]
+async fn a_cluster_holds_large_records() {
+    shared::holds_large_records(&RedisCluster::start().url(), 1_000_000).await;
+}
+
+#[tokio::test]
+#[ignore = "needs Redis"]
+async fn existing_hashes_go_on_in_the_documented_layout() {
+    let redis = Redis::start(&[]);
+    redis.run::<()>("HSET post:1 n 201605131024011014 price 10.50 rate 2 title hello");
+    redis.run::<()>("EXPIRE post:1 3600");
+    let (coalescer, _data) = open(&redis.url(), "").await;
+    let update =
+        incr("post:1", 1).incr("price", Decimal::new(25, 2)).incr("rate", 0.1).set("zip", "12345");
+    coalescer
+        .write(update.add("fans", ["u7"]).append("log", ["a", "7"]).incr(("views", "NZ"), 3))
+        .await
+        .unwrap();
+    let hash = |key: &str| json!(redis.run::<BTreeMap<String, String>>(&format!("HGETALL {key}")));
+    assert_eq!(
+        hash("post:1"),
+        json!({"n": "201605131024011015", "price": "10.75", "rate": "2.1", "title": "hello", "zip": "12345"})
+    );
+    assert_eq!(hash("{post:1}#views"), json!({"NZ": "3"}));
+    assert_eq!(
+        hash("{post:1}~types"),
+        json!({"fans": "set", "log": "list", "views": "hash", "zip": "text", "price": "decimal"})
+    );
+    assert_eq!(redis.run::<Vec<String>>("SMEMBERS {post:1}#fans"), ["u7"]);
+    assert_eq!(redis.run::<Vec<String>>("LRANGE {post:1}#log 0 -1"), ["a", "\"7\""]);
+    assert_eq!(
+        redis.run::<i64>("PEXPIRETIME {post:1}#log"),
+        redis.run::<i64>("PEXPIRETIME post:1")
+    );
+
+    coalescer
+        .write_atomic((0..3000).map(|key| incr(RecordId::new("users", key), 1)))
+        .await
+        .unwrap();
+    coalescer.write(Update::new("post:1").delete()).await.unwrap();
+    let fences: Vec<String> = redis.run("KEYS coalescer:fence:*");
+    assert_eq!(
+        (hash("users:42"), redis.run::<u64>("DBSIZE"), fences.len()),
+        (json!({"n": "1"}), 3001, 1)
+    );
+    assert_eq!(redis.run::<String>(&format!("GET {}", fences[0])), "1-3002");
+    assert_eq!(
+        coalescer.write(incr("{post:1}#fans", 1)).await.unwrap_err().kind(),
+        ErrorKind::Invalid
+    );
+    redis.run::<()>("SET taken text");
+    let error = coalescer.write(incr("taken", 1)).await.unwrap_err();
+    assert!(
+        error.kind() == ErrorKind::Rejected && error.to_string().contains("holds a string"),
+        "{error}"
+    );
+}
+
+#[tokio::test]
+#[ignore = "needs Redis"]
+async fn counters_and_leaderboards_are_plain_keys() {
+    let redis = Redis::start(&[]);
+    let toml = "[tables.boards]\nkind = 'zset'\nkey_template = 'board:{key}'\n[tables.hits]\nkind = 'counter'\nkey_template = '{key}:hits'";
+    let (coalescer, _data) = open(&redis.url(), toml).await;
+    let (board, hits) =
+        (|| Update::new(RecordId::new("boards", "s7")), || Update::new(RecordId::new("hits", 7)));
+    redis.run::<()>("SET 7:hits 9007199254740992 EX 3600");
+    redis.run::<()>("ZADD board:s7 9000 ann 9007199254740992 top");
+    for update in [
+        board().max("ann", 9100).incr("bob", 1.5),
+        board().max("ann", 50).incr("bob", 1),
+        hits().incr("value", 1),
+        hits().min("value", 9007199254740991i64),
+    ] {
+        coalescer.write(update).await.unwrap();
+    }
+    assert!(coalescer.take(RecordId::new("hits", 7), "value", 1).await.unwrap());
+    assert_eq!(
+        redis.run::<Vec<String>>("ZRANGE board:s7 0 1 WITHSCORES"),
+        ["bob", "2.5", "ann", "9100"]
+    );
+    assert!(
+        redis.run::<i64>("GET 7:hits") == 9007199254740990 && redis.run::<i64>("TTL 7:hits") > 0
+    );
+    assert_eq!(
+        fields(&coalescer, RecordId::new("hits", 7)).await,
+        json!({"value": 9007199254740990i64})
+    );
+    for update in [
+        board().set("ann", 9007199254740993i64),
+        board().set("ann", "x"),
+        board().add("ann", [1]),
+        hits().incr("other", 1),
+    ] {
+        assert_eq!(coalescer.write(update).await.unwrap_err().kind(), ErrorKind::Invalid);
+    }
+    assert_eq!(
+        coalescer.write(board().incr("top", 1)).await.unwrap_err().kind(),
+        ErrorKind::Rejected
+    );
+    coalescer.write(board().unset("top")).await.unwrap();
+    assert_eq!(
+        fields(&coalescer, RecordId::new("boards", "s7")).await,
+        json!({"ann": 9100, "bob": 2.5})
+    );
+}
+
+#[tokio::test]
+#[ignore = "needs Redis"]
+async fn acl_users_log_in_over_tls_and_a_missing_right_writes_nothing() {
+    let (files, port) = (tempfile::tempdir().unwrap(), free_port().to_string());
+    let tls = certificates::issue(files.path());
+    let [ca, cert, key] =
+        [&tls.ca, &tls.cert, &tls.key].map(|path| path.as_ref().unwrap().to_str().unwrap());
+    let redis = Redis::start(&[
+        "--tls-port",
+        &port,
+        "--tls-ca-cert-file",
+        ca,
+        "--tls-cert-file",
+        cert,
+        "--tls-key-file",
+        key,
+    ]);
+    let (mut config, _data) =
+        shared::config(&format!("rediss://app:s%40cret@localhost:{port}"), "");
+    config.sink_tls = tls.clone();
+    let coalescer = Builder::from(config).open().await.unwrap();
+    coalescer.write(incr("k", 1).add("set", [1])).await.unwrap();
+    until("a refused login", async || coalescer.stats().unavailable > 0).await;
+    assert!(!coalescer.stats().store_error.unwrap().contains("cret"));
+    redis.run::<()>("ACL SETUSER app on >s@cret ~* +@all -sadd");
+    until("a missing right", async || coalescer.stats().store_error.unwrap().contains("SADD"))
+        .await;
+    assert!(!redis.run::<bool>("EXISTS k"));
+    redis.run::<()>("ACL SETUSER app -@all +@read +@write +@scripting +@connection");
+    coalescer.flush().await.unwrap();
+    assert_eq!(
+        (fields(&coalescer, "k").await, coalescer.stats().dead_letters),
+        (json!({"n": 1, "set": [1]}), 0)
+    );
+}
+
+#[test]
+#[ignore = "needs Redis"]
+fn risky_settings_draw_a_warning_and_the_wrong_scheme_an_error() {
+    let redis = Redis::start(&[
+        "--maxmemory",
+        "100mb",
+        "--maxmemory-policy",
+        "allkeys-lru",
+        "--appendfsync",
+        "everysec",
+    ]);
+    let data = tempfile::tempdir().unwrap();
+    let output = command::run(data.path(), &["flush", "--sink", &redis.url()]);
+    assert!(
+        output.status == 0
+            && output.err.contains("eviction policy")
+            && output.err.contains("appendfsync always"),
+        "{output:?}"
+    );
+    let output = command::run(
+        data.path(),
+        &["flush", "--sink", &redis.url().replace("redis:", "redis+cluster:")],
+    );
+    assert!(output.status == 2 && output.err.contains("for a single server"), "{output:?}");
+}
