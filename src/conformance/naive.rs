@@ -22,6 +22,8 @@ pub enum Operation {
     Append(Vec<Value>, Option<u64>),
     Add(Vec<Name>),
     Remove(Vec<Name>),
+    #[cfg_attr(not(test), allow(dead_code))]
+    Take(i64),
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -63,6 +65,7 @@ impl Script {
                 Operation::Append(items, Some(keep)) => update.append_capped(path, items, keep),
                 Operation::Add(members) => update.add(path, members),
                 Operation::Remove(members) => update.remove(path, members),
+                Operation::Take(amount) => update.take(path, amount),
             }
         })
     }
@@ -120,6 +123,10 @@ fn run(old: Option<Value>, operation: &Operation) -> Option<Value> {
             | Operation::Max(new),
         ) => new,
         (Some(old), Operation::SetIfAbsent(_)) => old,
+        (Some(Value::Int(left)), Operation::Take(amount)) if left >= amount => {
+            Value::Int(left - amount)
+        }
+        (old, Operation::Take(_)) => old.unwrap_or_default(),
         (Some(old), Operation::Incr(by)) => match alike(old, by)? {
             (Value::Int(a), Value::Int(b)) => Value::Int(a.checked_add(b)?),
             (Value::Float(a), Value::Float(b)) => Value::Float(a + b),

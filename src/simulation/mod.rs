@@ -5,6 +5,7 @@
 
 mod disk;
 mod model;
+mod reads;
 mod store;
 mod world;
 

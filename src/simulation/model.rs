@@ -19,6 +19,7 @@ pub const MIXED: &str = "mixed";
 /// stored value plus the dead letters.
 pub const BY_FIELD: &str = "by_field";
 pub const BY_RECORD: &str = "whole_rows";
+const STOCK: &str = "stock";
 const COUNTERS: [&str; 3] = ["a", POISON, "z"];
 
 pub fn records() -> impl Iterator<Item = RecordId> {
@@ -48,6 +49,12 @@ impl Request {
             let operations =
                 counters.map(|name| (vec![name.into()], Operation::Incr(Value::Int(1))));
             script = Script { operations: operations.collect(), ..Script::default() };
+        } else if rng.u8(..3) == 0 {
+            let (take, restock) =
+                (Operation::Take(rng.i64(1..4)), Operation::Incr(rng.i64(1..6).into()));
+            let operations =
+                vec![(vec![STOCK.into()], if rng.u8(..3) > 0 { take } else { restock })];
+            script = Script { operations, ..Script::default() };
         } else if rng.u8(..8) == 0 {
             let bulk = Operation::Append(vec!["x".repeat(rng.usize(..900)).into()], Some(3));
             script.operations.push((vec!["bulk".into()], bulk));
@@ -60,13 +67,12 @@ impl Request {
         if self.uses_id { update.id(self.number.to_string()) } else { update }
     }
 
-    pub fn origin(&self) -> Option<Origin> {
-        (!self.uses_id).then(|| Origin {
-            producer: "producer".into(),
-            sequences: vec![self.number],
-            age: Default::default(),
-            floor: 0,
-        })
+    /// For requests that are all of one sort.
+    pub fn origin(requests: &[Self]) -> Option<Origin> {
+        let sequences = requests.iter().map(|request| request.number).collect();
+        let origin =
+            Origin { producer: "producer".into(), sequences, age: Default::default(), floor: 0 };
+        Some(origin).filter(|_| !requests[0].uses_id)
     }
 }
 
@@ -88,6 +94,17 @@ impl Model {
             states.push(next);
         }
         states
+    }
+
+    /// A take is granted exactly where it changed the stock, in the order accepted.
+    pub fn check_answer(&self, number: u64, is_granted: bool) -> Result<(), String> {
+        let index = self.0.iter().position(|request| request.number == number).unwrap();
+        let states = self.states(&self.0[index].record, index);
+        if is_granted == (states[0].get(STOCK) != states[1].get(STOCK)) {
+            Ok(())
+        } else {
+            Err(format!("{:?} was answered {is_granted}", self.0[index]))
+        }
     }
 
     pub fn check(

@@ -3,20 +3,23 @@
 use std::sync::Arc;
 
 use fastrand::Rng;
+use futures::FutureExt;
 
 use super::{
     Sabotage,
     disk::SimulatedDisk,
-    model::{self, BY_FIELD, BY_RECORD, MIXED, Model, Request},
+    model::{self, BY_RECORD, MIXED, Model, Request},
+    reads::Reads,
     store::{Layout, Store},
 };
 use crate::{
     Config, ErrorKind, Receipt, RecordId,
-    buffer::{self, Buffer, Capture, Micros, Now, Settings, Submission},
+    buffer::{self, Buffer, Claim, Micros, Now, Settings, Submission},
     config::OnReject,
     flush::{Batch, Scheduler, write_base},
     journal::{Group, Log, Position},
-    sink::{Outcome, Snapshot},
+    model::Reply,
+    sink::Outcome,
 };
 
 type Verdict = Result<(), String>;
@@ -30,14 +33,9 @@ struct Instance {
     group: Option<Group>,
     /// With the store's answers, once it has given them.
     batches: Vec<(Batch, Option<Vec<Outcome>>)>,
-    reads: Vec<Read>,
-}
-
-struct Read {
-    record: RecordId,
-    capture: Capture,
-    accepted_before: usize,
-    snapshot: Option<Snapshot>,
+    reads: Reads,
+    /// The takes that wait for their answers, by number.
+    takes: Vec<(u64, Claim)>,
 }
 
 pub struct World {
@@ -77,7 +75,8 @@ fn start(disk: &SimulatedDisk, config: &Config, seed: u64, now: Now) -> crate::R
         synced,
         group: None,
         batches: Vec::new(),
-        reads: Vec::new(),
+        reads: Reads::default(),
+        takes: Vec::new(),
     })
 }
 
@@ -97,6 +96,9 @@ impl World {
             ..Config::default()
         };
         config.tables.entry(BY_RECORD.into()).or_default().on_reject = Some(OnReject::Record);
+        (config.reads.share, config.reads.cache) = (rng.bool(), [0, 1000, 1 << 20][rng.usize(..3)]);
+        (config.reads.cache_rate, config.reads.refresh) =
+            (0.0, std::time::Duration::from_millis(rng.u64(10..400)));
         let disk = SimulatedDisk::default();
         disk.0.lock().rng = rng.fork();
         let instance = start(&disk, &config, rng.u64(..), now(0)).unwrap();
@@ -128,7 +130,7 @@ impl World {
                 0..25 => self.write()?,
                 25..50 => self.journal()?,
                 50..88 => self.flush(),
-                88..95 => self.read()?,
+                88..95 => self.read().and_then(|()| self.answer_takes())?,
                 95 => self.resend()?,
                 96 => self.retry_letter(),
                 _ => self.fault(),
@@ -149,7 +151,7 @@ impl World {
             &Default::default(),
             now.wall,
         );
-        (submission.is_atomic, submission.origin) = (is_atomic, requests[0].origin());
+        (submission.is_atomic, submission.origin) = (is_atomic, Request::origin(requests));
         self.instance.buffer.submit(&mut submission, now);
         for (request, result) in requests.iter().zip(&submission.results) {
             if result.as_ref().is_ok_and(|receipt| !receipt.duplicate) {
@@ -161,6 +163,9 @@ impl World {
                 });
             }
         }
+        self.instance.takes.extend(
+            submission.claims.into_iter().map(|claim| (requests[claim.index].number, claim)),
+        );
         submission.results
     }
 
@@ -191,7 +196,9 @@ impl World {
             return Ok(());
         };
         match self.submit(std::slice::from_ref(&request), false).remove(0) {
-            Ok(Receipt { duplicate: true, .. }) => Ok(()),
+            Ok(receipt) if receipt.duplicate => {
+                receipt.granted().map_or(Ok(()), |it| self.model.check_answer(request.number, it))
+            }
             Err(error) if error.kind() == ErrorKind::Unavailable => Ok(()),
             other => Err(format!("the resend of {request:?} got {other:?}")),
         }
@@ -257,40 +264,24 @@ impl World {
         }
     }
 
-    /// A read takes three steps, and must show the record as it was at some moment among them.
     fn read(&mut self) -> Verdict {
         let Instance { buffer, reads, .. } = &mut self.instance;
-        let chosen = self.rng.usize(..=reads.len());
-        match reads.get_mut(chosen) {
-            None => {
-                let record = RecordId::new(
-                    if self.rng.bool() { MIXED } else { BY_FIELD },
-                    self.rng.i64(0..3),
-                );
-                let capture = buffer.capture(&record);
-                reads.push(Read {
-                    record,
-                    capture,
-                    accepted_before: self.model.0.len(),
-                    snapshot: None,
-                });
-            }
-            Some(Read { record, snapshot: snapshot @ None, .. }) => {
-                *snapshot = Some(self.store.snapshot(record))
-            }
-            Some(_) => {
-                let Read { record, capture, accepted_before, snapshot } = reads.swap_remove(chosen);
-                let Some(found) = capture.overlay(snapshot.unwrap(), 0) else { return Ok(()) };
-                let is_it = |state: &crate::Record| {
-                    if &*record.table == MIXED {
-                        *state == found
-                    } else {
-                        state.get("a") == found.get("a")
-                    }
-                };
-                if !self.model.states(&record, accepted_before).iter().any(is_it) {
-                    return Err(format!("a read of {record} gave {found:?}"));
+        reads.step(buffer, &self.store, &self.model, &mut self.rng, now(self.steady))
+    }
+
+    /// Gives the answers that the journal holds by now.
+    fn answer_takes(&mut self) -> Verdict {
+        for (number, claim) in std::mem::take(&mut self.instance.takes) {
+            match claim
+                .stored()
+                .now_or_never()
+                .filter(|(_, position)| *position <= self.instance.synced)
+            {
+                Some((Ok(Some(Reply { granted: Some(is_granted), .. })), _)) => {
+                    self.model.check_answer(number, is_granted)?
                 }
+                Some((other, _)) => return Err(format!("take {number} got {other:?}")),
+                None => self.instance.takes.push((number, claim)),
             }
         }
         Ok(())
@@ -380,6 +371,7 @@ impl World {
         self.settle_down(self.store.always_busy.iter().len() as u64)?;
         self.store.always_busy = None;
         self.settle_down(0)?;
+        self.answer_takes()?;
         for flush in std::mem::take(&mut self.store.late) {
             self.store.apply(&flush, &mut self.rng);
         }

@@ -5,8 +5,11 @@
 pub mod certificates;
 pub mod command;
 pub mod faulty;
+pub mod proxy;
 #[cfg(all(unix, feature = "postgres", feature = "redis"))]
 pub mod servers;
+#[cfg(all(unix, feature = "postgres", feature = "redis"))]
+pub mod service;
 
 use std::time::{Duration, Instant};
 

@@ -140,7 +140,7 @@ pub struct Postgres {
 /// PostgreSQL refuses to run as root.
 const NOBODY: u32 = 65534;
 
-fn is_root() -> bool {
+pub fn is_root() -> bool {
     Command::new("id").arg("-u").output().unwrap().stdout == b"0\n"
 }
 

@@ -11,5 +11,7 @@ mod formats;
 mod input;
 mod journal;
 mod letters;
+mod reads;
 mod scenarios;
 mod sqlite;
+mod takes;

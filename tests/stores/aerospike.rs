@@ -51,7 +51,7 @@ impl Outsider {
 }
 
 /// The tests share one cluster, whose counts and health some of them depend on.
-static CLUSTER: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
+pub static CLUSTER: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
 
 #[tokio::test]
 #[ignore = "needs Aerospike"]

@@ -3,8 +3,10 @@
 #![allow(clippy::unwrap_used)]
 
 mod aerospike;
+mod campaign;
 #[path = "../common/mod.rs"]
 mod common;
+mod instances;
 mod postgres;
 mod redis;
 mod redis_faults;

@@ -37,7 +37,7 @@ mod tests {
             ["post:1".into(), "post:2".into(), 42.into(), RecordId::new("spend", ("ann", 7))];
         assert_eq!(
             records.map(|record| ADDRESSES[choose(ADDRESSES.into_iter(), &record)]),
-            ["?"; 4]
+            ["b:7420", "a:7420", "b:7420", "c:7420"]
         );
     }
 

@@ -90,7 +90,8 @@ impl AerospikeSink {
         if patch.delete || patch.is_empty() || patch.is_expired(now) || patch.has_lapsed(now) {
             return None;
         }
-        let mut operations = native::operations(patch, is_second_try)?;
+        let meets_floats = is_second_try || matches!(patch.expiry, Expiry::IfNone(_));
+        let mut operations = native::operations(patch, meets_floats)?;
         operations.extend(fence::advance(fence_bin, flush.id(), now));
         let (mut policy, mut filter) =
             (self.policy(flush.record()), fence::admits(fence_bin, flush.id()));

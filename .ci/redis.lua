@@ -1,0 +1,9 @@
+---@meta
+-- What Redis gives a script, for the type checker.
+
+---@type string[]
+KEYS = {}
+---@type string[]
+ARGV = {}
+---@type { call: (fun(...): any), error_reply: (fun(text: string): table), acl_check_cmd: (fun(...): boolean), sha1hex: (fun(text: string): string) }
+redis = {}

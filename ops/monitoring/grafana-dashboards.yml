@@ -1,0 +1,3 @@
+apiVersion: 1
+providers:
+  - {name: coalescer, type: file, options: {path: /etc/coalescer}}

@@ -1,0 +1,181 @@
+//! The Rust client.
+
+use coalescer::{
+    Ack, Client, Decimal, ErrorKind, Read, RecordId, Update, Value, config, sink::Outcome,
+};
+use futures::future::join_all;
+
+use crate::{
+    common::{
+        faulty::{Fault, down},
+        proxy::Proxy,
+        service::Service,
+        *,
+    },
+    rig::Served,
+};
+
+#[tokio::test]
+async fn it_has_the_handles_methods() {
+    let Served { client, coalescer, rig, .. } = Served::start(|config| config.window = HOUR).await;
+    let id = RecordId::new("t", ("ann", 7));
+    let update = || {
+        Update::new(&id)
+            .incr("sum", Decimal::new(10, 2))
+            .add("tags", ["a"])
+            .incr(("by", 5), 1)
+            .ttl(HOUR)
+            .id("i")
+    };
+    let results =
+        client.write_batch([update(), update(), incr("k", 1).incr("n", 1), incr("k", 5)]).await;
+    let results = Vec::from_iter(
+        results.into_iter().map(|result| result.map(|it| it.duplicate).map_err(|it| it.kind())),
+    );
+    assert_eq!(results, [Ok(false), Ok(true), Err(ErrorKind::Invalid), Ok(false)]);
+    let found =
+        client.get_many([id.clone(), "absent".into()], &Read::default().fresh()).await.unwrap();
+    assert_eq!(found, [coalescer.get(&id).await.unwrap(), None]);
+    assert_eq!(
+        client
+            .get_with(&id, &Read::default().fields(["sum"]))
+            .await
+            .unwrap()
+            .unwrap()
+            .fields()
+            .count(),
+        1
+    );
+
+    assert_eq!(
+        (client.take("k", "n", 3).await, client.take("k", "n", 3).await),
+        (Ok(true), Ok(false))
+    );
+    assert_eq!(
+        client.write(incr("k", 1).returning()).await.unwrap().value("n"),
+        Some(&Value::Int(3))
+    );
+    let misfit = [incr("k", 1), Update::new(&id).incr("tags", 1)];
+    assert_eq!(client.write_atomic(misfit).await.unwrap_err().kind(), ErrorKind::Invalid);
+    assert_eq!(client.write_atomic([incr("k", 1), incr("l", 1)]).await.unwrap().len(), 2);
+    client.flush().await.unwrap();
+    assert_eq!(rig.sink.stored("k").await, Some(4));
+
+    for _ in 0..2 {
+        client.write(Update::new("k").append("n", [1])).await.unwrap();
+        client.flush().await.unwrap();
+    }
+    assert_eq!(client.dead_letters(0, 9).await.unwrap(), coalescer.dead_letters(0, 2));
+    client.retry_dead_letters(&[1]).await.unwrap();
+    client.drop_dead_letters(&[2]).await.unwrap();
+    assert_eq!(client.drop_dead_letters(&[2]).await.unwrap_err().kind(), ErrorKind::Invalid);
+    client.shutdown(HOUR).await.unwrap();
+    assert_eq!(client.write(incr("k", 1)).await.unwrap_err().kind(), ErrorKind::Closed);
+    assert_eq!(client.stats().await.unwrap(), coalescer.stats());
+    assert_eq!(client.top().await.unwrap().writes[0].record, "k".into());
+}
+
+#[tokio::test]
+async fn long_batches_and_large_updates_keep_their_order() {
+    let Served { client, rig: _rig, .. } = Served::start(|_| ()).await;
+    let big = |len| Update::new("k").set("big", "x".repeat(len)).append("order", [-1]);
+    let updates = (0..25_000)
+        .map(|n| if n == 9000 { big(9 << 20) } else { Update::new("k").append("order", [n]) });
+    assert!(client.write_batch(updates).await.iter().all(Result::is_ok));
+    let expected = (0..25_000).map(|n| Value::Int(if n == 9000 { -1 } else { n }));
+    assert!(
+        client.get("k").await.unwrap().unwrap().get("order")
+            == Some(&Value::List(expected.collect()))
+    );
+    assert!(client.write(big(17 << 20)).await.unwrap_err().to_string().contains("16 MiB"));
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn cut_connections_and_kills_count_each_update_once() {
+    let mut service = Service::start("window = '5ms'");
+    let proxy = Proxy::start(0, service.port).await;
+    let client = Client::to([format!("127.0.0.1:{}", proxy.port)]).unwrap();
+    client.write(Update::new("k").set("stock", 500)).await.unwrap();
+    proxy.cut_one_in(15);
+    let writer = async |(client, ack): (Client, Ack)| {
+        let mut granted = 0;
+        for _ in 0..50 {
+            assert!(!client.with_ack(ack).write(incr("k", 1)).await.unwrap().duplicate);
+            granted += i64::from(client.take("k", "stock", 1).await.unwrap());
+        }
+        granted
+    };
+    let writers = join_all(
+        (0..16).map(|n| tokio::spawn(writer((client.clone(), [Ack::Durable, Ack::Stored][n % 2])))),
+    );
+    for _ in 0..5 {
+        tokio::time::sleep(ms(150)).await;
+        service.restart();
+    }
+    assert_eq!(writers.await.into_iter().map(Result::unwrap).sum::<i64>(), 500);
+    let record = client.get("k").await.unwrap().unwrap();
+    assert_eq!(
+        (record.int("n"), record.int("stock"), proxy.cuts() > 0),
+        (Some(800), Some(0), true)
+    );
+}
+
+#[tokio::test]
+async fn callers_held_back_on_one_record_stall_no_other_on_the_same_client() {
+    let Served { client, rig, coalescer, .. } =
+        Served::start(|config| config.max_record_memory = 10_000).await;
+    rig.sink
+        .inject(|flush| (*flush.record() == "hot".into()).then_some(Fault::Answer(Outcome::Busy)));
+    let append = |n: i64| Update::new("hot").append("order", [n]).set("pad", "x".repeat(6000));
+    let (held, stored) = (client.clone(), client.with_ack(Ack::Stored));
+    let held = tokio::spawn(async move { held.write_batch((0..6).map(append)).await });
+    let waiting = tokio::spawn(async move { stored.write(incr("hot", 1)).await });
+    until("the record is full", async || {
+        coalescer.stats().busy > 0 && coalescer.stats().refused > 9
+    })
+    .await;
+    assert_eq!(client.try_write(append(9)).await.unwrap_err().kind(), ErrorKind::RecordFull);
+    client.with_ack(Ack::Stored).write(incr("other", 1)).await.unwrap();
+    assert!(!held.is_finished() && !waiting.is_finished());
+    rig.sink.heal();
+    assert!(held.await.unwrap().iter().all(Result::is_ok) && waiting.await.unwrap().is_ok());
+    assert_eq!(fields(&coalescer, "hot").await["order"], json("[0,1,2,3,4,5]"));
+}
+
+#[tokio::test]
+async fn it_gives_up_with_an_error_that_says_whether_the_update_may_have_been_accepted() {
+    let served = Served::start(|_| ()).await;
+    served.rig.sink.inject(|_| down());
+    let (proxy, mut settings) = (Proxy::start(0, served.port).await, config::Client::default());
+    (settings.servers, settings.retry_for) = (vec![format!("127.0.0.1:{}", proxy.port)], ms(200));
+    let client = Client::new(&settings).unwrap();
+    client.write(incr("k", 1)).await.unwrap();
+    proxy.cut_one_in(1);
+    assert_eq!(client.write(incr("k", 1)).await.unwrap_err().kind(), ErrorKind::InDoubt);
+    assert_eq!(client.write(incr("k", 1)).await.unwrap_err().kind(), ErrorKind::Unavailable);
+    assert_eq!(count(&served.coalescer, "k").await, Some(2));
+}
+
+#[tokio::test]
+async fn each_record_goes_to_one_instance_whatever_the_order_of_the_addresses() {
+    let all = [Served::start(|_| ()).await, Served::start(|_| ()).await];
+    let [a, b] = all.each_ref().map(|served| format!("127.0.0.1:{}", served.port));
+    let clients = [Client::to([&a, &b]).unwrap(), Client::to([&b, &a]).unwrap()];
+    for client in &clients {
+        assert!(client.write_batch((0..100).map(|n| incr(n, 1))).await.iter().all(Result::is_ok));
+    }
+    let records = clients[0].get_many(0..100, &Read::default()).await.unwrap();
+    assert!(records.into_iter().all(|record| record.unwrap().int("n") == Some(2)));
+    assert!(all.iter().all(|served| served.coalescer.stats().accepted > 40));
+    assert_eq!(
+        (
+            clients[0].stats().await.unwrap().accepted,
+            clients[0].top().await.unwrap().writes[0].share > 0.009
+        ),
+        (200, true)
+    );
+    assert_eq!(
+        clients[0].write_atomic((0..100).map(|n| incr(n, 1))).await.unwrap_err().kind(),
+        ErrorKind::Invalid
+    );
+}

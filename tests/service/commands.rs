@@ -1,0 +1,58 @@
+//! The commands with `--server`, and `analyze`.
+
+use crate::common::{command, service::Service, *};
+
+#[test]
+fn every_command_works_on_a_running_service() {
+    let mut service = Service::start("window = '1h'");
+    let input = "{\"key\":\"k\",\"incr\":{\"n\":2}}\nnonsense\n".to_owned()
+        + &"{\"key\":\"k\",\"take\":{\"n\":1}}\n".repeat(3);
+    let loaded = service.run(&["load", "-", "--json"], &input);
+    let counts = r#"{"accepted":4,"duplicates":0,"refused":1,"store_writes":0,"dead_letters":0,"granted":2}"#;
+    assert!(
+        loaded.status == 1 && loaded.err.starts_with("-:2: ") && json(&loaded.out) == json(counts),
+        "{loaded:?}"
+    );
+    assert_eq!(json(&service.run(&["get", "k"], "").out)["fields"], json(r#"{"n":0}"#));
+    assert_eq!(service.run(&["get", "absent"], "").status, 1);
+    assert_eq!(json(&service.run(&["top", "--json"], "").out)["writes"][0]["key"], "k");
+
+    assert_eq!(service.run(&["load", "-"], "{\"key\":\"k\",\"append\":{\"n\":[1]}}\n{\"key\":\"\\u001b[2J\\u009b\",\"set\":{\"a\":1}}").status, 0);
+    let top = service.run(&["top"], "").out;
+    assert!(
+        top.contains(r#"records "\u001b[2J\u009b""#) && top.contains("2 pending records"),
+        "{top}"
+    );
+    assert_eq!(service.run(&["flush"], "").status, 1);
+    assert_eq!(json(&service.run(&["dead-letters", "list"], "").out)["field"], "n");
+    assert_eq!(service.run(&["dead-letters", "retry", "1"], "").status, 1);
+    assert_eq!(service.run(&["dead-letters", "drop", "--all"], "").status, 0);
+    assert_eq!((service.run(&["flush"], "").status, service.run(&["dump"], "").status), (0, 2));
+
+    service.kill();
+    let lost = service.run(&["load", "-", "--timeout", "200ms"], &input);
+    assert!(
+        lost.status == 1 && lost.err.contains("refused") && lost.err.contains("before line 1"),
+        "{lost:?}"
+    );
+}
+
+#[test]
+fn analyze_reports_hot_and_large_records_and_the_merging() {
+    let big = format!("{{\"key\":\"big\",\"add\":{{\"s\":{:?}}}}}\n", Vec::from_iter(0..10_000));
+    let input = "{\"key\":\"hot\",\"incr\":{\"n\":1}}\n".repeat(99) + &big + "{}\n";
+    let output = command::finish(
+        &mut command::binary(&["analyze", "-", "--json", "--rate", "64", "--window", "500ms"]),
+        input,
+    );
+    let found = json(&output.out);
+    assert!(output.status == 1 && output.err.starts_with("-:101: "), "{output:?}");
+    assert_eq!(
+        ["updates", "records", "store_writes"].map(|name| found[name].as_u64().unwrap()),
+        [100, 2, 5]
+    );
+    assert_eq!(
+        (&found["top"]["writes"][0]["share"], &found["top"]["large"][0]["members"]),
+        (&json("0.99"), &json("10000"))
+    );
+}
