@@ -245,6 +245,10 @@ impl Buffer {
         if pending.has_open() {
             pending.since = self.timers.stamp(now);
         }
-        self.timers.gather(pending, slot);
+        // A new update's window must not put off a flush that is sealed already.
+        match pending.underway() {
+            Some(_) => self.timers.back_off(pending, slot, 0),
+            None => self.timers.gather(pending, slot),
+        }
     }
 }

@@ -1,0 +1,133 @@
+//! Durable throughput and latency, with SQLite as the store.
+
+use std::time::{Duration, Instant};
+
+use coalescer::{Coalescer, Server, bench::Percentiles};
+
+use crate::{
+    common::{HOUR, servers::scratch, service::Service},
+    load::{self, RUN, keys, like},
+    peers::{bare_log, redis_incr},
+    report::{Table, median, verdict},
+};
+
+/// What one update takes in the journal.
+async fn update_bytes() -> usize {
+    let data = scratch();
+    let coalescer = Coalescer::builder(data.path()).window(HOUR).open().await.unwrap();
+    coalescer.write_batch(keys(1000).iter().map(like)).await;
+    coalescer.stats().journal_bytes as usize / 1000
+}
+
+async fn embedded_rate(records: usize, tasks: usize, batch: usize) -> f64 {
+    let data = scratch();
+    load::rate(Coalescer::open(data.path()).await.unwrap().into(), records, tasks, batch).await
+}
+
+/// With a Prometheus recorder and detection, or with neither.
+async fn watched_rate(is_watched: bool) -> f64 {
+    let (data, any) = (scratch(), "127.0.0.1:0".parse().unwrap());
+    let builder = Coalescer::builder(data.path()).with(|config| {
+        (config.monitor.detect, config.service.listen, config.service.http) =
+            (is_watched, any, any);
+    });
+    if !is_watched {
+        return load::rate(builder.open().await.unwrap().into(), 1000, 4, 1024).await;
+    }
+    let server = Server::open(builder).await.unwrap();
+    let (load, mut rate) = (load::rate(server.coalescer().clone().into(), 1000, 4, 1024), 0.0);
+    server.run(async { rate = load.await }).await.unwrap();
+    rate
+}
+
+pub async fn embedded() {
+    let bytes = update_bytes().await;
+    println!("An update takes {bytes} bytes in the journal.\n");
+    let mut table = Table::new();
+    let rates = median(async || (embedded_rate(1, 4, 1024).await, redis_incr(100))).await;
+    table.row("One record, 4 tasks, batches of 1,024", "Redis pipelined by 100", rates, Some(3.0));
+    let cases = [
+        (
+            "1,000 records, 4 tasks, batches of 1,024",
+            4,
+            1024,
+            ("bare log, 1,024 a sync", 1024),
+            0.6,
+        ),
+        ("1,000 records, 1 task, batches of 1,024", 1, 1024, ("bare log, 1,024 a sync", 1024), 0.4),
+        ("1,000 records, 64 tasks, single updates", 64, 1, ("bare log, 64 a sync", 64), 0.4),
+    ];
+    for (name, tasks, batch, (peer, per_sync), target) in cases {
+        let rates =
+            median(async || (embedded_rate(1000, tasks, batch).await, bare_log(bytes, per_sync).0))
+                .await;
+        table.row(name, peer, rates, Some(target));
+    }
+    let rates = median(async || (watched_rate(true).await, watched_rate(false).await)).await;
+    table.row(
+        "1,000 records, 4 tasks, with metrics and detection",
+        "the same with neither",
+        rates,
+        Some(0.9),
+    );
+    table.chart("embedded");
+}
+
+pub async fn service() {
+    let mut table = Table::new();
+    let cases = [
+        ("One record, 64 callers, batches of 100", 100, "Redis pipelined by 100", 1.5),
+        ("One record, 64 callers, single updates", 1, "Redis unpipelined", 1.0),
+    ];
+    for (name, batch, peer, target) in cases {
+        let own = async || {
+            let service = Service::start("");
+            load::rate(service.client().into(), 1, 64, batch).await
+        };
+        table.row(
+            name,
+            peer,
+            median(async || (own().await, redis_incr(batch))).await,
+            Some(target),
+        );
+    }
+    table.chart("service");
+}
+
+/// Each update is timed from when it was due, so a stall counts against all that it delays.
+async fn at_fixed_rate(rate: f64) -> Percentiles {
+    let (data, keys) = (scratch(), keys(1000));
+    let coalescer = Coalescer::open(data.path()).await.unwrap();
+    let (sender, mut accepted) = tokio::sync::mpsc::unbounded_channel();
+    let (writer, count) = (coalescer.clone(), (rate * RUN.as_secs_f64()) as usize);
+    let all = keys.clone();
+    std::thread::spawn(move || {
+        let started = Instant::now();
+        for (n, key) in all.iter().cycle().take(count).enumerate() {
+            let due = started + Duration::from_secs_f64(n as f64 / rate);
+            std::thread::sleep(due.saturating_duration_since(Instant::now()));
+            sender.send((due, writer.try_write(like(key)).unwrap())).unwrap();
+        }
+    });
+    let mut times = Vec::with_capacity(count);
+    while let Some((due, write)) = accepted.recv().await {
+        write.await.unwrap();
+        times.push(due.elapsed());
+    }
+    assert_eq!(load::total(&coalescer.into(), &keys).await, count);
+    Percentiles::of(times)
+}
+
+pub async fn latency() {
+    let (bytes, rate) = (update_bytes().await, embedded_rate(1000, 64, 1).await / 2.0);
+    let (own, bare) = median(async || {
+        (at_fixed_rate(rate).await.p99, Percentiles::of(bare_log(bytes, 64).1).p99)
+    })
+    .await;
+    println!(
+        "At {rate:.0} updates a second, the 99th percentile is {own:.2} ms, against {bare:.2} ms for a bare `fdatasync`: \
+         {:.1} times. Target 3, {}.",
+        own / bare,
+        verdict(own <= 3.0 * bare)
+    );
+}
