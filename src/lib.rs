@@ -81,6 +81,10 @@ pub mod target;
 #[cfg(feature = "_tls")]
 mod tls;
 
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+struct Readme;
+
 pub use buffer::{Receipt, Stats};
 pub use config::Config;
 pub use error::{Error, ErrorKind, Result};

@@ -78,27 +78,30 @@ impl Target {
         }
     }
 
-    /// Awaits `work`, and gives up once nothing has been accepted or settled for `timeout`.
+    /// Awaits `work`, and gives up once there has been no progress for `timeout`.
     pub async fn patiently<T>(
         &self,
         timeout: Duration,
         work: impl Future<Output = T>,
         mut watch: impl FnMut(&Stats),
     ) -> Result<T> {
+        let pause = (timeout / 4).clamp(Duration::from_millis(10), Duration::from_millis(250));
         let stalled = async {
-            let (mut progress, mut since) = (None, Instant::now());
+            let (mut since, mut best) = (Instant::now(), None::<(Instant, Stats)>);
             loop {
-                tokio::time::sleep(
-                    (timeout / 4).clamp(Duration::from_millis(10), Duration::from_millis(250)),
-                )
-                .await;
-                // A client's own calls give up on a service that is gone.
-                let Ok(stats) = self.stats().await else { continue };
-                watch(&stats);
-                let now = stats.accepted + stats.store_writes + stats.rejected;
-                if progress.replace(now).is_some_and(|before| before != now) {
-                    since = Instant::now();
-                } else if since.elapsed() > timeout {
+                tokio::time::sleep(pause).await;
+                let stats = self.stats().await;
+                if let Ok(stats) = &stats {
+                    watch(stats);
+                    if best
+                        .as_ref()
+                        .is_none_or(|(at, before)| self.has_progressed(before, stats, at.elapsed()))
+                    {
+                        since = if best.is_some() { Instant::now() } else { since };
+                        best = Some((Instant::now(), stats.clone()));
+                    }
+                }
+                if since.elapsed() > timeout + pause {
                     return stats;
                 }
             }
@@ -106,7 +109,7 @@ impl Target {
         let Stats { store_error, pending_records, .. } = tokio::select! {
             biased;
             output = work => return Ok(output),
-            stats = stalled => stats,
+            stats = stalled => stats?,
         };
         let (timeout, cause) = (
             humantime::format_duration(timeout),
@@ -116,6 +119,19 @@ impl Target {
             "no progress for {timeout}{cause}; {pending_records} record(s) stay in the journal for `coalescer flush`"
         );
         Err(Error::new(ErrorKind::TimedOut, message))
+    }
+
+    fn has_progressed(&self, before: &Stats, now: &Stats, between: Duration) -> bool {
+        let count = |stats: &Stats| stats.accepted + stats.store_writes + stats.rejected;
+        match self {
+            Self::Embedded(_) => count(now) > count(before),
+            // Other callers keep a service's counts rising, whatever is stuck.
+            Self::Service(_) => {
+                now.pending_records < before.pending_records
+                    || now.store_writes > before.store_writes
+                        && now.oldest_age + Duration::from_millis(100) < before.oldest_age + between
+            }
+        }
     }
 
     /// Flushes for as long as there is progress.

@@ -44,8 +44,8 @@ pub async fn embedded() {
     let bytes = update_bytes().await;
     println!("An update takes {bytes} bytes in the journal.\n");
     let mut table = Table::new();
-    let rates = median(async || (embedded_rate(1, 4, 1024).await, redis_incr(100))).await;
-    table.row("One record, 4 tasks, batches of 1,024", "Redis pipelined by 100", rates, Some(3.0));
+    let rates = median(async || (embedded_rate(1, 64, 100).await, redis_incr(100))).await;
+    table.row("One record, 64 tasks, batches of 100", "Redis pipelined by 100", rates, Some(3.0));
     let cases = [
         (
             "1,000 records, 4 tasks, batches of 1,024",

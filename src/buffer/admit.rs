@@ -6,7 +6,7 @@ use std::{
 };
 
 use super::{
-    Buffer, Claim, Now, Origin, Receipt, Submission, ids,
+    Buffer, Claim, Now, Receipt, Submission, ids,
     pending::{Pending, Phase, Slot},
     ticket,
 };
@@ -31,6 +31,7 @@ impl Buffer {
                     self.admit_each(submission, &mut accepted, now)
                 }
             });
+        self.skip_known(submission, now);
         match outcome {
             Err(error) if error.is_full() => submission.answer_waiting(&error),
             Err(error) => {
@@ -65,17 +66,18 @@ impl Buffer {
     ) -> Result<()> {
         // A full record holds back its own later updates, which keeps their order, and no others.
         let mut held = BTreeMap::<RecordId, Error>::new();
-        for turn in (0..submission.waiting.len()).rev() {
-            let Some((index, mut update)) = submission.waiting.pop_front() else { break };
+        let (mut waiting, mut outcome) = (std::mem::take(&mut submission.waiting), Ok(()));
+        waiting.retain_mut(|&mut (index, ref mut update)| {
             let verdict = match held.get(&update.record) {
+                _ if outcome.is_err() => return true,
                 Some(error) => Err(error.clone()),
-                None => self.judge(&mut update, index, submission, now),
+                None => self.judge(update, index, submission, now),
             };
-            submission.results[index] = match verdict {
-                Ok(Verdict::Duplicate(id)) => self.skip(&update, id, index, submission),
+            let result = match verdict {
+                Ok(Verdict::Duplicate(id)) => self.skip(update, id, index, submission, now),
                 Ok(Verdict::New(slot, id)) => {
                     self.note(id, index, submission, accepted, now);
-                    for part in update.parts.take().into_iter().flat_map(|parts| *parts) {
+                    for part in update.parts.iter_mut().flat_map(|parts| parts.iter_mut()) {
                         self.enter(
                             self.records.find(&part.record),
                             part,
@@ -88,20 +90,22 @@ impl Buffer {
                     self.enter(slot, update, id, index, submission, now);
                     Ok(Receipt::default())
                 }
-                Err(error) if error.kind() == ErrorKind::RecordFull => {
-                    held.insert(update.record.clone(), error.clone());
-                    submission.waiting.push_back((index, update));
-                    Err(error)
-                }
-                Err(error) if error.is_full() => {
-                    submission.waiting.push_back((index, update));
-                    submission.waiting.rotate_left(turn);
-                    return Err(error);
-                }
                 Err(error) => Err(error),
             };
-        }
-        Ok(())
+            let cap = result.as_ref().err().filter(|error| error.is_full());
+            match cap {
+                Some(cap) if cap.kind() == ErrorKind::RecordFull => {
+                    _ = held.insert(update.record.clone(), cap.clone())
+                }
+                Some(cap) => outcome = Err(cap.clone()),
+                None => {}
+            }
+            let waits = cap.is_some();
+            submission.results[index] = result;
+            waits
+        });
+        submission.waiting = waiting;
+        outcome
     }
 
     #[inline]
@@ -112,14 +116,7 @@ impl Buffer {
         submission: &Submission,
         now: Now,
     ) -> Result<Verdict> {
-        let id = match (&update.id, &submission.origin) {
-            (Some(id), _) => Some(ids::hash(&update.record, id)),
-            // A resend needs the answer, and answers are kept by id.
-            (None, Some(Origin { producer, sequences, .. })) if update.patch.asks() => {
-                Some(ids::hash(&update.record, &format!("\0{producer}\0{}", sequences[index])))
-            }
-            (None, _) => None,
-        };
+        let id = submission.id_of(update, index);
         if self.is_duplicate(id, index, submission)? {
             return Ok(Verdict::Duplicate(id));
         }
@@ -138,20 +135,22 @@ impl Buffer {
     fn enter(
         &mut self,
         slot: Option<Slot>,
-        update: Update,
+        update: &mut Update,
         id: Option<IdHash>,
         index: usize,
         submission: &mut Submission,
         now: Now,
     ) {
-        let Update { record, mut patch, .. } = update;
+        let Update { record, patch, .. } = update;
         let asker = patch.asks().then(|| id.unwrap_or_else(|| self.rng.u128(..).to_le_bytes()));
         if let Some(asker) = asker {
             patch.each_question(|question| question.asker = asker);
         }
-        let fields = (submission.wants_stored || asker.is_some()).then(|| ticket::fields(&patch));
-        self.detector.write(&record, &patch, patch.weight() as u64);
-        if let (Some(slot), Some(fields)) = (self.commit(slot, record, patch, 1, now), fields) {
+        let fields = (submission.wants_stored || asker.is_some()).then(|| ticket::fields(patch));
+        self.detector.write(record, patch, patch.weight() as u64);
+        if let (Some(slot), Some(fields)) =
+            (self.commit(slot, record, std::mem::take(patch), 1, now), fields)
+        {
             submission.claims.extend(self.claim(slot, index, fields, asker));
         }
     }
@@ -211,13 +210,13 @@ impl Buffer {
         self.check_room(weight, new_ids.len(), now)?;
 
         for (record, (patch, count, _)) in patches {
-            self.commit(self.records.find(&record), record, patch, count, now);
+            self.commit(self.records.find(&record), &record, patch, count, now);
         }
         for ((index, update), verdict) in
             std::mem::take(&mut submission.waiting).into_iter().zip(verdicts)
         {
             submission.results[index] = match verdict {
-                Verdict::Duplicate(id) => self.skip(&update, id, index, submission),
+                Verdict::Duplicate(id) => self.skip(&update, id, index, submission, now),
                 Verdict::New(_, id) => {
                     self.note(id, index, submission, accepted, now);
                     for Update { record, patch, .. } in update.pieces() {
@@ -241,7 +240,7 @@ impl Buffer {
     }
 
     #[inline]
-    fn is_duplicate(
+    pub(super) fn is_duplicate(
         &self,
         id: Option<IdHash>,
         index: usize,
@@ -289,7 +288,7 @@ impl Buffer {
     pub(super) fn commit(
         &mut self,
         slot: Option<Slot>,
-        record: RecordId,
+        record: &RecordId,
         patch: Patch,
         updates: u32,
         now: Now,
@@ -297,11 +296,11 @@ impl Buffer {
         if patch.is_empty() {
             return None;
         }
-        self.tail.push(now.wall, &Entry::Update(Cow::Borrowed(&record), Cow::Borrowed(&patch)));
+        self.tail.push(now.wall, &Entry::Update(Cow::Borrowed(record), Cow::Borrowed(&patch)));
         let mut needs_timer = slot.is_none();
         let slot = slot.unwrap_or_else(|| {
-            self.weight += Pending::overhead(&record);
-            self.records.insert(record)
+            self.weight += Pending::overhead(record);
+            self.records.insert(record.clone())
         });
         let pending = &mut self.records[slot];
         let due = pending.due;

@@ -67,7 +67,8 @@ fn catch_up(snapshot: &mut Snapshot, flush: &Flush, settings: &Settings, now: No
     let creates = settings.rules(&flush.record().table).on_missing == OnMissing::Create;
     snapshot.fence.covers(flush.id())
         || snapshot.record.is_empty() && !creates
-        || flush.patch().apply(&mut snapshot.record, timestamp(now.wall)).is_ok()
+        || (creates || !flush.patch().delete)
+            && flush.patch().apply(&mut snapshot.record, timestamp(now.wall)).is_ok()
 }
 
 impl Cache {

@@ -1,19 +1,39 @@
 //! What the caller of an update that was accepted before is told.
 
-use super::{Buffer, Claim, Receipt, Submission, ticket};
+use super::{Buffer, Claim, Now, Receipt, Submission, ticket};
 use crate::{
     Error, ErrorKind, Result,
     journal::IdHash,
-    model::{Patch, Update},
+    model::{Millis, Patch, Update},
 };
 
 impl Buffer {
+    /// A refusal says "not accepted", so no update that was accepted before may be given one.
+    #[inline]
+    pub(super) fn skip_known(&mut self, submission: &mut Submission, now: Now) {
+        if submission.waiting.is_empty() {
+            return;
+        }
+        let mut waiting = std::mem::take(&mut submission.waiting);
+        waiting.retain(|&(index, ref update)| {
+            let id = submission.id_of(update, index);
+            submission.results[index] = match self.is_duplicate(id, index, submission) {
+                Ok(false) => return true,
+                Ok(true) => self.skip(update, id, index, submission, now),
+                Err(doubt) => Err(doubt),
+            };
+            false
+        });
+        submission.waiting = waiting;
+    }
+
     pub(super) fn skip(
         &mut self,
         update: &Update,
         id: Option<IdHash>,
         index: usize,
         submission: &mut Submission,
+        now: Now,
     ) -> Result<Receipt> {
         self.stats.duplicates += 1;
         let mut receipt = Receipt { duplicate: true, reply: None };
@@ -25,17 +45,36 @@ impl Buffer {
             }
             submission.claims.extend(claim);
         } else if submission.wants_stored {
-            update.pieces().try_for_each(|piece| self.follow(piece, index, submission))?;
+            let born =
+                id.and_then(|id| self.ids.born(&id)).map(|second| Millis::from(second) * 1000);
+            let age = submission
+                .origin
+                .as_ref()
+                .map(|origin| origin.age.as_millis() as Millis)
+                .filter(|&age| age > 0);
+            // A second is left for the resend's time on the way.
+            let since = born.or(age.map(|age| now.wall - age - 1000)).unwrap_or(Millis::MIN);
+            update.pieces().try_for_each(|piece| self.follow(piece, index, submission, since))?;
         }
         Ok(receipt)
     }
 
-    /// A duplicate is `stored` only once all that may hold its original is.
-    fn follow(&mut self, update: &Update, index: usize, submission: &mut Submission) -> Result<()> {
+    /// A duplicate is `stored` only once all that may hold its original is, which came after `since`.
+    fn follow(
+        &mut self,
+        update: &Update,
+        index: usize,
+        submission: &mut Submission,
+        since: Millis,
+    ) -> Result<()> {
         let fields = ticket::fields(&update.patch);
         let may_hold_it =
             |patch: &Patch| fields.iter().any(|name| patch.fields.get(name).is_some());
-        if let Some(letter) = self.letters.of(&update.record).find(|it| may_hold_it(&it.patch)) {
+        if let Some(letter) = self
+            .letters
+            .of(&update.record)
+            .find(|it| it.time.as_millisecond() >= since && may_hold_it(&it.patch))
+        {
             return Err(ticket::rejected(letter));
         }
         if let Some(slot) = self.records.find(&update.record) {

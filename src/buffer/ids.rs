@@ -71,7 +71,7 @@ impl Ids {
         &queue[place.wrapping_sub(forgotten as u32) as usize].0
     }
 
-    fn born(&self, hash: &IdHash) -> Option<u32> {
+    pub fn born(&self, hash: &IdHash) -> Option<u32> {
         let is_it = |&place: &u32| Self::at(&self.queue, self.forgotten, place) == hash;
         let place = self.index.find(bucket(hash), is_it)?;
         Some(self.queue[place.wrapping_sub(self.forgotten as u32) as usize].1)

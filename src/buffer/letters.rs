@@ -107,7 +107,7 @@ impl Buffer {
         self.check_journal(patch.weight() as u64)?;
         self.check_merge(slot, &patch, now)?;
         self.drop_letter(id, now)?;
-        self.commit(slot, record, patch, 1, now);
+        self.commit(slot, &record, patch, 1, now);
         Ok(())
     }
 }

@@ -99,6 +99,9 @@ impl Capture {
             .chain(open)
             .filter(|layer| !covers(layer.id) || covers(layer.cancel))
         {
+            if layer.patch.delete && self.rules.on_missing != OnMissing::Create {
+                return Some(Record::default());
+            }
             // What does not fit will be a dead letter, so it is left out here too.
             let mut parts = vec![layer.patch];
             while let Some(part) = parts.pop() {

@@ -115,8 +115,12 @@ impl Buffer {
                 self.cancel(slot, why, now);
             }
             // A store that cannot take even the fence, as for a record at its size limit, can
-            // still be left alone if no copy of the flush is at large.
-            Outcome::Rejected(_) if underway.doubt_since.is_none() => self.divide(slot, now),
+            // still be left alone if no copy of the flush is at large, or none has come in minutes.
+            Outcome::Rejected(_)
+                if underway.doubt_since.is_none() || underway.failures == u8::MAX =>
+            {
+                self.divide(slot, now)
+            }
             Outcome::Rejected(_) | Outcome::Unavailable(_) => {
                 self.stats.unavailable += 1;
                 self.back_off(slot, 0, now);
@@ -186,6 +190,7 @@ impl Buffer {
         let id = self.next_flush_id(&self.records[slot].id.clone());
         let Some(underway) = self.records[slot].underway_mut() else { return };
         let cancelling = Flush::cancelling(id, &underway.flush);
+        underway.failures = 0;
         underway.rejected = Some((std::mem::replace(&mut underway.flush, cancelling), why));
         self.revised(slot, now);
     }

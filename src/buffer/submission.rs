@@ -1,11 +1,9 @@
 //! One call's updates, on their way into the buffer.
 
-use std::collections::VecDeque;
-
-use super::Claim;
+use super::{Claim, ids};
 use crate::{
     Error, Result,
-    journal::Position,
+    journal::{IdHash, Position},
     layout::Layouts,
     model::{Millis, Reply, Text, Update, Value},
     sink::Sink,
@@ -51,7 +49,7 @@ pub struct Origin {
 
 pub struct Submission {
     /// The updates not yet judged or held back by a cap, with their places.
-    pub(super) waiting: VecDeque<(usize, Update)>,
+    pub(super) waiting: Vec<(usize, Update)>,
     pub results: Vec<Result<Receipt>>,
     pub is_atomic: bool,
     pub wants_stored: bool,
@@ -71,14 +69,18 @@ impl Submission {
     ) -> Self {
         let updates = updates.into_iter();
         let mut results = Vec::with_capacity(updates.size_hint().0);
-        let mut waiting = VecDeque::with_capacity(results.capacity());
-        for (index, update) in updates.enumerate() {
-            results.push(update.and_then(|mut update| {
-                check(&mut update, sink, layouts, now)?;
-                waiting.push_back((index, update));
-                Ok(Receipt::default())
-            }));
-        }
+        let mut waiting = Vec::with_capacity(results.capacity());
+        // Updates are large, so each is moved once and then worked on where it lies.
+        updates.for_each(|update| match update {
+            Ok(update) => {
+                waiting.push((results.len(), update));
+                results.push(Ok(Receipt::default()));
+            }
+            Err(error) => results.push(Err(error)),
+        });
+        waiting.retain_mut(|(index, update)| {
+            check(update, sink, layouts, now).map_err(|error| results[*index] = Err(error)).is_ok()
+        });
         Self {
             waiting,
             results,
@@ -88,6 +90,24 @@ impl Submission {
             claims: Vec::new(),
             position: 0,
         }
+    }
+
+    /// What an update is remembered by.
+    #[inline]
+    pub(super) fn id_of(&self, update: &Update, index: usize) -> Option<IdHash> {
+        match (&update.id, &self.origin) {
+            (Some(id), _) => Some(ids::hash(&update.record, id)),
+            // A resend needs the answer, and answers are kept by id.
+            (None, Some(Origin { producer, sequences, .. })) if update.patch.asks() => {
+                Some(ids::hash(&update.record, &format!("\0{producer}\0{}", sequences[index])))
+            }
+            (None, _) => None,
+        }
+    }
+
+    /// Gives up on the updates that are held back. Their results stay.
+    pub fn stop_waiting(&mut self) {
+        self.waiting = Vec::new();
     }
 
     pub fn is_held_back(&self) -> bool {

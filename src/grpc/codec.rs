@@ -40,10 +40,20 @@ struct Ops {
     ops: Vec<Skipped>,
 }
 
+/// What comes before any damage counts too, because the real decoding gets as far.
+fn read<T: Message + Default>(bytes: &[u8]) -> T {
+    let mut message = T::default();
+    let _ = message.merge(bytes);
+    message
+}
+
 fn has_too_many(bytes: &[u8]) -> bool {
-    let ops = |all: Updates| all.updates.iter().map(|update| update.ops.len()).sum::<usize>();
-    bytes.len() > SMALL && Entries::decode(bytes).is_ok_and(|all| all.entries.len() > MAX_UPDATES)
-        || bytes.len() > 2 * MAX_OPS && Updates::decode(bytes).map_or(0, ops) > MAX_OPS
+    let ops = || {
+        Updates::decode(bytes)
+            .map_or(usize::MAX, |all| all.updates.iter().map(|it| it.ops.len()).sum())
+    };
+    bytes.len() > SMALL && read::<Entries>(bytes).entries.len() > MAX_UPDATES
+        || bytes.len() > 2 * MAX_OPS && ops() > MAX_OPS
 }
 
 pub struct Counting<Out, In>(PhantomData<(Out, In)>);
@@ -76,12 +86,48 @@ impl<Out, In: Message + Default> Decoder for Counting<Out, In> {
     fn decode(&mut self, buffer: &mut DecodeBuf<'_>) -> Result<Option<In>, Status> {
         let bytes = buffer.copy_to_bytes(buffer.remaining());
         if has_too_many(&bytes) {
-            let limits =
-                format!("a request holds at most {MAX_UPDATES} updates and {MAX_OPS} operations");
+            let limits = format!(
+                "a request is well formed, with at most {MAX_UPDATES} updates and {MAX_OPS} operations"
+            );
             return Err(Status::invalid_argument(limits));
         }
         In::decode(&bytes[..])
             .map(Some)
             .map_err(|error| Status::invalid_argument(error.to_string()))
+    }
+}
+
+/// Sends requests that are encoded already.
+#[cfg(feature = "client")]
+pub struct Encoded;
+
+#[cfg(feature = "client")]
+impl Codec for Encoded {
+    type Encode = Vec<u8>;
+    type Decode = super::pb::WriteResponse;
+    type Encoder = Self;
+    type Decoder = tonic_prost::ProstDecoder<Self::Decode>;
+
+    fn encoder(&mut self) -> Self {
+        Self
+    }
+
+    fn decoder(&mut self) -> Self::Decoder {
+        Self::Decoder::new(BufferSettings::default())
+    }
+}
+
+#[cfg(feature = "client")]
+impl tonic::codec::Encoder for Encoded {
+    type Item = Vec<u8>;
+    type Error = Status;
+
+    fn encode(
+        &mut self,
+        request: Vec<u8>,
+        buffer: &mut tonic::codec::EncodeBuf<'_>,
+    ) -> Result<(), Status> {
+        prost::bytes::BufMut::put_slice(buffer, &request);
+        Ok(())
     }
 }

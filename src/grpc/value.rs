@@ -19,7 +19,9 @@ pub fn from_duration(duration: Duration) -> prost_types::Duration {
 }
 
 pub fn to_duration(duration: prost_types::Duration) -> Result<Duration, Rejection> {
-    duration.try_into().map_err(|_| Rejection::new("expected a duration that is not negative"))
+    let parts = u64::try_from(duration.seconds).ok().zip(u32::try_from(duration.nanos).ok());
+    let parts = parts.ok_or_else(|| Rejection::new("expected a duration that is not negative"));
+    parts.map(|(seconds, nanos)| Duration::new(seconds, nanos))
 }
 
 pub fn from_time(time: Timestamp) -> prost_types::Timestamp {

@@ -99,7 +99,8 @@ impl Builder {
         let sink = layouts.guard(sink.map_or_else(|| sink::connect(&config), Ok)?);
         let (clock, seed) = (Clock::start(), random()?);
         let (config, sink, mut buffer, mut log) = blocking(move || {
-            let disk = Box::new(Directory::lock(&config.data)?);
+            let mut disk = Box::new(Directory::lock(&config.data)?);
+            disk.padding = (config.max_journal / 1024).min(128 << 10) as usize;
             let settings = Settings::new(&config, sink.name());
             let recovered = buffer::recover(&*disk, settings, sink.clone(), seed, clock.now())?;
             if recovered.scan.torn_bytes > 0 {

@@ -126,7 +126,7 @@ impl Coalescer {
             let left = max_wait.map_or(RECHECK, |max_wait| max_wait.saturating_sub(waited));
             self.offer(submission, left.is_zero());
             if left.is_zero() || !submission.is_held_back() {
-                return;
+                return submission.stop_waiting();
             }
             let (paused, on_records) = (Instant::now(), submission.waits_on_records());
             waiting_since.get_or_insert(paused);

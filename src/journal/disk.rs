@@ -29,8 +29,39 @@ pub trait Disk: Send + 'static {
 /// A real directory, locked for as long as this lives.
 pub struct Directory {
     path: PathBuf,
-    file: Option<File>,
+    file: Option<Padded>,
     lock: File,
+    /// How many zeros are written ahead of small groups.
+    pub padding: usize,
+}
+
+/// A sync that makes a file longer must commit its size too, and takes about twice as long. So a
+/// segment is extended with zeros, which the next groups overwrite.
+struct Padded {
+    file: File,
+    len: u64,
+    padded_len: u64,
+}
+
+impl Padded {
+    fn append(&mut self, bytes: &[u8], padding: usize) -> io::Result<()> {
+        self.file.write_all(bytes)?;
+        self.len += bytes.len() as u64;
+        if self.len > self.padded_len && bytes.len() < padding / 8 {
+            self.padded_len = self.len + padding as u64;
+            // On a disk that is nearly full, the group itself has found room.
+            let _ = self.file.write_all(&vec![0; padding]);
+            self.file.seek(io::SeekFrom::Start(self.len))?;
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Padded {
+    /// Only for tidiness: the reader passes over the zeros.
+    fn drop(&mut self) {
+        let _ = self.file.set_len(self.len);
+    }
 }
 
 impl Directory {
@@ -43,7 +74,7 @@ impl Directory {
         let lock =
             File::options().create(true).append(true).open(path.join("LOCK")).map_err(failed)?;
         match lock.try_lock() {
-            Ok(()) => Ok(Self { path, file: None, lock }),
+            Ok(()) => Ok(Self { path, file: None, lock, padding: 0 }),
             Err(TryLockError::Error(error)) => Err(failed(error)),
             Err(TryLockError::WouldBlock) => Err(Error::new(
                 ErrorKind::Locked,
@@ -55,13 +86,14 @@ impl Directory {
         }
     }
 
-    fn file(&mut self) -> io::Result<&mut File> {
+    fn file(&mut self) -> io::Result<&mut Padded> {
         self.file.as_mut().ok_or_else(|| io::Error::other("no segment is open"))
     }
 }
 
 impl Drop for Directory {
     fn drop(&mut self) {
+        self.file = None;
         // Closing is not enough while a child between fork and exec shares the descriptor.
         let _ = self.lock.unlock();
     }
@@ -87,16 +119,17 @@ impl Disk for Directory {
 
     fn create(&mut self, name: &str) -> io::Result<()> {
         self.file = None;
-        self.file = Some(File::create(self.path(name))?);
+        self.file = Some(Padded { file: File::create(self.path(name))?, len: 0, padded_len: 0 });
         Ok(())
     }
 
     fn append(&mut self, bytes: &[u8]) -> io::Result<()> {
-        self.file()?.write_all(bytes)
+        let padding = self.padding;
+        self.file()?.append(bytes, padding)
     }
 
     fn sync(&mut self) -> io::Result<()> {
-        self.file()?.sync_data()
+        self.file()?.file.sync_data()
     }
 
     fn rename(&mut self, from: &str, to: &str) -> io::Result<()> {

@@ -3,8 +3,9 @@
 //! | Found | Meaning |
 //! |---|---|
 //! | a bad group with no header after it, in the last segment | a torn write that nobody was told of |
+//! | zeros at the end | padding |
 //! | a bad group before another header | damage: a group is written only once the last is synced |
-//! | a segment of another length than the next one says, or none | damage |
+//! | a segment shorter than the next one says, or none | damage |
 //! | no complete checkpoint | damage: its segment is cut short or gone |
 
 use std::{
@@ -88,6 +89,12 @@ pub fn scan(disk: &dyn Disk, visit: Visitor<'_>) -> Result<Scan> {
     let mut segments = segments.into_iter().peekable();
     while let Some(mut segment) = segments.next() {
         let next = segments.peek();
+        if let Some(next) =
+            next.filter(|next| next.header_is_sound && next.number == segment.number + 1)
+        {
+            // Past that there is only padding.
+            segment.len = segment.len.min(next.header.previous_len);
+        }
         reader.read(&mut segment, next.is_none()).map_err(|error| failed(&segment.path, error))?;
         let cause = match next {
             Some(next) if next.number != segment.number + 1 => "the next segment is missing",
@@ -160,7 +167,10 @@ impl Reader<'_> {
             let next = next_header(segment, offset + 1)?;
             let end = next.unwrap_or(segment.len);
             if next.is_none() && is_last && segment.header_is_sound {
-                self.scan.torn_bytes = end - offset;
+                segment.file.seek(SeekFrom::Start(offset))?;
+                read_up_to(&mut segment.file, end - offset, &mut bytes)?;
+                self.scan.torn_bytes =
+                    bytes.iter().rposition(|&byte| byte != 0).map_or(0, |last| last as u64 + 1);
             } else {
                 self.gap(segment, offset, end - offset, "a group fails its checksum");
             }

@@ -89,6 +89,12 @@ impl Layouts {
 
     /// Makes one record of what was read, with its values restored.
     pub fn assemble(&self, table: &str, mut record: Record, parts: Vec<Record>) -> Result<Record> {
+        let mut split = self.0.get(table).into_iter().flat_map(|layout| &layout.split);
+        if let Some((field, _)) = split.find(|(field, _)| record.fields.contains_key(field)) {
+            return Err(Error::config(format_args!(
+                "tables.{table}: field {field} is split, but this record holds it whole, from before that setting"
+            )));
+        }
         split::join(&mut record, parts);
         if self.0.get(table).is_some_and(|layout| layout.compress_above.is_some()) {
             record.fields.values_mut().try_for_each(compress::unpack)?;

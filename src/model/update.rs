@@ -250,16 +250,24 @@ impl Update {
         if members.is_empty() { self } else { self.change(path, Ok(Change::Members(members))) }
     }
 
-    #[inline]
+    #[inline(always)]
     fn change(mut self, path: Path, change: Result<Change, Rejection>) -> Self {
-        let Path { field, rest } = path;
-        if rest.len() >= limits::DEPTH {
-            return self.mistaken(Rejection::too_deep().at(field));
+        match change {
+            // The usual update has one field.
+            Ok(change) if path.rest.is_empty() && matches!(self.patch.fields, Entries::None) => {
+                self.patch.fields = Entries::One(path.field, change);
+            }
+            change => self.add_change(path, change),
         }
-        match place(&mut self.patch.fields, field, &rest, change) {
-            Ok(()) => self,
-            Err(mistake) => self.mistaken(mistake),
-        }
+        self
+    }
+
+    fn add_change(&mut self, Path { field, rest }: Path, change: Result<Change, Rejection>) {
+        let placed = match rest.len() {
+            limits::DEPTH.. => Err(Rejection::too_deep().at(field)),
+            _ => place(&mut self.patch.fields, field, &rest, change),
+        };
+        self.mistake = self.mistake.take().or(placed.err());
     }
 
     fn mistaken(mut self, mistake: Rejection) -> Self {

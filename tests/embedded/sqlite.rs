@@ -136,3 +136,75 @@ async fn a_deferred_constraint_takes_one_row_and_a_dropped_table_takes_none() {
     coalescer.flush().await.unwrap();
     assert_eq!((count(&coalescer, day(1)).await, coalescer.stats().dead_letters), (Some(2), 1));
 }
+
+#[tokio::test]
+async fn skipping_missing_rows_grants_no_take_and_brings_no_row_back() {
+    let data = tempfile::tempdir().unwrap();
+    let (builder, db) = mapped(data.path(), SPEND);
+    db.execute_batch("INSERT INTO spend (customer, day, n) VALUES (1, 'mon''day', 5)").unwrap();
+    let coalescer = builder
+        .window(HOUR)
+        .table("spend", |table| table.on_missing = OnMissing::Skip)
+        .open()
+        .await
+        .unwrap();
+    let results = coalescer.write_batch([incr(day(2), 10), Update::new(day(2)).take("n", 1)]).await;
+    assert_eq!(results[1].as_ref().unwrap_err().kind(), ErrorKind::Rejected);
+    coalescer.write_atomic([Update::new(day(1)).delete(), incr(day(1), 1)]).await.unwrap();
+    assert_eq!(count(&coalescer, day(1)).await, None);
+    coalescer.flush().await.unwrap();
+    assert_eq!(
+        db.query_one("SELECT count(*) FROM spend", [], |row| row.get::<_, i64>(0)).unwrap(),
+        0
+    );
+}
+
+#[tokio::test]
+async fn defaults_and_triggers_work_as_for_any_writer_and_drop_nothing_unseen() {
+    let data = tempfile::tempdir().unwrap();
+    let schema = "CREATE TABLE spend (customer INT, day TEXT, n INT DEFAULT 100, code STRING, raw TEXT,
+            tags JSON NOT NULL DEFAULT '[]', PRIMARY KEY (customer, day));
+        CREATE INDEX by_raw ON spend (raw ->> 'a');
+        CREATE TABLE latest (id INT PRIMARY KEY, n INT);
+        CREATE TRIGGER copy AFTER UPDATE ON spend BEGIN INSERT OR REPLACE INTO latest VALUES (1, new.n); END;
+        CREATE TRIGGER cap BEFORE UPDATE ON spend WHEN new.n > 500 BEGIN SELECT RAISE(IGNORE); END";
+    let coalescer = mapped(data.path(), schema).0.open().await.unwrap().with_ack(Ack::Stored);
+    for update in
+        [incr(day(1), -1).add("tags", [1]), incr(day(1), -1).remove("tags", [1]), incr(day(1), -1)]
+    {
+        coalescer.write(update).await.unwrap();
+    }
+    let new = || Update::new(day(1));
+    for (update, cause) in [
+        (incr(day(1), 999), "no row"),
+        (new().set("code", "007"), "TEXT"),
+        (new().set("raw", "{"), "malformed"),
+    ] {
+        let error = coalescer.write(update).await.unwrap_err();
+        assert!(
+            error.kind() == ErrorKind::Rejected && error.to_string().contains(cause),
+            "{error}"
+        );
+    }
+    assert_eq!(fields(&coalescer, day(1)).await, json!({"n": 97}));
+}
+
+#[tokio::test]
+async fn a_field_that_was_stored_whole_is_not_misread_once_it_is_split() {
+    let data = tempfile::tempdir().unwrap();
+    let builder = || Coalescer::builder(data.path()).window(ms(1));
+    builder()
+        .open()
+        .await
+        .unwrap()
+        .with_ack(Ack::Stored)
+        .write(Update::new("k").add("fans", [1]))
+        .await
+        .unwrap();
+    let coalescer = builder()
+        .table("records", |table| table.split = [("fans".into(), 4)].into())
+        .open()
+        .await
+        .unwrap();
+    assert!(coalescer.get("k").await.unwrap_err().to_string().contains("holds it whole"));
+}

@@ -135,8 +135,27 @@ async fn callers_held_back_on_one_record_stall_no_other_on_the_same_client() {
     })
     .await;
     assert_eq!(client.try_write(append(9)).await.unwrap_err().kind(), ErrorKind::RecordFull);
+    let long =
+        [append(9)].into_iter().chain((0..5000).map(|_| incr("other", 1))).chain([append(9)]);
+    let results = client.with_max_wait(ms(0)).write_batch(long).await;
+    assert_eq!(Vec::from_iter((0..5002).filter(|&n| results[n].is_err())), [0, 5001]);
+    // More abandoned calls than the stream's window holds.
+    for _ in 0..17_000 {
+        let stored = client.with_ack(Ack::Stored);
+        tokio::select! { biased; _ = stored.write(incr("hot", 1)) => {}, () = tokio::task::yield_now() => {} }
+    }
     client.with_ack(Ack::Stored).write(incr("other", 1)).await.unwrap();
     assert!(!held.is_finished() && !waiting.is_finished());
+    let others = async {
+        loop {
+            client.write(incr("other", 1)).await.unwrap();
+        }
+    };
+    let target = coalescer::target::Target::from(client.clone());
+    tokio::select! {
+        () = others => {}
+        drained = target.drain(ms(300), |_| ()) => assert_eq!(drained.unwrap_err().kind(), ErrorKind::TimedOut),
+    }
     rig.sink.heal();
     assert!(held.await.unwrap().iter().all(Result::is_ok) && waiting.await.unwrap().is_ok());
     assert_eq!(fields(&coalescer, "hot").await["order"], json("[0,1,2,3,4,5]"));

@@ -121,20 +121,20 @@ async fn a_stream_answers_out_of_order_and_stops_reading_at_its_window() {
         request_id,
         ..request([one("k", 0)])
     };
-    let durable = pb::WriteRequest { request_id: 5000, ..request([one("k", 0)]) };
-    let requests = [stored(0), durable].into_iter().chain((1..2000).map(stored));
+    let durable = pb::WriteRequest { request_id: 50_000, ..request([one("k", 0)]) };
+    let requests = [stored(0), durable].into_iter().chain((1..17_000).map(stored));
     let mut responses =
         stub(served.port).await.write_stream(stream::iter(requests)).await.unwrap().into_inner();
-    assert_eq!(responses.message().await.unwrap().unwrap().request_id, 5000);
-    until("the window fills", async || served.coalescer.stats().accepted >= 1025).await;
+    assert_eq!(responses.message().await.unwrap().unwrap().request_id, 50_000);
+    until("the window fills", async || served.coalescer.stats().accepted >= 16_385).await;
     tokio::time::sleep(ms(200)).await;
-    assert_eq!(served.coalescer.stats().accepted, 1025);
+    assert_eq!(served.coalescer.stats().accepted, 16_385);
     served.rig.sink.heal();
     assert_eq!(
         responses.map(|response| letters(&response.unwrap())).collect::<String>().await,
-        "A".repeat(2000)
+        "A".repeat(17_000)
     );
-    assert_eq!(served.rig.sink.stored("k").await, Some(2001));
+    assert_eq!(served.rig.sink.stored("k").await, Some(17_001));
 }
 
 #[tokio::test]
@@ -171,7 +171,26 @@ async fn oversized_and_malformed_requests_are_refused_alone() {
         ),
         "iii"
     );
-    assert_eq!(count(&served.coalescer, "k").await, Some(1));
+    let requests = [request([one("k", 0)]), request(vec![pb::Update::default(); 10_001])];
+    let mut responses = stub.write_stream(stream::iter(requests)).await.unwrap().into_inner();
+    assert_eq!(letters(&responses.message().await.unwrap().unwrap()), "A");
+    assert_eq!(responses.message().await.unwrap_err().code(), Code::InvalidArgument);
+    assert_eq!(count(&served.coalescer, "k").await, Some(2));
+}
+
+#[tokio::test]
+async fn the_resend_of_an_accepted_update_is_never_told_that_it_was_not() {
+    let served = Served::start(|config| config.max_memory = 20_000).await;
+    served.rig.sink.inject(|_| down());
+    assert_eq!(streamed(served.port, produced([one("k", 2)])).await, "A");
+    let fill =
+        served.coalescer.with_max_wait(ms(0)).write_batch((0..200).map(|n| incr(n, 1))).await;
+    assert!(fill.iter().any(Result::is_err));
+    let resend = pb::WriteRequest {
+        max_wait: Some(Default::default()),
+        ..produced([one("new", 1), one("k", 2)])
+    };
+    assert_eq!(streamed(served.port, resend).await, "bD");
 }
 
 #[tokio::test(flavor = "multi_thread")]

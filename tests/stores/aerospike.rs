@@ -22,7 +22,12 @@ impl Outsider {
         let url = url();
         let (hosts, namespace) = url.trim_start_matches("aerospike://").split_once('/').unwrap();
         Self {
-            client: Client::new(&Default::default(), &hosts).await.unwrap(),
+            client: Client::new(
+                &aerospike::ClientPolicy { max_error_rate: 0, ..Default::default() },
+                &hosts,
+            )
+            .await
+            .unwrap(),
             namespace: namespace.into(),
         }
     }
@@ -268,4 +273,62 @@ async fn a_paused_node_stops_no_other_and_loses_nothing() {
     went_on.unwrap();
     tokio::time::sleep(ms(8000)).await;
     traffic.check_totals().await;
+}
+
+#[tokio::test]
+#[ignore = "needs Aerospike"]
+async fn odd_patches_and_other_programs_records_are_stored_or_rejected_and_never_stuck() {
+    let _turn = CLUSTER.lock().await;
+    let (outsider, key) = (Outsider::connect().await, fresh("k"));
+    let (coalescer, _data) = open(&url(), "").await;
+    coalescer.write(Update::new(&key).delete()).await.unwrap();
+    let (policy, own) = (
+        WritePolicy { expiration: Expiration::Seconds(3600), ..WritePolicy::default() },
+        outsider.key("records", &*key),
+    );
+    outsider.client.put(&policy, &own, &[Bin::new("best", f64::INFINITY.into())]).await.unwrap();
+    coalescer.write(incr(&key, 1).append("list", [1, 2, 3])).await.unwrap();
+    assert!(outsider.get(&own).await.unwrap().time_to_live().is_some_and(|ttl| ttl <= HOUR));
+    coalescer.write(Update::new(&key).append_capped("list", [0; 0], 1)).await.unwrap();
+    assert_eq!(outsider.get(&own).await.unwrap().bins["list"], Value::List(vec![3.into()]));
+    assert_eq!(
+        coalescer.write(Update::new(&key).min("best", 5)).await.unwrap_err().kind(),
+        ErrorKind::Rejected
+    );
+
+    let (config, _data) = shared::config(&url(), "[tables.records]\non_reject = 'record'");
+    let whole = coalescer::Builder::from(config).open().await.unwrap().with_ack(Ack::Stored);
+    let wide = (0..70_000).fold(Update::new(&key), |update, n| update.set(format!("f{n}"), 1));
+    assert_eq!(whole.write(wide).await.unwrap_err().kind(), ErrorKind::Rejected);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs Aerospike"]
+async fn key_busy_counts_as_busy_and_outside_writers_starve_no_take() {
+    let _turn = CLUSTER.lock().await;
+    let (outsider, key) = (std::sync::Arc::new(Outsider::connect().await), fresh("k"));
+    let (coalescer, _data) = open(&url(), "max_window = '20ms'").await;
+    let mut others = tokio::task::JoinSet::new();
+    for _ in 0..96 {
+        let (outsider, key) = (outsider.clone(), outsider.key("records", &*key));
+        others.spawn(async move {
+            loop {
+                let _ = outsider
+                    .client
+                    .add(&WritePolicy::default(), &key, &[Bin::new("views", 1.into())])
+                    .await;
+            }
+        });
+    }
+    until("key busy", async || {
+        coalescer.write(incr(&key, 1)).await.unwrap();
+        coalescer.stats().busy >= 5
+    })
+    .await;
+    until("all are taken", async || !coalescer.take(&key, "n", 1).await.unwrap()).await;
+    let stats = coalescer.stats();
+    assert_eq!(
+        (stats.in_doubt, stats.open_breakers, count(&coalescer, &key).await),
+        (0, 0, Some(0))
+    );
 }

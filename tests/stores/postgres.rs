@@ -225,3 +225,39 @@ async fn tls_checks_the_servers_certificate() {
         "true"
     );
 }
+
+#[tokio::test]
+#[ignore = "needs PostgreSQL"]
+async fn defaults_triggers_and_altered_columns_drop_nothing_unseen() {
+    let postgres = Postgres::start(&[]);
+    let session = postgres.session().await;
+    let schema = "CREATE TABLE wallets (id int PRIMARY KEY, n int NOT NULL DEFAULT -100, tags jsonb NOT NULL DEFAULT '{}');
+        CREATE FUNCTION judge() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
+            IF new.n = 1 THEN RAISE 'frozen' USING ERRCODE = '45000'; END IF;
+            RETURN CASE WHEN new.n <> 0 THEN new END; END $$;
+        CREATE TRIGGER judge BEFORE INSERT OR UPDATE ON wallets FOR EACH ROW EXECUTE FUNCTION judge()";
+    session.batch_execute(schema).await.unwrap();
+    let (coalescer, _data) = open(&postgres.url(), "[tables.wallets]\nkey = ['id']").await;
+    let wallet = |id: i64| RecordId::new("wallets", id);
+    coalescer.write(incr(wallet(1), 1).set(("tags", "a"), 1)).await.unwrap();
+    coalescer.write(Update::new(wallet(1)).unset(("tags", "a"))).await.unwrap();
+    for (id, by, cause) in
+        [(1, 99, "no row"), (2, 100, "no row"), (1, 100, "frozen"), (1, 1 << 40, "out of range")]
+    {
+        let error = coalescer.write(incr(wallet(id), by)).await.unwrap_err();
+        assert!(
+            error.kind() == ErrorKind::Rejected && error.to_string().contains(cause),
+            "{error}"
+        );
+    }
+    assert_eq!(text(&session, "SELECT wallets FROM wallets").await, "(1,-99,{})");
+    session.batch_execute("ALTER TABLE wallets ALTER n TYPE bigint").await.unwrap();
+    until("the new type is seen", async || coalescer.write(incr(wallet(1), 1 << 40)).await.is_ok())
+        .await;
+
+    let (config, _data) = shared::config(&postgres.url().replace("app@", "app:p@ssw0rd@"), "");
+    assert_eq!(
+        Builder::from(config).open().await.unwrap_err().to_string(),
+        "sink: write an @ in a password as %40"
+    );
+}

@@ -20,7 +20,8 @@ use crate::{
 /// A silent instance is pinged after this long, and given up on after as long again.
 pub const SILENCE: Duration = Duration::from_secs(5);
 
-pub type Stub = CoalescerClient<InterceptedService<Channel, Bearer>>;
+pub type Wire = InterceptedService<Channel, Bearer>;
+pub type Stub = CoalescerClient<Wire>;
 
 #[derive(Clone)]
 pub struct Bearer(Option<AsciiMetadataValue>);
@@ -37,7 +38,7 @@ impl Interceptor for Bearer {
 pub struct Instance {
     /// As `HOST:PORT`.
     pub address: String,
-    pub stub: Stub,
+    stub: Stub,
     pub retry_for: Duration,
     /// Writes that wait for the store have their own, so that they never fill the others' window.
     pub links: [Link; 2],
@@ -92,9 +93,9 @@ impl Instance {
             .transpose()
             .map_err(|_| Error::config("token: expected printable ASCII characters"))?;
         token.iter_mut().for_each(|token| token.set_sensitive(true));
-        let stub = CoalescerClient::with_interceptor(endpoint.connect_lazy(), Bearer(token))
-            .max_decoding_message_size(usize::MAX);
-        let links = [Link::start(stub.clone())?, Link::start(stub.clone())?];
+        let wire = InterceptedService::new(endpoint.connect_lazy(), Bearer(token));
+        let stub = CoalescerClient::new(wire.clone()).max_decoding_message_size(usize::MAX);
+        let links = [Link::start(wire.clone())?, Link::start(wire)?];
         Ok(Self { address: address.into(), stub, retry_for: settings.retry_for, links })
     }
 
@@ -117,19 +118,25 @@ impl Instance {
     }
 }
 
-/// A run of failed tries.
+/// A run of failed tries: when it began, and when the last try did.
 #[derive(Default)]
-pub struct Outage(Option<Instant>);
+pub struct Outage(Option<(Instant, Instant)>);
 
 impl Outage {
     /// Waits before the next try, longer as the run goes on. `false` says to give up.
     pub async fn pause(&mut self, limit: Duration) -> bool {
-        let lasted = self.0.get_or_insert_with(Instant::now).elapsed();
-        let Some(left) = limit.checked_sub(lasted).filter(|left| !left.is_zero()) else {
+        // A try that outlasted every timeout had got through, so this is a new run.
+        let began = self
+            .0
+            .filter(|(_, tried)| tried.elapsed() < 3 * SILENCE)
+            .map_or_else(Instant::now, |it| it.0);
+        let Some(left) = limit.checked_sub(began.elapsed()).filter(|left| !left.is_zero()) else {
             return false;
         };
-        let pause = (lasted / 2).clamp(Duration::from_millis(5), Duration::from_millis(500));
+        let pause =
+            (began.elapsed() / 2).clamp(Duration::from_millis(5), Duration::from_millis(500));
         tokio::time::sleep(pause.mul_f64(0.5 + fastrand::f64() / 2.0).min(left)).await;
+        self.0 = Some((began, Instant::now()));
         true
     }
 }

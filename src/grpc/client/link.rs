@@ -8,19 +8,24 @@ use std::{
 
 use futures::stream;
 use parking_lot::Mutex;
+use prost::Message;
 use tokio::sync::{mpsc, oneshot};
-use tonic::Status;
+use tonic::{Request, Status, client::Grpc, codegen::http::uri::PathAndQuery};
 
-use super::instance::{SILENCE, Stub};
+use super::instance::{SILENCE, Wire};
 use crate::{
     Ack, Error, ErrorKind, RecordId, Result,
     clock::random,
-    grpc::{error::from_status, pb, update::from_ack, value::from_duration},
+    grpc::{codec::Encoded, error::from_status, pb, update::from_ack, value::from_duration},
 };
 
 /// Calls share a request up to these sizes.
-pub const REQUEST_UPDATES: usize = 4096;
+pub const REQUEST_UPDATES: usize = 2048;
 pub const REQUEST_BYTES: usize = 1 << 20;
+
+/// The service's window, and how much of it one record that is stuck in the store may take.
+const UNANSWERED: usize = 16_384;
+const UNANSWERED_A_RECORD: usize = 256;
 
 /// Whom a call can share a request with, whose response waits for its slowest update.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
@@ -33,13 +38,33 @@ pub enum Company {
 
 /// One try at sending some updates.
 pub struct Call {
-    /// Numbered, in rising order.
-    pub updates: Vec<pb::Update>,
-    pub bytes: usize,
+    /// The updates, in rising order, encoded as the start of a request. Two such join into one.
+    pub bytes: Vec<u8>,
+    pub count: usize,
+    pub first_sequence: u64,
     pub ack: Ack,
     pub is_atomic: bool,
     pub company: Company,
     pub resent_after: Option<Duration>,
+}
+
+impl Call {
+    pub fn encode(update: &pb::Update, bytes: &mut Vec<u8>) {
+        // Field 1, with a length.
+        bytes.push(0x0a);
+        // A vector never runs out of room.
+        let _ = update.encode_length_delimited(bytes);
+    }
+    fn order(&self) -> impl Ord {
+        (&self.company, self.ack, self.first_sequence)
+    }
+
+    fn can_take(&self, next: &Self) -> bool {
+        (&next.company, next.ack) == (&self.company, self.ack)
+            && self.company != Company::None
+            && self.count + next.count <= REQUEST_UPDATES
+            && self.bytes.len() + next.bytes.len() <= REQUEST_BYTES
+    }
 }
 
 #[derive(Clone)]
@@ -51,9 +76,11 @@ pub enum Failure {
 }
 
 pub type Answer = Result<Vec<pb::Result>, Failure>;
-type Queued = (Call, oneshot::Sender<Answer>);
+type Reply = oneshot::Sender<Answer>;
+type Queued = (Call, Reply);
 
 pub struct Link {
+    grpc: Grpc<Wire>,
     producer: Arc<Producer>,
     queue: mpsc::UnboundedSender<Queued>,
 }
@@ -77,22 +104,24 @@ impl Drop for Numbers<'_> {
 }
 
 impl Producer {
-    fn request(&self, call: Call, request_id: u64) -> pb::WriteRequest {
+    fn request(&self, mut call: Call, request_id: u64) -> Vec<u8> {
         let floor = self.numbers.lock().1.first().copied().unwrap_or(0);
         let producer = pb::Producer {
             name: self.name.clone(),
             floor,
             resent_after: call.resent_after.map(from_duration),
         };
-        pb::WriteRequest {
-            updates: call.updates,
+        let rest = pb::WriteRequest {
+            updates: Vec::new(),
             ack: from_ack(call.ack),
             atomic: call.is_atomic,
             producer: Some(producer),
             // Waiting for room would stall the other callers. Each waits here, by itself.
             max_wait: Some(Default::default()),
             request_id,
-        }
+        };
+        let _ = rest.encode(&mut call.bytes);
+        call.bytes
     }
 }
 
@@ -105,7 +134,8 @@ fn unsent(status: &Status) -> Failure {
 
 impl Link {
     /// Its task ends when it is dropped.
-    pub fn start(stub: Stub) -> Result<Self> {
+    pub fn start(wire: Wire) -> Result<Self> {
+        let grpc = Grpc::new(wire).max_decoding_message_size(usize::MAX);
         let producer = Arc::new(Producer {
             name: format!("{:016x}{:016x}", random()?, random()?),
             numbers: Mutex::default(),
@@ -117,10 +147,11 @@ impl Link {
                 calls,
                 queued: Vec::new(),
                 unanswered: HashMap::new(),
+                records: HashMap::new(),
             }
-            .run(stub),
+            .run(grpc.clone()),
         );
-        Ok(Self { producer, queue })
+        Ok(Self { grpc, producer, queue })
     }
 
     pub fn numbers(&self, count: usize) -> Numbers<'_> {
@@ -131,11 +162,17 @@ impl Link {
         Numbers { first, producer: &self.producer }
     }
 
-    pub async fn send(&self, call: Call, stub: &Stub) -> Answer {
+    pub async fn send(&self, call: Call) -> Answer {
         // Apart from the stream, which it would hold up, or end if it is over the service's limit.
-        if call.bytes > REQUEST_BYTES {
-            let request = self.producer.request(call, 0);
-            return match stub.clone().write(request).await.map_err(|status| from_status(&status)) {
+        if call.bytes.len() > REQUEST_BYTES {
+            let (mut grpc, request) =
+                (self.grpc.clone(), Request::new(self.producer.request(call, 0)));
+            grpc.ready().await.map_err(|error| Failure::Unsent(Error::unavailable(error)))?;
+            return match grpc
+                .unary(request, PathAndQuery::from_static("/coalescer.v1.Coalescer/Write"), Encoded)
+                .await
+                .map_err(|status| from_status(&status))
+            {
                 Ok(response) => Ok(response.into_inner().results),
                 Err(Ok(verdict)) => Err(Failure::Refused(verdict)),
                 Err(Err(cause)) => Err(Failure::Unanswered(cause)),
@@ -151,27 +188,43 @@ struct Carrier {
     producer: Arc<Producer>,
     calls: mpsc::UnboundedReceiver<Queued>,
     queued: Vec<Queued>,
-    /// By request, its callers, each with its number of updates.
-    unanswered: HashMap<u64, Vec<(usize, oneshot::Sender<Answer>)>>,
+    /// By request, its company, and its callers with their numbers of updates.
+    unanswered: HashMap<u64, (Company, Vec<(usize, Reply)>)>,
+    /// For each record, its unanswered requests, and the calls that wait behind them.
+    records: HashMap<RecordId, (usize, Vec<Queued>)>,
 }
 
 impl Carrier {
-    async fn run(mut self, mut stub: Stub) {
+    async fn run(mut self, mut grpc: Grpc<Wire>) {
         while self.calls.recv_many(&mut self.queued, usize::MAX).await > 0 {
-            let failure = self.carry(&mut stub).await;
-            let unanswered =
-                self.unanswered.drain().flat_map(|(_, callers)| callers).map(|(_, reply)| reply);
-            for reply in unanswered.chain(self.queued.drain(..).map(|(_, reply)| reply)) {
+            let failure = self.carry(&mut grpc).await;
+            let sent = self
+                .unanswered
+                .drain()
+                .flat_map(|(_, (_, callers))| callers)
+                .map(|(_, reply)| reply);
+            let unsent =
+                self.records.drain().flat_map(|(_, (_, calls))| calls).chain(self.queued.drain(..));
+            for reply in sent.chain(unsent.map(|(_, reply)| reply)) {
                 let _ = reply.send(Err(failure.clone()));
             }
         }
     }
 
     /// Opens a stream, and uses it until it fails.
-    async fn carry(&mut self, stub: &mut Stub) -> Failure {
+    async fn carry(&mut self, grpc: &mut Grpc<Wire>) -> Failure {
         let (requests, mut outgoing) = mpsc::unbounded_channel();
-        let opening =
-            stub.write_stream(stream::poll_fn(move |context| outgoing.poll_recv(context)));
+        let opening = async {
+            grpc.ready().await.map_err(|error| Status::unavailable(error.to_string()))?;
+            let outgoing =
+                Request::new(stream::poll_fn(move |context| outgoing.poll_recv(context)));
+            grpc.streaming(
+                outgoing,
+                PathAndQuery::from_static("/coalescer.v1.Coalescer/WriteStream"),
+                Encoded,
+            )
+            .await
+        };
         let mut responses = match tokio::time::timeout(SILENCE, opening).await {
             Ok(Ok(responses)) => responses.into_inner(),
             Ok(Err(status)) => return unsent(&status),
@@ -199,34 +252,48 @@ impl Carrier {
         }
     }
 
-    fn pack(&mut self, last_id: &mut u64, mut send: impl FnMut(pb::WriteRequest)) {
-        let order = |(call, _): &Queued| {
-            (call.company.clone(), call.ack, call.updates.first().map(|first| first.sequence))
-        };
-        self.queued.sort_unstable_by_key(order);
-        let mut queued = self.queued.drain(..).filter(|(_, reply)| !reply.is_closed()).peekable();
+    fn pack(&mut self, last_id: &mut u64, mut send: impl FnMut(Vec<u8>)) {
+        self.queued.retain(|(_, reply)| !reply.is_closed());
+        if self.unanswered.len() >= UNANSWERED {
+            return;
+        }
+        self.queued.sort_unstable_by(|(a, _), (b, _)| a.order().cmp(&b.order()));
+        let mut queued = self.queued.drain(..).peekable();
         while let Some((mut call, reply)) = queued.next() {
-            let mut callers = vec![(call.updates.len(), reply)];
-            while let Some((next, reply)) = queued.next_if(|(next, _)| {
-                (&next.company, next.ack) == (&call.company, call.ack)
-                    && call.company != Company::None
-                    && call.updates.len() + next.updates.len() <= REQUEST_UPDATES
-                    && call.bytes + next.bytes <= REQUEST_BYTES
-            }) {
-                callers.push((next.updates.len(), reply));
-                call.bytes += next.bytes;
-                call.updates.extend(next.updates);
+            if let Company::Of(record) = &call.company {
+                let (unanswered, behind) = self.records.entry(record.clone()).or_default();
+                if *unanswered >= UNANSWERED_A_RECORD {
+                    if behind.len() == behind.capacity() {
+                        behind.retain(|(_, reply)| !reply.is_closed());
+                    }
+                    behind.push((call, reply));
+                    continue;
+                }
+                *unanswered += 1;
+            }
+            let mut callers = vec![(call.count, reply)];
+            while let Some((next, reply)) = queued.next_if(|(next, _)| call.can_take(next)) {
+                callers.push((next.count, reply));
+                call.count += next.count;
+                call.bytes.extend_from_slice(&next.bytes);
             }
             *last_id += 1;
-            self.unanswered.insert(*last_id, callers);
+            self.unanswered.insert(*last_id, (call.company.clone(), callers));
             send(self.producer.request(call, *last_id));
         }
     }
 
     fn answer(&mut self, response: pb::WriteResponse) {
+        let Some((company, callers)) = self.unanswered.remove(&response.request_id) else { return };
         let mut results = response.results.into_iter();
-        for (count, reply) in self.unanswered.remove(&response.request_id).unwrap_or_default() {
+        for (count, reply) in callers {
             let _ = reply.send(Ok(results.by_ref().take(count).collect()));
+        }
+        if let Company::Of(record) = company
+            && let Some((unanswered, behind)) = self.records.remove(&record)
+        {
+            self.queued.extend(behind);
+            self.records.extend((unanswered > 1).then(|| (record, (unanswered - 1, Vec::new()))));
         }
     }
 }

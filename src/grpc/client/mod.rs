@@ -15,7 +15,7 @@ use std::{
 
 use futures::future::{join_all, try_join_all};
 
-use self::instance::Instance;
+use self::{instance::Instance, write::Open};
 use super::{MAX_GETS, MAX_UPDATES, pb, report, value};
 use crate::{
     Ack, DeadLetter, Error, ErrorKind, Read, Receipt, Record, RecordId, Result, Stats, Update,
@@ -130,14 +130,14 @@ impl Client {
     fn divide(
         &self,
         updates: impl IntoIterator<Item = Update>,
-    ) -> (Vec<Result<Receipt>>, Vec<Vec<write::Placed>>) {
+    ) -> (Vec<Result<Receipt>>, Vec<Vec<Open>>) {
         let updates = updates.into_iter();
         let mut results = Vec::with_capacity(updates.size_hint().0);
         let share = || Vec::with_capacity(results.capacity() / self.instances.len());
         let mut shares = Vec::from_iter(std::iter::repeat_with(share).take(self.instances.len()));
         for (place, update) in updates.enumerate() {
             results.push(self.check(&update).map(|()| {
-                shares[self.route(&update.record)].push((place, update));
+                shares[self.route(&update.record)].push(Open::new(place, update));
                 Receipt::default()
             }));
         }
@@ -176,7 +176,8 @@ impl Client {
                 )));
             }
         }
-        let mut results = self.deliver(&self.instances[instance], updates, true).await;
+        let open = updates.into_iter().map(|(place, update)| Open::new(place, update)).collect();
+        let mut results = self.deliver(&self.instances[instance], open, true).await;
         results.sort_unstable_by_key(|(place, _)| *place);
         results.into_iter().map(|(_, result)| result).collect()
     }

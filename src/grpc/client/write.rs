@@ -1,8 +1,7 @@
 //! Sends a caller's updates to one instance, and resends them until each has a definite result.
 
-use std::time::Duration;
+use std::{collections::HashMap, time::Duration};
 
-use prost::Message;
 use tokio::time::Instant;
 
 use super::{
@@ -15,12 +14,11 @@ use crate::{
     grpc::update::{from_update, to_result},
 };
 
-/// An update with its place in the caller's batch.
-pub type Placed = (usize, Update);
 pub type Results = Vec<(usize, Result<Receipt>)>;
 
 /// An update without a definite result.
-struct Open {
+pub struct Open {
+    /// In its caller's batch.
     place: usize,
     update: Update,
     sequence: u64,
@@ -30,6 +28,15 @@ struct Open {
 }
 
 impl Open {
+    #[inline]
+    pub fn new(place: usize, update: Update) -> Self {
+        Self { place, update, sequence: 0, is_in_doubt: false, cause: None }
+    }
+
+    fn given_up(mut self) -> (usize, Result<Receipt>) {
+        let cause = self.cause.take().unwrap_or_else(Error::closed);
+        (self.place, Err(self.last_word(cause)))
+    }
     /// Takes what one try gave, and returns it if it is final.
     fn judge(&mut self, result: Result<Receipt>) -> Option<Result<Receipt>> {
         let error = match result {
@@ -69,42 +76,82 @@ impl Client {
     pub(super) async fn deliver(
         &self,
         instance: &Instance,
-        updates: Vec<Placed>,
+        mut open: Vec<Open>,
         is_atomic: bool,
     ) -> Results {
-        let (mut results, mut updates) =
-            (Vec::with_capacity(updates.len()), updates.into_iter().peekable());
-        let mut room = Outage::default();
-        while updates.peek().is_some() {
-            let (mut open, mut weight) =
-                (Vec::with_capacity(updates.len().min(REQUEST_UPDATES)), 0);
-            while let Some((place, update)) = updates.next_if(|(_, update)| {
-                weight += update.record.weight() + update.patch.weight();
-                is_atomic
-                    || open.is_empty()
-                    || open.len() < REQUEST_UPDATES && weight < REQUEST_BYTES / 2
-            }) {
-                open.push(Open { place, update, sequence: 0, is_in_doubt: false, cause: None });
-            }
-            if let Some(cause) =
-                self.settle(instance, open, is_atomic, &mut room, &mut results).await
+        let (mut results, mut room) = (Vec::with_capacity(open.len()), Outage::default());
+
+        loop {
+            let (held, is_gone) = self.pass(instance, open, is_atomic, &mut results).await;
+            if held.is_empty()
+                || is_gone
+                || !room.pause(self.max_wait.unwrap_or(Duration::MAX)).await
             {
-                // They must not overtake those that were given up on.
-                results.extend(updates.by_ref().map(|(place, _)| (place, Err(cause.clone()))));
+                results.extend(held.into_iter().map(Open::given_up));
+                return results;
             }
+            open = held;
         }
-        results
     }
 
-    /// Gives each update a result. If it gives up on any, it returns why, as an error that says "not accepted".
+    /// Tries each update, but lets none overtake one of its record that is held back. Returns
+    /// those without a result, and whether the instance is given up on.
+    async fn pass(
+        &self,
+        instance: &Instance,
+        mut rest: Vec<Open>,
+        is_atomic: bool,
+        results: &mut Results,
+    ) -> (Vec<Open>, bool) {
+        let mut held = Vec::new();
+        while !rest.is_empty() {
+            let mut weight = 0;
+            let fits = |it: &&Open| {
+                weight += it.update.record.weight() + it.update.patch.weight();
+                weight < REQUEST_BYTES / 2
+            };
+            let count = if is_atomic {
+                rest.len()
+            } else {
+                rest.iter().take(REQUEST_UPDATES).take_while(fits).count().max(1)
+            };
+            let mut open = if count == rest.len() {
+                std::mem::take(&mut rest)
+            } else {
+                rest.drain(..count).collect()
+            };
+            let is_gone = !self.settle(instance, &mut open, is_atomic, results).await;
+            let causes = HashMap::<_, _>::from_iter(
+                open.iter().filter_map(|it| Some((&it.update.record, it.cause.as_ref()?))),
+            );
+            let for_all =
+                causes.values().find(|cause| is_gone || cause.kind() == ErrorKind::BufferFull);
+            let for_all = for_all.map(|&cause| {
+                if cause.is_full() { cause.clone() } else { Error::unavailable(cause) }
+            });
+            if !causes.is_empty() {
+                held.extend(rest.extract_if(.., |it| {
+                    it.cause = for_all.as_ref().or(causes.get(&it.update.record).copied()).cloned();
+                    it.cause.is_some()
+                }));
+            }
+            held.extend(open);
+            if is_gone {
+                return (held, true);
+            }
+        }
+        held.sort_unstable_by_key(|it| it.place);
+        (held, false)
+    }
+
+    /// Sends until all that is left in `open` was refused for lack of room. `false` says that it gave up.
     async fn settle(
         &self,
         instance: &Instance,
-        mut open: Vec<Open>,
+        open: &mut Vec<Open>,
         is_atomic: bool,
-        room: &mut Outage,
         results: &mut Results,
-    ) -> Option<Error> {
+    ) -> bool {
         let awaits_store = self.ack == Ack::Stored
             || open.iter().any(|it| it.update.is_returning || it.update.patch.asks());
         let link = &instance.links[usize::from(awaits_store)];
@@ -117,11 +164,13 @@ impl Client {
                 open.iter_mut().zip(first..).for_each(|(it, sequence)| it.sequence = sequence);
                 first_sent = Instant::now();
             }
-            let updates = Vec::from_iter(open.iter().map(|it| crate::grpc::pb::Update {
-                sequence: it.sequence,
-                ..from_update(&it.update)
-            }));
-            let record = &open.first()?.update.record;
+            let mut bytes = Vec::with_capacity(64 + 40 * open.len());
+            for it in open.iter() {
+                let mut update = from_update(&it.update);
+                update.sequence = it.sequence;
+                Call::encode(&update, &mut bytes);
+            }
+            let record = &open[0].update.record;
             let company = match awaits_store {
                 _ if is_atomic || is_resend => Company::None,
                 false => Company::Any,
@@ -130,12 +179,18 @@ impl Client {
                 }
                 true => Company::None,
             };
-            let (bytes, resent_after) = (
-                updates.iter().map(|it| 4 + it.encoded_len()).sum(),
-                is_resend.then(|| first_sent.elapsed()),
-            );
-            let call = Call { updates, bytes, ack: self.ack, is_atomic, company, resent_after };
-            let (mut answers, failure) = match link.send(call, &instance.stub).await {
+            let (count, first_sequence, resent_after) =
+                (open.len(), open[0].sequence, is_resend.then(|| first_sent.elapsed()));
+            let call = Call {
+                bytes,
+                count,
+                first_sequence,
+                ack: self.ack,
+                is_atomic,
+                company,
+                resent_after,
+            };
+            let (mut answers, failure) = match link.send(call).await {
                 Ok(answers) => (answers.into_iter(), None),
                 Err(failure) => (Vec::new().into_iter(), Some(failure)),
             };
@@ -154,20 +209,15 @@ impl Client {
                 };
                 it.judge(result).map(|result| results.push((it.place, result))).is_none()
             });
-            let cause = open.first()?.cause.clone()?;
-            let goes_on = if open.iter().all(|it| it.cause.as_ref().is_some_and(Error::is_full)) {
-                outage = Outage::default();
-                // A refusal would not be the truth about an update in doubt.
-                let floor = if is_resend { instance.retry_for } else { Duration::ZERO };
-                room.pause(self.max_wait.unwrap_or(Duration::MAX).max(floor)).await
-            } else {
-                outage.pause(instance.retry_for).await
-            };
-            if !goes_on {
-                results.extend(open.iter().map(|it| {
-                    (it.place, Err(it.last_word(it.cause.clone().unwrap_or(cause.clone()))))
-                }));
-                return Some(if cause.is_full() { cause } else { Error::unavailable(cause) });
+            let is_full = open.iter().all(|it| it.cause.as_ref().is_some_and(Error::is_full));
+            if is_full && open.iter().all(|it| !it.is_in_doubt) {
+                return true;
+            }
+            // A refusal would not be the truth about an update in doubt, so that goes on for longer.
+            let for_room =
+                if is_full { self.max_wait.unwrap_or(Duration::MAX) } else { Duration::ZERO };
+            if !outage.pause(instance.retry_for.max(for_room)).await {
+                return false;
             }
         }
     }

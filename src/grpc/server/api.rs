@@ -19,6 +19,8 @@ use crate::{
     },
 };
 
+const READS_AT_ONCE: usize = 16;
+const GET_BYTES: usize = 64 << 20;
 const PAGE_LETTERS: usize = 1000;
 /// Below the 4 MiB that most clients take by default.
 const PAGE_BYTES: usize = 3 << 20;
@@ -85,11 +87,26 @@ impl coalescer_server::Coalescer for Api {
         }
         let fields = (!fields.is_empty()).then(|| fields.into_iter().map(Into::into).collect());
         let ids = records.into_iter().map(to_id).collect::<Result<Vec<_>>>().map_err(to_status)?;
-        let records = self.coalescer.get_many(ids, &Read { is_fresh: fresh, fields }).await;
-        answer(
-            records
-                .map(|all| pb::GetResponse { records: all.into_iter().map(from_record).collect() }),
-        )
+        let (how, mut records, mut bytes) = (Read { is_fresh: fresh, fields }, Vec::new(), 0);
+        for ids in ids.chunks(READS_AT_ONCE) {
+            if bytes > GET_BYTES {
+                return answer(Err(Error::invalid(
+                    "these records take over 64 MiB; ask for fewer at once",
+                )));
+            }
+            for record in self
+                .coalescer
+                .get_many(ids, &how)
+                .await
+                .map_err(to_status)?
+                .into_iter()
+                .map(from_record)
+            {
+                bytes += record.encoded_len();
+                records.push(record);
+            }
+        }
+        answer(Ok(pb::GetResponse { records }))
     }
 
     async fn flush(&self, _: Request<pb::FlushRequest>) -> Answer<pb::FlushResponse> {

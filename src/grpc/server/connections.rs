@@ -56,6 +56,15 @@ struct Activity(Mutex<(usize, Option<Instant>)>);
 
 struct Call(Arc<Activity>);
 
+impl Activity {
+    fn begin(self: &Arc<Self>, counts: bool) -> Option<Call> {
+        let mut state = self.0.lock();
+        state.0 += usize::from(counts);
+        state.1.get_or_insert_with(Instant::now);
+        counts.then(|| Call(self.clone()))
+    }
+}
+
 impl Drop for Call {
     fn drop(&mut self) {
         let mut state = self.0.0.lock();
@@ -148,8 +157,8 @@ impl Site {
         let (routes, calls, patience) =
             (TowerToHyperService::new(self.routes.clone()), activity.clone(), self.idle_timeout);
         let service = service_fn(move |request: Request<_>| {
-            calls.0.lock().0 += 1;
-            let call = Call(calls.clone());
+            // Health needs no token, so it must not keep a connection from being idle.
+            let call = calls.begin(!request.uri().path().starts_with("/grpc.health."));
             // A write stream keeps its own time. Any other request that stalls is cut short.
             let patience = if request.uri().path().ends_with("/WriteStream") {
                 Duration::MAX
@@ -186,11 +195,8 @@ impl Site {
         let (opened, mut is_crowded) = (Instant::now(), false);
         loop {
             let (calls, last) = *activity.0.lock();
-            let limit = if last.is_some() || calls > 0 {
-                self.idle_timeout
-            } else {
-                self.idle_timeout.min(GREETING)
-            };
+            let limit =
+                if last.is_some() { self.idle_timeout } else { self.idle_timeout.min(GREETING) };
             let idle = if calls > 0 { Duration::ZERO } else { last.unwrap_or(opened).elapsed() };
             if idle >= limit || is_crowded && idle >= IDLE_WHEN_CROWDED {
                 return;

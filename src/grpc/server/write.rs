@@ -1,9 +1,12 @@
 //! Writes, by the batch and by the stream.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{Arc, OnceLock},
+    time::Duration,
+};
 
 use futures::{
-    StreamExt, TryStreamExt,
+    StreamExt,
     stream::{self, BoxStream},
 };
 use tokio::{
@@ -25,7 +28,7 @@ use crate::{
     },
 };
 
-const UNANSWERED_REQUESTS: usize = 1024;
+const UNANSWERED_REQUESTS: usize = 16_384;
 const UNANSWERED_UPDATES: usize = 65_536;
 /// Bytes of updates that may wait for room, over all calls. Past that, a call is answered at once.
 const WAITING_ROOM: usize = 32 << 20;
@@ -139,12 +142,16 @@ impl Writes {
             return Err(Error::closed());
         }
         let (opened, window) = (Instant::now(), Arc::new(Semaphore::new(UNANSWERED_UPDATES)));
-        let admitted = stream::try_unfold(requests, move |mut requests| {
-            let (this, window) = (self.clone(), window.clone());
+        let failure = Arc::new(OnceLock::new());
+        let noted = failure.clone();
+        let admitted = stream::unfold(requests, move |mut requests| {
+            let (this, window, noted) = (self.clone(), window.clone(), noted.clone());
             async move {
-                let Some(request) = this.next(&mut requests, &window).await? else {
-                    return Ok(None);
-                };
+                let request = this
+                    .next(&mut requests, &window)
+                    .await
+                    .map_err(|status| noted.set(status))
+                    .ok()??;
                 let (request_id, count) = (request.request_id, request.updates.len());
                 let room = window.acquire_many_owned(count as u32).await;
                 let left = deadline
@@ -158,10 +165,13 @@ impl Writes {
                     drop(room);
                     Ok(respond(request_id, &results))
                 };
-                Ok(Some((response, requests)))
+                Some((response, requests))
             }
         });
-        Ok(admitted.try_buffer_unordered(UNANSWERED_REQUESTS).boxed())
+        // A bad request ends the stream only once those before it are answered.
+        let end =
+            stream::once(async move { stream::iter(failure.get().cloned().map(Err)) }).flatten();
+        Ok(admitted.buffer_unordered(UNANSWERED_REQUESTS).chain(end).boxed())
     }
 
     async fn next(

@@ -20,6 +20,8 @@ pub fn judge(row: &BatchOperation, call_error: Option<&aerospike::Error>) -> Ver
     let why = || row.error().or(call_error).map_or_else(|| "Aerospike: no answer".into(), describe);
     let code = match (row.error(), row.result_code()) {
         (None, Some(Code::Ok)) => return Verdict::Done,
+        // With one record to a node, the client reports key busy as a timeout in doubt.
+        (Some(error), _) if error.matches(&[Code::KeyBusy]) => Some(Code::KeyBusy),
         (Some(error), _) if !error.in_doubt() && !row.in_doubt() => error.server_result_code(),
         (None, Some(code)) if !row.in_doubt() => Some(code),
         _ => return Verdict::Failed(Outcome::InDoubt(why())),

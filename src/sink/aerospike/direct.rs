@@ -75,7 +75,7 @@ impl Direct for Set {
     }
 
     async fn total(&self, numbers: Range<u32>) -> Result<i64> {
-        self.each(numbers, read).await
+        self.each(numbers, |key| read(key, aerospike::Bins::All)).await
     }
 
     async fn remove(&self, numbers: Range<u32>, _: &[(u16, u64)]) -> Result<()> {

@@ -182,7 +182,15 @@ impl AerospikeSink {
     ) {
         let open =
             Vec::from_iter(flushes.iter().zip(outcomes).filter(|(_, outcome)| outcome.is_none()));
-        let reads = open.iter().map(|((_, key), _)| read(key.clone())).collect();
+        // A delete needs the fence alone, and so also clears a record that cannot be decoded.
+        let bins = |flush: &Flush| {
+            if flush.patch().delete {
+                Bins::Some(vec![self.settings.section.fence_bin.clone()])
+            } else {
+                Bins::All
+            }
+        };
+        let reads = open.iter().map(|((flush, key), _)| read(key.clone(), bins(flush))).collect();
         let (mut rows, mut sent) = (Vec::new(), Vec::new());
         for (read, ((flush, key), outcome)) in
             Self::send(cluster, &self.settings.batch, reads).await.zip(open)
@@ -257,8 +265,8 @@ impl AerospikeSink {
     }
 }
 
-fn read(key: aerospike::Key) -> BatchOperation {
-    BatchOperation::read(&BatchReadPolicy::default(), key, Bins::All)
+fn read(key: aerospike::Key, bins: Bins) -> BatchOperation {
+    BatchOperation::read(&BatchReadPolicy::default(), key, bins)
 }
 
 #[async_trait]
@@ -293,9 +301,12 @@ impl Sink for AerospikeSink {
     }
 
     async fn read(&self, record: &RecordId, _: &[u64]) -> Result<Snapshot> {
-        let mut rows =
-            Self::send(self.cluster().await?, &self.settings.read, vec![read(self.key(record)?)])
-                .await;
+        let mut rows = Self::send(
+            self.cluster().await?,
+            &self.settings.read,
+            vec![read(self.key(record)?, Bins::All)],
+        )
+        .await;
         match rows.next().map(|row| self.found(row)) {
             Some(Ok(found)) => Ok(found.into_snapshot()),
             Some(Err(Outcome::Rejected(why))) => Err(why.into()),

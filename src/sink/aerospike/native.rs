@@ -26,18 +26,22 @@ use crate::model::{Change, Entries, Name, Patch};
 /// The names under which a call returns the record's size before it, and its largest container.
 pub const BYTES: &str = "?bytes";
 pub const MEMBERS: &str = "?members";
-/// Each operation on a map copies its whole bin. Past this many, one rewrite is far cheaper.
+/// Past this many, one rewrite is far cheaper.
 const MOST_OPERATIONS: usize = 2000;
+/// The server copies the whole bin for each change inside a map, and frees nothing until the end.
+const MOST_NESTED: usize = 256;
 
 struct Plan {
     operations: Vec<Operation>,
     sizes: Vec<Expression>,
     meets_floats: bool,
+    nested: usize,
 }
 
 /// `None` if the patch needs a read.
 pub fn operations(patch: &Patch, meets_floats: bool) -> Option<Vec<Operation>> {
-    let mut plan = Plan { operations: Vec::with_capacity(4), sizes: Vec::new(), meets_floats };
+    let mut plan =
+        Plan { operations: Vec::with_capacity(4), sizes: Vec::new(), meets_floats, nested: 0 };
     for (name, change) in patch.fields.iter() {
         plan.change(&Place::bin(&name.to_text()), change)?;
     }
@@ -53,8 +57,11 @@ pub fn operations(patch: &Patch, meets_floats: bool) -> Option<Vec<Operation>> {
 
 impl Plan {
     fn change(&mut self, place: &Place<'_>, change: &Change) -> Option<()> {
+        self.nested += usize::from(!place.is_bin());
         let size = match change {
-            _ if self.operations.len() > MOST_OPERATIONS => return None,
+            _ if self.operations.len() > MOST_OPERATIONS || self.nested > MOST_NESTED => {
+                return None;
+            }
             Change::Ask(_) => return None,
             Change::Steps(steps) => {
                 return steps.iter().try_for_each(|step| self.change(place, step));
@@ -83,9 +90,12 @@ impl Plan {
             Change::Append(append) => {
                 self.operations.push(place.write_if_missing(Stored::List(Vec::new())));
                 let policy = ListPolicy::new(ListOrderType::Unordered, ListWriteFlags::DEFAULT);
-                let items = append.items.iter().map(encode).collect();
-                self.operations
-                    .push(lists::append_items(&policy, place.bin, items).context(place.context()));
+                if !append.items.is_empty() {
+                    let items = append.items.iter().map(encode).collect();
+                    self.operations.push(
+                        lists::append_items(&policy, place.bin, items).context(place.context()),
+                    );
+                }
                 if let Some(keep) = append.keep_last.and_then(|keep| i32::try_from(keep).ok()) {
                     let others = ListReturnType::NONE.inverted();
                     let trim = lists::remove_by_index_range(place.bin, (-keep).into(), others);

@@ -105,8 +105,10 @@ pub fn operations(
             let fits = whole.has_room(place.get(ExpType::Int));
             cases.extend([fits.clone(), whole.result(place.get(ExpType::Int)), exp::unknown()]);
             if meets_floats {
+                let is_finite =
+                    exp::le(exp::num_abs(place.get(ExpType::Float)), exp::float_val(f64::MAX));
                 return Some(vec![
-                    require(exp::or(vec![place.is_missing(), place.is_float(), fits])),
+                    require(exp::or(vec![place.is_missing(), is_finite, fits])),
                     place.write(
                         float_result(step, place.get(ExpType::Float)),
                         ExpWriteFlags::EVAL_NO_FAIL,

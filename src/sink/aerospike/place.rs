@@ -17,7 +17,7 @@ use aerospike::{
 pub mod particle {
     pub const NONE: i64 = 0;
     pub const INT: i64 = 1;
-    pub const FLOAT: i64 = 2;
+
     pub const MAP: i64 = 19;
     pub const LIST: i64 = 20;
 }
@@ -131,11 +131,6 @@ impl<'a> Place<'a> {
     pub fn is_int(&self) -> Expression {
         self.lies_in(exp::int_val(i64::MIN), exp::string_val(""))
             .unwrap_or_else(|| self.has_type(particle::INT))
-    }
-
-    pub fn is_float(&self) -> Expression {
-        self.lies_in(exp::float_val(f64::MIN), exp::infinity())
-            .unwrap_or_else(|| self.has_type(particle::FLOAT))
     }
 
     /// False where a null or an empty list or map stands, which count as no value.

@@ -5,17 +5,23 @@ use std::collections::BTreeMap;
 use aerospike::{
     BatchWritePolicy, Bin, CITRUSLEAF_EPOCH_UNIX_SECS, Expiration, GenerationPolicy,
     RecordExistsAction, Value as Stored,
+    expressions::{self as exp, Expression},
     operations::{self, Operation},
 };
 
 use super::{
     fence::FenceBin,
+    place::{equals, particle},
     value::{decode, encode},
 };
 use crate::{
-    model::{Expiry, Fence, Flush, Millis, Name, Outcome, Record, Rejection, Value, timestamp},
+    model::{
+        Expiry, Fence, Flush, Millis, Name, Outcome, Patch, Record, Rejection, Value, timestamp,
+    },
     sink::{Snapshot, support::FENCE_KEPT_SECONDS},
 };
+
+const MOST_BINS: usize = 32_000;
 
 /// The server keeps a record through the second that its expiry names.
 pub fn expiration(deadline: Millis, now: Millis) -> Expiration {
@@ -26,6 +32,7 @@ pub fn expiration(deadline: Millis, now: Millis) -> Expiration {
 #[derive(Default)]
 pub struct Found {
     bins: BTreeMap<Name, Stored>,
+    is_gone: bool,
     generation: Option<u32>,
     deadline: Option<Millis>,
     fence_bin: FenceBin,
@@ -49,9 +56,12 @@ impl Found {
         let (fence_bin, fence) =
             FenceBin::parse(record.bins.swap_remove(fence_bin)).ok_or_else(foreign)?;
         let last_second = CITRUSLEAF_EPOCH_UNIX_SECS + u64::from(record.expiration());
+        // Another program may have filled it again, and left the mark.
+        let is_gone = fence_bin.is_gone() && record.bins.is_empty();
         Ok(Self {
+            is_gone,
             generation: Some(record.generation),
-            deadline: (record.expiration() > 0 && !fence_bin.is_gone())
+            deadline: (record.expiration() > 0 && !is_gone)
                 .then_some((last_second as Millis + 1) * 1000),
             bins: record.bins.into_iter().map(|(name, value)| (name.into(), value)).collect(),
             fence_bin,
@@ -67,6 +77,22 @@ impl Found {
         Snapshot::new(record, self.fence)
     }
 
+    /// Holds while the fence and the bins that the patch reads stay as they are. `None` if it
+    /// depends on more than integers.
+    fn inputs_are_unchanged(&self, patch: &Patch, fence_bin: &str) -> Option<Expression> {
+        if patch.expiry != Expiry::Keep || patch.fields.len() > 64 {
+            return None;
+        }
+        let inputs = patch.fields.iter().filter(|(_, change)| !change.is_constant());
+        let tests = inputs.map(|(name, _)| match (self.bins.get(name), &*name.to_text()) {
+            (None, bin) => Some(equals(exp::bin_type(bin), particle::NONE)),
+            (Some(Stored::Int(number)), bin) => Some(equals(exp::int_bin(bin), *number)),
+            _ => None,
+        });
+        let always = [exp::bool_val(true), self.fence_bin.is_unchanged(fence_bin)];
+        tests.chain(always.map(Some)).collect::<Option<_>>().map(exp::and)
+    }
+
     /// The operations to send under `policy`, which may be none, and the outcome if they succeed.
     pub fn rewrite(
         mut self,
@@ -79,6 +105,12 @@ impl Found {
             return Ok((Vec::new(), outcome));
         }
         let (patch, names) = (flush.patch(), Vec::from_iter(self.bins.keys().cloned()));
+        if patch.fields.len() > MOST_BINS {
+            return Err(Rejection::new(format_args!(
+                "Aerospike writes at most {MOST_BINS} bins at once"
+            )));
+        }
+        let inputs_are_unchanged = self.inputs_are_unchanged(patch, rules.fence_bin);
         let mut record = Record { deadline: self.deadline, ..Record::default() };
         for (name, stored) in self.bins {
             let mut is_exact = true;
@@ -95,7 +127,7 @@ impl Found {
         }
         let answer = patch.apply(&mut record, timestamp(now))?;
         let is_gone = record.is_empty() && record.deadline.is_none();
-        let was_alive = self.deadline.map_or(!self.fence_bin.is_gone(), |deadline| deadline > now);
+        let was_alive = self.deadline.map_or(!self.is_gone, |deadline| deadline > now);
         policy.expiration = match (record.deadline, patch.expiry) {
             _ if is_gone && rules.allows_ttl => Expiration::Seconds(FENCE_KEPT_SECONDS as u32),
             (Some(deadline), _) if patch.delete || record.deadline != self.deadline => {
@@ -110,6 +142,11 @@ impl Found {
             // Outside writers cannot starve a delete: it needs only the fence to stay as it was.
             Some(_) if patch.delete => {
                 policy.filter_expression = Some(self.fence_bin.is_unchanged(rules.fence_bin))
+            }
+            // Nor can they starve a take or a cancel by writing other bins.
+            Some(_) if inputs_are_unchanged.is_some() && was_alive && !is_gone => {
+                (policy.record_exists_action, policy.filter_expression) =
+                    (RecordExistsAction::UpdateOnly, inputs_are_unchanged)
             }
             Some(generation) => {
                 policy.record_exists_action = RecordExistsAction::UpdateOnly;

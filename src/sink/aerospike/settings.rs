@@ -78,6 +78,9 @@ impl Settings {
         (base.timeout_delay, base.max_retries, base.replica) =
             (millis(section.timeout_delay), 0, aerospike::Replica::Master);
 
+        // During migrations, one copy may be stale.
+        base.read_mode_ap = ReadModeAp::All;
+
         let mut read = batch.clone();
         let base = &mut read.base_policy;
         (base.replica, base.max_retries) = match section.replica {

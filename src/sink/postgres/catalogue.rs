@@ -45,7 +45,9 @@ const COLUMNS: &str = "
         SELECT name, sql_type, is_required, CASE typtype WHEN 'd' THEN typbasetype ELSE typelem END,
             greatest(modifier, typtypmod), is_array OR typtype <> 'd', depth + 1
         FROM typed JOIN pg_type ON oid = type WHERE typtype = 'd' OR typcategory = 'A')
-    SELECT DISTINCT ON (name) name, sql_type, is_required, typname::text, modifier, is_array
+    SELECT DISTINCT ON (name) name, sql_type, is_required, typname::text, modifier, is_array,
+        (SELECT pg_get_expr(adbin, adrelid) FROM pg_attrdef JOIN pg_attribute ON (attrelid, attnum) = (adrelid, adnum)
+         WHERE adrelid = to_regclass($1) AND attname = name)
     FROM typed JOIN pg_type ON oid = type ORDER BY name, depth DESC";
 
 /// The indexes that `ON CONFLICT` can use.
@@ -84,6 +86,7 @@ pub async fn learn(client: &Client, mapped: &Mapped) -> Result<Arc<Schema>> {
                 name: row.try_get(0)?,
                 sql_type: row.try_get(1)?,
                 is_required: row.try_get(2)?,
+                default: kind.default(row.try_get(6)?),
                 kind,
             });
         }

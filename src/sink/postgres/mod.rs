@@ -25,7 +25,7 @@ use tokio_postgres_rustls::MakeRustlsConnect;
 use self::{table::Table, transaction::Failure};
 use super::{
     Flush, Outcome, Patch, Rejection, Sink, Snapshot, async_trait,
-    sql::{Mapped, Mappings},
+    sql::{Mapped, Mappings, NO_ROW_CHANGED},
     support::{FENCE_KEPT_SECONDS, failed},
 };
 use crate::{Config, Error, Key, RecordId, Result, clock::wall_clock, config::Tls};
@@ -95,6 +95,10 @@ impl PostgresSink {
         });
         let database = settings.get_dbname().or(settings.get_user()).unwrap_or_default();
         let name = format!("postgres://{}/{database}", Vec::from_iter(hosts).join(","));
+        // The parser splits at the first @, which would put the rest of a password in the name.
+        if name.contains('@') {
+            return Err(Error::config("sink: write an @ in a password as %40"));
+        }
         let manager =
             Manager::new(settings, MakeRustlsConnect::new(crate::tls::client(&config.sink_tls)?));
         let pool = Pool::builder(manager)
@@ -160,8 +164,8 @@ impl PostgresSink {
     ) -> Result<()> {
         let Some(first) = flushes.first() else { return Ok(()) };
         let table = self.table(client, &first.record().table, flushes).await?;
-        let (mut parts, started) = (vec![(flushes, true)], Instant::now());
-        while let Some((part, is_first_try)) = parts.pop() {
+        let (mut parts, started) = (vec![(flushes, 0)], Instant::now());
+        while let Some((part, retries)) = parts.pop() {
             let failure = match transaction::write(client, &table, part, &self.begin).await {
                 Ok(answers) => {
                     outcomes.extend(answers);
@@ -172,10 +176,15 @@ impl PostgresSink {
             };
             client.batch_execute("ROLLBACK").await.map_err(unavailable)?;
             match (failure, part.split_at(part.len() / 2)) {
-                (Failure::Raced, _) if is_first_try => parts.push((part, false)),
+                (Failure::Raced | Failure::Short, _) if retries == 0 => parts.push((part, 1)),
+                // Once a rival's row is there, the next try updates it. A race does not go on and on.
+                (Failure::Short, ([], _)) if retries < 5 => parts.push((part, retries + 1)),
+                (Failure::Short, ([], _)) => {
+                    outcomes.push(Outcome::Rejected(Rejection::new(NO_ROW_CHANGED)))
+                }
                 (Failure::Rejected(why), ([], _)) => outcomes.push(Outcome::Rejected(why)),
                 (_, (front, back)) if !front.is_empty() && started.elapsed() < SEARCH_TIME => {
-                    parts.extend([(back, true), (front, true)])
+                    parts.extend([(back, 0), (front, 0)])
                 }
                 _ => outcomes.extend(part.iter().map(|_| Outcome::Busy)),
             }

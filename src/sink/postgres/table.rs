@@ -22,15 +22,17 @@ static DEFAULT: LazyLock<Arc<Schema>> = LazyLock::new(|| {
         kind,
         sql_type: sql_type.into(),
         is_required: false,
+        default: None,
     };
     let fields = [
         column("expires_at", ColumnType::Time, "timestamptz"),
         column("fields", ColumnType::Json, "jsonb"),
     ];
-    Arc::new(Schema {
-        key: ["key", "tbl", "key_type"].map(|name| column(name, ColumnType::Text, "text")).into(),
-        fields: fields.map(|column| (column.name.as_str().into(), column)).into(),
-    })
+    let key = ["key", "tbl", "key_type"].map(|name| column(name, ColumnType::Text, "text"));
+    Arc::new(Schema::new(
+        key.into(),
+        fields.map(|column| (column.name.as_str().into(), column)).into(),
+    ))
 });
 
 /// A key's text and type in the default table.

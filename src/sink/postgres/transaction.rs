@@ -31,6 +31,8 @@ use crate::{
 pub enum Failure {
     /// Someone else got in between, and another try will see what they did.
     Raced,
+    /// A statement changed too few rows: someone else inserted one, or a trigger passed it by.
+    Short,
     /// A row's write had to wait for someone else.
     Blocked,
     /// A row's data is at fault.
@@ -46,16 +48,26 @@ impl From<tokio_postgres::Error> for Failure {
             SqlState::T_R_DEADLOCK_DETECTED,
             SqlState::T_R_SERIALIZATION_FAILURE,
         ];
-        match cause.code().code().get(..2) {
-            _ if waits.contains(cause.code()) => Self::Blocked,
-            // Bad data, a constraint, a view's check, a limit of size, or a trigger's exception.
-            Some("22" | "23" | "44" | "54" | "P0") => {
-                Self::Rejected(Rejection::new(cause.message()))
-            }
-            _ => Self::Store(unavailable(error)),
+        let is_the_rows = match cause.code().code() {
+            _ if waits.contains(cause.code()) => return Self::Blocked,
+            // An identity column, text that its type cannot parse, and a row policy's check.
+            "428C9" | "42601" => true,
+            "42501" => cause.routine() == Some("ExecWithCheckOptions"),
+            // A trigger can raise any code, so those that an operator can mend are the ones listed.
+            code => !OUTAGES.iter().any(|class| code.starts_with(class)),
+        };
+        if is_the_rows {
+            Self::Rejected(Rejection::new(cause.message()))
+        } else {
+            Self::Store(unavailable(error))
         }
     }
 }
+
+const OUTAGES: [&str; 17] = [
+    "08", "0A", "25", "26", "28", "2D", "3D", "3F", "40", "42", "53", "55", "57", "58", "F0", "HV",
+    "XX",
+];
 
 pub fn parse_fence(marks: impl IntoIterator<Item = (i64, String)>) -> crate::Result<Fence> {
     let mark = |(writer, text): (i64, String)| Some((writer as u64, Mark::parse(&text)?));
@@ -151,7 +163,7 @@ async fn run(
         }
     };
     let count = client.execute_typed(&sql, &[(&format!("[{}]", rows.json), Type::TEXT)]).await?;
-    if verb == Verb::Insert && count != rows.count { Err(Failure::Raced) } else { Ok(()) }
+    if count == rows.count { Ok(()) } else { Err(Failure::Short) }
 }
 
 /// For each key that has a row: its place in the list, then, unless someone else has the row

@@ -52,6 +52,9 @@ impl ColumnType {
             {
                 Ok(Value::Int(number as i64))
             }
+            (Self::Float, Value::Int(number)) if number as f64 as i128 != i128::from(number) => {
+                Err(Rejection::new(format_args!("a column of floats would round {number}")))
+            }
             (Self::Float, Value::Int(number)) => Ok(Value::Float(number as f64)),
             (Self::Decimal(scale), Value::Decimal(number)) => decimal(number, *scale),
             (Self::Decimal(scale), Value::Int(number)) => decimal(number.into(), *scale),
@@ -72,6 +75,19 @@ impl ColumnType {
                 self.name(),
                 value.kind()
             ))),
+        }
+    }
+
+    /// A default as the catalogue spells it, such as `100` or `'-1'::integer`, if it is a plain number.
+    pub fn default(&self, sql: Option<&str>) -> Option<Value> {
+        let (number, cast) = sql?.split_once("::").unwrap_or((sql?, ""));
+        let number =
+            Some(number.trim_matches('\'')).filter(|_| !cast.contains(['+', '-', '*', '/']))?;
+        match self {
+            Self::Integer => number.parse().ok().map(Value::Int),
+            Self::Float => number.parse().ok().filter(|it: &f64| it.is_finite()).map(Value::Float),
+            Self::Decimal(_) => read::decimal(number).ok().map(Value::Decimal),
+            _ => None,
         }
     }
 

@@ -3,6 +3,7 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     sync::Arc,
+    time::{Duration, Instant},
 };
 
 use parking_lot::RwLock;
@@ -25,6 +26,8 @@ pub struct Column {
     /// Its type as SQL spells it.
     pub sql_type: String,
     pub is_required: bool,
+    /// Its default, where that is a plain number.
+    pub default: Option<Value>,
 }
 
 /// What the catalogue says of a mapped table.
@@ -32,7 +35,11 @@ pub struct Column {
 pub struct Schema {
     pub key: Vec<Column>,
     pub fields: BTreeMap<Text, Column>,
+    learned: Instant,
 }
+
+/// How soon the store's side notices an altered table.
+const SCHEMA_LIFE: Duration = Duration::from_secs(2);
 
 pub struct Mapped {
     /// The table's name, after its schema's if the configuration gives one.
@@ -105,8 +112,9 @@ impl Mapped {
         self.path.iter().map(|name| super::quote(name)).collect::<Vec<_>>().join(".")
     }
 
+    /// `None` if the catalogue is to be read again.
     pub fn schema(&self) -> Option<Arc<Schema>> {
-        self.schema.read().clone()
+        self.schema.read().clone().filter(|schema| schema.learned.elapsed() < SCHEMA_LIFE)
     }
 
     /// Makes the next use read the catalogue again, as after an error that DDL may explain.
@@ -142,7 +150,7 @@ impl Mapped {
         if !unique.contains(&self.config.key.iter().cloned().collect()) {
             return Err(wrong(format!("has no unique index on exactly {:?}", self.config.key)));
         }
-        Ok(self.schema.write().insert(Arc::new(Schema { key, fields })).clone())
+        Ok(self.schema.write().insert(Arc::new(Schema::new(key, fields))).clone())
     }
 
     fn prepare(&self, key: &mut Key, patch: &Patch) -> Result<(), Rejection> {
@@ -161,7 +169,7 @@ impl Mapped {
         if !matches!(patch.expiry, Expiry::Keep | Expiry::Never) {
             return Err(Rejection::new("a mapped SQL table has no expiry"));
         }
-        let Some(schema) = self.schema() else { return Ok(()) };
+        let Some(schema) = self.schema.read().clone() else { return Ok(()) };
         schema.key_values(key)?;
         patch.fields.try_for_each(|name, change| {
             let column = schema.column(name)?;
@@ -202,21 +210,35 @@ impl Mapped {
             answer,
         };
         match self.config.on_missing {
-            _ if !keeps_row && !change.inserts => return Ok(change),
-            OnMissing::Skip if !exists => return Ok(RowChange::default()),
-            OnMissing::DeadLetter if !exists => {
-                return Err(Rejection::new("the row does not exist"));
+            _ if keeps_row => {}
+            _ if !change.inserts => return Ok(change),
+            OnMissing::Create => {
+                // An earlier flush could have made the row, so a number starts at its default either way.
+                let defaults = schema
+                    .inputs(patch)
+                    .into_iter()
+                    .filter_map(|(field, it)| Some((field.clone().into(), it.default.clone()?)));
+                let fields = BTreeMap::from_iter(defaults);
+                if !fields.is_empty() {
+                    record = Record { fields, deadline: None };
+                    change.answer = patch.apply(&mut record, timestamp(now))?;
+                }
             }
-            _ => {}
+            // A take must not be answered from changes that are not stored.
+            OnMissing::Skip if !patch.asks() => return Ok(RowChange { inserts: false, ..change }),
+            _ => return Err(Rejection::new("the row does not exist")),
         }
-        for (name, _) in patch.fields.iter() {
+        for (name, its) in patch.fields.iter() {
             let column = schema.column(name)?;
-            let value = match record.fields.remove(name) {
-                None if column.is_required && matches!(column.kind, ColumnType::Array(_)) => {
+            let value = match (record.fields.remove(name), &column.kind) {
+                (None, ColumnType::Json) if column.is_required && its.kind() == "a map" => {
+                    Value::Map(BTreeMap::new())
+                }
+                (None, ColumnType::Json | ColumnType::Array(_)) if column.is_required => {
                     Value::List(Vec::new())
                 }
-                value => {
-                    column.kind.coerce(value.unwrap_or_default()).map_err(|e| e.at(name.clone()))?
+                (value, kind) => {
+                    kind.coerce(value.unwrap_or_default()).map_err(|e| e.at(name.clone()))?
                 }
             };
             change.cells.push((column, value));
@@ -226,6 +248,9 @@ impl Mapped {
 }
 
 impl Schema {
+    pub fn new(key: Vec<Column>, fields: BTreeMap<Text, Column>) -> Self {
+        Self { key, fields, learned: Instant::now() }
+    }
     pub fn column(&self, field: &Name) -> Result<&Column, Rejection> {
         let column = self.fields.get(&field.to_text());
         column.ok_or_else(|| {

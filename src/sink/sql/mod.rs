@@ -24,3 +24,6 @@ pub fn check_format(version: i64) -> crate::Result<()> {
         "the store's coalescer tables have format version {version}, and this release reads version {FORMAT}"
     )))
 }
+
+pub const NO_ROW_CHANGED: &str =
+    "the statement changed no row: a trigger, a row policy or a conflict clause passed it by";

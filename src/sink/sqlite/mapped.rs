@@ -6,7 +6,7 @@ use std::{
 };
 
 use rusqlite::{
-    Connection, params_from_iter,
+    Connection, ErrorCode, params_from_iter,
     types::{Value as Cell, ValueRef},
 };
 
@@ -14,7 +14,10 @@ use super::{Failure, unavailable};
 use crate::{
     Result,
     model::{Answer, Flush, Key, Millis, Record, Rejection, Text, Value, json::read},
-    sink::sql::{Column, ColumnType, Mapped, Schema, quote},
+    sink::{
+        names,
+        sql::{Column, ColumnType, Mapped, NO_ROW_CHANGED, Schema, quote},
+    },
 };
 
 /// SQLite goes by words in the declared type. These follow its rules of affinity, with the usual
@@ -40,16 +43,18 @@ pub fn learn(db: &Connection, mapped: &Mapped) -> Result<Arc<Schema>> {
     let catalogue = || {
         let (mut columns, mut unique) = (Vec::new(), BTreeMap::<String, BTreeSet<String>>::new());
         let mut select =
-            db.prepare("SELECT name, type, \"notnull\", pk FROM pragma_table_info(?)")?;
+            db.prepare("SELECT name, type, \"notnull\", pk, dflt_value FROM pragma_table_info(?)")?;
         let mut rows = select.query([name])?;
         while let Some(row) = rows.next()? {
             let (name, sql_type): (String, String) = (row.get(0)?, row.get(1)?);
             if row.get::<_, i64>(3)? > 0 {
                 unique.entry(String::new()).or_default().insert(name.clone());
             }
+            let kind = column_type(&sql_type);
             columns.push(Column {
                 name,
-                kind: column_type(&sql_type),
+                default: kind.default(row.get::<_, Option<String>>(4)?.as_deref()),
+                kind,
                 sql_type,
                 is_required: row.get(2)?,
             });
@@ -66,6 +71,16 @@ pub fn learn(db: &Connection, mapped: &Mapped) -> Result<Arc<Schema>> {
     };
     let (columns, unique) = catalogue().map_err(unavailable)?;
     mapped.learn(columns, &unique)
+}
+
+/// A type such as STRING or UUID has numeric affinity, so "007" would come back as 7.
+fn is_mangled(column: &Column, text: &str) -> bool {
+    let is_numeric = || {
+        !["CHAR", "CLOB", "TEXT"].iter().any(|word| column.sql_type.to_uppercase().contains(word))
+    };
+    let is_number =
+        text.trim().parse::<f64>().is_ok() && text.contains(|c: char| c.is_ascii_digit());
+    column.kind == ColumnType::Text && is_number && names::integer(text).is_none() && is_numeric()
 }
 
 fn to_cell(column: &Column, value: Value) -> Result<Cell, Rejection> {
@@ -86,6 +101,11 @@ fn to_cell(column: &Column, value: Value) -> Result<Cell, Rejection> {
         }
         Value::Decimal(number) => Cell::Text(number.to_string()),
         Value::Time(time) => Cell::Text(time.to_string()),
+        Value::Text(text) if is_mangled(column, &text) => {
+            return Err(Rejection::new(
+                "the column would turn this text into a number; declare it TEXT",
+            ));
+        }
         Value::Text(text) => Cell::Text(text),
         Value::Bytes(bytes) => Cell::Blob(bytes),
         other => Cell::Text(other.to_string()),
@@ -102,6 +122,7 @@ fn from_cell(kind: &ColumnType, cell: ValueRef<'_>) -> Result<Value, Rejection> 
     };
     match (kind, value) {
         (ColumnType::Json, Value::Text(text)) => read::value(read::raw(&text)?, 1),
+        (ColumnType::Text, Value::Int(number)) => Ok(number.to_string().into()),
         (ColumnType::Bool, Value::Int(number)) => Ok(Value::Bool(number != 0)),
         (ColumnType::Decimal(_), Value::Text(text)) => read::decimal(&text).map(Value::Decimal),
         (ColumnType::Decimal(_), value) => kind.coerce(value),
@@ -156,7 +177,11 @@ impl Address {
 }
 
 fn list<'a>(columns: impl Iterator<Item = &'a Column>, suffix: &str, between: &str) -> String {
-    columns.map(|column| quote(&column.name) + suffix).collect::<Vec<_>>().join(between)
+    let mut list = String::with_capacity(64);
+    for column in columns {
+        list.extend([if list.is_empty() { "" } else { between }, &quote(&column.name), suffix]);
+    }
+    list
 }
 
 pub fn read(db: &Connection, mapped: &Mapped, key: &Key) -> Result<Option<Record>, Failure> {
@@ -164,11 +189,13 @@ pub fn read(db: &Connection, mapped: &Mapped, key: &Key) -> Result<Option<Record
     Address::new(mapped, &schema, key)?.read(db, &Vec::from_iter(&schema.fields))
 }
 
+/// Without a savepoint, a statement that fails takes the transaction with it.
 pub fn write(
     db: &Connection,
     mapped: &Mapped,
     flush: &Flush,
     now: Millis,
+    uses_savepoint: bool,
 ) -> Result<Answer, Failure> {
     let patch = flush.patch();
     let schema = mapped
@@ -184,24 +211,25 @@ pub fn write(
     let Address { table, condition, key } = &address;
     let statements = || {
         if change.deletes {
-            db.prepare_cached(&format!("DELETE FROM {table} WHERE {condition}"))?
-                .execute(params_from_iter(key))?;
+            change_row(db, &format!("DELETE FROM {table} WHERE {condition}"), key)?;
         }
-        // OR ABORT overrides a table's own conflict clause, which could drop the change unseen.
         let sql = if change.inserts {
             let (columns, marks) =
                 (list(columns().chain(&schema.key), "", ", "), vec!["?"; cells.len()].join(", "));
-            format!("INSERT OR ABORT INTO {table} ({columns}) VALUES ({marks})")
+            format!("INSERT INTO {table} ({columns}) VALUES ({marks})")
         } else if change.cells.is_empty() {
             return Ok(());
         } else {
-            format!(
-                "UPDATE OR ABORT {table} SET {} WHERE {condition}",
-                list(columns(), " = ?", ", ")
-            )
+            format!("UPDATE {table} SET {} WHERE {condition}", list(columns(), " = ?", ", "))
         };
-        db.prepare_cached(&sql)?.execute(params_from_iter(&cells)).map(drop)
+        change_row(db, &sql, &cells)
     };
+    if !uses_savepoint {
+        return statements().map(|()| change.answer).map_err(|failure| match failure {
+            Failure::Rejected(_) => Failure::NeedsSavepoints,
+            other => other,
+        });
+    }
     db.prepare_cached("SAVEPOINT row")?.execute([])?;
     let written = statements();
     if !db.is_autocommit() {
@@ -210,5 +238,19 @@ pub fn write(
         }
         db.prepare_cached("RELEASE row")?.execute([])?;
     }
-    Ok(written.map(|()| change.answer)?)
+    written.map(|()| change.answer)
+}
+
+fn change_row(db: &Connection, sql: &str, cells: &[Cell]) -> Result<(), Failure> {
+    match db.prepare_cached(sql)?.execute(params_from_iter(cells)) {
+        Ok(0) => Err(Rejection::new(NO_ROW_CHANGED).into()),
+        Ok(_) => Ok(()),
+        // The statement is sound, so a function in a trigger or an index failed on this row's data.
+        Err(error)
+            if error.sqlite_error_code() == Some(ErrorCode::Unknown) && db.prepare(sql).is_ok() =>
+        {
+            Err(Rejection::new(error).into())
+        }
+        Err(error) => Err(error.into()),
+    }
 }

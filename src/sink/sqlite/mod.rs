@@ -38,6 +38,8 @@ struct Database {
 /// Why one record's write failed.
 enum Failure {
     Rejected(Rejection),
+    /// Its statements may have left something behind, so the batch must start over with more care.
+    NeedsSavepoints,
     Store(Error),
 }
 
@@ -60,6 +62,7 @@ impl Failure {
             Self::Rejected(why) => {
                 Error::invalid(format_args!("the stored record cannot be read: {why}"))
             }
+            Self::NeedsSavepoints => unavailable("a statement failed"),
             Self::Store(error) => error,
         }
     }
@@ -162,9 +165,13 @@ impl Database {
     }
 
     fn write(&self, db: &mut Connection, flushes: &[Flush]) -> Result<Vec<Outcome>> {
-        match (self.transact(db, flushes, wall_clock()), flushes) {
+        let written = match self.transact(db, flushes, wall_clock(), false) {
+            Err(Failure::NeedsSavepoints) => self.transact(db, flushes, wall_clock(), true),
+            other => other,
+        };
+        match (written, flushes) {
             (Ok(outcomes), _) => Ok(outcomes),
-            (Err(Failure::Store(error)), _) => Err(error),
+
             (Err(Failure::Rejected(why)), [_]) => Ok(vec![Outcome::Rejected(why)]),
             // A deferred constraint or a trigger undid the whole transaction, and named no row.
             (Err(Failure::Rejected(_)), _) => {
@@ -173,6 +180,7 @@ impl Database {
                 let rest = self.write(db, second).unwrap_or_else(|error| failed(&error, second));
                 Ok([first, rest].concat())
             }
+            (Err(failure), _) => Err(failure.into_error()),
         }
     }
 
@@ -181,6 +189,7 @@ impl Database {
         db: &mut Connection,
         flushes: &[Flush],
         now: Millis,
+        uses_savepoints: bool,
     ) -> Result<Vec<Outcome>, Failure> {
         let db = db.transaction_with_behavior(TransactionBehavior::Immediate)?;
         let mut fence = fence::read(&db, &writers(flushes))?;
@@ -193,7 +202,7 @@ impl Database {
             }
             let written = match self.mappings.get(&flush.record().table) {
                 _ if flush.patch().is_empty() => Ok(Default::default()),
-                Some(mapped) => mapped::write(&db, mapped, flush, now),
+                Some(mapped) => mapped::write(&db, mapped, flush, now, uses_savepoints),
                 None => table.write(flush, now),
             };
             outcomes.push(match written {
