@@ -201,7 +201,8 @@ fn next_header(segment: &mut Segment, mut offset: u64) -> io::Result<Option<u64>
     while offset < segment.len {
         segment.file.seek(SeekFrom::Start(offset))?;
         read_up_to(&mut segment.file, STRIDE + GROUP_HEADER as u64, &mut bytes)?;
-        let mut candidates = (offset..).zip(bytes.windows(GROUP_HEADER));
+        let used = bytes.iter().rposition(|&byte| byte != 0).map_or(0, |last| last + 1);
+        let mut candidates = (offset..).zip(bytes.windows(GROUP_HEADER)).take(used);
         let salt = segment.header.salt;
         if let Some((found, _)) =
             candidates.find(|(at, bytes)| GroupHeader::decode(bytes, salt, *at).is_some())

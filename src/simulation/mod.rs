@@ -4,6 +4,7 @@
 #![allow(clippy::unwrap_used)]
 
 mod disk;
+mod fixture;
 mod model;
 mod reads;
 mod store;

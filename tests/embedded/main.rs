@@ -7,7 +7,7 @@ mod cli;
 mod common;
 mod crash;
 mod feedback;
-mod formats;
+
 mod input;
 mod journal;
 mod letters;

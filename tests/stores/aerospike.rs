@@ -12,13 +12,13 @@ use crate::{
 };
 
 /// Another application on the same cluster.
-struct Outsider {
-    client: Client,
+pub struct Outsider {
+    pub client: Client,
     namespace: String,
 }
 
 impl Outsider {
-    async fn connect() -> Self {
+    pub async fn connect() -> Self {
         let url = url();
         let (hosts, namespace) = url.trim_start_matches("aerospike://").split_once('/').unwrap();
         Self {
@@ -32,7 +32,7 @@ impl Outsider {
         }
     }
 
-    fn key(&self, set: &str, key: impl Into<Value>) -> Key {
+    pub fn key(&self, set: &str, key: impl Into<Value>) -> Key {
         Key::new(&self.namespace, set, key.into()).unwrap()
     }
 

@@ -6,6 +6,7 @@ mod aerospike;
 mod campaign;
 #[path = "../common/mod.rs"]
 mod common;
+mod formats;
 mod instances;
 mod postgres;
 mod redis;
