@@ -5,5 +5,7 @@
 KEYS = {}
 ---@type string[]
 ARGV = {}
----@type { call: (fun(...): any), error_reply: (fun(text: string): table), acl_check_cmd: (fun(...): boolean), sha1hex: (fun(text: string): string) }
+---@type { call: (fun(...): any), pcall: (fun(...): any), error_reply: (fun(text: string): table), acl_check_cmd: (fun(...): boolean), sha1hex: (fun(text: string): string) }
 redis = {}
+---@type { pack: fun(value: any): string }
+cmsgpack = {}

@@ -95,8 +95,8 @@ pub async fn service() {
 }
 
 /// Each update is timed from when it was due, so a stall counts against all that it delays.
-async fn at_fixed_rate(rate: f64) -> Percentiles {
-    let (data, keys) = (scratch(), keys(1000));
+async fn at_fixed_rate(rate: f64, records: usize) -> Percentiles {
+    let (data, keys) = (scratch(), keys(records));
     let coalescer = Coalescer::open(data.path()).await.unwrap();
     let (sender, mut accepted) = tokio::sync::mpsc::unbounded_channel();
     let (writer, count) = (coalescer.clone(), (rate * RUN.as_secs_f64()) as usize);
@@ -120,14 +120,18 @@ async fn at_fixed_rate(rate: f64) -> Percentiles {
 
 pub async fn latency() {
     let (bytes, rate) = (update_bytes().await, embedded_rate(1000, 64, 1).await / 2.0);
-    let (own, bare) = median(async || {
-        (at_fixed_rate(rate).await.p99, Percentiles::of(bare_log(bytes, 64).1).p99)
-    })
-    .await;
     println!(
-        "At {rate:.0} updates a second, the 99th percentile is {own:.2} ms, against {bare:.2} ms for a bare `fdatasync`: \
-         {:.1} times. Target 3, {}.",
-        own / bare,
-        verdict(own <= 3.0 * bare)
+        "At {rate:.0} updates a second:\n\n| Records | 99th percentile, ms | Bare `fdatasync`, ms | Ratio | Target |\n|--:|--:|--:|--:|---|"
     );
+    for records in [1, 1000] {
+        let (own, bare) = median(async || {
+            (at_fixed_rate(rate, records).await.p99, Percentiles::of(bare_log(bytes, 64).1).p99)
+        })
+        .await;
+        println!(
+            "| {records} | {own:.2} | {bare:.2} | {:.1} | 3, {} |",
+            own / bare,
+            verdict(own <= 3.0 * bare)
+        );
+    }
 }

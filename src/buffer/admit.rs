@@ -67,7 +67,18 @@ impl Buffer {
         // A full record holds back its own later updates, which keeps their order, and no others.
         let mut held = BTreeMap::<RecordId, Error>::new();
         let (mut waiting, mut outcome) = (std::mem::take(&mut submission.waiting), Ok(()));
+        let mut run = None;
         waiting.retain_mut(|&mut (index, ref mut update)| {
+            let is_plain = held.is_empty() && outcome.is_ok() && !submission.wants_stored;
+            if is_plain
+                && matches!(self.is_duplicate(None, index, submission), Ok(false))
+                && self.count(update, &mut run, now)
+            {
+                self.note(None, index, submission, accepted, now);
+                submission.results[index] = Ok(Receipt::default());
+                return false;
+            }
+            self.end_run(&mut run, now);
             let verdict = match held.get(&update.record) {
                 _ if outcome.is_err() => return true,
                 Some(error) => Err(error.clone()),
@@ -104,6 +115,7 @@ impl Buffer {
             submission.results[index] = result;
             waits
         });
+        self.end_run(&mut run, now);
         submission.waiting = waiting;
         outcome
     }

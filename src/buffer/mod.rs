@@ -7,6 +7,7 @@ mod admit;
 mod cache;
 mod caps;
 mod checkpoint;
+mod count;
 mod duplicate;
 mod ids;
 mod letters;

@@ -172,8 +172,14 @@ impl World {
     fn write(&mut self) -> Verdict {
         let (count, uses_id, is_atomic) =
             (self.rng.u64(1..4), self.rng.u8(..3) == 0, self.rng.u8(..4) == 0);
-        let requests: Vec<_> =
+        let mut requests: Vec<_> =
             (0..count).map(|n| Request::new(&mut self.rng, self.numbers + n, uses_id)).collect();
+        if self.rng.u8(..4) == 0 {
+            requests = requests
+                .iter()
+                .map(|it| Request { number: it.number, ..requests[0].clone() })
+                .collect();
+        }
         self.numbers += count;
         let results = self.submit(&requests, is_atomic);
         let is_split = results.iter().any(Result::is_ok) && results.iter().any(Result::is_err);

@@ -17,7 +17,9 @@ async fn crashed(
         coalescer.write(incr(key, 1).set("mark", format!("MARK{key}"))).await.unwrap();
         after(&coalescer, key).await;
     }
-    let bytes = fs::read(&path).unwrap();
+    let mut bytes = fs::read(&path).unwrap();
+    // A little of the padding is enough.
+    bytes.truncate(4096);
     for key in 0..10 {
         ends.push(
             bytes.windows(5).position(|window| window == format!("MARK{key}").as_bytes()).unwrap()
@@ -186,4 +188,44 @@ async fn a_restored_directory_never_has_new_updates_taken_for_duplicates() {
         coalescer.shutdown(HOUR).await.unwrap();
         assert_eq!(rig.sink.stored("k").await, Some(total));
     }
+}
+
+#[tokio::test]
+async fn padding_is_neither_damage_nor_a_torn_write_in_any_segment() {
+    let rig = Rig::new();
+    let (path, bytes, _) = crashed(&rig, async |_, _| ()).await;
+    assert!(bytes.ends_with(&[0; 1000]));
+    assert_eq!(repair::verify(rig.data.path()).unwrap().torn_bytes, 0);
+
+    // A link keeps the segment that the closing checkpoint removes, as a crash would.
+    let coalescer = rig.open(HOUR).await;
+    coalescer.write_atomic((0..50).map(|_| incr(0, 1).set("pad", "x".repeat(5000)))).await.unwrap();
+    coalescer.flush().await.unwrap();
+    let (older, kept) = (rig.segments().remove(0), path.with_extension("kept"));
+    fs::hard_link(&older, &kept).unwrap();
+    drop(coalescer);
+    fs::write(&older, [fs::read(kept).unwrap(), vec![0; 1000]].concat()).unwrap();
+    assert_eq!((rig.segments().len(), repair::verify(rig.data.path()).unwrap().gaps), (2, vec![]));
+}
+
+#[tokio::test]
+async fn a_run_of_increments_is_one_entry_and_replays_exactly_even_past_i64() {
+    let rig = Rig::new();
+    let coalescer = rig.open(HOUR).await;
+    let swings = [i64::MIN, i64::MAX, i64::MAX, i64::MAX, i64::MIN, 3];
+    let updates = (0..10_000)
+        .map(|_| incr("k", 1))
+        .chain(swings.map(|by| incr("swing", by)))
+        .chain([incr("swing", -i64::MAX)]);
+    assert!(coalescer.write_batch(updates).await.iter().all(Result::is_ok));
+    let [segment] = &rig.segments()[..] else { panic!("expected one segment") };
+    let bytes = fs::read(segment).unwrap();
+    assert!(bytes.iter().filter(|&&byte| byte != 0).count() < 1000);
+    drop(coalescer);
+    restore(&rig, segment, &bytes);
+    let coalescer = rig.open(HOUR).await;
+    assert_eq!(
+        [count(&coalescer, "k").await, count(&coalescer, "swing").await],
+        [Some(10_000), Some(1)]
+    );
 }

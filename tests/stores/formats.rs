@@ -56,8 +56,10 @@ fn copy(name: &str) -> tempfile::TempDir {
 
 #[tokio::test]
 async fn sqlite_and_sled() {
-    check(&format!("sqlite://{}/store.db", copy("store.db").path().display())).await;
-    check(&format!("sled://{}/sled", copy("sled").path().display())).await;
+    for (scheme, name) in [("sqlite", "store.db"), ("sled", "sled")] {
+        let directory = copy(name);
+        check(&format!("{scheme}://{}/{name}", directory.path().display())).await;
+    }
 }
 
 #[tokio::test]
@@ -118,4 +120,3 @@ async fn aerospike() {
         .unwrap();
     check(&aerospike_url()).await;
 }
-

@@ -20,7 +20,7 @@ use crate::{
 };
 
 /// Calls share a request up to these sizes.
-pub const REQUEST_UPDATES: usize = 2048;
+pub const REQUEST_UPDATES: usize = 1024;
 pub const REQUEST_BYTES: usize = 1 << 20;
 
 /// The service's window, and how much of it one record that is stuck in the store may take.

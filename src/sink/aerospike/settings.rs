@@ -60,7 +60,8 @@ impl Settings {
                 AuthMode::Internal(user, password.unwrap_or_default())
             }),
             tls_policy: tls.map(TlsPolicy::new),
-            timeout: millis(section.connect_timeout),
+            // It also bounds the wait for every node's partitions at start.
+            timeout: millis(section.connect_timeout + section.total_timeout),
             connect_timeout: millis(section.connect_timeout),
             idle_timeout: millis(section.idle_timeout),
             min_conns_per_node: section.min_connections as usize,
