@@ -56,12 +56,8 @@ pub async fn rate(target: Target, records: usize, tasks: usize, batch: usize) ->
             let (mut sent, mut keys) = (0, keys.iter().cycle().skip(task * 16));
             while Instant::now() < end {
                 let updates = std::iter::repeat_with(|| like(keys.next().unwrap())).take(batch);
-                sent += target
-                    .write_batch(updates)
-                    .await
-                    .iter()
-                    .map(|result| result.as_ref().unwrap())
-                    .count();
+                assert!(target.write_batch(updates).await.iter().all(Result::is_ok));
+                sent += batch;
             }
             sent
         }

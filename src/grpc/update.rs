@@ -158,7 +158,8 @@ pub fn to_result(pb::Result { error, duplicate, granted, values }: pb::Result) -
     })
 }
 
-#[cfg(all(test, feature = "conformance"))]
+#[cfg(test)]
+#[cfg(feature = "conformance")]
 mod tests {
     use prost::Message;
 

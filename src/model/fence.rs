@@ -61,6 +61,7 @@ impl Fence {
 
 impl Mark {
     /// Reads the form that `Display` gives.
+    #[allow(dead_code, reason = "not every sink keeps its fence as text")]
     pub fn parse(text: &str) -> Option<Self> {
         let mut lines = text.lines();
         let answer = |line: &str| {

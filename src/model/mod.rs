@@ -27,6 +27,7 @@ mod value;
 pub(crate) use change::{Append, Change};
 pub(crate) use entries::Entries;
 pub use fence::Fence;
+#[allow(unused_imports, reason = "a build may have no sink")]
 pub(crate) use fence::Mark;
 pub use flush::{Flush, FlushId, Outcome};
 pub use key::{Key, RecordId};

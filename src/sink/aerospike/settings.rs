@@ -60,7 +60,7 @@ impl Settings {
                 AuthMode::Internal(user, password.unwrap_or_default())
             }),
             tls_policy: tls.map(TlsPolicy::new),
-            // It also bounds the wait for every node's partitions at start.
+            // For the client's own calls, such as for a node's partitions, which may have to connect.
             timeout: millis(section.connect_timeout + section.total_timeout),
             connect_timeout: millis(section.connect_timeout),
             idle_timeout: millis(section.idle_timeout),

@@ -237,10 +237,7 @@ pub async fn write(
         }
     }
     let (now, mut statements) = (wall_clock(), Statements::default());
-    let mut plan = |(flush, (key, found)): (
-        &Flush,
-        (Option<Result<String, Rejection>>, Option<Option<Vec<_>>>),
-    )| {
+    let mut plan = |flush, key: Option<Result<String, _>>, found: Option<Option<Vec<_>>>| {
         before.check(flush).map_or(Ok(()), Err)?;
         let Some(key) = key.transpose().map_err(Outcome::Rejected)? else {
             return Ok(Answer::default());
@@ -250,7 +247,8 @@ pub async fn write(
         statements.add(&key, &edit);
         Ok(edit.answer)
     };
-    let plans = Vec::from_iter(flushes.iter().zip(keys.into_iter().zip(found)).map(&mut plan));
+    let located = flushes.iter().zip(keys).zip(found);
+    let plans = Vec::from_iter(located.map(|((flush, key), found)| plan(flush, key, found)));
 
     let mut sent = Vec::from_iter(
         statements

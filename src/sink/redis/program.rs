@@ -90,7 +90,10 @@ impl<'a> Program<'a> {
                 (true, true) => Ok(()),
                 (true, false) => program.put_result(&unit, change, Value::Null),
                 // The record ends, but its takes came first.
-                (false, true) if change.asks() => Ok(drop(program.expect(&unit, change))),
+                (false, true) if change.asks() => {
+                    program.expect(&unit, change);
+                    Ok(())
+                }
                 (false, true) => Ok(()),
                 (false, false) => program.change(&unit, change),
             };
