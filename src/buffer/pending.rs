@@ -148,6 +148,11 @@ impl Pending {
         Some(self.underway_mut()?.ticket.get_or_insert_default().clone())
     }
 
+    /// When the oldest of its pending updates was accepted.
+    pub fn unstored_since(&self) -> Micros {
+        self.underway().map_or(self.since, |underway| underway.since)
+    }
+
     pub fn is_idle(&self) -> bool {
         !self.has_open() && self.underway().is_none()
     }

@@ -65,7 +65,9 @@ impl Timers {
 /// A record whose turn has come.
 pub struct Due {
     pub slot: Slot,
-    pub since: Micros,
+    /// Its place in line: its age, or the end of its backoff, lest one that keeps failing be
+    /// first for ever.
+    pub turn: Micros,
     pub node: u64,
     /// It has been busy of late, so it must not share a batch with those that have not.
     pub is_contended: bool,
@@ -112,14 +114,14 @@ impl Buffer {
     pub fn take_due(&mut self, now: Now, limit: usize, mut take: impl FnMut(Due)) {
         for _ in 0..limit {
             let Timers { windows, hurried, backoffs, .. } = &mut self.timers;
-            let slot = if let Some((_, slot)) = pop_due(backoffs, now) {
-                slot
+            let (not_before, slot) = if let Some(backoff) = pop_due(backoffs, now) {
+                backoff
             } else if let Some((due, slot)) =
                 pop_due(windows, now).or_else(|| Some(hurried.pop()?.0))
             {
                 match self.records.get(slot) {
                     Some(pending) if pending.phase == Phase::Gathering && pending.due == due => {
-                        slot
+                        (0, slot)
                     }
                     _ => continue,
                 }
@@ -134,11 +136,15 @@ impl Buffer {
             pending.phase = Phase::Scheduled;
             take(Due {
                 slot,
-                since: pending.underway().map_or(pending.since, |underway| underway.since),
+                turn: pending.unstored_since().max(not_before),
                 node: self.sink.node(&pending.id),
                 is_contended: pending.widened > 0,
             });
         }
+    }
+
+    pub fn unstored_since(&self, slot: Slot) -> Micros {
+        self.records[slot].unstored_since()
     }
 
     pub(super) fn forget(&mut self, slot: Slot) {

@@ -33,6 +33,13 @@ impl Lane {
     fn opens_at(&self) -> Option<Micros> {
         self.gate.opens_at().filter(|_| !self.ready.is_empty())
     }
+
+    /// Gives the records that were tried during an outage their places back.
+    fn order_by_age(&mut self, buffer: &Buffer) {
+        let ready = std::mem::take(&mut self.ready).into_iter();
+        self.ready =
+            ready.map(|Reverse((_, slot))| Reverse((buffer.unstored_since(slot), slot))).collect();
+    }
 }
 
 pub struct Batch {
@@ -79,7 +86,7 @@ impl Scheduler {
                 ready: BinaryHeap::new(),
                 gate: Gate::new(self.max_in_flight, self.max_batch),
             });
-            lane.ready.push(Reverse((due.since, due.slot)));
+            lane.ready.push(Reverse((due.turn, due.slot)));
         });
         if self.rate.as_ref().is_some_and(|rate| rate.opens_at() > now.steady) {
             return None;
@@ -141,7 +148,11 @@ impl Scheduler {
             Some(_) => Health::Failed,
         };
         if let Some(lane) = self.lanes.get_mut(&batch.lane) {
+            let was_open = !lane.gate.is_closed();
             lane.gate.leave(health, now.steady, &mut self.rng);
+            if was_open && lane.gate.is_closed() {
+                lane.order_by_age(buffer);
+            }
         }
         match error {
             Some(error) => self.errors.insert(batch.lane.0, error),

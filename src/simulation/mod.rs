@@ -8,6 +8,7 @@ mod fixture;
 mod model;
 mod reads;
 mod store;
+mod turns;
 mod world;
 
 use world::World;

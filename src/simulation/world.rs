@@ -52,7 +52,7 @@ pub struct World {
     disk_is_suspect: bool,
 }
 
-fn now(steady: Micros) -> Now {
+pub fn now(steady: Micros) -> Now {
     Now { wall: 1_700_000_000_000 + (steady / 1000) as i64, steady }
 }
 
