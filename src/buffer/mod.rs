@@ -11,6 +11,7 @@ mod count;
 mod duplicate;
 mod ids;
 mod letters;
+mod pages;
 mod pending;
 mod producers;
 mod read;

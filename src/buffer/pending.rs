@@ -7,9 +7,8 @@ use std::{
 };
 
 use hashbrown::HashTable;
-use slab::Slab;
 
-use super::{Micros, ticket::Ticket};
+use super::{Micros, pages::Pages, ticket::Ticket};
 use crate::model::{Flush, Millis, Patch, RecordId, Rejection};
 
 /// Where a pending record lies in the table. It stays the same until the record is removed.
@@ -158,10 +157,12 @@ impl Pending {
     }
 }
 
+const IN_USE: &str = "a slot is kept only while its record is";
+
 /// Records by id and by slot. The index holds slots alone, so each key is stored once.
 #[derive(Default)]
 pub struct Records {
-    slots: Slab<Pending>,
+    slots: Pages<Pending>,
     index: HashTable<(Slot, u32)>,
     hasher: foldhash::fast::RandomState,
 }
@@ -185,38 +186,34 @@ impl Records {
 
     /// Adds a record that is not here yet.
     pub fn insert(&mut self, id: RecordId) -> Slot {
-        if self.slots.len() == self.slots.capacity() {
-            // Doubling would leave up to half of the memory cap unused.
-            self.slots.reserve_exact((self.slots.len() / 8).max(16));
-        }
         let hash = self.hash(&id);
-        let slot = self.slots.insert(Pending::new(id)) as Slot;
+        let slot = self.slots.insert(Pending::new(id));
         self.index.insert_unique(spread(hash), (slot, hash), |&(_, hash)| spread(hash));
         slot
     }
 
     pub fn remove(&mut self, slot: Slot) -> Pending {
-        let pending = self.slots.remove(slot as usize);
+        let pending = self.slots.remove(slot).expect(IN_USE);
         if let Ok(entry) = self.index.find_entry(spread(self.hash(&pending.id)), |e| e.0 == slot) {
             entry.remove();
         }
-        if self.slots.is_empty() && self.slots.capacity() > 1 << 16 {
+        if self.slots.is_empty() && self.slots.end() > 1 << 16 {
             *self = Self::default();
         }
         pending
     }
 
     pub fn get(&self, slot: Slot) -> Option<&Pending> {
-        self.slots.get(slot as usize)
+        self.slots.get(slot)
     }
 
     /// No slot in use is this high.
     pub fn end(&self) -> Slot {
-        self.slots.capacity() as Slot
+        self.slots.end()
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &Pending> {
-        self.slots.iter().map(|(_, pending)| pending)
+        self.slots.iter()
     }
 }
 
@@ -224,13 +221,13 @@ impl Index<Slot> for Records {
     type Output = Pending;
     #[inline]
     fn index(&self, slot: Slot) -> &Pending {
-        &self.slots[slot as usize]
+        self.slots.get(slot).expect(IN_USE)
     }
 }
 
 impl IndexMut<Slot> for Records {
     #[inline]
     fn index_mut(&mut self, slot: Slot) -> &mut Pending {
-        &mut self.slots[slot as usize]
+        self.slots.get_mut(slot).expect(IN_USE)
     }
 }
