@@ -31,7 +31,7 @@ impl Backlog {
         for key in 0..records {
             let (update, now) = (Update::new(key).incr("n", 1), now(key as Micros * 1000));
             let mut submission =
-                Submission::new([Ok(update)].into_iter(), &Layout, &Default::default(), now.wall);
+                Submission::new([Ok(update)], &Layout, &Default::default(), now.wall);
             buffer.submit(&mut submission, now);
         }
         Self { buffer, scheduler: Scheduler::new(&config, 1), steady: SECOND }
