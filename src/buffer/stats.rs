@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Buffer, Now};
+use super::{Buffer, Now, pending::Pending};
 use crate::hotkeys::Top;
 
 /// Totals since the start, and the present state.
@@ -106,9 +106,7 @@ impl Buffer {
         {
             let pending = self.records.find(&hot.record).map(|slot| &self.records[slot]);
             let (steps, asks) = pending.map_or((0, false), |it| (it.widened, it.open.asks()));
-            let since = pending
-                .filter(|it| !it.is_idle())
-                .map(|it| it.underway().map_or(it.since, |u| u.since));
+            let since = pending.filter(|it| !it.is_idle()).map(Pending::unstored_since);
             hot.window = Duration::from_micros(
                 self.settings.rules(&hot.record.table).hurried_if(asks).widened(steps),
             );
