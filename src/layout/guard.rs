@@ -97,6 +97,10 @@ impl Sink for Guarded {
         self.sink.prepare(record, patch)
     }
 
+    async fn relearn(&self, table: &str) -> bool {
+        self.sink.relearn(table).await
+    }
+
     fn node(&self, record: &RecordId) -> u64 {
         self.sink.node(record)
     }

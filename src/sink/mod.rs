@@ -72,6 +72,14 @@ pub trait Sink: Send + Sync + 'static {
         Ok(())
     }
 
+    /// Asks the store again for what [`prepare`](Self::prepare) goes by, after that has refused an
+    /// update of this table. On `true`, the update is prepared once more, as `prepare` left it.
+    ///
+    /// A stream of bad updates calls it for each, so ask the store a few times a second at most.
+    async fn relearn(&self, _table: &str) -> bool {
+        false
+    }
+
     /// Which part of the store a record lives in now. Each part has its own batches and breaker,
     /// so a sick one delays no other. It must be quick.
     fn node(&self, _record: &RecordId) -> u64 {

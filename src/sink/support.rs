@@ -1,5 +1,9 @@
 //! Small things that several of the built-in sinks need.
 
+use std::time::Duration;
+
+use tokio::{sync::Mutex, time::Instant};
+
 use super::{FENCE_HORIZON, Flush, Outcome};
 use crate::{Error, ErrorKind, Result};
 
@@ -30,4 +34,25 @@ pub async fn blocking<T: Send + 'static>(
     tokio::task::spawn_blocking(work)
         .await
         .map_err(|error| Error::new(ErrorKind::InDoubt, error))?
+}
+
+/// Lets callers share one [`relearn`](super::Sink::relearn), and spaces those out.
+#[derive(Default)]
+pub struct Relearning(Mutex<Option<(Instant, bool)>>);
+
+impl Relearning {
+    const PAUSE: Duration = Duration::from_millis(200);
+
+    /// Says whether the latest attempt succeeded.
+    pub async fn run<T>(&self, learn: impl Future<Output = Result<T>>) -> bool {
+        let mut last = self.0.lock().await;
+        if let Some((_, succeeded)) = last.filter(|(at, _)| at.elapsed() < Self::PAUSE) {
+            return succeeded;
+        }
+        // An attempt that is dropped counts too.
+        *last = Some((Instant::now(), false));
+        let succeeded = learn.await.is_ok();
+        *last = Some((Instant::now(), succeeded));
+        succeeded
+    }
 }
