@@ -11,7 +11,7 @@ use super::{Buffer, Capture, Micros, Now, Settings, micros};
 use crate::{
     Result,
     config::OnMissing,
-    model::{Flush, Record, RecordId, timestamp},
+    model::{Flush, Record, RecordId},
     sink::Snapshot,
 };
 
@@ -66,9 +66,9 @@ pub struct Cache {
 fn catch_up(snapshot: &mut Snapshot, flush: &Flush, settings: &Settings, now: Now) -> bool {
     let creates = settings.rules(&flush.record().table).on_missing == OnMissing::Create;
     snapshot.fence.covers(flush.id())
-        || snapshot.record.is_empty() && !creates
+        || snapshot.is_missing() && !creates
         || (creates || !flush.patch().delete)
-            && flush.patch().apply(&mut snapshot.record, timestamp(now.wall)).is_ok()
+            && snapshot.apply(flush.patch(), now.wall).is_ok()
 }
 
 impl Cache {

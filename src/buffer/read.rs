@@ -8,7 +8,7 @@ use std::sync::Arc;
 use super::{Buffer, settings::Rules, ticket::Ticket};
 use crate::{
     config::{OnMissing, OnReject},
-    model::{FlushId, Millis, Patch, Record, RecordId, timestamp},
+    model::{FlushId, Millis, Patch, Record, RecordId},
     sink::Snapshot,
 };
 
@@ -78,14 +78,14 @@ impl Buffer {
 
 impl Capture {
     /// The record as it will be, or `None` if a rejection got in between and the read must start over.
-    pub fn overlay(self, snapshot: Snapshot, now: Millis) -> Option<Record> {
+    pub fn overlay(self, mut snapshot: Snapshot, now: Millis) -> Option<Record> {
         if self.versions.iter().any(|(ticket, version)| ticket.version() != *version) {
             return None;
         }
-        let Snapshot { mut record, fence } = snapshot;
-        record.expire(now);
-        if record.is_empty() && self.rules.on_missing != OnMissing::Create {
-            return Some(record);
+        let fence = std::mem::take(&mut snapshot.fence);
+        snapshot.record.expire(now);
+        if snapshot.is_missing() && self.rules.on_missing != OnMissing::Create {
+            return Some(snapshot.record);
         }
         let covers = |id: Option<FlushId>| id.is_some_and(|id| fence.covers(id));
         let open = self.open.map(|(patch, ticket)| Layer {
@@ -106,12 +106,12 @@ impl Capture {
             let mut parts = vec![layer.patch];
             while let Some(part) = parts.pop() {
                 if let (Err(why), OnReject::Field) =
-                    (part.apply(&mut record, timestamp(now)), self.rules.on_reject)
+                    (snapshot.apply(&part, now), self.rules.on_reject)
                 {
                     parts.extend(part.divide(why.field()).1.into_iter().rev());
                 }
             }
         }
-        Some(record)
+        Some(snapshot.record)
     }
 }

@@ -82,6 +82,9 @@ impl Buffer {
         let Some(underway) = self.records[slot].underway_mut() else { return };
         let is_cancel = underway.rejected.is_some();
         match outcome {
+            Outcome::Conflict(conflict) => {
+                self.settle(slot, Outcome::Rejected(conflict.why), sent_at, now)
+            }
             Outcome::Applied if is_cancel => self.divide(slot, now),
             // A late copy applied after all. Sending it once more fetches its answer.
             Outcome::TooLate if underway.original().patch().asks() => {

@@ -140,9 +140,14 @@ fn check(update: &mut Update, sink: &dyn Sink, layouts: &Layouts, now: Millis) -
     update.pose()?;
     layouts.lay_out(update, sink)?;
     // The sink sees the expiry as it is about now. Acceptance fixes it anew.
+    update.patch.has_defaults = sink.has_defaults(&update.record.table);
     update.resolve(now);
     for part in update.parts.iter_mut().flat_map(|parts| parts.iter_mut()) {
         sink.prepare(&mut part.record, &mut part.patch)?;
     }
-    Ok(sink.prepare(&mut update.record, &mut update.patch)?)
+    sink.prepare(&mut update.record, &mut update.patch)?;
+    if let Some(record) = sink.respell(&update.record, &mut update.patch) {
+        update.record = record;
+    }
+    Ok(())
 }

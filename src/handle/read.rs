@@ -52,6 +52,7 @@ impl Coalescer {
         let (mut id, layouts) = (record.into(), &self.running.layouts);
         id.validate()?;
         self.shared().sink.prepare(&mut id, &mut Patch::default())?;
+        let id = self.shared().sink.respell(&id, &mut Patch::default()).unwrap_or(id);
         let own = self.read_one(&id, how.is_fresh).await?;
         let read_part = |mut part: RecordId| async move {
             self.shared().sink.prepare(&mut part, &mut Patch::default())?;

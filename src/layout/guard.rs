@@ -101,6 +101,14 @@ impl Sink for Guarded {
         self.sink.relearn(table).await
     }
 
+    fn respell(&self, record: &RecordId, patch: &mut Patch) -> Option<RecordId> {
+        self.sink.respell(record, patch)
+    }
+
+    fn has_defaults(&self, table: &str) -> bool {
+        self.sink.has_defaults(table)
+    }
+
     fn node(&self, record: &RecordId) -> u64 {
         self.sink.node(record)
     }

@@ -7,7 +7,7 @@ use std::sync::{
 
 use serde::{Deserialize, Serialize};
 
-use super::{Answer, Patch, RecordId, Rejection};
+use super::{Answer, Patch, RecordId, Rejection, Text};
 
 /// Names a flush for good: every resend carries the same id.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -116,4 +116,22 @@ pub enum Outcome {
     InDoubt(String),
     /// The store will never take this patch. Nothing was changed.
     Rejected(Rejection),
+    /// The store refuses it for what other records hold, as a foreign key does. Nothing was
+    /// changed. It is sent again after the updates that were accepted earlier, and counts as
+    /// rejected once those no longer help.
+    Conflict(Conflict),
+}
+
+/// Why the store refused a flush for what other records hold.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Conflict {
+    pub(crate) why: Rejection,
+    pub(crate) tables: Arc<[Text]>,
+}
+
+impl Conflict {
+    /// `tables` are those whose pending updates may lift the conflict, besides the flush's own.
+    pub fn new(why: Rejection, tables: Arc<[Text]>) -> Self {
+        Self { why, tables }
+    }
 }

@@ -29,7 +29,7 @@ pub(crate) use entries::Entries;
 pub use fence::Fence;
 #[allow(unused_imports, reason = "a build may have no sink")]
 pub(crate) use fence::Mark;
-pub use flush::{Flush, FlushId, Outcome};
+pub use flush::{Conflict, Flush, FlushId, Outcome};
 pub use key::{Key, RecordId};
 pub use letter::DeadLetter;
 pub use name::{Name, Path, Text};

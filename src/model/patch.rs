@@ -40,6 +40,9 @@ pub struct Patch {
     /// What to apply instead if the stored record has no expiry. It exists once a pending
     /// `IfNone` deadline has passed: only the store knows whether that deadline ever held.
     pub(crate) lapsed: Option<Box<Patch>>,
+    /// The store gives a new record values of its own, so changes after a delete do not fold.
+    #[serde(skip)]
+    pub(crate) has_defaults: bool,
 }
 
 impl Patch {
@@ -173,6 +176,7 @@ impl Patch {
             questions: fields.iter().map(|(_, change)| change.questions().count() as u16).sum(),
             expiry,
             lapsed: None,
+            has_defaults: self.has_defaults,
         };
         if self.lapsed.is_some() || fields.is_empty() {
             return (Some(Self { lapsed: None, ..self.clone() }), Vec::new());

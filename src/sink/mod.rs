@@ -20,6 +20,7 @@ mod postgres;
 mod redis;
 #[cfg(feature = "sled")]
 mod sled;
+mod snapshot;
 #[cfg(any(feature = "postgres", feature = "sqlite"))]
 mod sql;
 #[cfg(feature = "sqlite")]
@@ -31,13 +32,14 @@ use std::time::Duration;
 
 pub use async_trait::async_trait;
 pub use connect::connect;
+pub use snapshot::Snapshot;
 #[cfg(feature = "sqlite")]
 pub use sqlite::SqliteSink;
 
 #[cfg(feature = "sled")]
 pub use self::sled::SledSink;
-pub use crate::model::{Answer, Fence, Flush, FlushId, Outcome, Patch, Rejection};
-use crate::{Record, RecordId, Result};
+pub use crate::model::{Answer, Conflict, Fence, Flush, FlushId, Outcome, Patch, Rejection};
+use crate::{RecordId, Result};
 
 /// A flush in doubt for longer than this is never sent again. A sink may forget a writer that
 /// has been silent for longer, with a margin for clocks that differ.
@@ -80,6 +82,20 @@ pub trait Sink: Send + Sync + 'static {
         false
     }
 
+    /// The one spelling that the store's schema gives a key that was [prepared](Self::prepare),
+    /// where that is another, as for a uuid in upper case. The update goes to that record.
+    ///
+    /// Unlike `prepare`, it may answer otherwise once the store has been reached.
+    fn respell(&self, _record: &RecordId, _patch: &mut Patch) -> Option<RecordId> {
+        None
+    }
+
+    /// Whether a new record of this table starts with values of the store's own, such as the
+    /// defaults of SQL columns. Changes that follow a delete then stay as they were given.
+    fn has_defaults(&self, _table: &str) -> bool {
+        false
+    }
+
     /// Which part of the store a record lives in now. Each part has its own batches and breaker,
     /// so a sick one delays no other. It must be quick.
     fn node(&self, _record: &RecordId) -> u64 {
@@ -90,22 +106,5 @@ pub trait Sink: Send + Sync + 'static {
     /// every record. Each shard gets a writer of its own. It must be quick, and never change.
     fn shard(&self, _record: &RecordId) -> u16 {
         0
-    }
-}
-
-/// A record and the fence, as of one moment.
-#[derive(Clone, Debug, Default)]
-#[non_exhaustive]
-pub struct Snapshot {
-    /// The record, or `Record::default()` if there is none.
-    pub record: Record,
-    /// The flushes that the record reflects.
-    pub fence: Fence,
-}
-
-impl Snapshot {
-    /// A snapshot of these two.
-    pub fn new(record: Record, fence: Fence) -> Self {
-        Self { record, fence }
     }
 }
