@@ -1,6 +1,6 @@
 //! Errors, sorted by what the caller should do next.
 
-use std::{fmt, sync::Arc, time::Duration};
+use std::{fmt, panic::{RefUnwindSafe, UnwindSafe}, sync::Arc, time::Duration};
 
 /// A result whose error is [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -36,26 +36,44 @@ pub enum ErrorKind {
 }
 
 /// An error with a [kind](ErrorKind) for programs and a message for people.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Error {
+///
+/// Two errors are equal if their kinds and messages are.
+#[derive(Clone)]
+pub struct Error(Arc<Details>);
+
+#[derive(Clone)]
+struct Details {
     kind: ErrorKind,
-    message: Arc<str>,
+    message: Box<str>,
+    source: Option<Arc<dyn std::error::Error + Send + Sync>>,
 }
+
+// The source is only ever read.
+impl UnwindSafe for Error {}
+impl RefUnwindSafe for Error {}
 
 impl Error {
     /// An error of this kind. Keep secrets out of the message.
     pub fn new(kind: ErrorKind, message: impl fmt::Display) -> Self {
-        Self { kind, message: message.to_string().into() }
+        Self(Arc::new(Details { kind, message: message.to_string().into(), source: None }))
+    }
+
+    /// Keeps the error behind this one as its [`source`](std::error::Error::source). The message
+    /// stays as it is, so it should name the cause too.
+    #[must_use]
+    pub fn caused_by(mut self, source: impl Into<Box<dyn std::error::Error + Send + Sync>>) -> Self {
+        Arc::make_mut(&mut self.0).source = Some(source.into().into());
+        self
     }
 
     /// What the caller should do next.
     pub fn kind(&self) -> ErrorKind {
-        self.kind
+        self.0.kind
     }
 
     /// How long to wait before sending the same request again, or `None` if that is unsafe or useless.
     pub fn retry_after(&self) -> Option<Duration> {
-        match self.kind {
+        match self.kind() {
             ErrorKind::RecordFull | ErrorKind::BufferFull => Some(Duration::from_millis(100)),
             ErrorKind::Unavailable => Some(Duration::from_secs(1)),
             _ => None,
@@ -63,7 +81,7 @@ impl Error {
     }
 
     pub(crate) fn is_full(&self) -> bool {
-        matches!(self.kind, ErrorKind::RecordFull | ErrorKind::BufferFull)
+        matches!(self.kind(), ErrorKind::RecordFull | ErrorKind::BufferFull)
     }
 
     pub(crate) fn invalid(message: impl fmt::Display) -> Self {
@@ -82,15 +100,35 @@ impl Error {
         Self::new(ErrorKind::Closed, "the coalescer is shutting down")
     }
 
-    pub(crate) fn context(self, context: impl fmt::Display) -> Self {
-        Self::new(self.kind, format_args!("{context}: {self}"))
+    pub(crate) fn context(mut self, context: impl fmt::Display) -> Self {
+        Arc::make_mut(&mut self.0).message = format!("{context}: {self}").into();
+        self
+    }
+}
+
+impl PartialEq for Error {
+    fn eq(&self, other: &Self) -> bool {
+        (self.kind(), &self.0.message) == (other.kind(), &other.0.message)
+    }
+}
+
+impl Eq for Error {}
+
+/// Without the source, whose own `Debug` might show a password.
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Error").field("kind", &self.kind()).field("message", &self.0.message).finish()
     }
 }
 
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.message)
+        f.write_str(&self.0.message)
     }
 }
 
-impl std::error::Error for Error {}
+impl std::error::Error for Error {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        self.0.source.as_deref().map(|source| source as _)
+    }
+}

@@ -37,7 +37,8 @@
 //! | Full | [`write`](Coalescer::write) waits; [`try_write`](Coalescer::try_write) gives | Who is held back |
 //! |---|---|---|
 //! | one record's patch | [`ErrorKind::RecordFull`] | that record's writers |
-//! | memory, the journal or the ids | [`ErrorKind::BufferFull`] | everyone |
+//! | memory | [`ErrorKind::BufferFull`] | the writers of the tables that hold it |
+//! | the journal or the ids | [`ErrorKind::BufferFull`] | everyone |
 //!
 //! What the store refuses for good becomes a [`DeadLetter`]. Everything else is sent again until
 //! it is stored. Every future here is safe to cancel.
@@ -58,13 +59,12 @@ macro_rules! conversions {
 #[cfg(feature = "cli")]
 #[doc(hidden)]
 pub mod bench;
-mod buffer;
 mod clock;
 pub mod config;
 #[cfg(feature = "conformance")]
 pub mod conformance;
+mod engine;
 mod error;
-mod flush;
 #[cfg(any(feature = "client", feature = "server"))]
 mod grpc;
 mod handle;
@@ -85,14 +85,14 @@ mod tls;
 #[doc = include_str!("../README.md")]
 struct Readme;
 
-pub use buffer::{Receipt, Stats};
 pub use config::Config;
+pub use engine::{Receipt, Stats};
 pub use error::{Error, ErrorKind, Result};
 #[cfg(feature = "client")]
 pub use grpc::Client;
 #[cfg(feature = "server")]
 pub use grpc::Server;
-pub use handle::{Accepted, Ack, Builder, Coalescer, Read, repair};
+pub use handle::{Accepted, Ack, Api, Builder, Coalescer, Read, repair};
 pub use jiff::Timestamp;
 pub use model::{DeadLetter, Key, Name, Path, Record, RecordId, Text, Update, Value};
 pub use rust_decimal::Decimal;

@@ -34,6 +34,10 @@ pub struct Config {
     pub sink: Option<Secret>,
     /// Lets pending updates go to another store or mapping than the journal names.
     pub change_store: bool,
+    /// Stores what is pending even though the data directory is an old copy.
+    pub allow_restored: bool,
+    /// Refuses an update to a table that has no `[tables.NAME]`.
+    pub strict_tables: bool,
     /// How long a record's updates gather.
     #[serde(with = "humantime_serde")]
     pub window: Duration,
@@ -54,7 +58,7 @@ pub struct Config {
     /// Bytes of disk for the journal.
     #[serde(deserialize_with = "bytes")]
     pub max_journal: u64,
-    /// Bytes of dead letters at which records that hold one refuse writes.
+    /// Bytes of memory for dead letters. Near it, those who would make more are refused.
     #[serde(deserialize_with = "bytes")]
     pub max_dead_letters: u64,
     /// How long update ids and idle producers are remembered.
@@ -98,6 +102,8 @@ impl Default for Config {
             data: "coalescer-data".into(),
             sink: None,
             change_store: false,
+            allow_restored: false,
+            strict_tables: false,
             window: Duration::from_millis(100),
             max_window: Duration::from_secs(5),
             eager: false,

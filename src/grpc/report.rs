@@ -6,6 +6,8 @@ use super::{pb, value::*};
 use crate::{
     DeadLetter, Error, Result, Stats,
     hotkeys::{HotRecord, LargeRecord, Top},
+    journal::{Input, Stored},
+    model::Patch,
 };
 
 fn time(duration: Option<prost_types::Duration>) -> Duration {
@@ -13,7 +15,7 @@ fn time(duration: Option<prost_types::Duration>) -> Duration {
 }
 
 macro_rules! stats {
-    ($($count:ident),+; $($time:ident by $join:path),+; $($text:ident),+) => {
+    ($($count:ident),+; $($time:ident),+; $($text:ident),+) => {
         pub fn from_stats(stats: Stats) -> pb::GetStatsResponse {
             pb::GetStatsResponse {
                 $($count: stats.$count,)+
@@ -25,15 +27,6 @@ macro_rules! stats {
         pub fn to_stats(message: pb::GetStatsResponse) -> Stats {
             Stats { $($count: message.$count,)+ $($time: time(message.$time),)+ $($text: message.$text,)+ }
         }
-
-        /// Two instances taken as one.
-        pub fn join_stats(a: Stats, b: Stats) -> Stats {
-            Stats {
-                $($count: a.$count + b.$count,)+
-                $($time: $join(a.$time, b.$time),)+
-                $($text: a.$text.or(b.$text),)+
-            }
-        }
     };
 }
 
@@ -42,8 +35,7 @@ stats! {
     dead_letters_made, takes_granted, takes_denied, reads, store_reads, hot_records, large_records,
     cache_bytes, dead_letters, pending_records, widened_records, memory_bytes, max_memory_bytes,
     journal_bytes, max_journal_bytes, open_breakers, in_flight, in_flight_limit;
-    record_wait by Duration::saturating_add, buffer_wait by Duration::saturating_add,
-    oldest_age by Duration::max, id_horizon by Duration::min;
+    record_wait, buffer_wait, oldest_age, id_horizon;
     store_error, journal_error
 }
 
@@ -98,15 +90,19 @@ pub fn to_top(message: pb::GetTopResponse) -> Result<Top> {
     })
 }
 
-pub fn from_letter(letter: &DeadLetter) -> pb::DeadLetter {
+pub fn from_letter(letter: DeadLetter) -> pb::DeadLetter {
+    // Without the flag, clients of format version 1 can read it.
+    let patch = Patch { has_defaults: false, ..letter.patch };
+    let mut patch_journal = Vec::new();
+    patch.put(&mut patch_journal);
     pb::DeadLetter {
         id: letter.id,
         time: Some(from_time(letter.time)),
         record: Some(from_id(&letter.record)),
         field: letter.field.as_deref().map(Into::into),
-        reason: letter.reason.clone(),
-        patch_json: letter.patch.to_string(),
-        patch_journal: postcard::to_stdvec(&letter.patch).unwrap_or_default(),
+        reason: letter.reason,
+        patch_json: patch.to_string(),
+        patch_journal,
     }
 }
 
@@ -118,7 +114,7 @@ pub fn to_letter(message: pb::DeadLetter) -> Result<DeadLetter> {
         time: to_time(message.time.unwrap_or_default())?,
         record: to_id(message.record.unwrap_or_default())?,
         field: message.field.map(Into::into),
-        patch: postcard::from_bytes(&message.patch_journal).map_err(unreadable)?,
+        patch: Patch::take(&mut Input::new(&message.patch_journal)).map_err(unreadable)?,
         reason: message.reason,
     })
 }

@@ -1,20 +1,24 @@
 //! Configures and starts a coalescer.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::Duration,
+};
 
-use parking_lot::Mutex;
-
-use super::{Ack, Coalescer, Running};
+use super::{Ack, Coalescer, Inner, Intake};
 use crate::{
-    Config, Error, ErrorKind, Result,
-    buffer::{self, Settings},
+    Config, Result,
     clock::random,
     config::Table,
-    flush::{self, Clock, Scheduler, Shared},
-    journal::{Directory, Log},
+    engine::{Host, runtime::Running},
+    journal::{Directory, Segments},
     layout::Layouts,
     sink::{self, Sink, support::blocking},
 };
+
+/// The most zeros that are written ahead in a segment.
+const PADDING: u64 = 128 << 10;
 
 /// Configures a [`Coalescer`]. Every other setting is in [`Config`]: see [`with`](Self::with).
 #[must_use]
@@ -97,61 +101,30 @@ impl Builder {
         config.validate()?;
         let layouts = Layouts::new(&config)?;
         let sink = layouts.guard(sink.map_or_else(|| sink::connect(&config), Ok)?);
-        let (clock, seed) = (Clock::start(), random()?);
-        let (config, sink, mut buffer, mut log) = blocking(move || {
-            let mut disk = Box::new(Directory::lock(&config.data)?);
-            disk.padding = (config.max_journal / 1024).min(128 << 10) as usize;
-            let settings = Settings::new(&config, sink.name());
-            let recovered = buffer::recover(&*disk, settings, sink.clone(), seed, clock.now())?;
-            if recovered.scan.torn_bytes > 0 {
-                tracing::info!(
-                    bytes = recovered.scan.torn_bytes,
-                    "cutting a torn write from the journal"
-                );
-            }
-            let log = Log::new(disk, !seed, recovered.scan.bytes);
-            let buffer = recovered.checked(config.change_store)?;
-            Ok((config, sink, buffer, log))
-        })
-        .await?;
-        check(&*sink, config.store_timeout).await?;
-        let (buffer, log) = blocking(move || {
-            flush::write_base(&mut buffer, &mut log, clock.now(), false)?;
-            Ok((buffer, log))
-        })
-        .await?;
-
-        let scheduler = Scheduler::new(&config, seed);
-        let share = || Arc::new(Shared::new(buffer, scheduler, sink, clock, config.store_timeout));
-        let shared = match recorder {
-            Some(recorder) => metrics::with_local_recorder(&*recorder, share),
-            None => share(),
+        let intake = Arc::new(Intake::new(&config, sink.clone(), layouts));
+        let data = config.data.clone();
+        let host = match recorder {
+            Some(recorder) => metrics::with_local_recorder(&*recorder, || Host::new(config, sink)),
+            None => Host::new(config, sink),
         };
-        let for_writer = shared.clone();
-        let writer = std::thread::Builder::new()
-            .name("coalescer-journal".into())
-            .spawn(move || flush::run_writer(&for_writer, log))
-            .map_err(Error::unavailable)?;
-        let mut tasks = vec![
-            tokio::spawn(flush::drive(shared.clone())),
-            tokio::spawn(flush::watch(shared.clone())),
-        ];
-        if config.reads.cache > 0 {
-            tasks.push(tokio::spawn(super::read::refresh(shared.clone(), config.reads.refresh)));
-        }
-        let running = Running { shared, layouts, tasks, writer: Mutex::new(Some(writer)) };
-        Ok(Coalescer { running: Arc::new(running), ack: Ack::default(), max_wait: None })
+        start(Arc::new(host), intake, data).await
     }
 }
 
-async fn check(sink: &dyn Sink, store_timeout: Duration) -> Result<()> {
-    let checked =
-        tokio::time::timeout(store_timeout.min(Duration::from_secs(5)), sink.check()).await;
-    match checked.unwrap_or_else(|_| Err(Error::unavailable("no answer"))) {
-        Err(error) if error.kind() == ErrorKind::Unavailable => {
-            tracing::warn!(%error, "the store is unavailable; updates will wait in the journal");
-            Ok(())
-        }
-        other => other,
+impl Coalescer {
+    /// Opens another coalescer with the same settings, and a journal of its own in `data`.
+    ///
+    /// The two share the sink and its connections, `max_memory`, `max_writes_per_second` and the
+    /// metrics. Each has its own ids and dead letters, so send a record's updates to one of them.
+    pub async fn open_beside(&self, data: impl AsRef<Path>) -> Result<Self> {
+        start(self.engine().host.clone(), self.inner.intake.clone(), data.as_ref().into()).await
     }
+}
+
+async fn start(host: Arc<Host>, intake: Arc<Intake>, data: PathBuf) -> Result<Coalescer> {
+    let mut disk = blocking(move || Directory::lock(&data)).await?;
+    disk.padding = (host.config.max_journal / 1024).min(PADDING) as usize;
+    let running = Running::start(host, Segments::new(disk, random()?)).await?;
+    let inner = Arc::new(Inner { running, intake });
+    Ok(Coalescer { inner, ack: Ack::default(), max_wait: Duration::MAX, waiting_room: None })
 }

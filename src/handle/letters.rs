@@ -3,45 +3,82 @@
 use std::time::Duration;
 
 use super::Coalescer;
-use crate::{
-    DeadLetter, Result,
-    buffer::{Buffer, Now},
-};
+use crate::{DeadLetter, Result};
+
+/// How often a retry that a cap holds back is tried again.
+const PAUSE: Duration = Duration::from_millis(10);
+/// About how much is copied each time that the lock is taken.
+const PAGE_BYTES: usize = 256 << 10;
 
 impl Coalescer {
     /// Up to `limit` dead letters with an id above `after`, oldest first. Ids start at 1.
     pub fn dead_letters(&self, after: u64, limit: usize) -> Vec<DeadLetter> {
-        self.shared().with(|core, _| core.buffer.dead_letters(after, limit))
+        self.dead_letters_within(after, limit, usize::MAX)
+    }
+
+    /// Ends early, with the letter that passes this weight.
+    pub(crate) fn dead_letters_within(&self, after: u64, limit: usize, bytes: usize) -> Vec<DeadLetter> {
+        let mut letters = Vec::<DeadLetter>::new();
+        let mut weight = 0;
+        loop {
+            let (count, end) = (letters.len(), bytes.min(weight + PAGE_BYTES));
+            let after = letters.last().map_or(after, |letter| letter.id);
+            self.engine().with(|core, _| {
+                let mut rest = core.letters.after(after).take(limit - count);
+                while let Some(letter) = rest.next().filter(|_| weight < end) {
+                    weight += letter.weight();
+                    letters.push(letter.clone());
+                }
+            });
+            if letters.len() == count {
+                return letters;
+            }
+        }
+    }
+
+    /// The newest dead letters, each as `show` gives it.
+    #[cfg(feature = "server")]
+    pub(crate) fn newest_dead_letters<T>(&self, count: usize, show: impl Fn(&DeadLetter) -> T) -> Vec<T> {
+        self.engine().with(|core, _| core.letters.after(0).rev().take(count).map(show).collect())
     }
 
     /// Sends each of these dead letters again, as a new update. If the store still refuses it, it
     /// comes back under a new id. One that fails stops no other, and the first error is returned.
     pub async fn retry_dead_letters(&self, ids: &[u64]) -> Result<()> {
-        self.each_letter(ids, Buffer::retry_letter).await
+        let mut outcome = Ok(());
+        for &id in ids {
+            outcome = outcome.and(self.retry_letter(id).await);
+        }
+        self.journaled().await.and(outcome)
     }
 
     /// Discards these dead letters. One that fails stops no other, and the first error is returned.
     pub async fn drop_dead_letters(&self, ids: &[u64]) -> Result<()> {
-        self.each_letter(ids, Buffer::drop_letter).await
+        let dropped = ids.iter().map(|&id| self.engine().with(|core, now| core.drop_letter(id, now)));
+        let outcome = dropped.fold(Ok(()), Result::and);
+        self.journaled().await.and(outcome)
     }
 
-    async fn each_letter(
-        &self,
-        ids: &[u64],
-        act: fn(&mut Buffer, u64, Now) -> Result<()>,
-    ) -> Result<()> {
-        let (shared, mut outcome) = (self.shared(), Ok(()));
-        for &id in ids {
-            outcome = outcome.and(loop {
-                match shared.with(|core, now| act(&mut core.buffer, id, now)) {
-                    Err(error) if error.is_full() => {
-                        tokio::time::sleep(Duration::from_millis(10)).await
-                    }
-                    done => break done,
-                }
-            });
+    /// Its takes are left out: their callers were told that they failed.
+    async fn retry_letter(&self, id: u64) -> Result<()> {
+        let (engine, intake) = (self.engine(), &self.inner.intake);
+        let DeadLetter { mut record, patch, .. } = engine.with(|core, _| core.letters.get(id).cloned())?;
+        let mut patch = patch.unasked();
+        let mut spelled = intake.spell(&mut record, &mut patch);
+        if spelled.is_err() && intake.relearn(&record.table).await {
+            spelled = intake.spell(&mut record, &mut patch);
         }
-        shared.changed.notify_waiters();
-        shared.durable(shared.with(|core, _| core.buffer.tail.position())).await.and(outcome)
+        spelled?;
+        loop {
+            let patch = patch.clone();
+            match engine.with(|core, now| core.retry_letter(id, &record, patch, now)) {
+                Err(error) if error.is_full() => tokio::time::sleep(PAUSE).await,
+                done => return done,
+            }
+        }
+    }
+
+    async fn journaled(&self) -> Result<()> {
+        self.engine().durable(self.engine().with(|core, _| core.staging.tail.position())).await
     }
 }

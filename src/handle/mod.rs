@@ -1,21 +1,33 @@
 //! The public handle.
 
+mod api;
 mod builder;
+mod intake;
 mod letters;
 mod read;
 pub mod repair;
+mod room;
 mod write;
 
 use std::{sync::Arc, time::Duration};
 
+pub use api::Api;
+#[cfg(feature = "client")]
+pub(crate) use api::implement_api;
+pub(crate) use api::sealed;
 pub use builder::Builder;
-use parking_lot::Mutex;
+pub(crate) use intake::Intake;
 pub use read::Read;
+pub(crate) use room::Room;
 #[cfg(feature = "client")]
 pub(crate) use write::only;
 pub use write::{Accepted, Ack};
 
-use crate::{Error, ErrorKind, Result, Stats, flush::Shared, hotkeys::Top, layout::Layouts};
+use crate::{
+    Error, ErrorKind, Result, Stats,
+    engine::{Engine, runtime::Running},
+    hotkeys::Top,
+};
 
 /// A running coalescer. Clones are cheap and share it.
 ///
@@ -23,43 +35,21 @@ use crate::{Error, ErrorKind, Result, Stats, flush::Shared, hotkeys::Top, layout
 /// start. [`shutdown`](Self::shutdown) stores it first.
 #[derive(Clone)]
 pub struct Coalescer {
-    running: Arc<Running>,
+    inner: Arc<Inner>,
     ack: Ack,
-    max_wait: Option<Duration>,
+    max_wait: Duration,
+    /// For the updates that wait for room. Without it there is no limit: they are the caller's.
+    waiting_room: Option<Room>,
 }
 
-struct Running {
-    shared: Arc<Shared>,
-    layouts: Layouts,
-    tasks: Vec<tokio::task::JoinHandle<()>>,
-    writer: Mutex<Option<std::thread::JoinHandle<()>>>,
-}
-
-impl Running {
-    fn stop(&self) {
-        self.tasks.iter().for_each(tokio::task::JoinHandle::abort);
-        self.shared.with(|core, _| {
-            core.buffer.closed = Some(Error::closed());
-            core.buffer.tidy();
-            core.is_stopping = true;
-        });
-        self.shared.changed.notify_waiters();
-    }
-}
-
-impl Drop for Running {
-    fn drop(&mut self) {
-        self.stop();
-        // Waits for a few syncs at most, so that the directory can be opened again at once.
-        if let Some(writer) = self.writer.lock().take() {
-            let _ = writer.join();
-        }
-    }
+struct Inner {
+    running: Running,
+    intake: Arc<Intake>,
 }
 
 impl std::fmt::Debug for Coalescer {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let sink = self.shared().sink.name();
+        let sink = self.engine().host.sink.name();
         f.debug_struct("Coalescer").field("sink", &sink).field("ack", &self.ack).finish()
     }
 }
@@ -75,32 +65,15 @@ impl Coalescer {
         Self::builder(data).open().await
     }
 
-    pub(crate) fn shared(&self) -> &Shared {
-        &self.running.shared
+    #[inline]
+    fn engine(&self) -> &Arc<Engine> {
+        &self.inner.running.engine
     }
 
     /// Ends when everything accepted so far is stored or a dead letter. While the store is down,
-    /// it waits.
+    /// it waits. It fails where the dead letters have no room for what the store has rejected.
     pub async fn flush(&self) -> Result<()> {
-        let shared = self.shared();
-        let barrier = shared.with(|core, _| core.buffer.hurry());
-        let drained = async {
-            loop {
-                let changed = shared.changed.notified();
-                let position = shared.with(|core, _| {
-                    core.buffer.is_settled_before(barrier).then(|| core.buffer.tail.position())
-                });
-                match position {
-                    Some(position) => return shared.durable(position).await,
-                    None => changed.await,
-                }
-            }
-        };
-        tokio::select! {
-            biased;
-            outcome = drained => outcome,
-            () = shared.stopped() => Err(Error::closed()),
-        }
+        self.engine().flush().await
     }
 
     /// Refuses new writes, stores what is pending, and frees the data directory.
@@ -108,13 +81,14 @@ impl Coalescer {
     /// If the deadline passes first, the error is `TimedOut`, and the rest stays in the journal
     /// for the next start.
     pub async fn shutdown(&self, deadline: Duration) -> Result<()> {
-        let shared = self.shared();
-        shared.with(|core, _| core.buffer.closed = Some(Error::closed()));
-        shared.changed.notify_waiters();
+        let engine = self.engine();
+        engine.with(|core, _| core.close(Error::closed()));
         let drained = tokio::time::timeout(deadline, self.flush()).await;
-        self.running.stop();
-        shared.stopped().await;
-        let Stats { pending_records, store_error, journal_error, .. } = shared.publish();
+        self.inner.running.stop();
+        engine.stopped().await;
+        engine.host.publish();
+        engine.failure().cloned().map_or(Ok(()), Err)?;
+        let Stats { pending_records, store_error, journal_error, .. } = engine.stats();
         if let Some(cause) = journal_error {
             let message =
                 format_args!("updates that were not acknowledged as durable may be lost: {cause}");
@@ -133,11 +107,32 @@ impl Coalescer {
 
     /// Totals since the start, and the present state.
     pub fn stats(&self) -> Stats {
-        self.shared().stats()
+        self.engine().stats()
     }
 
     /// The hottest and the largest records.
     pub fn top(&self) -> Top {
-        self.shared().with(|core, now| core.buffer.top(now))
+        self.engine().top()
+    }
+}
+
+/// What the service shows besides.
+#[cfg(feature = "server")]
+impl Coalescer {
+    pub(crate) fn publish_metrics(&self) {
+        self.engine().host.publish();
+    }
+
+    /// Whether it has stopped by itself, for good.
+    pub(crate) fn has_failed(&self) -> bool {
+        self.engine().failure().is_some()
+    }
+
+    pub(crate) fn store_name(&self) -> &str {
+        &self.engine().host.settings.store.name
+    }
+
+    pub(crate) fn longest_window(&self) -> Duration {
+        self.engine().host.settings.longest_window()
     }
 }

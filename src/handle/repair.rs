@@ -5,10 +5,12 @@ use std::{path::Path, sync::Arc};
 pub use crate::journal::Gap;
 use crate::{
     Config, Error, RecordId, Result,
-    buffer::{self, Recovered, Settings},
     clock::random,
-    flush::{self, Clock},
-    journal::{Directory, Log},
+    engine::{
+        core::{Recovered, Settings, recover},
+        runtime::Clock,
+    },
+    journal::{Directory, Segments},
     sink::{Flush, Outcome, Sink, Snapshot, async_trait},
 };
 
@@ -36,24 +38,24 @@ pub fn verify(data: impl AsRef<Path>) -> Result<Report> {
 /// Replaces a damaged journal with what can be read of it. The old segments are kept as
 /// `*.log.damaged`. A sound journal is left as it is.
 pub fn salvage(data: impl AsRef<Path>) -> Result<Report> {
-    let (report, Recovered { mut buffer, store, .. }, disk) = read(data.as_ref())?;
+    let (report, Recovered { mut core, store, .. }, log) = read(data.as_ref())?;
     if !report.gaps.is_empty() {
         // If the gap took the store's name, the next start has to vouch for the store.
-        buffer.settings.store = store.unwrap_or(buffer.settings.store);
-        let mut log = Log::new(Box::new(disk), random()?, report.bytes);
-        flush::write_base(&mut buffer, &mut log, Clock::start().now(), true)?;
+        core.settings.store = store.unwrap_or(core.settings.store);
+        core.write_base(&mut log.keeping_old(), Clock::start().now())?;
     }
     Ok(report)
 }
 
-fn read(data: &Path) -> Result<(Report, Recovered, Directory)> {
+fn read(data: &Path) -> Result<(Report, Recovered, Segments)> {
     if !data.join("journal").is_dir() {
         return Err(Error::config(format_args!("there is no journal in {}", data.display())));
     }
-    let (disk, now) = (Directory::lock(data)?, Clock::start().now());
+    let mut log = Segments::new(Directory::lock(data)?, random()?);
+    let now = Clock::start().now();
     let settings = Settings::new(&Config::default(), NoStore.name());
-    let recovered = buffer::recover(&disk, settings, Arc::new(NoStore), random()?, now)?;
-    let (stats, scan) = (recovered.buffer.stats(now), &recovered.scan);
+    let recovered = recover(&mut log, settings, Arc::new(NoStore), random()?, now)?;
+    let (stats, scan) = (recovered.core.stats(now), &recovered.scan);
     let report = Report {
         bytes: scan.bytes,
         pending_records: stats.pending_records,
@@ -61,7 +63,7 @@ fn read(data: &Path) -> Result<(Report, Recovered, Directory)> {
         torn_bytes: scan.torn_bytes,
         gaps: scan.gaps.clone(),
     };
-    Ok((report, recovered, disk))
+    Ok((report, recovered, log))
 }
 
 struct NoStore;

@@ -1,14 +1,18 @@
-//! The ways to write, and when a write is acknowledged.
+//! The ways to write, which all take the same three steps: check, admit and acknowledge.
 
-use std::{future::IntoFuture, time::Duration};
+use std::{
+    future::IntoFuture,
+    time::{Duration, Instant},
+};
 
-use futures::future::BoxFuture;
-use tokio::time::Instant;
+use futures::{FutureExt, future::BoxFuture};
 
-use super::Coalescer;
+use super::{Coalescer, intake::Unsure};
 use crate::{
-    Error, ErrorKind, Receipt, RecordId, Result, Update, Value, buffer::Submission,
+    Error, Receipt, RecordId, Result, Update, Value,
     clock::wall_clock,
+    engine::{Origin, Submission, Terms},
+    hotkeys::Sampler,
 };
 
 /// When a write is acknowledged.
@@ -24,8 +28,22 @@ pub enum Ack {
     Stored,
 }
 
-/// Some caps ease with time alone, so a waiting writer looks again this often.
-const RECHECK: Duration = Duration::from_millis(250);
+/// A buffered call spends one unit of its task's budget for each this many updates.
+const UPDATES_A_UNIT: usize = 8;
+
+/// A call whose updates are checked.
+pub(crate) struct Checked {
+    submission: Submission,
+    sampler: Sampler,
+    unsure: Option<Unsure>,
+    started: Instant,
+}
+
+/// A call whose updates are all judged.
+pub(crate) struct Admitted {
+    submission: Submission,
+    started: Instant,
+}
 
 impl Coalescer {
     /// A handle whose writes are acknowledged at this level.
@@ -38,12 +56,18 @@ impl Coalescer {
     /// `BufferFull`. Without it they wait as long as it takes.
     #[must_use]
     pub fn with_max_wait(&self, max_wait: Duration) -> Self {
-        Self { max_wait: Some(max_wait), ..self.clone() }
+        Self { max_wait, ..self.clone() }
+    }
+
+    /// A handle whose writes do not wait for room while this many bytes of others do.
+    #[cfg(feature = "server")]
+    pub(crate) fn with_waiting_room(&self, bytes: usize) -> Self {
+        Self { waiting_room: Some(super::Room::new(bytes)), ..self.clone() }
     }
 
     /// Writes one update. If the future is dropped, the update is accepted whole or not at all.
     pub async fn write(&self, update: Update) -> Result<Receipt> {
-        only(self.run(self.submission([Ok(update)])).await)
+        only(self.run(self.check([Ok(update)], false, None)).await)
     }
 
     /// Writes updates in order, and gives a result for each. One that is refused stops no other.
@@ -51,7 +75,7 @@ impl Coalescer {
         &self,
         updates: impl IntoIterator<Item = Update>,
     ) -> Vec<Result<Receipt>> {
-        self.run(self.submission(updates.into_iter().map(Ok))).await
+        self.run(self.check(updates.into_iter().map(Ok), false, None)).await
     }
 
     /// Subtracts `amount` from a field if at least that much is left, and says whether it did.
@@ -71,112 +95,76 @@ impl Coalescer {
         &self,
         updates: impl IntoIterator<Item = Update>,
     ) -> Result<Vec<Receipt>> {
-        let mut submission = self.submission(updates.into_iter().map(Ok));
-        submission.is_atomic = true;
-        self.run(submission).await.into_iter().collect()
+        self.run(self.check(updates.into_iter().map(Ok), true, None)).await.into_iter().collect()
     }
 
     /// Accepts an update now or refuses it now, without waiting for room.
     ///
     /// Await the [`Accepted`] for the acknowledgement, or drop it.
     pub fn try_write(&self, update: Update) -> Result<Accepted> {
-        let mut submission = self.submission([Ok(update)]);
-        self.offer(&mut submission, true);
-        submission
-            .results
-            .iter()
-            .try_for_each(|result| result.as_ref().map(drop).map_err(Error::clone))?;
-        Ok(Accepted { coalescer: self.clone(), submission, at: Instant::now() })
+        let intake = &self.inner.intake;
+        let Checked { mut submission, mut sampler, unsure, started } = self.check([Ok(update)], false, None);
+        if let Some(unsure) = unsure {
+            // It cannot wait for the store, but the next try may find the schema learned.
+            let (learner, table) = (intake.clone(), unsure.table().unwrap_or_default());
+            self.engine().host.runtime.spawn(async move { learner.relearn(&table).await });
+            intake.take_rest(unsure, false, &mut submission, &mut sampler, wall_clock).now_or_never();
+        }
+        self.engine().offer(&mut submission, false);
+        let admitted = self.judged(submission, sampler, started);
+        admitted.submission.results.iter().try_for_each(|result| result.as_ref().map(drop).map_err(Error::clone))?;
+        Ok(Accepted { coalescer: self.clone(), admitted })
     }
 
-    pub(crate) fn submission(
-        &self,
-        updates: impl IntoIterator<Item = Result<Update>>,
-    ) -> Submission {
-        let mut submission =
-            Submission::new(updates, &*self.shared().sink, &self.running.layouts, wall_clock());
-        submission.wants_stored = self.ack == Ack::Stored;
-        submission
+    async fn run(&self, checked: Checked) -> Vec<Result<Receipt>> {
+        self.acknowledge(self.admit(checked).await).await
     }
 
-    async fn run(&self, mut submission: Submission) -> Vec<Result<Receipt>> {
+    /// The one way in, for every front end.
+    #[inline]
+    pub(crate) fn check(&self, updates: impl IntoIterator<Item = Result<Update>>, is_atomic: bool, origin: Option<Origin>) -> Checked {
         let started = Instant::now();
-        self.admit(&mut submission, self.max_wait).await;
-        self.acknowledge(submission, started).await
+        let updates = updates.into_iter();
+        let terms = Terms { is_atomic, is_buffered: self.ack == Ack::Buffered, wants_stored: self.ack == Ack::Stored, origin };
+        let mut submission = Submission::new(terms, updates.size_hint().0);
+        let mut sampler = self.engine().detection.sampler();
+        let unsure = self.inner.intake.take(updates, &mut submission, &mut sampler, wall_clock);
+        Checked { submission, sampler, unsure, started }
     }
 
-    fn offer(&self, submission: &mut Submission, is_last_try: bool) {
-        self.shared().with(|core, now| {
-            core.buffer.submit(submission, now);
-            if is_last_try || !submission.is_held_back() {
-                core.callers += usize::from(self.ack == Ack::Durable);
-                core.buffer.count_refused(
-                    submission.results.iter().filter(|result| result.is_err()).count(),
-                );
+    /// Offers the updates to the engine, and waits for room.
+    pub(crate) async fn admit(&self, checked: Checked) -> Admitted {
+        let Checked { mut submission, mut sampler, unsure, started } = checked;
+        if let Some(unsure) = unsure {
+            Box::pin(self.inner.intake.take_rest(unsure, true, &mut submission, &mut sampler, wall_clock)).await;
+        }
+        let will_wait = !self.max_wait.is_zero();
+        self.engine().offer(&mut submission, will_wait);
+        if will_wait && submission.is_held_back() {
+            let seat = self.waiting_room.as_ref().map(|room| room.try_take(submission.waiting_weight()));
+            let max_wait = if matches!(seat, Some(None)) { Duration::ZERO } else { self.max_wait };
+            Box::pin(self.engine().wait_for_room(&mut submission, max_wait)).await;
+        }
+        self.judged(submission, sampler, started)
+    }
+
+    #[inline]
+    fn judged(&self, mut submission: Submission, sampler: Sampler, started: Instant) -> Admitted {
+        submission.stop_waiting();
+        let is_accepted = |index: usize| submission.results[index].as_ref().is_ok_and(|it| !it.duplicate);
+        self.engine().detection.count(sampler, is_accepted, || self.engine().host.clock.now().steady);
+        Admitted { submission, started }
+    }
+
+    pub(crate) async fn acknowledge(&self, Admitted { submission, started }: Admitted) -> Vec<Result<Receipt>> {
+        let results = self.engine().acknowledge(submission).await;
+        self.engine().host.meters.acks[self.ack as usize].record(started.elapsed());
+        // A writer that never has to wait must still let others run.
+        if self.ack == Ack::Buffered || results.iter().all(Result::is_err) {
+            for _ in 0..results.len().div_ceil(UPDATES_A_UNIT).max(1) {
+                tokio::task::consume_budget().await;
             }
-        });
-    }
-
-    /// Ends when every update is judged, or the wait for room is over.
-    pub(crate) async fn admit(&self, submission: &mut Submission, max_wait: Option<Duration>) {
-        let mut waiting_since = None;
-        loop {
-            let changed = self.shared().changed.notified();
-            let waited = waiting_since.map_or(Duration::ZERO, |since: Instant| since.elapsed());
-            let left = max_wait.map_or(RECHECK, |max_wait| max_wait.saturating_sub(waited));
-            self.offer(submission, left.is_zero());
-            if left.is_zero() || !submission.is_held_back() {
-                return submission.stop_waiting();
-            }
-            let (paused, on_records) = (Instant::now(), submission.waits_on_records());
-            waiting_since.get_or_insert(paused);
-            let _ = tokio::time::timeout(left.min(RECHECK), changed).await;
-            self.shared().with(|core, _| core.buffer.count_wait(on_records, paused.elapsed()));
         }
-    }
-
-    pub(crate) async fn acknowledge(
-        &self,
-        submission: Submission,
-        started: Instant,
-    ) -> Vec<Result<Receipt>> {
-        let Submission { mut results, claims, position, .. } = submission;
-        let shared = self.shared();
-        // Even for `Buffered`, a duplicate vouches for an original that may have asked for more.
-        let needs_sync = |receipt: &Receipt| self.ack > Ack::Buffered || receipt.duplicate;
-        if results.iter().flatten().any(needs_sync)
-            && let Err(error) = shared.durable(position).await
-        {
-            let unsynced =
-                results.iter_mut().filter(|result| result.as_ref().is_ok_and(needs_sync));
-            unsynced.for_each(|result| *result = Err(error.clone()));
-            return results;
-        }
-        let mut told_at = 0;
-        for claim in &claims {
-            let (stored, position) = tokio::select! {
-                biased;
-                stored = claim.stored() => stored,
-                () = shared.stopped() => {
-                    let why = "shut down before the update was stored; it stays in the journal";
-                    (Err(Error::new(ErrorKind::TimedOut, why)), 0)
-                }
-            };
-            told_at = told_at.max(position);
-            results[claim.index] = results[claim.index].clone().and_then(|mut receipt| {
-                if let Some(reply) = stored? {
-                    receipt.reply.get_or_insert_default().absorb(reply);
-                }
-                if claim.asker.is_some() { receipt.answered() } else { Ok(receipt) }
-            });
-        }
-        // Answers and rejections are journaled before they are given.
-        if told_at > 0
-            && let Err(error) = shared.durable(told_at).await
-        {
-            claims.iter().for_each(|claim| results[claim.index] = Err(error.clone()));
-        }
-        shared.meters.acks[self.ack as usize].record(started.elapsed());
         results
     }
 }
@@ -188,8 +176,7 @@ pub(crate) fn only(mut results: Vec<Result<Receipt>>) -> Result<Receipt> {
 /// An update that [`Coalescer::try_write`] accepted. Awaiting it gives the acknowledgement.
 pub struct Accepted {
     coalescer: Coalescer,
-    submission: Submission,
-    at: Instant,
+    admitted: Admitted,
 }
 
 impl std::fmt::Debug for Accepted {
@@ -203,6 +190,6 @@ impl IntoFuture for Accepted {
     type IntoFuture = BoxFuture<'static, Self::Output>;
 
     fn into_future(self) -> Self::IntoFuture {
-        Box::pin(async move { only(self.coalescer.acknowledge(self.submission, self.at).await) })
+        Box::pin(async move { only(self.coalescer.acknowledge(self.admitted).await) })
     }
 }

@@ -2,6 +2,7 @@
 
 mod analysis;
 mod report;
+mod sampler;
 mod tracker;
 
 use std::{
@@ -11,19 +12,18 @@ use std::{
 
 pub use analysis::{Analysis, Findings};
 pub use report::{HotRecord, LargeRecord, Top};
+pub(crate) use sampler::{Detection, Sampler};
 use tracker::{SLICES, Tracker};
 
 use crate::{
     config::Monitor,
-    model::{Flush, Patch, RecordId},
+    model::{Flush, RecordId},
 };
 
 const TOP: usize = 100;
 /// The gap between samples grows by one for each this many in a slice. Light traffic is counted
 /// exactly, and heavy traffic costs the square root of its size.
 const SAMPLES_A_STEP: u64 = 1024;
-/// An update this heavy is always counted: a sample would miss or magnify it.
-const HEAVY: u64 = 4096;
 
 #[derive(Clone, Copy)]
 enum Measure {
@@ -40,10 +40,6 @@ pub(crate) struct Detector {
     slice: u64,
     slices_past: u64,
     samples: u64,
-    /// How many updates the next sample stands for, and how many of them are still to come.
-    gap: u64,
-    skip: u64,
-    rng: fastrand::Rng,
     large: BTreeMap<RecordId, LargeRecord>,
     hot: BTreeSet<RecordId>,
 }
@@ -56,9 +52,6 @@ impl Detector {
             slice: (settings.period.as_micros() as u64 / SLICES as u64).max(1),
             slices_past: 0,
             samples: 0,
-            gap: 1,
-            skip: 1,
-            rng: fastrand::Rng::with_seed(1),
             large: BTreeMap::new(),
             hot: BTreeSet::new(),
         }
@@ -70,32 +63,20 @@ impl Detector {
             for _ in (self.slices_past..now / self.slice).take(SLICES) {
                 self.trackers.iter_mut().for_each(Tracker::slide);
             }
-            (self.slices_past, self.samples, self.gap, self.skip) = (now / self.slice, 0, 1, 1);
+            self.slices_past = now / self.slice;
+            self.samples = 0;
         }
     }
 
-    /// Counts an update whose patch grew its record's by `weight`.
-    #[inline]
-    pub fn write(&mut self, record: &RecordId, patch: &Patch, weight: u64) {
-        if !self.settings.detect {
-            return;
-        }
-        if weight >= HEAVY {
-            return self.count_write(record, patch, 1);
-        }
-        self.skip -= 1;
-        if self.skip == 0 {
-            self.count_write(record, patch, self.gap);
-            self.samples += 1;
-            // A random gap, because a fixed one could fall in step with the traffic.
-            self.gap = 1 + self.samples / SAMPLES_A_STEP;
-            self.skip = self.rng.u64(1..2 * self.gap);
-        }
-    }
-
-    fn count_write(&mut self, record: &RecordId, patch: &Patch, times: u64) {
+    /// Counts a sample that stands for this many updates.
+    fn write(&mut self, record: &RecordId, bytes: u64, times: u64) {
+        self.samples += 1;
         self.trackers[Measure::Writes as usize].add(record, times);
-        self.trackers[Measure::Bytes as usize].add(record, times * patch.encoded_bytes() as u64);
+        self.trackers[Measure::Bytes as usize].add(record, times * bytes);
+    }
+
+    fn gap(&self) -> u64 {
+        1 + self.samples / SAMPLES_A_STEP
     }
 
     /// Counts a read, and gives the record's reads a second over a whole period.
@@ -157,7 +138,7 @@ impl Detector {
         tracker.top(TOP).into_iter().map(describe).collect()
     }
 
-    /// The report, without windows and lags: those are the buffer's to add.
+    /// The report, without windows and lags: those are the engine's to add.
     pub fn top(&mut self, now: u64) -> Top {
         self.advance(now);
         let [writes, reads, bytes, busy] =
@@ -197,25 +178,26 @@ mod tests {
 
     #[test]
     fn the_top_ten_of_zipf_traffic_over_a_million_records_are_found_within_a_tenth() {
-        let (mut detector, mut rng) =
-            (Detector::new(&Monitor::default()), fastrand::Rng::with_seed(7));
+        let (detection, mut rng) = (Detection::new(&Monitor::default()), fastrand::Rng::with_seed(7));
+        fastrand::seed(7);
         let mut sum = 0.0;
         let cumulative = Vec::from_iter((1..=1_000_000).map(|rank| {
             sum += 1.0 / f64::from(rank);
             sum
         }));
-        let (mut counts, patch) = ([0.0; 10], Patch::default());
+        let mut counts = [0.0; 10];
         // 200,000 a second. The favourites change after 5 s, and the last 9.5 s are reported.
         for now in (0..15_500_000).step_by(5) {
             let draw = rng.f64() * sum;
             let rank = cumulative.partition_point(|&below| below < draw);
-            detector.advance(now);
-            detector.write(&(rank as i64 * if now < 5_000_000 { -1 } else { 1 }).into(), &patch, 0);
+            let mut sampler = detection.sampler();
+            sampler.see(0, &crate::Update::new(rank as i64 * if now < 5_000_000 { -1 } else { 1 }));
+            detection.count(sampler, |_| true, || now);
             if now >= 6_000_000 && rank < 10 {
                 counts[rank] += 1.0;
             }
         }
-        let top = detector.top(15_500_000);
+        let top = detection.lock().top(15_500_000);
         assert_eq!((top.writes.len(), top.period), (100, Duration::from_millis(9500)));
         for (rank, count) in (0..).zip(counts) {
             let found = top.writes[..12].iter().find(|hot| hot.record == rank.into()).unwrap();
@@ -230,7 +212,7 @@ mod tests {
         for second in 0..30 {
             detector.advance(second * 1_000_000);
             let writes = if (2..10).contains(&second) { 5000 } else { 1 };
-            (0..writes).for_each(|_| detector.write(&record, &Patch::default(), 0));
+            (0..writes).for_each(|_| detector.write(&record, 0, 1));
             let (hot, cooled) = detector.turns(second * 1_000_000 + 999_999);
             events.extend(hot.iter().map(|_| ("hot", second)));
             events.extend(cooled.iter().map(|_| ("cooled", second)));

@@ -68,8 +68,9 @@ impl Directory {
     /// Creates `data/journal` if need be, and locks it.
     pub fn lock(data: &Path) -> Result<Self> {
         let path = data.join("journal");
-        let failed =
-            |error| Error::unavailable(format_args!("cannot use {}: {error}", path.display()));
+        let failed = |error: io::Error| {
+            Error::unavailable(format_args!("cannot use {}: {error}", path.display())).caused_by(error)
+        };
         create_durably(&path).map_err(failed)?;
         let lock =
             File::options().create(true).append(true).open(path.join("LOCK")).map_err(failed)?;

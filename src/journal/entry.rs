@@ -1,17 +1,15 @@
 //! What the journal says. The entries of a group take effect together or not at all.
 //!
-//! Postcard tags an entry with its variant's position: add variants at the end only.
+//! `layout.rs` gives their bytes.
 
 use std::{borrow::Cow, collections::BTreeMap};
-
-use serde::{Deserialize, Serialize};
 
 use crate::model::{DeadLetter, FlushId, Millis, Patch, Ranges, RecordId, Rejection, Reply, Text};
 
 /// 128 bits of a hash of a record and an update's id.
 pub type IdHash = [u8; 16];
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug)]
 pub enum Entry<'a> {
     /// The time of the entries that follow. `seals` counts the flush ids given out so far, so
     /// that salvage can tell whether a gap swallowed one.
@@ -46,16 +44,27 @@ pub enum Entry<'a> {
     CheckpointEnd,
     /// Adds to what the update with this id is told, should it come again.
     Reply(IdHash, Cow<'a, Reply>),
+    /// The latest starts. A fence that is past one of them shows that the journal is an old copy.
+    Runs(Vec<Run>),
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+/// The flush ids that one start has given out.
+#[derive(Clone, Debug)]
+pub struct Run {
+    /// The writer of shard 0. Another's is this, XOR the shard.
+    pub writer: u64,
+    /// The last of each shard.
+    pub sequences: BTreeMap<u16, u64>,
+}
+
+#[derive(Debug)]
 pub struct Carried<'a> {
     pub record: Cow<'a, RecordId>,
     pub open: Cow<'a, Patch>,
     pub flush: Option<CarriedFlush<'a>>,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug)]
 pub struct CarriedFlush<'a> {
     pub id: FlushId,
     pub patch: Cow<'a, Patch>,
@@ -68,43 +77,8 @@ pub struct CarriedFlush<'a> {
 }
 
 /// Where pending updates are meant to go.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Store {
     pub name: String,
     pub mappings: BTreeMap<String, String>,
-}
-
-impl Entry<'_> {
-    #[inline]
-    pub fn encode(&self, bytes: &mut Vec<u8>) {
-        // Postcard fails only on a full buffer or a sequence of unknown length: neither is here.
-        let encoded = postcard::serialize_with_flavor(self, Appender(bytes));
-        debug_assert!(encoded.is_ok());
-    }
-}
-
-/// Postcard's own flavours take the vector by value, or fill it a byte at a time.
-struct Appender<'a>(&'a mut Vec<u8>);
-
-impl postcard::ser_flavors::Flavor for Appender<'_> {
-    type Output = ();
-
-    #[inline]
-    fn try_push(&mut self, byte: u8) -> postcard::Result<()> {
-        self.0.push(byte);
-        Ok(())
-    }
-
-    #[inline]
-    fn try_extend(&mut self, bytes: &[u8]) -> postcard::Result<()> {
-        match bytes {
-            [byte] => self.0.push(*byte),
-            _ => self.0.extend_from_slice(bytes),
-        }
-        Ok(())
-    }
-
-    fn finalize(self) -> postcard::Result<()> {
-        Ok(())
-    }
 }

@@ -3,7 +3,8 @@
 use xxhash_rust::xxh3::xxh3_64_with_seed as checksum;
 
 const MAGIC: &[u8; 8] = b"COALESCE";
-pub const VERSION: u64 = 1;
+/// Each version only adds to the one before, so all are read alike.
+pub const VERSION: u64 = 2;
 pub const SEGMENT_HEADER: usize = 48;
 pub const GROUP_HEADER: usize = 24;
 /// A segment has this name until it is safe to read.
@@ -43,7 +44,11 @@ pub enum BadHeader {
 
 impl SegmentHeader {
     pub fn encode(&self, number: u64) -> Vec<u8> {
-        let fields = [VERSION, number, self.salt, self.previous_len].map(u64::to_le_bytes);
+        self.encode_as(VERSION, number)
+    }
+
+    fn encode_as(&self, version: u64, number: u64) -> Vec<u8> {
+        let fields = [version, number, self.salt, self.previous_len].map(u64::to_le_bytes);
         let mut bytes = [MAGIC, fields.as_flattened()].concat();
         bytes.extend(checksum(&bytes, 0).to_le_bytes());
         bytes
@@ -52,10 +57,10 @@ impl SegmentHeader {
     pub fn decode(bytes: &[u8], number: u64) -> Result<Self, BadHeader> {
         let [_, version, ..] = words::<2>(bytes);
         let header = Self::guess(bytes);
-        if bytes.starts_with(MAGIC) && bytes.len() >= 16 && version != VERSION {
+        if bytes.starts_with(MAGIC) && bytes.len() >= 16 && !(1..=VERSION).contains(&version) {
             return Err(BadHeader::Version(version));
         }
-        if header.encode(number) == bytes { Ok(header) } else { Err(BadHeader::Damaged) }
+        if header.encode_as(version, number) == bytes { Ok(header) } else { Err(BadHeader::Damaged) }
     }
 
     /// What the bytes say, unchecked.

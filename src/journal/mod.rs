@@ -1,21 +1,29 @@
-//! An append-only log of checksummed groups in segment files.
+//! An append-only log of checksummed groups of entries.
 //!
-//! Entries are staged in the [`Tail`], and one thread writes and syncs them as a group through
-//! the [`Log`]. Each segment opens with a checkpoint of all that is pending, written a little at
-//! a time among new entries. Once that is complete, the older segments go.
+//! Entries are staged in the [`Tail`], and one thread writes and syncs them as a group through a
+//! [`Log`]. [`Segments`] is the log in local files. Each segment opens with a checkpoint of all
+//! that is pending, written a little at a time among new entries. Then the older segments go.
 
+mod codec;
 mod disk;
 mod entry;
 mod format;
+mod layout;
 mod log;
 mod reader;
+mod segments;
 mod tail;
 
+#[cfg(feature = "_grpc")]
+pub(crate) use codec::Input;
+pub(crate) use codec::Stored;
+pub(crate) use disk::Directory;
 #[cfg(test)]
-pub(crate) use disk::Source;
-pub(crate) use disk::{Directory, Disk};
-pub(crate) use entry::{Carried, CarriedFlush, Entry, IdHash, Store};
-pub(crate) use log::Log;
+pub(crate) use disk::{Disk, Source};
+pub(crate) use entry::{Carried, CarriedFlush, Entry, IdHash, Run, Store};
+#[cfg(test)]
+pub(crate) use log::Visitor;
+pub(crate) use log::{Log, Scan};
 pub use reader::Gap;
-pub(crate) use reader::{Scan, scan};
+pub(crate) use segments::Segments;
 pub(crate) use tail::{Group, Opens, Position, Tail};

@@ -6,6 +6,7 @@
 //! | zeros at the end | padding |
 //! | a bad group before another header | damage: a group is written only once the last is synced |
 //! | a segment shorter than the next one says, or none | damage |
+//! | a sound group with an unknown tag | the work of a newer release |
 //! | no complete checkpoint | damage: its segment is cut short or gone |
 
 use std::{
@@ -15,8 +16,10 @@ use std::{
 };
 
 use super::{
-    Disk, Entry,
-    disk::Source,
+    Entry, Scan, Stored,
+    codec::{Decoded, Input, Unreadable},
+    disk::{Disk, Source},
+    log::Visitor,
     format::{self, BadHeader, GROUP_HEADER, GroupHeader, SEGMENT_HEADER, SegmentHeader},
 };
 use crate::{Error, ErrorKind, Result};
@@ -42,16 +45,6 @@ impl fmt::Display for Gap {
     }
 }
 
-/// The next entry, or `None` at a gap.
-type Visitor<'a> = &'a mut dyn FnMut(Option<Entry<'static>>);
-
-#[derive(Debug, Default)]
-pub struct Scan {
-    pub bytes: u64,
-    pub torn_bytes: u64,
-    pub gaps: Vec<Gap>,
-}
-
 struct Segment {
     number: u64,
     path: PathBuf,
@@ -71,7 +64,7 @@ struct Reader<'a> {
 /// Visits every entry that can be read, in order. It changes nothing.
 pub fn scan(disk: &dyn Disk, visit: Visitor<'_>) -> Result<Scan> {
     let failed = |path: &PathBuf, error: io::Error| {
-        Error::unavailable(format_args!("cannot read {}: {error}", path.display()))
+        Error::unavailable(format_args!("cannot read {}: {error}", path.display())).caused_by(error)
     };
     let names = disk.list().map_err(|error| failed(&disk.path(""), error))?;
     let mut reader =
@@ -95,7 +88,7 @@ pub fn scan(disk: &dyn Disk, visit: Visitor<'_>) -> Result<Scan> {
             // Past that there is only padding.
             segment.len = segment.len.min(next.header.previous_len);
         }
-        reader.read(&mut segment, next.is_none()).map_err(|error| failed(&segment.path, error))?;
+        reader.read(&mut segment, next.is_none()).map_err(|error| failed(&segment.path, error))??;
         let cause = match next {
             Some(next) if next.number != segment.number + 1 => "the next segment is missing",
             Some(next) if next.header_is_sound && next.header.previous_len != segment.len => {
@@ -129,10 +122,18 @@ fn open(disk: &dyn Disk, number: u64) -> io::Result<Result<Segment>> {
 fn unknown_format(path: &std::path::Path, version: u64) -> Error {
     let (path, known) = (path.display(), format::VERSION);
     let message = format!(
-        "{path} has format version {version}, and this release reads version {known}; \
-         it was left untouched"
+        "{path} has format version {version}, and this release reads up to version {known}; \
+         it was left untouched. Run the release that wrote it"
     );
     Error::new(ErrorKind::Config, message)
+}
+
+fn newer(path: &std::path::Path, offset: u64) -> Error {
+    Error::config(format_args!(
+        "{} at offset {offset} holds an entry from a newer release; it is not damaged, and was left \
+         untouched. Run the release that wrote it",
+        path.display()
+    ))
 }
 
 fn read_up_to(file: &mut impl Read, len: u64, bytes: &mut Vec<u8>) -> io::Result<()> {
@@ -146,7 +147,7 @@ impl Reader<'_> {
         (self.visit)(None);
     }
 
-    fn read(&mut self, segment: &mut Segment, is_last: bool) -> io::Result<()> {
+    fn read(&mut self, segment: &mut Segment, is_last: bool) -> io::Result<Result<()>> {
         if !segment.header_is_sound {
             self.gap(segment, 0, SEGMENT_HEADER as u64, "the segment's header is damaged");
         }
@@ -157,8 +158,12 @@ impl Reader<'_> {
             if let Some(header) = GroupHeader::decode(&bytes, salt, offset) {
                 read_up_to(&mut segment.file, header.len, &mut bytes)?;
                 if header.matches(&bytes, salt) {
-                    if self.entries(&bytes).is_err() {
-                        self.gap(segment, offset, header.len, "a group holds an unknown entry");
+                    match self.entries(&bytes) {
+                        Ok(()) => {}
+                        Err(Unreadable::UnknownTag) => return Ok(Err(newer(&segment.path, offset))),
+                        Err(Unreadable::Malformed) => {
+                            self.gap(segment, offset, header.len, "a group holds a malformed entry")
+                        }
                     }
                     offset += (GROUP_HEADER + bytes.len()) as u64;
                     continue;
@@ -176,13 +181,13 @@ impl Reader<'_> {
             }
             offset = segment.file.seek(SeekFrom::Start(end))?;
         }
-        Ok(())
+        Ok(Ok(()))
     }
 
-    fn entries(&mut self, mut body: &[u8]) -> postcard::Result<()> {
-        while !body.is_empty() {
-            let entry;
-            (entry, body) = postcard::take_from_bytes(body)?;
+    fn entries(&mut self, body: &[u8]) -> Decoded<()> {
+        let mut input = Input::new(body);
+        while !input.bytes.is_empty() {
+            let entry = Entry::take(&mut input)?;
             match entry {
                 Entry::CheckpointBegin { .. } => self.checkpoint_begun = true,
                 Entry::CheckpointEnd => self.checkpoint_ended |= self.checkpoint_begun,

@@ -1,6 +1,6 @@
 //! The entries that wait for the next write.
 
-use super::{Entry, format::GROUP_HEADER};
+use super::{Entry, Stored, format::GROUP_HEADER};
 use crate::model::Millis;
 
 /// Counts groups. An entry is durable once the log has synced its position.
@@ -35,17 +35,29 @@ pub struct Tail {
 impl Tail {
     #[inline]
     pub fn push(&mut self, now: Millis, entry: &Entry<'_>) {
+        self.keep_time(now);
+        entry.put(&mut self.bytes);
+    }
+
+    /// Stages entries that are encoded already.
+    #[inline]
+    pub fn extend(&mut self, now: Millis, entries: &[u8]) {
+        self.keep_time(now);
+        self.bytes.extend_from_slice(entries);
+    }
+
+    #[inline]
+    fn keep_time(&mut self, now: Millis) {
         if self.bytes.is_empty() || self.clock != now {
             self.mark(now);
         }
-        entry.encode(&mut self.bytes);
     }
 
     /// Stages the time alone, which is enough to make a group.
     pub fn mark(&mut self, now: Millis) {
         self.bytes.resize(self.bytes.len().max(GROUP_HEADER), 0);
         self.clock = now;
-        Entry::Clock { now, seals: self.seals }.encode(&mut self.bytes);
+        Entry::Clock { now, seals: self.seals }.put(&mut self.bytes);
     }
 
     #[inline]

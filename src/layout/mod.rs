@@ -1,13 +1,13 @@
 //! Large records: fields split over several records, and values compressed.
 //!
 //! An update is laid out before it is accepted and a record is put together after it is read, so
-//! neither the buffer nor any sink knows of this.
+//! neither the engine nor any sink knows of this.
 
 mod compress;
 mod guard;
 mod split;
 
-use std::{collections::HashMap, sync::Arc};
+use std::{collections::{BTreeSet, HashMap}, sync::Arc};
 
 use crate::{
     Config, Error, Result,
@@ -77,7 +77,7 @@ impl Layouts {
     }
 
     /// The records that hold the split fields of this one, or those of them in `only`.
-    pub fn parts(&self, record: &RecordId, only: Option<&[Text]>) -> Vec<RecordId> {
+    pub fn parts(&self, record: &RecordId, only: Option<&BTreeSet<Text>>) -> Vec<RecordId> {
         let fields = self.0.get(&*record.table).into_iter().flat_map(|layout| &layout.split);
         let wanted =
             fields.filter(|(field, _)| only.is_none_or(|only| only.contains(&field.to_text())));

@@ -30,6 +30,12 @@ impl Fence {
         self.writers.get(&id.writer).is_some_and(|mark| mark.applied.contains(id.sequence))
     }
 
+    /// The highest sequence number that it covers of this writer, or 0.
+    pub(crate) fn last(&self, writer: u64) -> u64 {
+        let last = self.writers.get(&writer).and_then(|mark| mark.applied.as_slice().last());
+        last.map_or(0, |&(_, last)| last)
+    }
+
     /// The outcome for a flush that must not be applied, or `None` for one that is new.
     pub fn check(&self, flush: &Flush) -> Option<Outcome> {
         let id = flush.id();

@@ -36,6 +36,9 @@ struct Sealed {
 }
 
 impl Flush {
+    /// Its allocation, without what its record and patch own.
+    pub(crate) const BYTES: usize = size_of::<Sealed>() + 2 * size_of::<usize>();
+
     /// A flush of this patch. The coalescer makes its own; this is for testing a sink.
     pub fn new(id: FlushId, record: RecordId, patch: Patch) -> Self {
         Self::releasing(id, record, patch, None, Box::default())

@@ -7,7 +7,7 @@ use super::{
 };
 
 /// Changes nothing, and mixes with the same kinds of number as `amount` does.
-fn nudge(amount: Number) -> Change {
+fn zero_of(amount: Number) -> Change {
     Change::Number(Box::new(Arithmetic::incr(amount.zero().unwrap_or(amount))))
 }
 
@@ -31,10 +31,10 @@ impl Change {
                 steps.iter().rfind(|step| !is_look(step)).map_or(Ok(()), |last| last.accepts(next))
             }
             (_, Self::Ask(question)) => {
-                question.take.map_or(Ok(()), |amount| self.accepts(&nudge(amount)))
+                question.take.map_or(Ok(()), |amount| self.accepts(&zero_of(amount)))
             }
             (Self::Ask(question), _) => {
-                question.take.map_or(Ok(()), |amount| nudge(amount).accepts(next))
+                question.take.map_or(Ok(()), |amount| zero_of(amount).accepts(next))
             }
             (_, Self::Steps(steps)) => {
                 let mut trial = self.clone();

@@ -1,10 +1,8 @@
 //! Values, updates, patches and their merge. Nothing here does I/O or reads a clock.
-//!
-//! The journal stores these types with postcard, which is positional: add enum variants at the
-//! end, and change no struct without a new format version.
 
 mod apply;
 mod change;
+mod divide;
 mod entries;
 mod fence;
 mod flush;
@@ -25,6 +23,7 @@ mod update;
 mod value;
 
 pub(crate) use change::{Append, Change};
+pub(crate) use divide::Division;
 pub(crate) use entries::Entries;
 pub use fence::Fence;
 #[allow(unused_imports, reason = "a build may have no sink")]

@@ -1,12 +1,12 @@
 //! Any number of updates to one record, merged.
 
-use std::{collections::BTreeMap, fmt};
+use std::fmt;
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Answer, Entries, Millis, Name, Record, Rejection, Text, Value, apply::Growth, json, limits,
+    Answer, Change, Entries, Millis, Name, Record, Rejection, Text, Value, apply::Growth, json, limits,
 };
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -48,6 +48,27 @@ pub struct Patch {
 impl Patch {
     pub(crate) fn deletion() -> Self {
         Self { delete: true, expiry: Expiry::Never, ..Self::default() }
+    }
+
+    /// A plain increment of one field.
+    #[inline]
+    pub(crate) fn counting(field: Name, by: i64) -> Self {
+        Self { fields: Entries::One(field, Change::Add(by)), ..Self::default() }
+    }
+
+    /// The field and the amount, if it is a plain increment and nothing else.
+    #[inline]
+    pub(crate) fn as_count(&self) -> Option<(&Name, i64)> {
+        match &self.fields {
+            Entries::One(field, Change::Add(by)) if !self.delete && self.is_timeless() => Some((field, *by)),
+            _ => None,
+        }
+    }
+
+    /// Whether it leaves the expiry alone.
+    #[inline]
+    pub(crate) fn is_timeless(&self) -> bool {
+        self.expiry == Expiry::Keep && self.lapsed.is_none()
     }
 
     /// Whether applying it changes nothing.
@@ -162,46 +183,6 @@ impl Patch {
     pub(crate) fn sole_field(&self) -> Option<Text> {
         let (name, _) = self.fields.iter().next()?;
         (self.fields.len() == 1 && !self.delete).then(|| name.to_text())
-    }
-
-    /// Divides a rejected patch into what is at fault for certain, and parts to send in order.
-    ///
-    /// Removals go first, because they make room. Every part repeats the expiry, so that none
-    /// can bring back a record that expired between two of them.
-    pub(crate) fn divide(&self, culprit: Option<Text>) -> (Option<Self>, Vec<Self>) {
-        let mut fields: BTreeMap<_, _> = self.fields.iter().collect();
-        let part = |delete, fields: &[(&Name, &super::Change)], expiry| Self {
-            delete,
-            fields: fields.iter().map(|&(name, change)| (name.clone(), change.clone())).collect(),
-            questions: fields.iter().map(|(_, change)| change.questions().count() as u16).sum(),
-            expiry,
-            lapsed: None,
-            has_defaults: self.has_defaults,
-        };
-        if self.lapsed.is_some() || fields.is_empty() {
-            return (Some(Self { lapsed: None, ..self.clone() }), Vec::new());
-        }
-        let culprit = self.sole_field().or(culprit).map(Name::Text);
-        let (dead, mut parts);
-        if let Some(entry) = culprit.and_then(|name| fields.remove_entry(&name)) {
-            dead = Some(part(false, &[entry], Expiry::Keep));
-            parts = vec![part(self.delete, &Vec::from_iter(fields), self.expiry)];
-        } else {
-            let (removals, rest): (Vec<_>, Vec<_>) =
-                fields.into_iter().partition(|(_, change)| change.is_unset());
-            let whole = if rest.is_empty() { &removals } else { &rest };
-            let (first, second) = whole.split_at(whole.len() / 2);
-            let removals = if rest.is_empty() { &[][..] } else { &removals };
-            dead = None;
-            parts = vec![
-                part(self.delete, removals, self.expiry),
-                part(false, first, self.expiry),
-                part(false, second, self.expiry),
-            ];
-            parts.retain(|part| part.delete || !part.fields.is_empty());
-        }
-        parts.retain(|part| !part.is_empty());
-        (dead, parts)
     }
 }
 

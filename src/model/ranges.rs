@@ -10,8 +10,12 @@ pub struct Ranges(Vec<(u64, u64)>);
 
 impl Ranges {
     pub fn contains(&self, number: u64) -> bool {
-        let index = self.0.partition_point(|&(_, last)| last < number);
-        self.0.get(index).is_some_and(|&(first, _)| first <= number)
+        self.overlaps(number, number)
+    }
+
+    pub fn overlaps(&self, first: u64, last: u64) -> bool {
+        let index = self.0.partition_point(|&(_, end)| end < first);
+        self.0.get(index).is_some_and(|&(start, _)| start <= last)
     }
 
     #[inline]

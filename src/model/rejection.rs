@@ -15,12 +15,15 @@ pub struct Rejection(Box<Details>);
 struct Details {
     path: Vec<Name>,
     cause: String,
+    /// Other fields that are known to be at fault too.
+    #[serde(skip)]
+    others: Vec<Rejection>,
 }
 
 impl Rejection {
     /// A rejection with no place. The coalescer narrows it down by sending the patch in parts.
     pub fn new(cause: impl fmt::Display) -> Self {
-        Self(Box::new(Details { path: Vec::new(), cause: cause.to_string() }))
+        Self(Box::new(Details { path: Vec::new(), cause: cause.to_string(), others: Vec::new() }))
     }
 
     /// Places the rejection in a field. Called again, it names the map around that place.
@@ -32,6 +35,22 @@ impl Rejection {
     /// The field at fault.
     pub fn field(&self) -> Option<Text> {
         self.0.path.first().map(Name::to_text)
+    }
+
+    pub(crate) fn path(&self) -> &[Name] {
+        &self.0.path
+    }
+
+    pub(crate) fn cause(&self) -> &str {
+        &self.0.cause
+    }
+
+    pub(crate) fn set_others(&mut self, others: Vec<Self>) {
+        self.0.others = others;
+    }
+
+    pub(crate) fn take_others(&mut self) -> Vec<Self> {
+        std::mem::take(&mut self.0.others)
     }
 
     pub(crate) fn too_deep() -> Self {
@@ -52,6 +71,6 @@ impl std::error::Error for Rejection {}
 
 impl From<Rejection> for Error {
     fn from(rejection: Rejection) -> Self {
-        Self::invalid(rejection)
+        Self::invalid(&rejection).caused_by(rejection)
     }
 }

@@ -306,14 +306,26 @@ impl Update {
         Ok(())
     }
 
+    /// Takes in `next` if both only increment the same counter, and gives the amount that it added.
+    #[inline]
+    pub(crate) fn add_count(&mut self, next: &Self) -> Option<i64> {
+        let is_plain = |it: &Self| it.id.is_none() && it.parts.is_none() && it.lifetime.is_none();
+        let (field, by) = next.patch.as_count().filter(|_| is_plain(next) && is_plain(self))?;
+        self.patch.as_count().filter(|(own, _)| *own == field)?;
+        let Entries::One(_, Change::Add(sum)) = &mut self.patch.fields else { return None };
+        *sum = sum.checked_add(by)?;
+        Some(by)
+    }
+
     /// Itself, and its parts.
+    #[inline]
     pub(crate) fn pieces(&self) -> impl Iterator<Item = &Self> {
         [self].into_iter().chain(self.parts.iter().flat_map(|parts| parts.iter()))
     }
 
     /// Turns a wish for new values into questions. It follows [`validate`](Self::validate).
     #[inline]
-    pub(crate) fn pose(&mut self) -> Result<()> {
+    pub(crate) fn add_questions(&mut self) -> Result<()> {
         if !std::mem::take(&mut self.is_returning) {
             return Ok(());
         }
@@ -357,7 +369,7 @@ impl Update {
     /// The patch of this update alone, had it been accepted at `now`. For testing a sink.
     pub fn into_patch(mut self, now: Timestamp) -> Result<Patch> {
         self.validate()?;
-        self.pose()?;
+        self.add_questions()?;
         self.resolve(now.as_millisecond());
         Ok(self.patch)
     }

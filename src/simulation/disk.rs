@@ -29,6 +29,8 @@ pub struct State {
     /// The process dies after this many more operations.
     pub dies_after: Option<u32>,
     pub ignores_sync: bool,
+    /// The most that it has held since this was last reset.
+    pub most_bytes: u64,
 }
 
 #[derive(Clone, Default)]
@@ -39,7 +41,7 @@ impl State {
         self.dies_after == Some(0)
     }
 
-    pub fn used_bytes(&self) -> u64 {
+    fn used_bytes(&self) -> u64 {
         self.names.values().map(|&file| self.files[file].bytes.len() as u64).sum()
     }
 
@@ -115,6 +117,7 @@ impl Disk for SimulatedDisk {
             if state.is_full { Err(io::ErrorKind::StorageFull.into()) } else { state.attempt() };
         let written = if outcome.is_ok() { bytes.len() } else { state.rng.usize(..=bytes.len()) };
         state.current()?.bytes.extend(&bytes[..written]);
+        state.most_bytes = state.most_bytes.max(state.used_bytes());
         outcome
     }
 

@@ -1,91 +1,81 @@
-//! A journal of format version 1, recovered at a fixed time. Its README says what it holds.
+//! A journal of each format version, recovered at a fixed time. Their READMEs say what they hold.
 
-use std::{path::Path, sync::Arc};
+use std::path::{Path, PathBuf};
 
-use super::store::{Layout, Store};
+use super::{instance::Instance, store::Store};
 use crate::{
-    Config, Update,
-    buffer::{self, Buffer, Now, Origin, Settings, Submission},
-    flush::Scheduler,
-    journal::Directory,
+    Config, Receipt, Update,
+    engine::{Origin, Terms, core::Now},
+    journal::{Directory, Segments},
 };
 
-const FIXTURES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/v1");
 const WRITTEN: Now = Now { wall: 1_800_000_000_000, steady: 0 };
 
-fn recover(now: Now) -> Buffer {
-    let (data, journal) = (tempfile::tempdir().unwrap(), Path::new(FIXTURES).join("journal"));
+fn fixture(version: &str, name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures").join(version).join(name)
+}
+
+fn recover(version: &str, now: Now) -> (Instance, tempfile::TempDir) {
+    let data = tempfile::tempdir().unwrap();
     let disk = Directory::lock(data.path()).unwrap();
-    for file in std::fs::read_dir(journal).unwrap().map(Result::unwrap) {
+    for file in std::fs::read_dir(fixture(version, "journal")).unwrap().map(Result::unwrap) {
         std::fs::copy(file.path(), data.path().join("journal").join(file.file_name())).unwrap();
     }
-    let settings = Settings::new(&Config::default(), "simulated".into());
-    buffer::recover(&disk, settings, Arc::new(Layout), 1, now).unwrap().checked(false).unwrap()
+    (Instance::on(Segments::new(disk, 1), &Config::default(), 1, now).unwrap(), data)
 }
 
-fn drain(buffer: &mut Buffer, store: &mut Store, now: Now) {
-    let (mut scheduler, rng) =
-        (Scheduler::new(&Config::default(), 1), &mut fastrand::Rng::with_seed(1));
-    buffer.hurry();
+fn drain(instance: &mut Instance, store: &mut Store, now: Now) {
+    let rng = &mut fastrand::Rng::with_seed(1);
+    instance.with(|core| core.hurry());
     for _ in 0..100 {
-        if let Some(batch) = scheduler.poll(buffer, now) {
+        if let Some(batch) = instance.poll(now) {
             let outcomes = batch.flushes.iter().map(|flush| store.apply(flush, rng)).collect();
-            scheduler.settle(buffer, &batch, outcomes, 0, now);
+            instance.settle(&batch, outcomes, 0, now);
         }
     }
-    assert_eq!(buffer.stats(now).pending_records, 0);
+    assert_eq!(instance.core.stats(now).pending_records, 0);
 }
 
-fn submit(buffer: &mut Buffer, line: &str, sequence: Option<u64>) -> Submission {
-    let mut submission =
-        Submission::new([Update::from_json(line)], &Layout, &Default::default(), WRITTEN.wall);
-    let origin = |sequence| Origin {
-        producer: "p".into(),
-        sequences: vec![sequence],
-        floor: 0,
-        age: Default::default(),
-    };
-    submission.origin = sequence.map(origin);
-    buffer.submit(&mut submission, WRITTEN);
-    submission
+fn submit(instance: &mut Instance, line: &str, sequence: Option<u64>) -> Receipt {
+    let origin = |sequence| Origin { producer: "p".into(), sequences: vec![sequence], floor: 0, age: Default::default() };
+    let terms = Terms { origin: sequence.map(origin), ..Terms::default() };
+    let mut submission = instance.check([Update::from_json(line).unwrap()], terms, WRITTEN);
+    instance.offer(&mut submission, false, WRITTEN);
+    submission.results.remove(0).unwrap()
 }
 
 #[test]
-fn it_opens_whole() {
-    let (mut buffer, mut store) = (recover(WRITTEN), Store::default());
-    let answered = submit(&mut buffer, r#"{"key":"sold","take":{"n":1},"id":"order"}"#, None)
-        .results
-        .remove(0)
-        .unwrap();
-    let numbered = submit(&mut buffer, r#"{"key":"numbered","incr":{"n":1}}"#, Some(5))
-        .results
-        .remove(0)
-        .unwrap();
-    assert_eq!(
-        (answered.duplicate, answered.granted(), numbered.duplicate),
-        (true, Some(true), true)
-    );
-    drain(&mut buffer, &mut store, WRITTEN);
+fn version_1_opens_whole() {
+    assert_opens_whole("v1");
+}
+
+fn assert_opens_whole(version: &str) {
+    let (mut instance, _data) = recover(version, WRITTEN);
+    let mut store = Store::default();
+    let answered = submit(&mut instance, r#"{"key":"sold","take":{"n":1},"id":"order"}"#, None);
+    let numbered = submit(&mut instance, r#"{"key":"numbered","incr":{"n":1}}"#, Some(5));
+    assert_eq!((answered.duplicate, answered.granted(), numbered.duplicate), (true, Some(true), true));
+    drain(&mut instance, &mut store, WRITTEN);
     let records = store
         .records
         .iter()
         .filter(|(_, it)| !it.is_empty())
         .map(|(id, record)| record.to_json(id));
     let found = Vec::from_iter(
-        records.chain(buffer.dead_letters(0, 9).iter().map(|letter| letter.to_json())),
+        records.chain(instance.core.letters.after(0).map(|letter| letter.to_json())),
     );
     let expected =
-        std::fs::read_to_string(Path::new(FIXTURES).join("journal.expected.jsonl")).unwrap();
+        std::fs::read_to_string(fixture(version, "journal.expected.jsonl")).unwrap();
     assert_eq!(found, Vec::from_iter(expected.lines()));
 }
 
 #[test]
 fn a_flush_in_doubt_for_over_seven_days_is_a_dead_letter_and_never_sent() {
     let later = Now { wall: WRITTEN.wall + 7 * 86_400_000 + 1, ..WRITTEN };
-    let (mut buffer, mut store) = (recover(later), Store::default());
-    drain(&mut buffer, &mut store, later);
-    let letters = buffer.dead_letters(0, 9);
-    let letter = letters.iter().find(|letter| letter.record == "sealed".into()).unwrap();
+    let (mut instance, _data) = recover("v1", later);
+    let mut store = Store::default();
+    drain(&mut instance, &mut store, later);
+    let letter = instance.core.letters.after(0).find(|letter| letter.record == "sealed".into()).unwrap();
     assert!(letter.reason.contains("may have been stored already"), "{letter:?}");
     assert_eq!(store.records[&"sealed".into()].int("n"), Some(10));
 }

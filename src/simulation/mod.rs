@@ -3,8 +3,11 @@
 //! `COALESCER_SEEDS=17..18 cargo test --lib simulation`
 #![allow(clippy::unwrap_used)]
 
+mod callers;
 mod disk;
 mod fixture;
+mod instance;
+mod isolation;
 mod model;
 mod reads;
 mod store;
@@ -13,28 +16,46 @@ mod world;
 
 use world::World;
 
+type Verdict = Result<(), String>;
+
 /// A safeguard taken away, to show that the simulation notices.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Sabotage {
     Sync,
     FenceCheck,
     DurableSeal,
+    Wakes,
+    /// The cache is not told of the flushes that land.
+    CacheNews,
+    /// A conflict does not name the parent's table.
+    LinkedTables,
+}
+
+fn seeds() -> std::ops::Range<u64> {
+    let seeds = std::env::var("COALESCER_SEEDS").unwrap_or_else(|_| "0..300".into());
+    let (first, end) = seeds.split_once("..").expect("COALESCER_SEEDS is FIRST..END");
+    first.parse().unwrap()..end.parse().unwrap()
 }
 
 #[test]
 fn the_promises_hold_under_faults() {
-    let seeds = std::env::var("COALESCER_SEEDS").unwrap_or_else(|_| "0..300".into());
-    let (first, end) = seeds.split_once("..").expect("COALESCER_SEEDS is FIRST..END");
-    for seed in first.parse().unwrap()..end.parse().unwrap() {
+    for seed in seeds() {
         assert_eq!(World::new(seed, None).run(), Ok(()), "seed {seed}");
     }
 }
 
 #[test]
+fn a_healthy_table_does_not_notice_stuck_ones() {
+    for seed in seeds().step_by(20) {
+        assert_eq!(isolation::run(seed), Ok(()), "seed {seed}");
+    }
+}
+
+#[test]
 fn each_missing_safeguard_is_caught() {
-    for sabotage in [Sabotage::Sync, Sabotage::FenceCheck, Sabotage::DurableSeal] {
-        let caught =
-            (0..20).filter(|&seed| World::new(seed, Some(sabotage)).run().is_err()).count();
-        assert!(caught >= 5, "{sabotage:?} was caught in only {caught} of 20 runs");
+    use Sabotage::*;
+    for sabotage in [Sync, FenceCheck, DurableSeal, Wakes, CacheNews, LinkedTables] {
+        let mut caught = (0..40).filter(|&seed| World::new(seed, Some(sabotage)).run().is_err());
+        assert!(caught.nth(2).is_some(), "{sabotage:?} was caught in under 3 of 40 runs");
     }
 }

@@ -1,16 +1,23 @@
 //! What the callers were told, and so what the store must hold in the end.
 
+use std::collections::{BTreeMap, BTreeSet};
+
 use fastrand::Rng;
 
-use super::store::{POISON, Store};
+use super::{
+    Verdict,
+    store::{CHILD, PARENT, POISON, Store},
+};
 use crate::{
-    DeadLetter, Record, RecordId, Update, Value,
-    buffer::{Micros, Origin},
+    DeadLetter, ErrorKind, Receipt, Record, RecordId, Update, Value,
     conformance::{
         generate,
-        naive::{Operation, Script},
+        naive::{Operation, Script, Ttl},
     },
+    engine::{Origin, core::Now},
     journal::Position,
+    layout::Layouts,
+    model::{Millis, timestamp},
 };
 
 /// Records of this table get every operation, and the store rejects none of it.
@@ -19,14 +26,15 @@ pub const MIXED: &str = "mixed";
 /// stored value plus the dead letters.
 pub const BY_FIELD: &str = "by_field";
 pub const BY_RECORD: &str = "whole_rows";
+/// Its records keep this set in three more.
+pub const SPLIT: &str = "split";
+pub const MEMBERS: &str = "members";
+const EXPIRING: &str = "expiring";
+const TTL: Millis = 3_600_000;
+/// The key of a child whose parent never comes.
+const ORPHAN: i64 = -1;
 const STOCK: &str = "stock";
 const COUNTERS: [&str; 3] = ["a", POISON, "z"];
-
-pub fn records() -> impl Iterator<Item = RecordId> {
-    [(MIXED, 5), (BY_FIELD, 3), (BY_RECORD, 2)]
-        .into_iter()
-        .flat_map(|(table, count)| (0..count).map(move |key| RecordId::new(table, key)))
-}
 
 #[derive(Clone, Debug)]
 pub struct Request {
@@ -35,31 +43,57 @@ pub struct Request {
     /// Its id, or its sequence number.
     pub number: u64,
     pub uses_id: bool,
-    pub accepted_at: Micros,
+    pub accepted_at: Millis,
     /// Where the journal must be before the caller is told. `None` once it has been.
     pub unacknowledged: Option<Position>,
 }
 
+fn script<'a>(operations: impl IntoIterator<Item = (&'a str, Operation)>) -> Script {
+    let operations = operations.into_iter().map(|(field, operation)| (vec![field.into()], operation));
+    Script { operations: operations.collect(), ..Script::default() }
+}
+
+fn mixed(rng: &mut Rng) -> Script {
+    let mut any = generate::script(rng, false);
+    match rng.u8(..12) {
+        0..3 => return script([(STOCK, Operation::Take(rng.i64(1..4)))]),
+        3..5 => return script([(STOCK, Operation::Incr(rng.i64(1..6).into()))]),
+        5 => any.operations.push((vec!["bulk".into()], Operation::Append(vec!["x".repeat(rng.usize(..900)).into()], Some(3)))),
+        _ => {}
+    }
+    any
+}
+
 impl Request {
-    pub fn new(rng: &mut Rng, number: u64, uses_id: bool) -> Self {
-        let record = rng.choice(records().collect::<Vec<_>>()).unwrap();
-        let mut script = generate::script(rng, false);
-        if &*record.table != MIXED {
-            let counters = COUNTERS.into_iter().filter(|&name| name == "a" || rng.u8(..4) == 0);
-            let operations =
-                counters.map(|name| (vec![name.into()], Operation::Incr(Value::Int(1))));
-            script = Script { operations: operations.collect(), ..Script::default() };
-        } else if rng.u8(..3) == 0 {
-            let (take, restock) =
-                (Operation::Take(rng.i64(1..4)), Operation::Incr(rng.i64(1..6).into()));
-            let operations =
-                vec![(vec![STOCK.into()], if rng.u8(..3) > 0 { take } else { restock })];
-            script = Script { operations, ..Script::default() };
-        } else if rng.u8(..8) == 0 {
-            let bulk = Operation::Append(vec!["x".repeat(rng.usize(..900)).into()], Some(3));
-            script.operations.push((vec!["bulk".into()], bulk));
-        }
-        Self { record, script, number, uses_id, accepted_at: 0, unacknowledged: None }
+    pub fn new(rng: &mut Rng, keys: i64, model: &Model) -> Self {
+        let count = |field| (field, Operation::Incr(Value::Int(1)));
+        let mut key = rng.i64(0..keys).into();
+        let (table, script) = match rng.u8(..16) {
+            0..7 => (MIXED, mixed(rng)),
+            7..11 => {
+                let counters = Vec::from_iter(COUNTERS.into_iter().filter(|&name| name == "a" || rng.u8(..4) == 0));
+                (if rng.bool() { BY_FIELD } else { BY_RECORD }, script(counters.into_iter().map(count)))
+            }
+            11 => {
+                let members = Vec::from_iter((0..3).map(|_| rng.i64(0..9).into()));
+                let change = if rng.bool() { Operation::Add(members) } else { Operation::Remove(members) };
+                (SPLIT, Script { delete: rng.u8(..10) == 0, ..script([(MEMBERS, change), count("a")]) })
+            }
+            12 => {
+                key = 0.into();
+                let ttl = [None, Some(Ttl::For(TTL)), Some(Ttl::IfNone(TTL)), Some(Ttl::Never)][rng.usize(..4)];
+                (EXPIRING, Script { ttl, ..script([count("a")]) })
+            }
+            13 => (PARENT, script([count("a")])),
+            _ => {
+                let is_parent = |it: &&Self| &*it.record.table == PARENT && it.unacknowledged.is_none();
+                let parent = model.accepted.iter().rfind(is_parent).filter(|_| rng.u8(..8) > 0);
+                key = parent.map_or(ORPHAN.into(), |it| it.record.key.clone());
+                (CHILD, script([count("a")]))
+            }
+        };
+        let record = RecordId { table: table.into(), key };
+        Self { record, script, number: 0, uses_id: false, accepted_at: 0, unacknowledged: None }
     }
 
     pub fn update(&self) -> Update {
@@ -70,24 +104,61 @@ impl Request {
     /// For requests that are all of one sort.
     pub fn origin(requests: &[Self]) -> Option<Origin> {
         let sequences = requests.iter().map(|request| request.number).collect();
-        let origin =
-            Origin { producer: "producer".into(), sequences, age: Default::default(), floor: 0 };
+        let origin = Origin { producer: "producer".into(), sequences, age: Default::default(), floor: 0 };
         Some(origin).filter(|_| !requests[0].uses_id)
     }
 }
 
-/// The accepted updates, in order.
 #[derive(Default)]
-pub struct Model(pub Vec<Request>);
+pub struct Model {
+    /// In order.
+    pub accepted: Vec<Request>,
+    /// An update that is resent after a crash, and may or may not have survived it.
+    pub in_doubt: Option<Request>,
+}
 
 impl Model {
+    fn place(&self, number: u64) -> Option<usize> {
+        self.accepted.iter().rposition(|request| request.number == number)
+    }
+
+    /// An update is a duplicate exactly if it was accepted before.
+    pub fn judge(&mut self, request: &Request, result: &crate::Result<Receipt>, position: Position, now: Now) -> Verdict {
+        let is_known = self.place(request.number).is_some();
+        match (result, self.in_doubt.take()) {
+            (Ok(receipt), Some(original)) if receipt.duplicate => self.accepted.push(Request { unacknowledged: None, ..original }),
+            (Ok(receipt), _) if receipt.duplicate && is_known => {
+                return receipt.granted().map_or(Ok(()), |it| self.check_answer(request.number, Some(it)));
+            }
+            (Ok(receipt), _) if !receipt.duplicate && !is_known => {
+                self.accepted.push(Request { accepted_at: now.wall, unacknowledged: Some(position), ..request.clone() });
+            }
+            (Err(error), _) if !is_known && error.kind() != ErrorKind::InDoubt => {}
+            (other, _) => return Err(format!("{request:?} got {other:?}")),
+        }
+        Ok(())
+    }
+
+    pub fn acknowledge(&mut self, synced: Position) {
+        for request in self.accepted.iter_mut().rev().take_while(|it| it.unacknowledged.is_some()) {
+            request.unacknowledged.take_if(|position| *position <= synced);
+        }
+    }
+
+    pub fn has_unacknowledged(&self) -> bool {
+        self.accepted.last().is_some_and(|request| request.unacknowledged.is_some())
+    }
+
+    pub fn take_unacknowledged(&mut self) -> Vec<Request> {
+        let first = self.accepted.iter().position(|request| request.unacknowledged.is_some());
+        self.accepted.split_off(first.unwrap_or(self.accepted.len()))
+    }
+
     /// The record after each update from the `from`th on, starting with the state before that one.
     pub fn states(&self, record: &RecordId, from: usize) -> Vec<Record> {
         let mut states = vec![Record::default()];
-        for (index, request) in
-            self.0.iter().enumerate().filter(|(_, request)| request.record == *record)
-        {
-            let next = request.script.run(&states[states.len() - 1], 0).unwrap();
+        for (index, request) in self.accepted.iter().enumerate().filter(|(_, it)| it.record == *record) {
+            let next = request.script.run(&states[states.len() - 1], request.accepted_at).unwrap();
             if index < from {
                 states.clear();
             }
@@ -96,39 +167,53 @@ impl Model {
         states
     }
 
-    /// A take is granted exactly where it changed the stock, in the order accepted.
-    pub fn check_answer(&self, number: u64, is_granted: bool) -> Result<(), String> {
-        let index = self.0.iter().position(|request| request.number == number).unwrap();
-        let states = self.states(&self.0[index].record, index);
-        if is_granted == (states[0].get(STOCK) != states[1].get(STOCK)) {
-            Ok(())
-        } else {
-            Err(format!("{:?} was answered {is_granted}", self.0[index]))
-        }
+    pub fn are_deadlines_stored(&self, store: &Store) -> bool {
+        let record = RecordId::new(EXPIRING, 0);
+        self.states(&record, usize::MAX)[0] == store.snapshot(&record).record
     }
 
-    pub fn check(
-        &self,
-        record: &RecordId,
-        store: &Store,
-        letters: &[DeadLetter],
-    ) -> Result<(), String> {
-        let mut found = store.snapshot(record).record;
-        for letter in letters.iter().filter(|letter| letter.record == *record) {
-            let is_poison = |name: &crate::Name| *name == POISON.into();
-            let is_fair = &*record.table == BY_RECORD
-                || letter.patch.fields.iter().all(|(name, _)| is_poison(name));
-            if !is_fair || letter.patch.apply(&mut found, crate::model::timestamp(0)).is_err() {
-                return Err(format!(
-                    "{record}: a dead letter took what the store did not refuse: {letter:?}"
-                ));
+    /// A take is granted exactly where it changed the stock, in the order accepted.
+    pub fn check_answer(&self, number: u64, granted: Option<bool>) -> Verdict {
+        let index = self.place(number).unwrap();
+        let states = self.states(&self.accepted[index].record, index);
+        let is_right = granted == Some(states[0].get(STOCK) != states[1].get(STOCK));
+        is_right.then_some(()).ok_or_else(|| format!("{:?} was answered {granted:?}", self.accepted[index]))
+    }
+
+    /// The store holds an update that was acknowledged as stored.
+    pub fn check_stored(&self, number: u64, store: &Store) -> Verdict {
+        let index = self.place(number).unwrap();
+        let record = &self.accepted[index].record;
+        let is_right = &*record.table != MIXED || self.states(record, index + 1).contains(&store.snapshot(record).record);
+        is_right.then_some(()).ok_or_else(|| format!("{:?} is not stored", self.accepted[index]))
+    }
+
+    pub fn may_be_rejected(&self, number: u64) -> bool {
+        let Request { record, script, .. } = &self.accepted[self.place(number).unwrap()];
+        let has_poison = script.operations.iter().any(|(path, _)| path[0] == POISON.into());
+        has_poison || &*record.table == BY_RECORD || record.key == ORPHAN.into()
+    }
+
+    pub fn check(&self, store: &Store, letters: &[DeadLetter], layouts: &Layouts) -> Verdict {
+        let stored = |record: &RecordId| {
+            let parts = layouts.parts(record, None).iter().map(|part| store.snapshot(part).record).collect();
+            layouts.assemble(&record.table, store.snapshot(record).record, parts).unwrap()
+        };
+        let records: BTreeSet<_> = self.accepted.iter().map(|request| &request.record).collect();
+        let mut found: BTreeMap<_, _> = records.into_iter().map(|record| (record, stored(record))).collect();
+        for DeadLetter { record, patch, .. } in letters {
+            let is_fair = &*record.table == BY_RECORD || record.key == ORPHAN.into() || patch.fields.iter().all(|(name, _)| *name == POISON.into());
+            if !is_fair || found.get_mut(record).is_none_or(|found| patch.apply(found, timestamp(0)).is_err()) {
+                return Err(format!("{record}: a dead letter took what the store did not refuse: {patch}"));
             }
         }
-        let expected = self.states(record, usize::MAX).remove(0);
-        if found == expected {
-            Ok(())
-        } else {
-            Err(format!("{record}: found {found:?}, expected {expected:?}"))
+        for (record, mut found) in found {
+            let mut expected = self.states(record, usize::MAX).remove(0);
+            [&mut found, &mut expected].into_iter().for_each(|record| record.expire(store.now));
+            if found != expected {
+                return Err(format!("{record}: found {found:?}, expected {expected:?}"));
+            }
         }
+        Ok(())
     }
 }

@@ -4,97 +4,105 @@
 use std::sync::Arc;
 
 use fastrand::Rng;
+use tokio::sync::watch::{Receiver, Sender};
 
 use super::{
+    Verdict,
     model::{BY_FIELD, MIXED, Model},
     store::Store,
 };
 use crate::{
-    Record, RecordId,
-    buffer::{Buffer, Capture, Lookup, Now},
-    sink::Snapshot,
+    Config, Record, RecordId,
+    engine::{
+        core::{Capture, Core, Now},
+        runtime::{Cache, Ended, Lookup},
+    },
+    sink::{Flush, Outcome, Snapshot},
 };
+
+enum Stage {
+    /// It has its capture, and has not looked for a snapshot yet.
+    Captured,
+    Waiting(Receiver<Ended>),
+    Read(Snapshot),
+}
 
 struct Read {
     record: RecordId,
-    /// A shared read captures when it ends.
-    capture: Option<Capture>,
+    capture: Capture,
     accepted_before: usize,
+    stage: Stage,
+}
+
+/// A store read that others wait for.
+struct SharedRead {
+    record: RecordId,
+    result: Sender<Ended>,
     snapshot: Option<Snapshot>,
 }
 
-#[derive(Default)]
-pub struct Reads(Vec<Read>);
+pub struct Reads {
+    cache: Cache,
+    own: Vec<Read>,
+    shared: Vec<SharedRead>,
+}
 
 impl Reads {
-    pub fn step(
-        &mut self,
-        buffer: &mut Buffer,
-        store: &Store,
-        model: &Model,
-        rng: &mut Rng,
-        now: Now,
-    ) -> Result<(), String> {
-        let new = |record, capture| Read {
-            record,
-            capture,
-            accepted_before: model.0.len(),
-            snapshot: None,
-        };
-        let chosen = rng.usize(..=self.0.len());
-        let mut read = match self.0.get_mut(chosen) {
-            None => {
-                let mut due =
-                    Vec::from_iter(buffer.refreshes(now).into_iter().map(|lead| lead.record));
-                due.sort();
-                self.0.extend(due.into_iter().map(|record| new(record, None)));
-                let record =
-                    RecordId::new(if rng.bool() { MIXED } else { BY_FIELD }, rng.i64(0..3));
-                match buffer.look_up(&record, rng.u8(..4) == 0, now) {
-                    Lookup::Held(held, capture) => Read {
-                        snapshot: Some(Arc::unwrap_or_clone(held)),
-                        ..new(record, Some(capture))
-                    },
-                    Lookup::Alone(capture) => {
-                        self.0.push(new(record, Some(capture)));
-                        return Ok(());
-                    }
-                    Lookup::Wait(_, lead) => {
-                        self.0.extend(lead.map(|_| new(record, None)));
-                        return Ok(());
-                    }
-                }
-            }
-            Some(Read { record, snapshot: snapshot @ None, .. }) => {
-                *snapshot = Some(store.snapshot(record));
-                return Ok(());
-            }
-            Some(_) => self.0.swap_remove(chosen),
-        };
-        let snapshot = read.snapshot.unwrap();
-        let view = match read.capture {
-            Some(capture) => Some((Arc::new(snapshot), capture)),
-            None => {
-                // Readers may have joined up to now.
-                read.accepted_before = model.0.len();
-                buffer.finish_read(&read.record, Some((snapshot, 100)), now)
-            }
-        };
-        let Some(found) =
-            view.and_then(|(held, capture)| capture.overlay(Arc::unwrap_or_clone(held), 0))
-        else {
+    pub fn new(config: &Config) -> Self {
+        Self { cache: Cache::new(&config.reads), own: Vec::new(), shared: Vec::new() }
+    }
+
+    pub fn answered(&mut self, flushes: &[Flush], outcomes: &[Outcome], core: &Core, now: Now) {
+        flushes.iter().zip(outcomes).for_each(|(flush, outcome)| self.cache.answered(flush, outcome, &core.settings, now));
+    }
+
+    pub fn step(&mut self, core: &mut Core, store: &Store, model: &Model, rng: &mut Rng, now: Now) -> Verdict {
+        self.step_shared(core, store, rng, now);
+        let chosen = rng.usize(..=self.own.len());
+        let Some(Read { record, stage, .. }) = self.own.get_mut(chosen) else {
+            let record = RecordId::new(if rng.bool() { MIXED } else { BY_FIELD }, rng.i64(0..2));
+            let capture = core.capture(&record);
+            self.own.push(Read { record, capture, accepted_before: model.accepted.len(), stage: Stage::Captured });
             return Ok(());
         };
-        let is_it = |state: &Record| {
-            if &*read.record.table == MIXED {
-                *state == found
-            } else {
-                state.get("a") == found.get("a")
+        let snapshot = match stage {
+            Stage::Captured if rng.u8(..4) == 0 => return Ok(*stage = Stage::Read(store.snapshot(record))),
+            Stage::Captured => {
+                *stage = match self.cache.look_up(record, 0.0, now) {
+                    Lookup::Held(held) => Stage::Read(Arc::unwrap_or_clone(held)),
+                    Lookup::Wait(ended, result) => {
+                        self.shared.extend(result.map(|result| SharedRead { record: record.clone(), result, snapshot: None }));
+                        Stage::Waiting(ended)
+                    }
+                };
+                return Ok(());
             }
+            Stage::Waiting(ended) => match ended.borrow().clone() {
+                None => return Ok(()),
+                Some(snapshot) => snapshot.unwrap().map(Arc::unwrap_or_clone),
+            },
+            Stage::Read(snapshot) => Some(std::mem::take(snapshot)),
         };
-        if !model.states(&read.record, read.accepted_before).iter().any(is_it) {
-            return Err(format!("a read of {} gave {found:?}", read.record));
+        let Read { record, capture, accepted_before, .. } = self.own.swap_remove(chosen);
+        let Some(found) = snapshot.and_then(|snapshot| capture.overlay(snapshot, 0)) else { return Ok(()) };
+        let is_it = |state: &Record| if &*record.table == MIXED { *state == found } else { state.get("a") == found.get("a") };
+        let is_right = model.states(&record, accepted_before).iter().any(is_it);
+        is_right.then_some(()).ok_or_else(|| format!("a read of {record} gave {found:?}"))
+    }
+
+    fn step_shared(&mut self, core: &Core, store: &Store, rng: &mut Rng, now: Now) {
+        let chosen = rng.usize(..=self.shared.len());
+        match self.shared.get_mut(chosen) {
+            None => {
+                let mut due = self.cache.refreshes(now);
+                due.sort_by(|a, b| a.0.cmp(&b.0));
+                self.shared.extend(due.into_iter().map(|(record, result)| SharedRead { record, result, snapshot: None }));
+            }
+            Some(SharedRead { record, snapshot: snapshot @ None, .. }) => *snapshot = Some(store.snapshot(record)),
+            Some(_) => {
+                let SharedRead { record, result, snapshot } = self.shared.swap_remove(chosen);
+                result.send_replace(Some(Ok(self.cache.finish(&record, snapshot.zip(Some(100)), &core.settings, now))));
+            }
         }
-        Ok(())
     }
 }

@@ -6,12 +6,15 @@ use fastrand::Rng;
 
 use crate::{
     Error, Record, RecordId, Result,
-    model::timestamp,
-    sink::{Fence, Flush, Outcome, Rejection, Sink, Snapshot, async_trait},
+    model::{Millis, timestamp},
+    sink::{Conflict, Fence, Flush, Outcome, Rejection, Sink, Snapshot, async_trait},
 };
 
 /// The store refuses this field while it is `picky`.
 pub const POISON: &str = "poison";
+/// A child needs the parent that has its key.
+pub const CHILD: &str = "child";
+pub const PARENT: &str = "parent";
 
 #[derive(Default)]
 pub struct Store {
@@ -24,6 +27,8 @@ pub struct Store {
     pub is_picky: bool,
     pub always_busy: Option<RecordId>,
     pub ignores_fence: bool,
+    pub names_no_parent: bool,
+    pub now: Millis,
 }
 
 impl Store {
@@ -53,9 +58,15 @@ impl Store {
             let why = Rejection::new("picky");
             return Outcome::Rejected(if rng.bool() { why.at(POISON) } else { why });
         }
+        let RecordId { table, key } = flush.record();
+        let has_parent = || self.records.get(&RecordId::new(PARENT, key)).is_some_and(|it| !it.is_empty());
+        if &**table == CHILD && flush.cancels().is_none() && !has_parent() {
+            let tables = Some(PARENT.into()).filter(|_| !self.names_no_parent);
+            return Outcome::Conflict(Conflict::new(Rejection::new("no parent"), tables.into_iter().collect()));
+        }
         match flush
             .patch()
-            .apply(self.records.entry(flush.record().clone()).or_default(), timestamp(0))
+            .apply(self.records.entry(flush.record().clone()).or_default(), timestamp(self.now))
         {
             Ok(answer) => self.fence.insert(flush, answer),
             Err(why) => Outcome::Rejected(why),
@@ -67,7 +78,7 @@ impl Store {
     }
 }
 
-/// All that the buffer asks of a sink: where records live. The simulation does the sending.
+/// All that the core asks of a sink: where records live. The simulation does the sending.
 pub struct Layout;
 
 #[async_trait]

@@ -1,21 +1,18 @@
 //! Who is sent next, where the store cannot take everyone at once.
 
-use std::{sync::Arc, time::Duration};
+use std::time::Duration;
 
-use super::{disk::SimulatedDisk, store::Layout, world::now};
-use crate::{
-    Config, Key, Update,
-    buffer::{self, Buffer, Micros, Settings, Submission},
-    flush::Scheduler,
-    sink::Outcome,
+use super::{
+    disk::SimulatedDisk,
+    instance::{Instance, at},
 };
+use crate::{Config, Key, Update, engine::core::Micros, sink::Outcome};
 
 const SECOND: Micros = 1_000_000;
 
-/// A buffer with a patch for each key, the lowest being the oldest.
+/// An instance with a patch for each key, the lowest being the oldest.
 struct Backlog {
-    buffer: Buffer,
-    scheduler: Scheduler,
+    instance: Instance,
     steady: Micros,
 }
 
@@ -24,17 +21,11 @@ impl Backlog {
         let window = Duration::from_millis(1);
         let config =
             Config { window, max_window: window, max_writes_per_second, ..Config::default() };
-        let settings = Settings::new(&config, "simulated".into());
-        let recovered =
-            buffer::recover(&SimulatedDisk::default(), settings, Arc::new(Layout), 1, now(0));
-        let mut buffer = recovered.unwrap().checked(false).unwrap();
+        let mut instance = Instance::start(&SimulatedDisk::default(), &config, 1, at(0)).unwrap();
         for key in 0..records {
-            let (update, now) = (Update::new(key).incr("n", 1), now(key as Micros * 1000));
-            let mut submission =
-                Submission::new([Ok(update)], &Layout, &Default::default(), now.wall);
-            buffer.submit(&mut submission, now);
+            instance.write(Update::new(key).incr("n", 1), at(key as Micros * 1000));
         }
-        Self { buffer, scheduler: Scheduler::new(&config, 1), steady: SECOND }
+        Self { instance, steady: SECOND }
     }
 
     /// Runs for a while, and gives the keys that were applied, in order.
@@ -42,15 +33,15 @@ impl Backlog {
         let (end, mut applied) = (self.steady + time, Vec::new());
         while self.steady < end {
             self.steady += 1000;
-            let now = now(self.steady);
-            let Some(batch) = self.scheduler.poll(&mut self.buffer, now) else { continue };
+            let now = at(self.steady);
+            let Some(batch) = self.instance.poll(now) else { continue };
             let mut outcomes = Vec::new();
             for flush in &batch.flushes {
                 let Key::Int(key) = flush.record().key else { unreachable!() };
                 outcomes.push(answer(key));
                 applied.extend(matches!(outcomes.last(), Some(Outcome::Applied)).then_some(key));
             }
-            self.scheduler.settle(&mut self.buffer, &batch, outcomes, 100, now);
+            self.instance.settle(&batch, outcomes, 100, now);
         }
         applied
     }
@@ -87,4 +78,34 @@ fn after_the_probes_the_backlog_drains_oldest_first() {
     let applied = backlog.run(10 * SECOND, |_| Outcome::Applied);
     assert_eq!(applied.len(), 500);
     assert!(applied[12..].is_sorted(), "{applied:?}");
+}
+
+#[test]
+fn good_records_behind_thousands_of_forbidden_ones_are_stored_within_seconds() {
+    for forbidden in [200, 2000, 20_000] {
+        let mut backlog = Backlog::new(forbidden, None);
+        backlog.steady = 30 * SECOND;
+        backlog.run(10 * SECOND, down);
+        for key in 1..=1000 {
+            backlog.instance.write(Update::new(-key).incr("n", 1), at(backlog.steady));
+        }
+        let time = if forbidden <= 2000 { SECOND / 20 } else { 5 * SECOND };
+        let applied = backlog.run(time, |key| if key < 0 { Outcome::Applied } else { down(key) });
+        assert_eq!(applied.len(), 1000, "behind {forbidden}");
+    }
+}
+
+#[test]
+fn a_record_that_fails_every_call_that_it_is_in_ends_up_alone() {
+    let mut backlog = Backlog::new(1000, None);
+    backlog.steady = 2 * SECOND;
+    for _ in 0..60_000 {
+        backlog.steady += 1000;
+        let now = at(backlog.steady);
+        let Some(batch) = backlog.instance.poll(now) else { continue };
+        let has_it = batch.flushes.iter().any(|flush| flush.record().key == 7.into());
+        let outcome = if has_it { Outcome::InDoubt("no reply".into()) } else { Outcome::Applied };
+        backlog.instance.settle(&batch, vec![outcome; batch.flushes.len()], 100, now);
+    }
+    assert_eq!(backlog.instance.core.stats(at(backlog.steady)).pending_records, 1);
 }

@@ -199,6 +199,12 @@ pub struct Options {
     /// Let pending updates go to another store or mapping than they were accepted for
     #[arg(long, global = true)]
     change_store: bool,
+    /// Store what is pending even though the data directory is an old copy
+    #[arg(long, global = true)]
+    allow_restored: bool,
+    /// Refuse updates to tables that the configuration does not name
+    #[arg(long, global = true)]
+    strict_tables: bool,
     /// How long a record's updates gather [default: 100ms]
     #[arg(long, global = true, env = "COALESCER_WINDOW", value_name = "TIME", value_parser = humantime::parse_duration)]
     window: Option<Duration>,
@@ -234,6 +240,8 @@ impl Options {
     pub fn config(self) -> Result<Config> {
         let mut config = self.config.map_or_else(|| Ok(Config::default()), Config::from_file)?;
         config.change_store |= self.change_store;
+        config.allow_restored |= self.allow_restored;
+        config.strict_tables |= self.strict_tables;
         set(&mut config.data, self.data);
         set(&mut config.sink, self.sink.map(coalescer::config::Secret::from));
         set(&mut config.window, self.window);

@@ -44,6 +44,8 @@ pub struct Client {
     max_wait: Option<Duration>,
 }
 
+crate::handle::implement_api!(Client, std::convert::identity);
+
 impl std::fmt::Debug for Client {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_struct("Client")
@@ -220,7 +222,7 @@ impl Client {
             found.push(None);
         }
         // To the service, no fields means all of them.
-        if how.fields.as_ref().is_some_and(Vec::is_empty) {
+        if how.fields.as_ref().is_some_and(|fields| fields.is_empty()) {
             return Ok(found);
         }
         let mut reads = Vec::new();
@@ -271,7 +273,7 @@ impl Client {
         let all = self
             .ask_all(|mut stub| async move { stub.get_stats(pb::GetStatsRequest {}).await })
             .await?;
-        Ok(all.into_iter().map(report::to_stats).reduce(report::join_stats).unwrap_or_default())
+        Ok(all.into_iter().map(report::to_stats).reduce(Stats::join).unwrap_or_default())
     }
 
     /// The hottest and the largest records of all instances.

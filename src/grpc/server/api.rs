@@ -128,7 +128,7 @@ impl coalescer_server::Coalescer for Api {
         let pb::ListDeadLettersRequest { after, limit } = request.into_inner();
         let limit = if limit == 0 { PAGE_LETTERS } else { PAGE_LETTERS.min(limit as usize) };
         let (mut letters, mut bytes) = (Vec::new(), 0);
-        for letter in self.coalescer.dead_letters(after, limit).iter().map(from_letter) {
+        for letter in self.coalescer.dead_letters_within(after, limit, PAGE_BYTES).into_iter().map(from_letter) {
             bytes += letter.encoded_len();
             if bytes > PAGE_BYTES && !letters.is_empty() {
                 break;

@@ -58,7 +58,7 @@ pub fn routes(
     };
     let (own, metrics) = (coalescer.clone(), metrics.clone());
     let scrape = move || async move {
-        own.shared().publish();
+        own.publish_metrics();
         content("text/plain; version=0.0.4; charset=utf-8", metrics.render())
     };
     let (own, history) = (coalescer.clone(), history.clone());

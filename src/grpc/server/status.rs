@@ -63,20 +63,17 @@ pub fn report(coalescer: &Coalescer, history: &History) -> String {
     let large = top.large.iter().take(ROWS).map(|it| {
         json!({"record": name(&it.record), "bytes": it.bytes, "members": it.members, "patch": it.patch_bytes})
     });
-    let letters = coalescer.shared().with(|core, _| {
-        let row = |it: &crate::DeadLetter| {
-            json!({"id": it.id, "time": format!("{:.0}", it.time), "record": name(&it.record), "reason": it.reason})
-        };
-        Vec::from_iter(core.buffer.newest_dead_letters().take(ROWS).map(row))
+    let letters = coalescer.newest_dead_letters(ROWS, |it| {
+        json!({"id": it.id, "time": format!("{:.0}", it.time), "record": name(&it.record), "reason": it.reason})
     });
     // The record that waits longest may be the cause without leading any one list.
     let slowest =
         [&top.writes, &top.bytes, &top.busy].into_iter().flatten().max_by_key(|hot| hot.lag);
     let report = json!({
-        "store": coalescer.shared().sink.name(),
+        "store": coalescer.store_name(),
         "error": stats.journal_error.as_ref().or(stats.store_error.as_ref()),
         "lag": stats.oldest_age.as_secs_f64(),
-        "window": coalescer.shared().with(|core, _| core.buffer.settings.longest_window()).as_secs_f64(),
+        "window": coalescer.longest_window().as_secs_f64(),
         "pending": stats.pending_records,
         "widened": stats.widened_records,
         "letterCount": stats.dead_letters,

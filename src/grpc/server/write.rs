@@ -18,8 +18,8 @@ use tonic::{Status, Streaming};
 use super::Stopping;
 use crate::{
     Coalescer, Error, Receipt, Result,
-    buffer::{Origin, Submission},
     config::Service,
+    engine::Origin,
     grpc::{
         error::to_status,
         pb,
@@ -30,28 +30,12 @@ use crate::{
 
 const UNANSWERED_REQUESTS: usize = 16_384;
 const UNANSWERED_UPDATES: usize = 65_536;
-/// Bytes of updates that may wait for room, over all calls. Past that, a call is answered at once.
-const WAITING_ROOM: usize = 32 << 20;
 
 pub struct Writes {
     coalescer: Coalescer,
     max_wait: Duration,
     idle_timeout: Duration,
-    waiting_room: Semaphore,
     stopping: Stopping,
-}
-
-/// A request whose updates are all judged.
-struct Admitted {
-    coalescer: Coalescer,
-    submission: Submission,
-    started: Instant,
-}
-
-impl Admitted {
-    async fn acknowledged(self) -> Vec<Result<Receipt>> {
-        self.coalescer.acknowledge(self.submission, self.started).await
-    }
 }
 
 fn respond(request_id: u64, results: &[Result<Receipt>]) -> pb::WriteResponse {
@@ -80,17 +64,16 @@ fn origin(producer: Option<pb::Producer>, updates: &[pb::Update]) -> Result<Opti
 impl Writes {
     pub fn new(coalescer: &Coalescer, settings: &Service, stopping: &Stopping) -> Self {
         Self {
-            coalescer: coalescer.clone(),
+            coalescer: coalescer.with_waiting_room(32 << 20),
             max_wait: settings.max_wait,
             idle_timeout: settings.idle_timeout,
-            waiting_room: Semaphore::new(WAITING_ROOM),
             stopping: stopping.clone(),
         }
     }
 
-    /// `left` is the time until the caller's deadline.
-    async fn admit(&self, request: pb::WriteRequest, left: Option<Duration>) -> Result<Admitted> {
-        let (started, coalescer) = (Instant::now(), self.coalescer.with_ack(to_ack(request.ack)?));
+    /// Ends when the updates are judged, and gives the wait for their acknowledgement. `left` is
+    /// the time until the caller's deadline.
+    async fn admit(&self, request: pb::WriteRequest, left: Option<Duration>) -> Result<impl Future<Output = Vec<Result<Receipt>>> + use<>> {
         // The answer has to arrive before the deadline.
         let allowed =
             left.map_or(self.max_wait, |left| left - (left / 5).min(Duration::from_millis(500)));
@@ -100,16 +83,10 @@ impl Writes {
             .transpose()?
             .map_or(allowed, |asked| asked.min(allowed));
         let origin = origin(request.producer, &request.updates)?;
-        let mut submission = coalescer.submission(request.updates.into_iter().map(to_update));
-        (submission.origin, submission.is_atomic) = (origin, request.atomic);
-        let weight = || submission.waiting_weight().min(WAITING_ROOM) as u32;
-        let seat = (!max_wait.is_zero())
-            .then(|| self.waiting_room.try_acquire_many(weight()).ok())
-            .flatten();
-        coalescer
-            .admit(&mut submission, Some(if seat.is_some() { max_wait } else { Duration::ZERO }))
-            .await;
-        Ok(Admitted { coalescer, submission, started })
+        let coalescer = self.coalescer.with_ack(to_ack(request.ack)?).with_max_wait(max_wait);
+        let checked = coalescer.check(request.updates.into_iter().map(to_update), request.atomic, origin);
+        let admitted = coalescer.admit(checked).await;
+        Ok(async move { coalescer.acknowledge(admitted).await })
     }
 
     pub async fn batch(
@@ -118,7 +95,7 @@ impl Writes {
         deadline: Option<Duration>,
     ) -> Result<pb::WriteResponse> {
         let request_id = request.request_id;
-        let results = self.admit(request, deadline).await?.acknowledged().await;
+        let results = self.admit(request, deadline).await?.await;
         // The call itself fails if it did nothing and can be sent again, which gRPC's own retries need.
         let is_retryable = |error: &Error| {
             error.retry_after().is_some() || error.kind() == crate::ErrorKind::Closed
@@ -159,7 +136,7 @@ impl Writes {
                 let admitted = this.admit(request, left).await;
                 let response = async move {
                     let results = match admitted {
-                        Ok(admitted) => admitted.acknowledged().await,
+                        Ok(admitted) => admitted.await,
                         Err(error) => vec![Err(error); count],
                     };
                     drop(room);

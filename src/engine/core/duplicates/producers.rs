@@ -1,0 +1,128 @@
+//! Which sequence numbers of each producer were accepted.
+//!
+//! A refused update leaves a gap, so its resend is judged afresh and never taken for a duplicate.
+
+use std::{borrow::Cow, collections::BTreeMap, ops::Bound};
+
+use super::Origin;
+use crate::{
+    Error, ErrorKind, Result,
+    engine::core::Now,
+    journal::Entry,
+    model::{Millis, Ranges, Text},
+};
+
+/// Past this many gaps, the oldest are forgotten, and resends from there are refused.
+const MAX_RANGES: usize = 4096;
+
+#[derive(Default)]
+struct Producer {
+    floor: u64,
+    accepted: Ranges,
+    seen: Millis,
+}
+
+impl Producer {
+    fn weight(&self, name: &Text) -> u64 {
+        (96 + name.weight() + 20 * self.accepted.as_slice().len()) as u64
+    }
+}
+
+#[derive(Default)]
+pub struct Producers {
+    cap: u64,
+    horizon_seconds: u32,
+    by_name: BTreeMap<Text, Producer>,
+    weight: u64,
+    /// When the last sweep for idle ones ended, and how far the next has come.
+    swept: Millis,
+    swept_to: Option<Text>,
+}
+
+impl Producers {
+    pub fn new(cap: u64, horizon_seconds: u32) -> Self {
+        Self { cap, horizon_seconds, ..Self::default() }
+    }
+
+    #[inline]
+    pub fn weight(&self) -> u64 {
+        self.weight
+    }
+
+    pub fn knows(&self, name: &Text) -> bool {
+        self.by_name.contains_key(name)
+    }
+
+    pub fn has_room_for(&self, name: &Text) -> bool {
+        self.weight <= self.cap || self.knows(name)
+    }
+
+    /// A tenth of the horizon is kept as a margin, for clocks and for the time on the way.
+    fn may_have_expired(&self, origin: &Origin) -> bool {
+        origin.age.as_millis() > 900 * u128::from(self.horizon_seconds)
+    }
+
+    /// Whether none of the numbers can have been accepted before.
+    pub fn are_new(&self, origin: &Origin) -> bool {
+        let (Some(&first), Some(&last)) = (origin.sequences.first(), origin.sequences.last()) else {
+            return true;
+        };
+        let are_new = |it: &Producer| first >= it.floor && !it.accepted.overlaps(first, last);
+        !self.may_have_expired(origin) && self.by_name.get(&origin.producer).is_none_or(are_new)
+    }
+
+    /// Whether the update at `index` was accepted before.
+    pub fn has(&self, origin: &Origin, index: usize) -> Result<bool> {
+        let sequence = origin.sequences[index];
+        let producer = self.by_name.get(&origin.producer);
+        if producer.is_some_and(|producer| producer.accepted.contains(sequence)) {
+            return Ok(true);
+        }
+        if self.may_have_expired(origin) || producer.is_some_and(|producer| sequence < producer.floor) {
+            let message =
+                format_args!("sequence {sequence} is too old to tell whether it was accepted");
+            return Err(Error::new(ErrorKind::InDoubt, message));
+        }
+        Ok(false)
+    }
+
+    pub fn add(&mut self, name: &Text, floor: u64, accepted: &Ranges, seen: Millis) {
+        self.weight -= self.by_name.get(name).map_or(0, |producer| producer.weight(name));
+        let producer = self.by_name.entry(name.clone()).or_default();
+        accepted.as_slice().iter().for_each(|&(first, last)| producer.accepted.insert(first, last));
+        let ranges = producer.accepted.as_slice();
+        let oldest_kept = ranges.len().checked_sub(MAX_RANGES).map_or(0, |index| ranges[index].0);
+        producer.floor = producer.floor.max(floor).max(oldest_kept);
+        producer.accepted.remove_below(producer.floor);
+        producer.seen = producer.seen.max(seen);
+        self.weight += producer.weight(name);
+    }
+
+    /// Goes on with a sweep, of which one begins each second. Says whether it ran out of steps.
+    #[inline]
+    pub fn expire(&mut self, steps: usize, now: Now) -> bool {
+        if self.by_name.is_empty() || now.wall.abs_diff(self.swept) < 1000 {
+            return false;
+        }
+        let cutoff = now.wall - 1000 * Millis::from(self.horizon_seconds);
+        let from = self.swept_to.take().map_or(Bound::Unbounded, Bound::Included);
+        let next = self.by_name.range((from.clone(), Bound::Unbounded)).nth(steps);
+        self.swept_to = next.map(|(name, _)| name.clone());
+        let to = self.swept_to.clone().map_or(Bound::Unbounded, Bound::Excluded);
+        let idle = self.by_name.extract_if((from, to), |_, producer| producer.seen < cutoff);
+        self.weight -= idle.map(|(name, producer)| producer.weight(&name)).sum::<u64>();
+        if self.swept_to.is_none() {
+            self.swept = now.wall;
+        }
+        self.swept_to.is_some()
+    }
+
+    /// The first producer after this name, as a checkpoint carries it.
+    pub fn after(&self, name: Option<&Text>) -> Option<(Text, Entry<'_>)> {
+        let from = name.map_or(Bound::Unbounded, Bound::Excluded);
+        let (name, producer) = self.by_name.range::<Text, _>((from, Bound::Unbounded)).next()?;
+        let Producer { floor, ref accepted, seen } = *producer;
+        let accepted = Cow::Borrowed(accepted);
+        Some((name.clone(), Entry::Sequences { producer: name.clone(), floor, accepted, seen }))
+    }
+}

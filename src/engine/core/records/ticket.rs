@@ -1,0 +1,106 @@
+//! How readers and `stored` writers follow a patch once they have let go of the lock.
+//!
+//! All who follow one patch share its ticket, so a caller that gives up leaves nothing behind.
+
+use std::{
+    collections::BTreeMap,
+    sync::{
+        Arc, OnceLock,
+        atomic::{AtomicU32, Ordering},
+    },
+};
+
+use tokio::sync::watch;
+
+use crate::{
+    Error, ErrorKind, Result,
+    journal::Position,
+    model::{Asker, DeadLetter, FlushId, Name, Patch, Reply},
+};
+
+#[derive(Default)]
+pub struct Ticket {
+    /// The id under which the patch was sealed.
+    pub sealed_as: OnceLock<FlushId>,
+    /// Rises whenever a rejection changes which ids carry the patch.
+    version: AtomicU32,
+    fate: watch::Sender<Fate>,
+}
+
+#[derive(Default)]
+struct Fate {
+    ended_at: Option<Position>,
+    /// The fields of each dead letter, or `None` for one that took everything.
+    losses: Vec<(Option<Vec<Name>>, Error)>,
+    replies: BTreeMap<Asker, Reply>,
+}
+
+impl Ticket {
+    pub fn version(&self) -> u32 {
+        self.version.load(Ordering::SeqCst)
+    }
+
+    pub fn revise(&self) {
+        self.version.fetch_add(1, Ordering::SeqCst);
+    }
+
+    pub fn lose(&self, letter: &DeadLetter, everything: bool) {
+        let lost = (!everything).then(|| fields(&letter.patch));
+        self.fate.send_modify(|fate| fate.losses.push((lost, rejected(letter))));
+    }
+
+    pub fn reply(&self, replies: BTreeMap<Asker, Reply>) {
+        // Nobody is woken: a reply is given once the patch has ended.
+        self.fate.send_if_modified(|fate| {
+            for (asker, reply) in replies {
+                fate.replies.entry(asker).or_default().absorb(reply);
+            }
+            false
+        });
+    }
+
+    pub fn end(&self, position: Position) {
+        self.fate.send_modify(|fate| fate.ended_at = Some(position));
+    }
+}
+
+pub fn fields(patch: &Patch) -> Vec<Name> {
+    patch.fields.iter().map(|(name, _)| name.clone()).collect()
+}
+
+pub fn rejected(letter: &DeadLetter) -> Error {
+    let DeadLetter { id, reason, .. } = letter;
+    Error::new(ErrorKind::Rejected, format_args!("{reason}; kept as dead letter {id}"))
+}
+
+/// One update's interest in a patch.
+pub struct Claim {
+    /// The update's place in its batch.
+    pub index: usize,
+    pub ticket: Arc<Ticket>,
+    /// In order.
+    pub fields: Vec<Name>,
+    pub asker: Option<Asker>,
+}
+
+impl Claim {
+    /// Waits until the patch is stored, and gives the reply if there is one. A reply or a
+    /// rejection holds once the journal reaches the position.
+    pub async fn stored(&self) -> (Result<Option<Reply>>, Position) {
+        let mut fate = self.ticket.fate.subscribe();
+        let Ok(fate) = fate.wait_for(|fate| fate.ended_at.is_some()).await else {
+            return (Err(Error::closed()), 0);
+        };
+        let concerns = |lost: &Vec<Name>| match &lost[..] {
+            [] => self.fields.is_empty(),
+            _ => lost.iter().any(|name| self.fields.binary_search(name).is_ok()),
+        };
+        let outcome = match fate.losses.iter().find(|(lost, _)| lost.as_ref().is_none_or(concerns))
+        {
+            Some((_, error)) => Err(error.clone()),
+            None => Ok(self.asker.and_then(|asker| fate.replies.get(&asker).cloned())),
+        };
+        let needs_journal = outcome != Ok(None);
+        (outcome, fate.ended_at.filter(|_| needs_journal).unwrap_or(0))
+    }
+}

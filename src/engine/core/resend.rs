@@ -1,0 +1,84 @@
+//! What the caller of an update that was accepted before is told.
+
+use super::{
+    Core, Now, Receipt, Submission,
+    admit::Pass,
+    records::{self, Claim},
+    submission::Item,
+};
+use crate::{
+    Result,
+    journal::IdHash,
+    model::{Millis, Patch, Update},
+};
+
+/// What is left for a resend's time on the way.
+const TRAVEL: Millis = 1000;
+
+#[derive(Clone, Copy)]
+pub enum Duplicate {
+    ById(IdHash),
+    ByNumber,
+}
+
+impl Core {
+    /// The error is for one so old that it cannot be told.
+    #[inline]
+    pub(super) fn find_duplicate(&self, item: &Item, submission: &Submission, pass: &Pass) -> Result<Option<Duplicate>> {
+        if let Some(id) = item.ids().find(|id| self.duplicates.ids.contains(id)) {
+            return Ok(Some(Duplicate::ById(id)));
+        }
+        let Some(origin) = submission.terms.origin.as_ref().filter(|_| !pass.has_new_numbers) else { return Ok(None) };
+        Ok(self.duplicates.producers.has(origin, item.index)?.then_some(Duplicate::ByNumber))
+    }
+
+    pub(super) fn skip(&mut self, item: &Item, duplicate: Duplicate, submission: &mut Submission, now: Now) -> Result<Receipt> {
+        self.totals.duplicates += 1;
+        let mut receipt = Receipt { duplicate: true, reply: None };
+        let id = if let Duplicate::ById(id) = duplicate { Some(id) } else { item.ids().next() };
+        if let Some(asker) = id.filter(|_| item.update.patch.asks()) {
+            receipt.reply = self.duplicates.ids.reply(&asker).cloned().map(Box::new);
+            let Some(claim) = self.follow_question(item, asker) else { return receipt.answered() };
+            submission.claims.push(claim);
+        } else if submission.terms.wants_stored {
+            let born = id.and_then(|id| self.duplicates.ids.born(&id)).map(|second| Millis::from(second) * 1000);
+            let age = submission.terms.origin.as_ref().map(|origin| origin.age.as_millis() as Millis);
+            let sent = age.filter(|&age| age > 0).map(|age| now.wall - age - TRAVEL);
+            let since = born.or(sent).unwrap_or(Millis::MIN);
+            item.update.pieces().try_for_each(|piece| self.follow(piece, item.index, submission, since))?;
+        }
+        Ok(receipt)
+    }
+
+    /// A duplicate is `stored` only once all that may hold its original is, which came after `since`.
+    fn follow(&mut self, update: &Update, index: usize, submission: &mut Submission, since: Millis) -> Result<()> {
+        let fields = records::fields(&update.patch);
+        let may_hold_it = |patch: &Patch| fields.iter().any(|name| patch.fields.get(name).is_some());
+        let mut letters = self.letters.of(&update.record);
+        if let Some(letter) = letters.find(|it| it.time.as_millisecond() >= since && may_hold_it(&it.patch)) {
+            return Err(records::rejected(letter));
+        }
+        if let Some(slot) = self.records.find(&update.record) {
+            let pending = &mut self.records[slot];
+            let tickets = [pending.underway_ticket(), pending.open_ticket()].into_iter().flatten();
+            let claim = |ticket| Claim { index, ticket, fields: fields.clone(), asker: None };
+            submission.claims.extend(tickets.map(claim));
+        }
+        Ok(())
+    }
+
+    /// A claim on the patch in which the original still waits for its answer, if it does.
+    fn follow_question(&mut self, item: &Item, asker: IdHash) -> Option<Claim> {
+        let slot = self.records.find_hashed(item.hash, &item.update.record)?;
+        let pending = &mut self.records[slot];
+        let holds_it = |patch: &Patch| patch.askers().any(|other| other == asker);
+        let ticket = if holds_it(&pending.open.patch()) {
+            pending.open_ticket()
+        } else {
+            let underway = pending.underway()?;
+            let is_underway = holds_it(underway.original().patch()) || underway.parts.iter().any(holds_it);
+            pending.underway_ticket().filter(|_| is_underway)
+        };
+        Some(Claim { index: item.index, ticket: ticket?, fields: records::fields(&item.update.patch), asker: Some(asker) })
+    }
+}

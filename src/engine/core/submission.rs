@@ -1,0 +1,266 @@
+//! One call's updates, made ready for the core: hashed, folded and encoded before the lock is taken.
+
+use std::{borrow::Cow, ops::Range};
+
+use hashbrown::HashTable;
+
+use super::{
+    Origin, Waiter,
+    duplicates::hash_id,
+    records::{Claim, RecordHash},
+};
+use crate::{
+    Error, ErrorKind, Result,
+    journal::{Entry, IdHash, Position, Stored},
+    model::{Asker, Millis, Patch, RecordId, Reply, Text, Update, Value},
+};
+
+/// What became of an update that was not refused.
+#[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct Receipt {
+    /// It had been accepted before, so it was skipped.
+    pub duplicate: bool,
+    pub(crate) reply: Option<Box<Reply>>,
+}
+
+impl Receipt {
+    /// Whether its [take](Update::take) was granted, or `None` if it had none.
+    pub fn granted(&self) -> Option<bool> {
+        self.reply.as_ref()?.granted
+    }
+
+    /// A field's value right after it, if it was [returning](Update::returning).
+    pub fn value(&self, field: &str) -> Option<&Value> {
+        self.values().find(|(name, _)| *name == field).map(|(_, value)| value)
+    }
+
+    /// All such fields, with their values.
+    pub fn values(&self) -> impl Iterator<Item = (&str, &Value)> {
+        self.reply.iter().flat_map(|reply| &reply.values).map(|(name, value)| (&**name, value))
+    }
+
+    /// The result for an update that asked, once nothing more is to come.
+    pub(crate) fn answered(self) -> Result<Self> {
+        match self.reply.as_ref().map(|reply| &reply.rejection) {
+            Some(None) => Ok(self),
+            Some(Some(why)) => Err(Error::new(ErrorKind::Rejected, why)),
+            None => Err(Error::new(ErrorKind::InDoubt, "it was accepted, but its answer is no longer known")),
+        }
+    }
+}
+
+/// What holds for all updates of a call.
+#[derive(Clone, Default)]
+pub struct Terms {
+    pub is_atomic: bool,
+    /// Its caller does not wait for the journal.
+    pub is_buffered: bool,
+    pub wants_stored: bool,
+    pub origin: Option<Origin>,
+}
+
+/// An update that waits to be judged, or several increments of one counter folded into one.
+#[derive(Clone)]
+pub struct Item {
+    /// The place of its first update in the call.
+    pub index: usize,
+    pub updates: u32,
+    pub update: Update,
+    pub hash: RecordHash,
+    pub weight: u64,
+    pub identity: Option<Box<Identity>>,
+    /// Its journal entries, in the submission's bytes.
+    entries: Range<usize>,
+}
+
+/// What an update is remembered and answered by.
+#[derive(Clone)]
+pub struct Identity {
+    /// Its id's hash, under each spelling of its key.
+    pub ids: [Option<IdHash>; 2],
+    pub asker: Option<Asker>,
+}
+
+/// An increment that was folded into the item at `leader`.
+struct Folded {
+    index: usize,
+    leader: usize,
+    by: i64,
+}
+
+pub struct Submission {
+    pub terms: Terms,
+    /// Not yet judged, or held back by a cap.
+    pub(super) waiting: Vec<Item>,
+    /// The last item of each record, by its place in `waiting`.
+    last_items: HashTable<(usize, RecordHash)>,
+    folded: Vec<Folded>,
+    bytes: Vec<u8>,
+    pub results: Vec<Result<Receipt>>,
+    pub claims: Vec<Claim>,
+    /// Where the journal must be for the results to hold.
+    pub position: Position,
+    /// Its place in the line for room. Without one, only time makes the room that it lacks.
+    pub waiter: Option<Waiter>,
+}
+
+impl Item {
+    #[inline]
+    pub fn ids(&self) -> impl Iterator<Item = IdHash> {
+        self.identity.iter().flat_map(|identity| identity.ids).flatten()
+    }
+}
+
+impl Submission {
+    pub fn new(terms: Terms, capacity: usize) -> Self {
+        Self {
+            terms,
+            waiting: Vec::with_capacity(capacity.min(16)),
+            last_items: HashTable::new(),
+            folded: Vec::new(),
+            bytes: Vec::new(),
+            results: Vec::with_capacity(capacity),
+            claims: Vec::new(),
+            position: 0,
+            waiter: None,
+        }
+    }
+
+    pub fn refuse(&mut self, error: Error) {
+        self.results.push(Err(error));
+    }
+
+    /// Adds an update that has passed every check that needs no lock. `alias` is another spelling
+    /// of its record, under which its id may be known.
+    #[inline]
+    pub fn push(&mut self, mut update: Update, alias: Option<RecordId>) {
+        let index = self.results.len();
+        self.results.push(Ok(Receipt::default()));
+        let Some(hash) = self.fold(&update, index) else { return };
+        let identity = (update.id.is_some() || update.patch.asks()).then(|| self.identify(&mut update, alias, index));
+        if self.waiting.len() == self.waiting.capacity() {
+            self.waiting.reserve_exact(self.results.capacity() - index);
+        }
+        let weight = update.patch.weight() as u64;
+        self.waiting.push(Item { index, updates: 1, update, hash, weight, identity, entries: 0..0 });
+    }
+
+    /// Folds the update into its record's last item, or else gives the hash for an item of its own.
+    #[inline]
+    fn fold(&mut self, update: &Update, index: usize) -> Option<RecordHash> {
+        let Self { waiting, last_items, folded, terms, .. } = self;
+        let neighbour = waiting.last().filter(|item| item.update.record == update.record);
+        let hash = neighbour.map_or_else(|| RecordHash::of(&update.record), |item| item.hash);
+        if terms.is_atomic || terms.wants_stored || waiting.is_empty() {
+            return Some(hash);
+        }
+        let last = waiting.len() - 1;
+        let mut earlier = neighbour.map(|_| last);
+        if earlier.is_none() {
+            // An item is listed only once another record has followed it.
+            let before = &waiting[last];
+            let is_same = |&(place, hash): &(usize, _)| hash == before.hash && waiting[place].update.record == before.update.record;
+            last_items.entry(before.hash.spread(), is_same, |(_, hash)| hash.spread()).insert((last, before.hash));
+            let is_own = |&(place, own): &(usize, _)| own == hash && waiting[place].update.record == update.record;
+            earlier = last_items.find(hash.spread(), is_own).map(|&(place, _)| place);
+        }
+        let Some(item) = earlier.map(|place| &mut waiting[place]) else { return Some(hash) };
+        let Some(by) = item.update.add_count(update) else { return Some(hash) };
+        item.updates += 1;
+        folded.push(Folded { index, leader: item.index, by });
+        None
+    }
+
+    fn identify(&mut self, update: &mut Update, alias: Option<RecordId>, index: usize) -> Box<Identity> {
+        // A resend needs the answer, and answers are kept by id.
+        let numbered = |origin: &Origin| Text::from(format!("\0{}\0{}", origin.producer, origin.sequences[index]));
+        let id = update.id.take().or_else(|| self.terms.origin.as_ref().map(numbered));
+        let mut hash = |record: Option<&RecordId>| Some(hash_id(record?, id.as_ref()?, &mut self.bytes));
+        let ids = [hash(Some(&update.record)), hash(alias.as_ref())];
+        let asker = update.patch.asks().then(|| ids[0].unwrap_or_else(|| fastrand::u128(..).to_le_bytes()));
+        if let Some(asker) = asker {
+            update.patch.each_question(|question| question.asker = asker);
+        }
+        update.id = id;
+        Box::new(Identity { ids, asker })
+    }
+
+    /// Fixes the deadlines as of acceptance at `now`, and encodes the journal's entries.
+    #[inline]
+    pub fn encode(&mut self, now: Millis) {
+        let is_current = |item: &Item| item.update.lifetime.is_none() && !item.entries.is_empty();
+        if self.waiting.iter().all(is_current) {
+            return;
+        }
+        self.bytes.clear();
+        self.bytes.reserve(48 * self.waiting.len());
+        for item in &mut self.waiting {
+            if item.update.lifetime.is_some() {
+                item.update.resolve(now);
+            }
+            let start = self.bytes.len();
+            for Update { record, patch, .. } in item.update.pieces().filter(|it| !it.patch.is_empty()) {
+                Entry::Update(Cow::Borrowed(record), Cow::Borrowed(patch)).put(&mut self.bytes);
+            }
+            item.entries = start..self.bytes.len();
+        }
+    }
+
+    #[inline]
+    pub(super) fn entries(&self, item: &Item) -> &[u8] {
+        &self.bytes[item.entries.clone()]
+    }
+
+    /// Gives each waiting update an item of its own again, for where they fare differently.
+    pub(super) fn unfold(&mut self, now: Millis) {
+        if self.folded.is_empty() {
+            return;
+        }
+        let leaders = self.waiting.len();
+        for Folded { index, leader, by } in std::mem::take(&mut self.folded) {
+            let Ok(place) = self.waiting[..leaders].binary_search_by_key(&leader, |item| item.index) else { continue };
+            let item = &mut self.waiting[place];
+            let Some((field, sum)) = item.update.patch.as_count().map(|(field, sum)| (field.clone(), sum)) else { continue };
+            // What is left in the end is the first amount, whatever the sums on the way.
+            item.update.patch = Patch::counting(field.clone(), sum.wrapping_sub(by));
+            item.updates = 1;
+            item.entries = 0..0;
+            let mut own = Item { index, ..item.clone() };
+            own.update.patch = Patch::counting(field, by);
+            self.waiting.push(own);
+        }
+        self.waiting.sort_unstable_by_key(|item| item.index);
+        self.encode(now);
+    }
+
+    /// Folded updates fare as their leaders do.
+    pub(super) fn copy_results(&mut self) {
+        for &Folded { index, leader, .. } in &self.folded {
+            if self.results[leader].is_err() || self.results[index].is_err() {
+                self.results[index] = self.results[leader].clone();
+            }
+        }
+    }
+
+    pub fn is_held_back(&self) -> bool {
+        !self.waiting.is_empty()
+    }
+
+    /// Frees all but the results. The updates that are held back stay refused.
+    pub fn stop_waiting(&mut self) {
+        (self.waiting, self.folded, self.bytes, self.last_items) = Default::default();
+    }
+
+    /// The memory of the updates that are held back.
+    pub fn waiting_weight(&self) -> usize {
+        let weight = |it: &Update| size_of::<Item>() + it.record.weight() + it.patch.weight();
+        self.bytes.len() + self.waiting.iter().flat_map(|item| item.update.pieces()).map(weight).sum::<usize>()
+    }
+
+    /// Whether all that it waits for is the caps of single records.
+    pub fn waits_on_records(&self) -> bool {
+        let kind = |index: usize| self.results[index].as_ref().err().map(Error::kind);
+        self.waiting.iter().all(|item| kind(item.index) == Some(ErrorKind::RecordFull))
+    }
+}

@@ -1,0 +1,13 @@
+//! Takes updates in, keeps them until they are stored, and decides what is sent when.
+//!
+//! The [`core`] makes every decision, without I/O or a clock. The [`runtime`] holds it behind one
+//! lock, and runs the thread and the tasks that carry its decisions out.
+
+pub(crate) mod core;
+pub(crate) mod runtime;
+
+pub use self::core::{Receipt, Stats};
+pub(crate) use self::{
+    core::{Origin, Submission, Terms},
+    runtime::{Engine, Host},
+};

@@ -1,0 +1,110 @@
+//! What the engines of one process share: the sink, the caps on memory and writes, and the metrics.
+
+use std::{
+    sync::{
+        Arc, Weak,
+        atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
+    },
+    time::{Duration, Instant},
+};
+
+use parking_lot::Mutex;
+
+use super::{Engine, meters::Meters};
+use crate::{
+    Config,
+    clock::wall_clock,
+    engine::core::{Micros, Now, Settings, Stats, micros},
+    sink::Sink,
+};
+
+#[derive(Clone, Copy)]
+pub struct Clock(Instant);
+
+impl Clock {
+    pub fn start() -> Self {
+        Self(Instant::now())
+    }
+
+    #[inline]
+    pub fn now(self) -> Now {
+        Now { wall: wall_clock(), steady: micros(self.0.elapsed()) }
+    }
+
+    pub fn instant(self, steady: Micros) -> Instant {
+        self.0 + Duration::from_micros(steady)
+    }
+}
+
+pub struct Host {
+    pub sink: Arc<dyn Sink>,
+    pub config: Config,
+    pub settings: Settings,
+    pub meters: Meters,
+    pub clock: Clock,
+    pub runtime: tokio::runtime::Handle,
+    engines: Mutex<Vec<Weak<Engine>>>,
+    /// An engine that is alone keeps no count here.
+    is_shared: AtomicBool,
+    memory: AtomicU64,
+}
+
+impl Host {
+    /// Its metrics go to the recorder that is in place, and its tasks to the current runtime.
+    pub fn new(config: Config, sink: Arc<dyn Sink>) -> Self {
+        Self {
+            settings: Settings::new(&config, sink.name()),
+            meters: Meters::new(&config.monitor),
+            clock: Clock::start(),
+            runtime: tokio::runtime::Handle::current(),
+            engines: Mutex::default(),
+            is_shared: AtomicBool::new(false),
+            memory: AtomicU64::new(0),
+            sink,
+            config,
+        }
+    }
+
+    pub(super) fn add(&self, engine: &Arc<Engine>) {
+        let mut engines = self.engines.lock();
+        engines.retain(|engine| engine.strong_count() > 0);
+        engines.push(Arc::downgrade(engine));
+        self.is_shared.fetch_or(engines.len() > 1, Relaxed);
+        drop(engines);
+        self.engines().iter().for_each(|engine| engine.locked(|_| ()));
+    }
+
+    fn engines(&self) -> Vec<Arc<Engine>> {
+        self.engines.lock().iter().filter_map(Weak::upgrade).collect()
+    }
+
+    #[inline]
+    pub(super) fn is_shared(&self) -> bool {
+        self.is_shared.load(Relaxed)
+    }
+
+    pub(super) fn memory(&self) -> u64 {
+        self.memory.load(Relaxed)
+    }
+
+    pub(super) fn count_memory(&self, before: u64, now: u64) {
+        self.memory.fetch_add(now.wrapping_sub(before), Relaxed);
+    }
+
+    /// Has every engine look whether its waiting writers fit now.
+    pub(super) fn wake_all(&self) {
+        self.engines().iter().for_each(|engine| engine.wake_driver.notify_one());
+    }
+
+    /// Brings the counters and gauges up to date.
+    pub fn publish(&self) {
+        let count = |engine: &Arc<Engine>| {
+            let stats = engine.stats();
+            self.meters.count(&stats, &engine.told);
+            stats
+        };
+        if let Some(all) = self.engines().iter().map(count).reduce(Stats::join) {
+            self.meters.show(&Stats { max_memory_bytes: self.settings.max_memory, ..all });
+        }
+    }
+}

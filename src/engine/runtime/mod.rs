@@ -1,0 +1,188 @@
+//! The core behind its one lock, and how callers, the journal's thread and the driver wake one another.
+
+mod cache;
+mod driver;
+mod host;
+mod journal;
+mod meters;
+mod read;
+mod restored;
+mod start;
+mod watch;
+mod write;
+
+use std::sync::{
+    Arc, OnceLock,
+    atomic::{AtomicU64, Ordering::Relaxed},
+};
+
+#[cfg(test)]
+pub(crate) use cache::{Cache, Ended, Lookup};
+pub(crate) use host::{Clock, Host};
+use parking_lot::{Condvar, Mutex};
+pub(crate) use start::Running;
+use tokio::sync::{Notify, watch::Sender};
+
+use self::{meters::Told, read::Reads, restored::Restored};
+use super::core::{Core, Now, Stats};
+use crate::{
+    Error, ErrorKind, Result,
+    hotkeys::{Detection, Top},
+    journal::Position,
+};
+
+#[derive(Clone, Default)]
+struct Progress {
+    synced: Position,
+    fault: Option<Error>,
+    has_stopped: bool,
+}
+
+/// One journal with all that is pending in it.
+pub(crate) struct Engine {
+    core: Mutex<Core>,
+    wake_journal: Condvar,
+    wake_driver: Notify,
+    progress: Sender<Progress>,
+    /// Signalled whenever a flush may have ended.
+    settled: Notify,
+    /// Why it stopped by itself.
+    failure: OnceLock<Error>,
+    /// Its part of the host's count of memory. Changed only under the lock.
+    counted: AtomicU64,
+    reads: Reads,
+    restored: Restored,
+    told: Told,
+    pub detection: Detection,
+    pub host: Arc<Host>,
+}
+
+impl Engine {
+    /// Runs `change` under the lock, then wakes whoever has work because of it.
+    pub fn with<T>(&self, change: impl FnOnce(&mut Core, Now) -> T) -> T {
+        let now = self.host.clock.now();
+        self.locked(|core| change(core, now))
+    }
+
+    #[inline]
+    fn locked<T>(&self, change: impl FnOnce(&mut Core) -> T) -> T {
+        let is_shared = self.host.is_shared();
+        let mut core = self.core.lock();
+        if is_shared {
+            core.budgets.set_elsewhere(self.host.memory().saturating_sub(self.counted.load(Relaxed)));
+        }
+        let output = change(&mut core);
+        let wakes = core.wakes();
+        let memory = core.budgets.memory();
+        let counted = if is_shared { self.counted.swap(memory, Relaxed) } else { memory };
+        if counted != memory {
+            self.host.count_memory(counted, memory);
+        }
+        drop(core);
+        if wakes.journal {
+            self.wake_journal.notify_one();
+        }
+        if wakes.driver {
+            self.wake_driver.notify_one();
+        }
+        if memory < counted {
+            self.host.wake_all();
+        }
+        output
+    }
+
+    /// Stops for good, so that nothing is acknowledged that nobody would store.
+    fn fail(&self, error: Error) {
+        if self.locked(|core| core.sleepers.is_stopping) || self.failure.set(error.clone()).is_err() {
+            return;
+        }
+        tracing::error!(%error, "stopped; what was acknowledged stays in the journal");
+        self.locked(|core| {
+            core.close(error);
+            core.stop();
+        });
+    }
+
+    pub fn failure(&self) -> Option<&Error> {
+        self.failure.get()
+    }
+
+    fn closed(&self) -> Error {
+        self.failure().cloned().unwrap_or_else(Error::closed)
+    }
+
+    pub fn stats(&self) -> Stats {
+        let mut stats = self.with(|core, now| core.stats(now));
+        self.reads.report(&mut stats);
+        (stats.hot_records, stats.large_records) = self.detection.lock().counts();
+        stats.journal_error = self.failure().map(ToString::to_string).or(stats.journal_error);
+        stats
+    }
+
+    /// The hot and large records, each with its window and its lag.
+    pub fn top(&self) -> Top {
+        let mut top = self.detection.lock().top(self.host.clock.now().steady);
+        self.with(|core, now| {
+            for hot in [&mut top.writes, &mut top.reads, &mut top.bytes, &mut top.busy].into_iter().flatten() {
+                [hot.window, hot.lag] = core.window_and_lag(&hot.record, now);
+            }
+        });
+        top
+    }
+
+    /// Ends every window, and waits until all that was accepted is stored or a dead letter.
+    pub async fn flush(&self) -> Result<()> {
+        let hurry = self.locked(Core::hurry);
+        let drained = async {
+            loop {
+                let settled = self.settled.notified();
+                let (is_settled, position) = self.locked(|core| (core.is_settled(hurry), core.staging.tail.position()));
+                if is_settled != Ok(false) {
+                    return self.durable(position).await.and(is_settled.map(drop));
+                }
+                settled.await;
+            }
+        };
+        tokio::select! {
+            biased;
+            outcome = drained => outcome,
+            () = self.stopped() => Err(self.closed()),
+        }
+    }
+
+    /// Waits until the journal has synced this position, or has failed to.
+    pub async fn durable(&self, position: Position) -> Result<()> {
+        let has_answer = |now: &Progress| now.synced >= position || now.fault.is_some() || now.has_stopped;
+        let cause = match self.progress.subscribe().wait_for(has_answer).await {
+            Ok(progress) if progress.synced >= position => return Ok(()),
+            Ok(progress) => progress.fault.clone(),
+            Err(_) => None,
+        };
+        let cause = cause.unwrap_or_else(|| self.closed());
+        let message = format_args!("not acknowledged, but may still be stored: {cause}");
+        Err(Error::new(ErrorKind::InDoubt, message).caused_by(cause))
+    }
+
+    /// Waits until the journal's thread has ended and its log is free.
+    pub async fn stopped(&self) {
+        let _ = self.progress.subscribe().wait_for(|progress| progress.has_stopped).await;
+    }
+}
+
+impl Drop for Engine {
+    fn drop(&mut self) {
+        self.host.count_memory(*self.counted.get_mut(), 0);
+        self.host.wake_all();
+    }
+}
+
+/// Fails the engine if what holds this ends before the engine is stopping, as in a panic.
+struct Vital<'a>(&'a Engine, &'static str);
+
+impl Drop for Vital<'_> {
+    fn drop(&mut self) {
+        let Self(engine, name) = self;
+        let message = format_args!("the coalescer has failed: its {name} ended in a panic or with the runtime; open it again");
+        engine.fail(Error::new(ErrorKind::Closed, message));
+    }
+}

@@ -1,0 +1,128 @@
+//! Reads a record from the store or the cache, and lays what is pending over it.
+
+use std::{
+    panic::AssertUnwindSafe,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+};
+
+use futures::{FutureExt, StreamExt, stream};
+use parking_lot::Mutex;
+use tokio::sync::watch::Sender;
+
+use super::{
+    Engine, Host,
+    cache::{Cache, Ended, Lookup},
+};
+use crate::{
+    Error, Record, RecordId, Result,
+    clock::wall_clock,
+    config,
+    engine::core::{Now, Settings, Stats},
+    model::{Flush, Outcome},
+    sink::Snapshot,
+};
+
+/// Store reads that one round of refreshes has under way.
+const REFRESHES_AT_ONCE: usize = 16;
+
+pub struct Reads {
+    /// There is none unless reads are shared or cached.
+    cache: Option<Mutex<Cache>>,
+    reads: AtomicU64,
+    store_reads: AtomicU64,
+}
+
+impl Reads {
+    pub fn new(settings: &config::Reads) -> Self {
+        let cache = (settings.share || settings.cache > 0).then(|| Mutex::new(Cache::new(settings)));
+        Self { cache, reads: 0.into(), store_reads: 0.into() }
+    }
+
+    pub fn answered(&self, flushes: &[Flush], outcomes: &[Outcome], settings: &Settings, now: Now) {
+        if let Some(mut cache) = self.cache.as_ref().map(Mutex::lock) {
+            flushes.iter().zip(outcomes).for_each(|(flush, outcome)| cache.answered(flush, outcome, settings, now));
+        }
+    }
+
+    pub fn report(&self, stats: &mut Stats) {
+        stats.reads = self.reads.load(Relaxed);
+        stats.store_reads = self.store_reads.load(Relaxed);
+        stats.cache_bytes = self.cache.as_ref().map_or(0, |cache| cache.lock().weight());
+    }
+}
+
+impl Engine {
+    /// The record as it will be. A fresh read passes by the cache.
+    pub async fn read(self: &Arc<Self>, id: &RecordId, is_fresh: bool) -> Result<Record> {
+        loop {
+            let capture = self.locked(|core| (!core.sleepers.is_stopping).then(|| core.capture(id)));
+            let mut capture = capture.ok_or_else(|| self.closed())?;
+            capture.detach();
+            let snapshot = self.snapshot(id, &capture.writers, is_fresh).await?;
+            if let Some(record) = snapshot.and_then(|snapshot| capture.overlay(snapshot, wall_clock())) {
+                return Ok(record);
+            }
+        }
+    }
+
+    /// `None` if the read must start over.
+    async fn snapshot(self: &Arc<Self>, id: &RecordId, writers: &[u64], is_fresh: bool) -> Result<Option<Snapshot>> {
+        let now = self.host.clock.now();
+        let rate = self.detection.lock().read(id, now.steady);
+        let lookup = self.reads.cache.as_ref().filter(|_| !is_fresh).map(|cache| cache.lock().look_up(id, rate, now));
+        self.reads.reads.fetch_add(1, Relaxed);
+        match lookup {
+            None => {
+                self.reads.store_reads.fetch_add(1, Relaxed);
+                from_store(&self.host, id, writers).await.map(Some)
+            }
+            Some(Lookup::Held(snapshot)) => {
+                let snapshot = Arc::unwrap_or_clone(snapshot);
+                // A reader that is always served from memory must still let others run.
+                tokio::task::consume_budget().await;
+                Ok(Some(snapshot))
+            }
+            Some(Lookup::Wait(mut result, sender)) => {
+                // In a task of its own, so that a caller who gives up fails no other.
+                sender.map(|sender| self.host.runtime.spawn(read_for_all(self.clone(), id.clone(), sender)));
+                let ended = result.wait_for(Option::is_some).await.map_err(|_| self.closed())?.clone();
+                Ok(ended.transpose()?.flatten().map(Arc::unwrap_or_clone))
+            }
+        }
+    }
+}
+
+pub async fn from_store(host: &Host, id: &RecordId, writers: &[u64]) -> Result<Snapshot> {
+    let read = AssertUnwindSafe(async { host.sink.read(id, writers).await }).catch_unwind();
+    let read = tokio::time::timeout(host.config.store_timeout, read).await;
+    let read = read.map_err(|_| Error::unavailable("the store did not answer within store_timeout"))?;
+    read.map_err(|_| Error::unavailable("the sink panicked"))?
+}
+
+async fn read_for_all(engine: Arc<Engine>, record: RecordId, result: Sender<Ended>) {
+    let (host, Some(cache)) = (&engine.host, &engine.reads.cache) else { return };
+    engine.reads.store_reads.fetch_add(1, Relaxed);
+    let writers = engine.locked(|core| core.capture(&record)).writers;
+    let read = from_store(host, &record, &writers).await;
+    let failure = read.as_ref().err().cloned();
+    let weighed = read.ok().map(|snapshot| (snapshot.record.weight() as u64, snapshot));
+    let weighed = weighed.map(|(weight, snapshot)| (snapshot, weight));
+    let snapshot = cache.lock().finish(&record, weighed, &host.settings, host.clock.now());
+    result.send_replace(Some(failure.map_or(Ok(snapshot), Err)));
+}
+
+/// Keeps the cached records fresh, until it is aborted.
+pub async fn refresh(engine: Arc<Engine>) {
+    let Some(cache) = &engine.reads.cache else { return };
+    loop {
+        tokio::time::sleep(engine.host.config.reads.refresh / 8).await;
+        let due = cache.lock().refreshes(engine.host.clock.now());
+        let engine = engine.clone();
+        let read = move |(record, result)| read_for_all(engine.clone(), record, result);
+        // Apart, so that one slow record does not keep the others from their next turn.
+        tokio::spawn(stream::iter(due).for_each_concurrent(REFRESHES_AT_ONCE, read));
+    }
+}

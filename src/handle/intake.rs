@@ -1,0 +1,177 @@
+//! Every check of an update that needs neither the lock nor what is pending.
+
+use std::{collections::HashSet, sync::Arc, time::Duration};
+
+use parking_lot::Mutex;
+
+use crate::{
+    Config, Error, RecordId, Result, Text, Update,
+    engine::Submission,
+    hotkeys::Sampler,
+    layout::Layouts,
+    model::{Millis, Patch, Rejection},
+    sink::Sink,
+};
+
+/// How long an update waits for a store to say whether its schema has changed.
+const RELEARN_TIMEOUT: Duration = Duration::from_secs(1);
+/// Unconfigured tables that are warned of.
+const MOST_WARNINGS: usize = 32;
+
+pub struct Intake {
+    pub sink: Arc<dyn Sink>,
+    pub layouts: Layouts,
+    strangers: Strangers,
+    tables: HashSet<String, foldhash::fast::RandomState>,
+}
+
+/// What becomes of a table that has no `[tables.NAME]`.
+enum Strangers {
+    Accepted,
+    /// Beside mapped tables, its name is likely a typo. These are warned of already.
+    Suspected(Mutex<HashSet<Text>>),
+    Refused,
+}
+
+/// The updates from the first that the sink refused on. That one has had its other checks.
+pub struct Unsure(Vec<Result<Update>>);
+
+impl Unsure {
+    /// The table of the update that was refused.
+    pub fn table(&self) -> Option<Text> {
+        Some(self.0.first()?.as_ref().ok()?.record.table.clone())
+    }
+}
+
+impl Intake {
+    pub fn new(config: &Config, sink: Arc<dyn Sink>, layouts: Layouts) -> Self {
+        let strangers = if config.strict_tables {
+            Strangers::Refused
+        } else if config.tables.values().any(|table| !table.key.is_empty()) {
+            Strangers::Suspected(Mutex::default())
+        } else {
+            Strangers::Accepted
+        };
+        Self { sink, layouts, strangers, tables: config.tables.keys().cloned().collect() }
+    }
+
+    /// Checks updates and adds them to the submission, up to the first that the sink refuses.
+    #[inline]
+    pub fn take(
+        &self,
+        mut updates: impl Iterator<Item = Result<Update>>,
+        submission: &mut Submission,
+        sampler: &mut Sampler,
+        now: impl Fn() -> Millis,
+    ) -> Option<Unsure> {
+        while let Some(update) = updates.next() {
+            let mut update = match update {
+                Ok(update) => update,
+                Err(error) => {
+                    submission.refuse(error);
+                    continue;
+                }
+            };
+            if let Err(error) = self.check(&mut update, &now) {
+                submission.refuse(error);
+            } else if self.prepare(&mut update).is_ok() {
+                self.add(update, submission, sampler);
+            } else {
+                return Some(Unsure([Ok(update)].into_iter().chain(updates).collect()));
+            }
+        }
+        None
+    }
+
+    /// Goes on with the rest. If it `may_ask`, the sink learns anew once for each table that it
+    /// refuses an update of.
+    pub async fn take_rest(&self, rest: Unsure, may_ask: bool, submission: &mut Submission, sampler: &mut Sampler, now: impl Fn() -> Millis) {
+        let mut asked = HashSet::new();
+        for (place, update) in rest.0.into_iter().enumerate() {
+            let checked = update.and_then(|mut it| if place == 0 { Ok(it) } else { self.check(&mut it, &now).map(|()| it) });
+            let mut update = match checked {
+                Ok(update) => update,
+                Err(error) => {
+                    submission.refuse(error);
+                    continue;
+                }
+            };
+            let mut prepared = self.prepare(&mut update);
+            let table = &update.record.table;
+            if prepared.is_err() && may_ask && asked.insert(table.clone()) && self.relearn(table).await {
+                prepared = self.prepare(&mut update);
+            }
+            match prepared {
+                Ok(()) => self.add(update, submission, sampler),
+                Err(why) => submission.refuse(why.into()),
+            }
+        }
+    }
+
+    pub async fn relearn(&self, table: &str) -> bool {
+        tokio::time::timeout(RELEARN_TIMEOUT, self.sink.relearn(table)).await == Ok(true)
+    }
+
+    #[inline]
+    fn check(&self, update: &mut Update, now: impl Fn() -> Millis) -> Result<()> {
+        update.validate()?;
+        update.check_size()?;
+        self.check_table(&update.record.table)?;
+        update.add_questions()?;
+        self.layouts.lay_out(update, &*self.sink)?;
+        if update.patch.as_count().is_none() {
+            update.patch.has_defaults = self.sink.has_defaults(&update.record.table);
+        }
+        // The sink sees the expiry as it is about now. Acceptance fixes it anew.
+        if update.lifetime.is_some() || update.patch.delete {
+            update.resolve(now());
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn check_table(&self, table: &Text) -> Result<()> {
+        match &self.strangers {
+            Strangers::Accepted => {}
+            _ if self.tables.contains(&**table) => {}
+            Strangers::Refused => {
+                return Err(Error::invalid(format_args!(
+                    "table: {table:?} has no [tables.NAME] in the configuration, and strict_tables is on"
+                )));
+            }
+            Strangers::Suspected(warned) => {
+                let mut warned = warned.lock();
+                if warned.len() < MOST_WARNINGS && !warned.contains(table) {
+                    warned.insert(table.clone());
+                    tracing::warn!(?table, "this table is not mapped, so its records go to coalescer_records; set strict_tables to refuse such updates");
+                }
+            }
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn prepare(&self, update: &mut Update) -> Result<(), Rejection> {
+        for part in update.parts.iter_mut().flat_map(|parts| parts.iter_mut()) {
+            self.sink.prepare(&mut part.record, &mut part.patch)?;
+        }
+        self.sink.prepare(&mut update.record, &mut update.patch)
+    }
+
+    #[inline]
+    fn add(&self, mut update: Update, submission: &mut Submission, sampler: &mut Sampler) {
+        let respelled = self.sink.respell(&update.record, &mut update.patch);
+        let alias = respelled.map(|record| std::mem::replace(&mut update.record, record));
+        sampler.see(submission.results.len(), &update);
+        submission.push(update, alias);
+    }
+
+    /// Gives a record and its patch the store's spelling.
+    pub fn spell(&self, record: &mut RecordId, patch: &mut Patch) -> Result<()> {
+        self.sink.prepare(record, patch)?;
+        if let Some(respelled) = self.sink.respell(record, patch) {
+            *record = respelled;
+        }
+        Ok(())
+    }
+}

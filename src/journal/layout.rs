@@ -1,0 +1,147 @@
+//! The form of everything that the journal holds. Released journals are read by it, so a tag
+//! keeps its meaning for good, and anything new needs a new format version.
+
+use jiff::Timestamp;
+use rust_decimal::Decimal;
+
+use super::{
+    Carried, CarriedFlush, Entry, Run, Store,
+    codec::{Decoded, Input, Stored, Unreadable, forms, layouts, put_counted},
+};
+use crate::model::{
+    Append, Arithmetic, Change, DeadLetter, Entries, Expiry, FlushId, Key, Name, Number, Patch,
+    Question, Ranges, RecordId, Rejection, Reply, Start, Text, Value,
+};
+
+layouts! {
+    enum Entry<'_> {
+        0 => Clock { now, seals },
+        1 => Update(record, patch),
+        2 => Id(hash, second),
+        3 => Seal(record, id),
+        4 => Settled(record, id),
+        5 => Carry(carried),
+        6 => Letter(letter),
+        7 => LetterGone(id),
+        8 => Sequences { producer, floor, accepted, seen },
+        9 => CheckpointBegin { store, last_letter },
+        10 => CheckpointEnd,
+        11 => Reply(hash, reply),
+        12 => Runs(runs),
+    }
+    struct Carried<'_> { record, open, flush }
+    struct CarriedFlush<'_> { id, patch, doubt_since, rejected, parts }
+    struct Run { writer, sequences }
+    struct Store { name, mappings }
+    struct FlushId { writer, sequence }
+    struct DeadLetter { id, time, record, field, patch, reason }
+    struct Reply { granted, values, rejection }
+    struct RecordId { table, key }
+    enum Key { 0 => Int(it), 1 => Text(it), 2 => Bytes(it), 3 => Composite(it), }
+    enum Name { 0 => Int(it), 1 => Text(it), }
+    enum Value {
+        0 => Null,
+        1 => Bool(it),
+        2 => Int(it),
+        3 => Float(it),
+        4 => Decimal(it),
+        5 => Time(it),
+        6 => Text(it),
+        7 => Bytes(it),
+        8 => List(it),
+        9 => Set(it),
+        10 => Map(it),
+    }
+    enum Expiry { 0 => Keep, 1 => Never, 2 => At(it), 3 => IfNone(it), }
+    enum Entries { 0 => None, 1 => One(name, change), 2 => Many(it), }
+    enum Change {
+        0 => Put(it),
+        1 => Default(it),
+        2 => Add(it),
+        3 => Number(it),
+        4 => Append(it),
+        5 => Members(it),
+        6 => Map(it),
+        7 => Steps(it),
+        8 => Ask(it),
+    }
+    struct Append { items, keep_last }
+    struct Question { asker, take, shows }
+    struct Arithmetic { add, low, high, start }
+    enum Start { 0 => Zero, 1 => High, 2 => Low, }
+    enum Number { 0 => Int(it), 1 => Float(it), 2 => Decimal(it), 3 => Time(it), }
+}
+
+const DELETES: u8 = 1;
+const HAS_DEFAULTS: u8 = 2;
+
+forms! {
+    [] Text: |text, out| put_counted(text.as_bytes(), out), |input| input.text().map(Into::into);
+    [] Patch: |Patch { delete, fields, questions, expiry, lapsed, has_defaults }, out| {
+        out.push(if *delete { DELETES } else { 0 } | if *has_defaults { HAS_DEFAULTS } else { 0 });
+        fields.put(out);
+        questions.put(out);
+        expiry.put(out);
+        lapsed.put(out)
+    }, |input| match u8::take(input)? {
+        flags if flags & !(DELETES | HAS_DEFAULTS) != 0 => Err(Unreadable::UnknownTag),
+        flags => Ok(Patch {
+            delete: flags & DELETES != 0,
+            has_defaults: flags & HAS_DEFAULTS != 0,
+            fields: Stored::take(input)?,
+            questions: Stored::take(input)?,
+            expiry: Stored::take(input)?,
+            lapsed: Stored::take(input)?,
+        }),
+    };
+    [] Decimal: |number, out| (number.mantissa(), number.scale()).put(out), |input| {
+        let (mantissa, scale) = Stored::take(input)?;
+        Decimal::try_from_i128_with_scale(mantissa, scale).map_err(|_| Unreadable::Malformed)
+    };
+    [] Timestamp: |time, out| (time.as_second(), time.subsec_nanosecond()).put(out), |input| {
+        let (second, nanosecond) = Stored::take(input)?;
+        Timestamp::new(second, nanosecond).map_err(|_| Unreadable::Malformed)
+    };
+    [] Ranges: |ranges, out| std::borrow::Cow::Borrowed(ranges.as_slice()).put(out), |input| {
+        let mut ranges = Ranges::default();
+        Vec::take(input)?.into_iter().for_each(|(first, last)| ranges.insert(first, last));
+        Ok(ranges)
+    };
+    [] Rejection: |why, out| (why.path().to_vec(), why.cause().to_owned()).put(out), |input| {
+        let (path, cause): (Vec<Name>, String) = Stored::take(input)?;
+        Ok(path.into_iter().rfold(Rejection::new(cause), Rejection::at))
+    };
+}
+
+#[cfg(all(test, feature = "conformance"))]
+mod tests {
+    use super::*;
+    use crate::conformance::generate;
+
+    #[test]
+    fn merged_patches_come_back_whole_and_a_cut_one_is_refused() {
+        let rng = &mut fastrand::Rng::with_seed(1);
+        for _ in 0..2000 {
+            let mut patch = Patch::default();
+            for now in 0..rng.i64(1..6) {
+                let update = generate::script(rng, true).to_update(&"k".into());
+                let next = update.into_patch(crate::model::timestamp(now * 1000)).unwrap();
+                if patch.accepts(&next, now * 1000).is_ok() {
+                    patch.merge(next, now * 1000);
+                }
+            }
+            patch.has_defaults = rng.bool();
+            let mut bytes = Vec::new();
+            patch.put(&mut bytes);
+            assert_eq!(Patch::take(&mut Input::new(&bytes)), Ok(patch));
+            let cut = &bytes[..rng.usize(..bytes.len())];
+            assert_eq!(Patch::take(&mut Input::new(cut)), Err(Unreadable::Malformed));
+        }
+    }
+
+    #[test]
+    fn nesting_without_end_is_refused() {
+        let lists = [8, 1].repeat(100_000);
+        assert_eq!(Value::take(&mut Input::new(&lists)), Err(Unreadable::Malformed));
+    }
+}

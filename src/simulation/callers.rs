@@ -1,0 +1,107 @@
+//! Calls that write: they wait for room, give up, resend, and wait for the store.
+
+use fastrand::Rng;
+use futures::FutureExt;
+
+use super::{
+    Verdict,
+    instance::Instance,
+    model::{Model, Request},
+    store::Store,
+};
+use crate::{
+    ErrorKind,
+    engine::{
+        Submission, Terms,
+        core::{Claim, Now},
+    },
+};
+
+/// A call that a cap holds back.
+struct Call {
+    requests: Vec<Request>,
+    submission: Submission,
+    /// Which of its updates have their result.
+    is_judged: Vec<bool>,
+}
+
+#[derive(Default)]
+pub struct Callers {
+    waiting: Vec<Call>,
+    /// The updates that wait for the store, by number.
+    claims: Vec<(u64, Claim)>,
+}
+
+pub struct Manner {
+    pub is_atomic: bool,
+    pub wants_stored: bool,
+    pub will_wait: bool,
+}
+
+impl Manner {
+    pub const PLAIN: Self = Self { is_atomic: false, wants_stored: false, will_wait: false };
+}
+
+impl Callers {
+    pub fn is_empty(&self) -> bool {
+        self.waiting.is_empty() && self.claims.is_empty()
+    }
+
+    pub fn write(&mut self, requests: Vec<Request>, manner: Manner, instance: &mut Instance, model: &mut Model, now: Now) -> Verdict {
+        let Manner { is_atomic, wants_stored, will_wait } = manner;
+        let terms = Terms { is_atomic, wants_stored, origin: Request::origin(&requests), is_buffered: false };
+        let submission = instance.check(requests.iter().map(Request::update), terms, now);
+        let call = Call { is_judged: vec![false; requests.len()], requests, submission };
+        self.offer(call, will_wait && self.waiting.len() < 8, instance, model, now)
+    }
+
+    fn offer(&mut self, mut call: Call, will_wait: bool, instance: &mut Instance, model: &mut Model, now: Now) -> Verdict {
+        let Call { requests, submission, is_judged } = &mut call;
+        instance.offer(submission, will_wait, now);
+        let results = &submission.results;
+        let is_new = |result: &crate::Result<crate::Receipt>| result.as_ref().is_ok_and(|it| !it.duplicate);
+        if submission.terms.is_atomic && results.iter().any(is_new) && results.iter().any(Result::is_err) {
+            return Err(format!("an atomic batch got {results:?}"));
+        }
+        for ((request, result), is_judged) in requests.iter().zip(results).zip(is_judged).filter(|(_, it)| !**it) {
+            *is_judged = !result.as_ref().is_err_and(crate::Error::is_full);
+            model.judge(request, result, submission.position, now)?;
+        }
+        self.claims.extend(submission.claims.drain(..).map(|claim| (requests[claim.index].number, claim)));
+        if will_wait && submission.is_held_back() {
+            self.waiting.push(call);
+        }
+        Ok(())
+    }
+
+    /// A waiting call goes on if it has been called, or waits for time alone. If it `may_leave`,
+    /// it may instead be dropped, or reach its deadline.
+    pub fn go_on(&mut self, may_leave: bool, rng: &mut Rng, instance: &mut Instance, model: &mut Model, now: Now) -> Verdict {
+        if self.waiting.is_empty() {
+            return Ok(());
+        }
+        let call = self.waiting.swap_remove(rng.usize(..self.waiting.len()));
+        let waiter = call.submission.waiter.as_ref();
+        match rng.u8(..32) {
+            0 if may_leave => waiter.iter().for_each(|waiter| instance.with(|core| core.leave_line(waiter))),
+            1 if may_leave => self.offer(call, false, instance, model, now)?,
+            _ if waiter.is_none_or(|waiter| waiter.called().now_or_never().is_some()) => self.offer(call, true, instance, model, now)?,
+            _ => self.waiting.push(call),
+        }
+        Ok(())
+    }
+
+    /// Gives the acknowledgements and answers that the journal holds by now.
+    pub fn answer(&mut self, instance: &Instance, model: &Model, store: &Store) -> Verdict {
+        for (number, claim) in std::mem::take(&mut self.claims) {
+            match claim.stored().now_or_never().filter(|(_, position)| *position <= instance.synced) {
+                None => self.claims.push((number, claim)),
+                Some((Ok(Some(reply)), _)) => model.check_answer(number, reply.granted)?,
+                Some((Ok(None), _)) if claim.asker.is_none() => model.check_stored(number, store)?,
+                Some((Err(error), _)) if error.kind() == ErrorKind::Rejected && model.may_be_rejected(number) => {}
+                Some((other, _)) => return Err(format!("update {number} got {other:?}")),
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,128 @@
+//! A core and its log, with a journal's thread and a driver that run only while they are awake.
+
+use std::sync::Arc;
+
+use super::{disk::SimulatedDisk, store::Layout};
+use crate::{
+    Config, Result, Update,
+    engine::{
+        Submission, Terms,
+        core::{Batch, Core, Micros, Now, Settings, recover},
+    },
+    handle::Intake,
+    hotkeys::Detection,
+    journal::{Group, Log, Position, Segments},
+    layout::Layouts,
+};
+
+pub fn at(steady: Micros) -> Now {
+    Now { wall: 1_700_000_000_000 + (steady / 1000) as i64, steady }
+}
+
+pub struct Instance {
+    pub core: Core,
+    pub intake: Intake,
+    log: Segments,
+    pub synced: Position,
+    /// Taken from the core, and not yet written.
+    group: Option<Group>,
+    is_journal_awake: bool,
+    /// When the driver wakes.
+    pub alarm: Micros,
+    /// A planted fault: a change wakes nobody.
+    pub loses_wakes: bool,
+}
+
+impl Instance {
+    pub fn start(disk: &SimulatedDisk, config: &Config, seed: u64, now: Now) -> Result<Self> {
+        Self::on(Segments::new(disk.clone(), seed), config, seed, now)
+    }
+
+    pub fn on(mut log: Segments, config: &Config, seed: u64, now: Now) -> Result<Self> {
+        let settings = Settings::new(config, "simulated".into());
+        let mut core = recover(&mut log, settings, Arc::new(Layout), seed, now)?.checked(false)?;
+        core.write_base(&mut log, now)?;
+        Ok(Self {
+            intake: Intake::new(config, Arc::new(Layout), Layouts::new(config)?),
+            synced: core.staging.tail.position(),
+            core,
+            log,
+            group: None,
+            is_journal_awake: true,
+            alarm: 0,
+            loses_wakes: false,
+        })
+    }
+
+    /// As the runtime does under its lock.
+    pub fn with<T>(&mut self, change: impl FnOnce(&mut Core) -> T) -> T {
+        let output = change(&mut self.core);
+        let wakes = self.core.wakes();
+        if !self.loses_wakes {
+            self.is_journal_awake |= wakes.journal;
+            self.alarm = if wakes.driver { 0 } else { self.alarm };
+        }
+        output
+    }
+
+    pub fn check(&self, updates: impl IntoIterator<Item = Update>, terms: Terms, now: Now) -> Submission {
+        let mut submission = Submission::new(terms, 0);
+        let monitor = crate::config::Monitor { detect: false, ..Default::default() };
+        let sampler = &mut Detection::new(&monitor).sampler();
+        assert!(self.intake.take(updates.into_iter().map(Ok), &mut submission, sampler, || now.wall).is_none());
+        submission
+    }
+
+    pub fn offer(&mut self, submission: &mut Submission, will_wait: bool, now: Now) {
+        submission.encode(now.wall);
+        self.with(|core| core.submit(submission, will_wait, now));
+    }
+
+    pub fn write(&mut self, update: Update, now: Now) -> Submission {
+        let mut submission = self.check([update], Terms::default(), now);
+        self.offer(&mut submission, false, now);
+        submission
+    }
+
+    pub fn is_journal_awake(&self) -> bool {
+        self.is_journal_awake
+    }
+
+    /// One step of the journal's thread. Gives what came of a write, and whether it ended a checkpoint.
+    pub fn journal(&mut self, now: Now) -> Option<(Result<bool>, bool)> {
+        let Some(mut group) = self.group.take() else {
+            if self.is_journal_awake && self.core.is_group_ready(0) {
+                self.group = self.with(|core| core.take_group(Vec::new(), now));
+            } else if std::mem::take(&mut self.is_journal_awake) {
+                self.core.sleepers.set_journal_awaits(Some(0));
+            }
+            return None;
+        };
+        let mut outcome = self.log.write(&mut group);
+        if outcome == Ok(true) {
+            self.synced = group.position;
+            if group.ends_checkpoint {
+                outcome = self.log.reclaim().map(|()| true);
+            }
+        }
+        let size = self.log.size();
+        self.with(|core| core.written(&outcome, size));
+        Some((outcome, group.ends_checkpoint))
+    }
+
+    /// One step of the driver.
+    pub fn poll(&mut self, now: Now) -> Option<Batch> {
+        if now.steady < self.alarm {
+            return None;
+        }
+        let (batch, alarm) = self.core.poll(now);
+        self.alarm = alarm;
+        self.with(|_| batch)
+    }
+
+    /// The end of a call wakes the driver.
+    pub fn settle(&mut self, batch: &Batch, outcomes: Vec<crate::sink::Outcome>, latency: Micros, now: Now) {
+        self.with(|core| core.settle(batch, outcomes, latency, now));
+        self.alarm = 0;
+    }
+}
