@@ -11,9 +11,8 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         std::fs::write(out.join("descriptors.bin"), compiler.encode_file_descriptor_set())?;
         tonic_prost_build::configure()
             .build_client(cfg!(feature = "client"))
-            .build_server(cfg!(feature = "server"))
+            .build_server(false)
             .build_transport(false)
-            .codec_path("crate::grpc::codec::Counting")
             .btree_map(".")
             .boxed(".coalescer.v1.Result.error")
             .compile_fds(compiler.file_descriptor_set())?;

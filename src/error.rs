@@ -1,6 +1,11 @@
 //! Errors, sorted by what the caller should do next.
 
-use std::{fmt, panic::{RefUnwindSafe, UnwindSafe}, sync::Arc, time::Duration};
+use std::{
+    fmt,
+    panic::{RefUnwindSafe, UnwindSafe},
+    sync::Arc,
+    time::Duration,
+};
 
 /// A result whose error is [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -61,7 +66,10 @@ impl Error {
     /// Keeps the error behind this one as its [`source`](std::error::Error::source). The message
     /// stays as it is, so it should name the cause too.
     #[must_use]
-    pub fn caused_by(mut self, source: impl Into<Box<dyn std::error::Error + Send + Sync>>) -> Self {
+    pub fn caused_by(
+        mut self,
+        source: impl Into<Box<dyn std::error::Error + Send + Sync>>,
+    ) -> Self {
         Arc::make_mut(&mut self.0).source = Some(source.into().into());
         self
     }
@@ -117,7 +125,10 @@ impl Eq for Error {}
 /// Without the source, whose own `Debug` might show a password.
 impl fmt::Debug for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Error").field("kind", &self.kind()).field("message", &self.0.message).finish()
+        f.debug_struct("Error")
+            .field("kind", &self.kind())
+            .field("message", &self.0.message)
+            .finish()
     }
 }
 

@@ -59,6 +59,8 @@ macro_rules! conversions {
 #[cfg(feature = "cli")]
 #[doc(hidden)]
 pub mod bench;
+#[cfg(feature = "client")]
+mod client;
 mod clock;
 pub mod config;
 #[cfg(feature = "conformance")]
@@ -72,6 +74,8 @@ pub mod hotkeys;
 mod journal;
 mod layout;
 mod model;
+#[cfg(feature = "server")]
+mod service;
 #[cfg(all(test, feature = "conformance"))]
 mod simulation;
 pub mod sink;
@@ -85,14 +89,14 @@ mod tls;
 #[doc = include_str!("../README.md")]
 struct Readme;
 
+#[cfg(feature = "client")]
+pub use client::Client;
 pub use config::Config;
 pub use engine::{Receipt, Stats};
 pub use error::{Error, ErrorKind, Result};
-#[cfg(feature = "client")]
-pub use grpc::Client;
-#[cfg(feature = "server")]
-pub use grpc::Server;
 pub use handle::{Accepted, Ack, Api, Builder, Coalescer, Read, repair};
 pub use jiff::Timestamp;
 pub use model::{DeadLetter, Key, Name, Path, Record, RecordId, Text, Update, Value};
 pub use rust_decimal::Decimal;
+#[cfg(feature = "server")]
+pub use service::Server;

@@ -6,8 +6,7 @@
 use std::time::{Duration, Instant};
 
 use crate::{
-    Ack, Builder, Client, Coalescer, DeadLetter, Error, ErrorKind, Receipt, Record, RecordId,
-    Result, Stats, Update,
+    Ack, Api, Builder, Client, Coalescer, Error, ErrorKind, Receipt, Result, Stats, Update,
 };
 
 #[derive(Clone)]
@@ -28,6 +27,14 @@ macro_rules! either {
 conversions!(Target: Coalescer => |coalescer| Target::Embedded(coalescer));
 conversions!(Target: Client => |client| Target::Service(client));
 
+impl std::ops::Deref for Target {
+    type Target = dyn Api;
+
+    fn deref(&self) -> &dyn Api {
+        either!(self, it => it)
+    }
+}
+
 impl Target {
     pub async fn open(builder: Builder) -> Result<Self> {
         match &builder.config().client {
@@ -46,36 +53,6 @@ impl Target {
         updates: impl IntoIterator<Item = Update>,
     ) -> Vec<Result<Receipt>> {
         either!(self, it => it.write_batch(updates).await)
-    }
-
-    pub async fn get(&self, record: &RecordId) -> Result<Option<Record>> {
-        either!(self, it => it.get(record).await)
-    }
-
-    pub async fn flush(&self) -> Result<()> {
-        either!(self, it => it.flush().await)
-    }
-
-    pub async fn retry_dead_letters(&self, ids: &[u64]) -> Result<()> {
-        either!(self, it => it.retry_dead_letters(ids).await)
-    }
-
-    pub async fn drop_dead_letters(&self, ids: &[u64]) -> Result<()> {
-        either!(self, it => it.drop_dead_letters(ids).await)
-    }
-
-    pub async fn dead_letters(&self) -> Result<Vec<DeadLetter>> {
-        match self {
-            Self::Embedded(coalescer) => Ok(coalescer.dead_letters(0, usize::MAX)),
-            Self::Service(client) => client.dead_letters(0, usize::MAX).await,
-        }
-    }
-
-    pub async fn stats(&self) -> Result<Stats> {
-        match self {
-            Self::Embedded(coalescer) => Ok(coalescer.stats()),
-            Self::Service(client) => client.stats().await,
-        }
     }
 
     /// Awaits `work`, and gives up once there has been no progress for `timeout`.

@@ -84,8 +84,12 @@ fn merging_is_associative_and_the_parts_of_a_patch_add_up_to_it() {
         }
         let (mut at_once, mut in_parts) = (Record::default(), Record::default());
         whole.apply(&mut at_once, now).unwrap();
-        let (dead, parts) = whole.divide(None);
-        parts.iter().chain(&dead).for_each(|part| drop(part.apply(&mut in_parts, now).unwrap()));
+        let crate::model::Division { dead, parts } =
+            whole.divide(crate::model::Rejection::new("no field"));
+        parts
+            .iter()
+            .chain(dead.iter().map(|(patch, _)| patch))
+            .for_each(|part| drop(part.apply(&mut in_parts, now).unwrap()));
         assert_eq!((&at_once, &in_parts), (&expected, &expected), "seed {seed}");
     }
 }

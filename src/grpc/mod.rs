@@ -1,28 +1,21 @@
-//! The gRPC service and its client. The contract is `proto/coalescer/v1/coalescer.proto`.
+//! The messages of `proto/coalescer/v1/coalescer.proto`, for the service and for its client.
 #![cfg_attr(
     not(all(feature = "client", feature = "server")),
     allow(dead_code, reason = "each end uses one direction of the conversions")
 )]
 
-#[cfg(feature = "client")]
-mod client;
-mod codec;
-mod error;
-mod report;
-#[cfg(feature = "server")]
-mod server;
-mod update;
-mod value;
+pub mod codec;
+pub mod error;
+pub mod limits;
+pub mod report;
+pub mod request;
+pub mod update;
+pub mod value;
+mod wire;
 
-#[cfg(feature = "client")]
-pub use client::Client;
-#[cfg(feature = "server")]
-pub use server::Server;
-
-#[allow(clippy::all, clippy::unwrap_used, dead_code)]
-mod pb {
+#[allow(clippy::all, clippy::unwrap_used, dead_code, missing_docs)]
+pub mod pb {
     tonic::include_proto!("coalescer.v1");
 }
 
-const MAX_UPDATES: usize = 10_000;
-const MAX_GETS: usize = 1000;
+pub const SERVICE_NAME: &str = "coalescer.v1.Coalescer";

@@ -68,7 +68,10 @@ macro_rules! implement_api {
         const _: () = {
             use std::time::Duration;
 
-            use $crate::{Ack, Api, DeadLetter, Read, Receipt, Record, RecordId, Result, Stats, Update, hotkeys::Top};
+            use $crate::{
+                Ack, Api, DeadLetter, Read, Receipt, Record, RecordId, Result, Stats, Update,
+                hotkeys::Top,
+            };
 
             impl $crate::handle::sealed::Sealed for $type {}
 
@@ -92,7 +95,11 @@ macro_rules! implement_api {
                 async fn get(&self, record: RecordId) -> Result<Option<Record>> {
                     self.get(record).await
                 }
-                async fn get_many(&self, records: Vec<RecordId>, how: &Read) -> Result<Vec<Option<Record>>> {
+                async fn get_many(
+                    &self,
+                    records: Vec<RecordId>,
+                    how: &Read,
+                ) -> Result<Vec<Option<Record>>> {
                     self.get_many(records, how).await
                 }
                 async fn flush(&self) -> Result<()> {

@@ -85,10 +85,19 @@ impl Intake {
 
     /// Goes on with the rest. If it `may_ask`, the sink learns anew once for each table that it
     /// refuses an update of.
-    pub async fn take_rest(&self, rest: Unsure, may_ask: bool, submission: &mut Submission, sampler: &mut Sampler, now: impl Fn() -> Millis) {
+    pub async fn take_rest(
+        &self,
+        rest: Unsure,
+        may_ask: bool,
+        submission: &mut Submission,
+        sampler: &mut Sampler,
+        now: impl Fn() -> Millis,
+    ) {
         let mut asked = HashSet::new();
         for (place, update) in rest.0.into_iter().enumerate() {
-            let checked = update.and_then(|mut it| if place == 0 { Ok(it) } else { self.check(&mut it, &now).map(|()| it) });
+            let checked = update.and_then(|mut it| {
+                if place == 0 { Ok(it) } else { self.check(&mut it, &now).map(|()| it) }
+            });
             let mut update = match checked {
                 Ok(update) => update,
                 Err(error) => {
@@ -98,7 +107,11 @@ impl Intake {
             };
             let mut prepared = self.prepare(&mut update);
             let table = &update.record.table;
-            if prepared.is_err() && may_ask && asked.insert(table.clone()) && self.relearn(table).await {
+            if prepared.is_err()
+                && may_ask
+                && asked.insert(table.clone())
+                && self.relearn(table).await
+            {
                 prepared = self.prepare(&mut update);
             }
             match prepared {
@@ -143,7 +156,10 @@ impl Intake {
                 let mut warned = warned.lock();
                 if warned.len() < MOST_WARNINGS && !warned.contains(table) {
                     warned.insert(table.clone());
-                    tracing::warn!(?table, "this table is not mapped, so its records go to coalescer_records; set strict_tables to refuse such updates");
+                    tracing::warn!(
+                        ?table,
+                        "this table is not mapped, so its records go to coalescer_records; set strict_tables to refuse such updates"
+                    );
                 }
             }
         }

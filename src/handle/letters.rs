@@ -17,7 +17,12 @@ impl Coalescer {
     }
 
     /// Ends early, with the letter that passes this weight.
-    pub(crate) fn dead_letters_within(&self, after: u64, limit: usize, bytes: usize) -> Vec<DeadLetter> {
+    pub(crate) fn dead_letters_within(
+        &self,
+        after: u64,
+        limit: usize,
+        bytes: usize,
+    ) -> Vec<DeadLetter> {
         let mut letters = Vec::<DeadLetter>::new();
         let mut weight = 0;
         loop {
@@ -38,7 +43,11 @@ impl Coalescer {
 
     /// The newest dead letters, each as `show` gives it.
     #[cfg(feature = "server")]
-    pub(crate) fn newest_dead_letters<T>(&self, count: usize, show: impl Fn(&DeadLetter) -> T) -> Vec<T> {
+    pub(crate) fn newest_dead_letters<T>(
+        &self,
+        count: usize,
+        show: impl Fn(&DeadLetter) -> T,
+    ) -> Vec<T> {
         self.engine().with(|core, _| core.letters.after(0).rev().take(count).map(show).collect())
     }
 
@@ -54,7 +63,8 @@ impl Coalescer {
 
     /// Discards these dead letters. One that fails stops no other, and the first error is returned.
     pub async fn drop_dead_letters(&self, ids: &[u64]) -> Result<()> {
-        let dropped = ids.iter().map(|&id| self.engine().with(|core, now| core.drop_letter(id, now)));
+        let dropped =
+            ids.iter().map(|&id| self.engine().with(|core, now| core.drop_letter(id, now)));
         let outcome = dropped.fold(Ok(()), Result::and);
         self.journaled().await.and(outcome)
     }
@@ -62,7 +72,8 @@ impl Coalescer {
     /// Its takes are left out: their callers were told that they failed.
     async fn retry_letter(&self, id: u64) -> Result<()> {
         let (engine, intake) = (self.engine(), &self.inner.intake);
-        let DeadLetter { mut record, patch, .. } = engine.with(|core, _| core.letters.get(id).cloned())?;
+        let DeadLetter { mut record, patch, .. } =
+            engine.with(|core, _| core.letters.get(id).cloned())?;
         let mut patch = patch.unasked();
         let mut spelled = intake.spell(&mut record, &mut patch);
         if spelled.is_err() && intake.relearn(&record.table).await {

@@ -18,7 +18,11 @@ pub(crate) use api::sealed;
 pub use builder::Builder;
 pub(crate) use intake::Intake;
 pub use read::Read;
+#[cfg(feature = "server")]
+pub(crate) use room::Reserved;
 pub(crate) use room::Room;
+#[cfg(feature = "server")]
+pub(crate) use write::Checked;
 #[cfg(feature = "client")]
 pub(crate) use write::only;
 pub use write::{Accepted, Ack};

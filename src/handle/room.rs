@@ -1,5 +1,8 @@
 //! A number of bytes that callers reserve before they use them, first come, first served.
-#![cfg_attr(not(feature = "server"), allow(dead_code, reason = "only the service limits its callers"))]
+#![cfg_attr(
+    not(feature = "server"),
+    allow(dead_code, reason = "only the service limits its callers")
+)]
 
 use std::sync::Arc;
 

@@ -59,6 +59,11 @@ impl Coalescer {
         Self { max_wait, ..self.clone() }
     }
 
+    #[cfg(feature = "server")]
+    pub(crate) fn on_terms(&self, ack: Ack, max_wait: Duration) -> Self {
+        Self { ack, max_wait, ..self.clone() }
+    }
+
     /// A handle whose writes do not wait for room while this many bytes of others do.
     #[cfg(feature = "server")]
     pub(crate) fn with_waiting_room(&self, bytes: usize) -> Self {
@@ -103,16 +108,23 @@ impl Coalescer {
     /// Await the [`Accepted`] for the acknowledgement, or drop it.
     pub fn try_write(&self, update: Update) -> Result<Accepted> {
         let intake = &self.inner.intake;
-        let Checked { mut submission, mut sampler, unsure, started } = self.check([Ok(update)], false, None);
+        let Checked { mut submission, mut sampler, unsure, started } =
+            self.check([Ok(update)], false, None);
         if let Some(unsure) = unsure {
             // It cannot wait for the store, but the next try may find the schema learned.
             let (learner, table) = (intake.clone(), unsure.table().unwrap_or_default());
             self.engine().host.runtime.spawn(async move { learner.relearn(&table).await });
-            intake.take_rest(unsure, false, &mut submission, &mut sampler, wall_clock).now_or_never();
+            intake
+                .take_rest(unsure, false, &mut submission, &mut sampler, wall_clock)
+                .now_or_never();
         }
         self.engine().offer(&mut submission, false);
         let admitted = self.judged(submission, sampler, started);
-        admitted.submission.results.iter().try_for_each(|result| result.as_ref().map(drop).map_err(Error::clone))?;
+        admitted
+            .submission
+            .results
+            .iter()
+            .try_for_each(|result| result.as_ref().map(drop).map_err(Error::clone))?;
         Ok(Accepted { coalescer: self.clone(), admitted })
     }
 
@@ -122,10 +134,20 @@ impl Coalescer {
 
     /// The one way in, for every front end.
     #[inline]
-    pub(crate) fn check(&self, updates: impl IntoIterator<Item = Result<Update>>, is_atomic: bool, origin: Option<Origin>) -> Checked {
+    pub(crate) fn check(
+        &self,
+        updates: impl IntoIterator<Item = Result<Update>>,
+        is_atomic: bool,
+        origin: Option<Origin>,
+    ) -> Checked {
         let started = Instant::now();
         let updates = updates.into_iter();
-        let terms = Terms { is_atomic, is_buffered: self.ack == Ack::Buffered, wants_stored: self.ack == Ack::Stored, origin };
+        let terms = Terms {
+            is_atomic,
+            is_buffered: self.ack == Ack::Buffered,
+            wants_stored: self.ack == Ack::Stored,
+            origin,
+        };
         let mut submission = Submission::new(terms, updates.size_hint().0);
         let mut sampler = self.engine().detection.sampler();
         let unsure = self.inner.intake.take(updates, &mut submission, &mut sampler, wall_clock);
@@ -136,12 +158,20 @@ impl Coalescer {
     pub(crate) async fn admit(&self, checked: Checked) -> Admitted {
         let Checked { mut submission, mut sampler, unsure, started } = checked;
         if let Some(unsure) = unsure {
-            Box::pin(self.inner.intake.take_rest(unsure, true, &mut submission, &mut sampler, wall_clock)).await;
+            Box::pin(self.inner.intake.take_rest(
+                unsure,
+                true,
+                &mut submission,
+                &mut sampler,
+                wall_clock,
+            ))
+            .await;
         }
         let will_wait = !self.max_wait.is_zero();
         self.engine().offer(&mut submission, will_wait);
         if will_wait && submission.is_held_back() {
-            let seat = self.waiting_room.as_ref().map(|room| room.try_take(submission.waiting_weight()));
+            let seat =
+                self.waiting_room.as_ref().map(|room| room.try_take(submission.waiting_weight()));
             let max_wait = if matches!(seat, Some(None)) { Duration::ZERO } else { self.max_wait };
             Box::pin(self.engine().wait_for_room(&mut submission, max_wait)).await;
         }
@@ -151,12 +181,18 @@ impl Coalescer {
     #[inline]
     fn judged(&self, mut submission: Submission, sampler: Sampler, started: Instant) -> Admitted {
         submission.stop_waiting();
-        let is_accepted = |index: usize| submission.results[index].as_ref().is_ok_and(|it| !it.duplicate);
-        self.engine().detection.count(sampler, is_accepted, || self.engine().host.clock.now().steady);
+        let is_accepted =
+            |index: usize| submission.results[index].as_ref().is_ok_and(|it| !it.duplicate);
+        self.engine()
+            .detection
+            .count(sampler, is_accepted, || self.engine().host.clock.now().steady);
         Admitted { submission, started }
     }
 
-    pub(crate) async fn acknowledge(&self, Admitted { submission, started }: Admitted) -> Vec<Result<Receipt>> {
+    pub(crate) async fn acknowledge(
+        &self,
+        Admitted { submission, started }: Admitted,
+    ) -> Vec<Result<Receipt>> {
         let results = self.engine().acknowledge(submission).await;
         self.engine().host.meters.acks[self.ack as usize].record(started.elapsed());
         // A writer that never has to wait must still let others run.

@@ -178,7 +178,8 @@ mod tests {
 
     #[test]
     fn the_top_ten_of_zipf_traffic_over_a_million_records_are_found_within_a_tenth() {
-        let (detection, mut rng) = (Detection::new(&Monitor::default()), fastrand::Rng::with_seed(7));
+        let (detection, mut rng) =
+            (Detection::new(&Monitor::default()), fastrand::Rng::with_seed(7));
         fastrand::seed(7);
         let mut sum = 0.0;
         let cumulative = Vec::from_iter((1..=1_000_000).map(|rank| {

@@ -37,7 +37,10 @@ pub(crate) struct Sampler {
 
 impl Detection {
     pub fn new(settings: &Monitor) -> Self {
-        Self { detector: Mutex::new(Detector::new(settings)), gap: u64::from(settings.detect).into() }
+        Self {
+            detector: Mutex::new(Detector::new(settings)),
+            gap: u64::from(settings.detect).into(),
+        }
     }
 
     pub fn lock(&self) -> MutexGuard<'_, Detector> {
@@ -53,13 +56,20 @@ impl Detection {
 
     /// Counts the samples of the updates that were accepted.
     #[inline]
-    pub fn count(&self, sampler: Sampler, is_accepted: impl Fn(usize) -> bool, now: impl FnOnce() -> u64) {
+    pub fn count(
+        &self,
+        sampler: Sampler,
+        is_accepted: impl Fn(usize) -> bool,
+        now: impl FnOnce() -> u64,
+    ) {
         if sampler.samples.is_empty() {
             return;
         }
         let (now, mut detector) = (now(), self.lock());
         detector.advance(now);
-        for Sample { record, bytes, times, .. } in sampler.samples.iter().filter(|it| is_accepted(it.index)) {
+        for Sample { record, bytes, times, .. } in
+            sampler.samples.iter().filter(|it| is_accepted(it.index))
+        {
             detector.write(record, *bytes, *times);
         }
         self.gap.store(detector.gap(), Relaxed);
@@ -89,7 +99,12 @@ impl Sampler {
                 self.skip -= 1;
                 continue;
             };
-            self.samples.push(Sample { index, record: record.clone(), bytes: patch.encoded_bytes() as u64, times });
+            self.samples.push(Sample {
+                index,
+                record: record.clone(),
+                bytes: patch.encoded_bytes() as u64,
+                times,
+            });
         }
     }
 }

@@ -46,7 +46,8 @@ impl<'a> Input<'a> {
 
     fn nested<T>(&mut self, take: impl FnOnce(&mut Self) -> Decoded<T>) -> Decoded<T> {
         self.depth += 1;
-        let taken = if self.depth > Self::DEEPEST { Err(Unreadable::Malformed) } else { take(self) };
+        let taken =
+            if self.depth > Self::DEEPEST { Err(Unreadable::Malformed) } else { take(self) };
         self.depth -= 1;
         taken
     }

@@ -69,7 +69,8 @@ impl Directory {
     pub fn lock(data: &Path) -> Result<Self> {
         let path = data.join("journal");
         let failed = |error: io::Error| {
-            Error::unavailable(format_args!("cannot use {}: {error}", path.display())).caused_by(error)
+            Error::unavailable(format_args!("cannot use {}: {error}", path.display()))
+                .caused_by(error)
         };
         create_durably(&path).map_err(failed)?;
         let lock =

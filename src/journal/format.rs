@@ -60,7 +60,11 @@ impl SegmentHeader {
         if bytes.starts_with(MAGIC) && bytes.len() >= 16 && !(1..=VERSION).contains(&version) {
             return Err(BadHeader::Version(version));
         }
-        if header.encode_as(version, number) == bytes { Ok(header) } else { Err(BadHeader::Damaged) }
+        if header.encode_as(version, number) == bytes {
+            Ok(header)
+        } else {
+            Err(BadHeader::Damaged)
+        }
     }
 
     /// What the bytes say, unchecked.

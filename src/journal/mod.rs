@@ -21,8 +21,6 @@ pub(crate) use disk::Directory;
 #[cfg(test)]
 pub(crate) use disk::{Disk, Source};
 pub(crate) use entry::{Carried, CarriedFlush, Entry, IdHash, Run, Store};
-#[cfg(test)]
-pub(crate) use log::Visitor;
 pub(crate) use log::{Log, Scan};
 pub use reader::Gap;
 pub(crate) use segments::Segments;

@@ -19,8 +19,8 @@ use super::{
     Entry, Scan, Stored,
     codec::{Decoded, Input, Unreadable},
     disk::{Disk, Source},
-    log::Visitor,
     format::{self, BadHeader, GROUP_HEADER, GroupHeader, SEGMENT_HEADER, SegmentHeader},
+    log::Visitor,
 };
 use crate::{Error, ErrorKind, Result};
 
@@ -88,7 +88,9 @@ pub fn scan(disk: &dyn Disk, visit: Visitor<'_>) -> Result<Scan> {
             // Past that there is only padding.
             segment.len = segment.len.min(next.header.previous_len);
         }
-        reader.read(&mut segment, next.is_none()).map_err(|error| failed(&segment.path, error))??;
+        reader
+            .read(&mut segment, next.is_none())
+            .map_err(|error| failed(&segment.path, error))??;
         let cause = match next {
             Some(next) if next.number != segment.number + 1 => "the next segment is missing",
             Some(next) if next.header_is_sound && next.header.previous_len != segment.len => {
@@ -160,7 +162,9 @@ impl Reader<'_> {
                 if header.matches(&bytes, salt) {
                     match self.entries(&bytes) {
                         Ok(()) => {}
-                        Err(Unreadable::UnknownTag) => return Ok(Err(newer(&segment.path, offset))),
+                        Err(Unreadable::UnknownTag) => {
+                            return Ok(Err(newer(&segment.path, offset)));
+                        }
                         Err(Unreadable::Malformed) => {
                             self.gap(segment, offset, header.len, "a group holds a malformed entry")
                         }

@@ -5,9 +5,9 @@ use std::io;
 use super::{
     Group, Log, Opens, Scan,
     disk::Disk,
+    format::{self, DRAFT, GROUP_HEADER, GroupHeader, SEGMENT_HEADER, SegmentHeader},
     log::Visitor,
     reader,
-    format::{self, DRAFT, GROUP_HEADER, GroupHeader, SEGMENT_HEADER, SegmentHeader},
 };
 use crate::{Error, Result};
 

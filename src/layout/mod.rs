@@ -7,7 +7,10 @@ mod compress;
 mod guard;
 mod split;
 
-use std::{collections::{BTreeSet, HashMap}, sync::Arc};
+use std::{
+    collections::{BTreeSet, HashMap},
+    sync::Arc,
+};
 
 use crate::{
     Config, Error, Result,

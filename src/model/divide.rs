@@ -39,7 +39,10 @@ impl Patch {
     pub(crate) fn divide(&self, mut why: Rejection) -> Division {
         let others = why.take_others();
         if self.lapsed.is_some() || self.fields.is_empty() {
-            return Division { dead: vec![(Self { lapsed: None, ..self.clone() }, why)], parts: Vec::new() };
+            return Division {
+                dead: vec![(Self { lapsed: None, ..self.clone() }, why)],
+                parts: Vec::new(),
+            };
         }
         let mut fields: BTreeMap<_, _> = self.fields.iter().collect();
         let mut dead = Vec::new();

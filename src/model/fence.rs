@@ -30,6 +30,24 @@ impl Fence {
         self.writers.get(&id.writer).is_some_and(|mark| mark.applied.contains(id.sequence))
     }
 
+    /// The writers that it holds.
+    pub fn writers(&self) -> impl Iterator<Item = u64> {
+        self.writers.keys().copied()
+    }
+
+    /// Takes out one writer's part, to be stored by itself or dropped.
+    ///
+    /// Each start adds a writer, so drop those that have sent nothing for
+    /// [`FENCE_HORIZON`](crate::sink::FENCE_HORIZON) and a day.
+    pub fn split_off(&mut self, writer: u64) -> Self {
+        Self { writers: self.writers.remove_entry(&writer).into_iter().collect() }
+    }
+
+    /// Adds the writers of another, in place of any that it has of them.
+    pub fn join(&mut self, other: Self) {
+        self.writers.extend(other.writers);
+    }
+
     /// The highest sequence number that it covers of this writer, or 0.
     pub(crate) fn last(&self, writer: u64) -> u64 {
         let last = self.writers.get(&writer).and_then(|mark| mark.applied.as_slice().last());

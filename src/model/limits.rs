@@ -10,3 +10,7 @@ pub const DEPTH: usize = 64;
 /// Takes, and looks at new values, that wait in one patch.
 pub const QUESTIONS: u16 = 4096;
 pub const RETURNED_FIELDS: u16 = 64;
+/// In one update as JSON, or one request to the service.
+pub const VALUES: usize = 2_000_000;
+/// A map or a set counts as this many more, for the memory that it takes.
+pub const MAP_VALUES: usize = 10;

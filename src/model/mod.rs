@@ -21,6 +21,7 @@ mod record;
 mod rejection;
 mod update;
 mod value;
+mod walk;
 
 pub(crate) use change::{Append, Change};
 pub(crate) use divide::Division;
@@ -45,6 +46,7 @@ pub use rejection::Rejection;
 pub(crate) use update::Lifetime;
 pub use update::Update;
 pub use value::Value;
+pub use walk::{Amount, ExpiryChange, Operation};
 
 /// Milliseconds since the Unix epoch.
 pub(crate) type Millis = i64;

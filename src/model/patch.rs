@@ -6,7 +6,8 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Answer, Change, Entries, Millis, Name, Record, Rejection, Text, Value, apply::Growth, json, limits,
+    Answer, Change, Entries, Millis, Name, Record, Rejection, Text, Value, apply::Growth, json,
+    limits,
 };
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -60,7 +61,9 @@ impl Patch {
     #[inline]
     pub(crate) fn as_count(&self) -> Option<(&Name, i64)> {
         match &self.fields {
-            Entries::One(field, Change::Add(by)) if !self.delete && self.is_timeless() => Some((field, *by)),
+            Entries::One(field, Change::Add(by)) if !self.delete && self.is_timeless() => {
+                Some((field, *by))
+            }
             _ => None,
         }
     }

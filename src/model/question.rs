@@ -99,6 +99,11 @@ impl Patch {
         self.questions > 0
     }
 
+    /// The fields whose value before the patch the store must tell, for takes and `returning`.
+    pub fn asked_fields(&self) -> impl Iterator<Item = &Name> {
+        self.fields.iter().filter(|(_, change)| change.asks()).map(|(name, _)| name)
+    }
+
     pub(crate) fn askers(&self) -> impl Iterator<Item = Asker> {
         self.fields.iter().flat_map(|(_, change)| change.questions()).map(|asked| asked.asker)
     }
@@ -115,7 +120,9 @@ impl Patch {
         });
     }
 
-    pub(crate) fn answer(&self, record: &Record) -> Answer {
+    /// What to give [`Fence::insert`](super::Fence::insert), from the record as it was before the
+    /// patch. Only the [asked fields](Self::asked_fields) need be there.
+    pub fn answer(&self, record: &Record) -> Answer {
         let mut answer = Answer::default();
         if self.asks() && !self.delete {
             for (field, _) in self.fields.iter().filter(|(_, change)| change.asks()) {

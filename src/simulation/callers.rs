@@ -47,27 +47,53 @@ impl Callers {
         self.waiting.is_empty() && self.claims.is_empty()
     }
 
-    pub fn write(&mut self, requests: Vec<Request>, manner: Manner, instance: &mut Instance, model: &mut Model, now: Now) -> Verdict {
+    pub fn write(
+        &mut self,
+        requests: Vec<Request>,
+        manner: Manner,
+        instance: &mut Instance,
+        model: &mut Model,
+        now: Now,
+    ) -> Verdict {
         let Manner { is_atomic, wants_stored, will_wait } = manner;
-        let terms = Terms { is_atomic, wants_stored, origin: Request::origin(&requests), is_buffered: false };
+        let terms = Terms {
+            is_atomic,
+            wants_stored,
+            origin: Request::origin(&requests),
+            is_buffered: false,
+        };
         let submission = instance.check(requests.iter().map(Request::update), terms, now);
         let call = Call { is_judged: vec![false; requests.len()], requests, submission };
         self.offer(call, will_wait && self.waiting.len() < 8, instance, model, now)
     }
 
-    fn offer(&mut self, mut call: Call, will_wait: bool, instance: &mut Instance, model: &mut Model, now: Now) -> Verdict {
+    fn offer(
+        &mut self,
+        mut call: Call,
+        will_wait: bool,
+        instance: &mut Instance,
+        model: &mut Model,
+        now: Now,
+    ) -> Verdict {
         let Call { requests, submission, is_judged } = &mut call;
         instance.offer(submission, will_wait, now);
         let results = &submission.results;
-        let is_new = |result: &crate::Result<crate::Receipt>| result.as_ref().is_ok_and(|it| !it.duplicate);
-        if submission.terms.is_atomic && results.iter().any(is_new) && results.iter().any(Result::is_err) {
+        let is_new =
+            |result: &crate::Result<crate::Receipt>| result.as_ref().is_ok_and(|it| !it.duplicate);
+        if submission.terms.is_atomic
+            && results.iter().any(is_new)
+            && results.iter().any(Result::is_err)
+        {
             return Err(format!("an atomic batch got {results:?}"));
         }
-        for ((request, result), is_judged) in requests.iter().zip(results).zip(is_judged).filter(|(_, it)| !**it) {
+        for ((request, result), is_judged) in
+            requests.iter().zip(results).zip(is_judged).filter(|(_, it)| !**it)
+        {
             *is_judged = !result.as_ref().is_err_and(crate::Error::is_full);
             model.judge(request, result, submission.position, now)?;
         }
-        self.claims.extend(submission.claims.drain(..).map(|claim| (requests[claim.index].number, claim)));
+        self.claims
+            .extend(submission.claims.drain(..).map(|claim| (requests[claim.index].number, claim)));
         if will_wait && submission.is_held_back() {
             self.waiting.push(call);
         }
@@ -76,16 +102,27 @@ impl Callers {
 
     /// A waiting call goes on if it has been called, or waits for time alone. If it `may_leave`,
     /// it may instead be dropped, or reach its deadline.
-    pub fn go_on(&mut self, may_leave: bool, rng: &mut Rng, instance: &mut Instance, model: &mut Model, now: Now) -> Verdict {
+    pub fn go_on(
+        &mut self,
+        may_leave: bool,
+        rng: &mut Rng,
+        instance: &mut Instance,
+        model: &mut Model,
+        now: Now,
+    ) -> Verdict {
         if self.waiting.is_empty() {
             return Ok(());
         }
         let call = self.waiting.swap_remove(rng.usize(..self.waiting.len()));
         let waiter = call.submission.waiter.as_ref();
         match rng.u8(..32) {
-            0 if may_leave => waiter.iter().for_each(|waiter| instance.with(|core| core.leave_line(waiter))),
+            0 if may_leave => {
+                waiter.iter().for_each(|waiter| instance.with(|core| core.leave_line(waiter)))
+            }
             1 if may_leave => self.offer(call, false, instance, model, now)?,
-            _ if waiter.is_none_or(|waiter| waiter.called().now_or_never().is_some()) => self.offer(call, true, instance, model, now)?,
+            _ if waiter.is_none_or(|waiter| waiter.called().now_or_never().is_some()) => {
+                self.offer(call, true, instance, model, now)?
+            }
             _ => self.waiting.push(call),
         }
         Ok(())
@@ -94,11 +131,15 @@ impl Callers {
     /// Gives the acknowledgements and answers that the journal holds by now.
     pub fn answer(&mut self, instance: &Instance, model: &Model, store: &Store) -> Verdict {
         for (number, claim) in std::mem::take(&mut self.claims) {
-            match claim.stored().now_or_never().filter(|(_, position)| *position <= instance.synced) {
+            match claim.stored().now_or_never().filter(|(_, position)| *position <= instance.synced)
+            {
                 None => self.claims.push((number, claim)),
                 Some((Ok(Some(reply)), _)) => model.check_answer(number, reply.granted)?,
-                Some((Ok(None), _)) if claim.asker.is_none() => model.check_stored(number, store)?,
-                Some((Err(error), _)) if error.kind() == ErrorKind::Rejected && model.may_be_rejected(number) => {}
+                Some((Ok(None), _)) if claim.asker.is_none() => {
+                    model.check_stored(number, store)?
+                }
+                Some((Err(error), _))
+                    if error.kind() == ErrorKind::Rejected && model.may_be_rejected(number) => {}
                 Some((other, _)) => return Err(format!("update {number} got {other:?}")),
             }
         }

@@ -37,7 +37,12 @@ fn drain(instance: &mut Instance, store: &mut Store, now: Now) {
 }
 
 fn submit(instance: &mut Instance, line: &str, sequence: Option<u64>) -> Receipt {
-    let origin = |sequence| Origin { producer: "p".into(), sequences: vec![sequence], floor: 0, age: Default::default() };
+    let origin = |sequence| Origin {
+        producer: "p".into(),
+        sequences: vec![sequence],
+        floor: 0,
+        age: Default::default(),
+    };
     let terms = Terms { origin: sequence.map(origin), ..Terms::default() };
     let mut submission = instance.check([Update::from_json(line).unwrap()], terms, WRITTEN);
     instance.offer(&mut submission, false, WRITTEN);
@@ -54,7 +59,10 @@ fn assert_opens_whole(version: &str) {
     let mut store = Store::default();
     let answered = submit(&mut instance, r#"{"key":"sold","take":{"n":1},"id":"order"}"#, None);
     let numbered = submit(&mut instance, r#"{"key":"numbered","incr":{"n":1}}"#, Some(5));
-    assert_eq!((answered.duplicate, answered.granted(), numbered.duplicate), (true, Some(true), true));
+    assert_eq!(
+        (answered.duplicate, answered.granted(), numbered.duplicate),
+        (true, Some(true), true)
+    );
     drain(&mut instance, &mut store, WRITTEN);
     let records = store
         .records
@@ -64,8 +72,7 @@ fn assert_opens_whole(version: &str) {
     let found = Vec::from_iter(
         records.chain(instance.core.letters.after(0).map(|letter| letter.to_json())),
     );
-    let expected =
-        std::fs::read_to_string(fixture(version, "journal.expected.jsonl")).unwrap();
+    let expected = std::fs::read_to_string(fixture(version, "journal.expected.jsonl")).unwrap();
     assert_eq!(found, Vec::from_iter(expected.lines()));
 }
 
@@ -75,7 +82,8 @@ fn a_flush_in_doubt_for_over_seven_days_is_a_dead_letter_and_never_sent() {
     let (mut instance, _data) = recover("v1", later);
     let mut store = Store::default();
     drain(&mut instance, &mut store, later);
-    let letter = instance.core.letters.after(0).find(|letter| letter.record == "sealed".into()).unwrap();
+    let letter =
+        instance.core.letters.after(0).find(|letter| letter.record == "sealed".into()).unwrap();
     assert!(letter.reason.contains("may have been stored already"), "{letter:?}");
     assert_eq!(store.records[&"sealed".into()].int("n"), Some(10));
 }

@@ -65,11 +65,20 @@ impl Instance {
         output
     }
 
-    pub fn check(&self, updates: impl IntoIterator<Item = Update>, terms: Terms, now: Now) -> Submission {
+    pub fn check(
+        &self,
+        updates: impl IntoIterator<Item = Update>,
+        terms: Terms,
+        now: Now,
+    ) -> Submission {
         let mut submission = Submission::new(terms, 0);
         let monitor = crate::config::Monitor { detect: false, ..Default::default() };
         let sampler = &mut Detection::new(&monitor).sampler();
-        assert!(self.intake.take(updates.into_iter().map(Ok), &mut submission, sampler, || now.wall).is_none());
+        assert!(
+            self.intake
+                .take(updates.into_iter().map(Ok), &mut submission, sampler, || now.wall)
+                .is_none()
+        );
         submission
     }
 
@@ -121,7 +130,13 @@ impl Instance {
     }
 
     /// The end of a call wakes the driver.
-    pub fn settle(&mut self, batch: &Batch, outcomes: Vec<crate::sink::Outcome>, latency: Micros, now: Now) {
+    pub fn settle(
+        &mut self,
+        batch: &Batch,
+        outcomes: Vec<crate::sink::Outcome>,
+        latency: Micros,
+        now: Now,
+    ) {
         self.with(|core| core.settle(batch, outcomes, latency, now));
         self.alarm = 0;
     }

@@ -45,7 +45,11 @@ impl Scene {
     fn trouble(&self, flush: &Flush) -> Option<Trouble> {
         let RecordId { table, key } = flush.record();
         let is_forbidden = matches!(key, Key::Int(..0));
-        table[1..].parse().ok().map(|number: usize| self.troubles[number]).or(is_forbidden.then_some(Trouble::Missing))
+        table[1..]
+            .parse()
+            .ok()
+            .map(|number: usize| self.troubles[number])
+            .or(is_forbidden.then_some(Trouble::Missing))
     }
 
     fn answer(&self, flush: &Flush) -> Outcome {
@@ -55,7 +59,9 @@ impl Scene {
             Some(Trouble::Busy) => Outcome::Busy,
             _ if flush.cancels().is_some() => Outcome::Applied,
             Some(Trouble::Rejects) => Outcome::Rejected(Rejection::new("a check fails")),
-            Some(Trouble::Conflicts) => Outcome::Conflict(Conflict::new(Rejection::new("no parent"), [].into())),
+            Some(Trouble::Conflicts) => {
+                Outcome::Conflict(Conflict::new(Rejection::new("no parent"), [].into()))
+            }
             None => Outcome::Applied,
         }
     }
@@ -66,13 +72,17 @@ impl Scene {
         for _ in 0..20 {
             self.instance.journal(now);
             if let Some(batch) = self.instance.poll(now) {
-                let hangs = batch.flushes.iter().any(|flush| matches!(self.trouble(flush), Some(Trouble::Hangs)));
+                let hangs = batch
+                    .flushes
+                    .iter()
+                    .any(|flush| matches!(self.trouble(flush), Some(Trouble::Hangs)));
                 self.calls.push((batch, steady + if hangs { 8 * SECOND } else { TICK }));
             }
         }
         for (batch, _) in Vec::from_iter(self.calls.extract_if(.., |(_, end)| *end <= steady)) {
             let outcomes = batch.flushes.iter().map(|flush| self.answer(flush)).collect();
-            self.unstored.retain(|(record, _)| batch.flushes.iter().all(|flush| flush.record() != record));
+            self.unstored
+                .retain(|(record, _)| batch.flushes.iter().all(|flush| flush.record() != record));
             self.instance.settle(&batch, outcomes, TICK, now);
         }
     }
@@ -82,8 +92,15 @@ pub fn run(seed: u64) -> Verdict {
     use Trouble::*;
     let mut rng = Rng::with_seed(seed);
     let window = Duration::from_millis(rng.u64(..100));
-    let config = Config { window, max_memory: 1 << rng.u8(20..22), max_batch: rng.u32(50..200), ..Config::default() };
-    let troubles = Vec::from_iter((0..rng.usize(1..6)).map(|_| [Missing, Hangs, Busy, Rejects, Conflicts][rng.usize(..5)]));
+    let config = Config {
+        window,
+        max_memory: 1 << rng.u8(20..22),
+        max_batch: rng.u32(50..200),
+        ..Config::default()
+    };
+    let troubles = Vec::from_iter(
+        (0..rng.usize(1..6)).map(|_| [Missing, Hangs, Busy, Rejects, Conflicts][rng.usize(..5)]),
+    );
     let instance = Instance::start(&SimulatedDisk::default(), &config, seed, at(0)).unwrap();
     let mut scene = Scene { troubles, instance, calls: Vec::new(), unstored: Vec::new() };
     for key in 1..=FORBIDDEN * i64::from(rng.bool()) {
@@ -94,20 +111,30 @@ pub fn run(seed: u64) -> Verdict {
     for steady in (0..10 * SECOND).step_by(TICK as usize) {
         for _ in 0..10 {
             let table = format!("t{:02}", rng.usize(..scene.troubles.len()));
-            scene.instance.write(Update::new(rng.i64(0..)).table(table).set("text", &text), at(steady));
+            scene
+                .instance
+                .write(Update::new(rng.i64(0..)).table(table).set("text", &text), at(steady));
         }
         if rng.u8(..10) == 0 {
             let record = RecordId::new(HEALTHY, steady as i64);
             let written = scene.instance.write(Update::new(&record).incr("n", 1), at(steady));
-            written.results[0].as_ref().map_err(|error| format!("{:?}: refused: {error}", scene.troubles))?;
+            written.results[0]
+                .as_ref()
+                .map_err(|error| format!("{:?}: refused: {error}", scene.troubles))?;
             scene.unstored.push((record, steady));
         }
         scene.work(steady);
         let core = &scene.instance.core;
-        let is_late = scene.unstored.first().is_some_and(|(_, accepted)| steady > accepted + longest_lag);
-        let is_over = core.budgets.memory() > config.max_memory / 8 * 9 || core.letters.weight() > core.settings.max_letters;
+        let is_late =
+            scene.unstored.first().is_some_and(|(_, accepted)| steady > accepted + longest_lag);
+        let is_over = core.budgets.memory() > config.max_memory / 8 * 9
+            || core.letters.weight() > core.settings.max_letters;
         if is_late || is_over {
-            return Err(format!("{:?}: late: {is_late}, at {steady}: {:?}", scene.troubles, core.stats(at(steady))));
+            return Err(format!(
+                "{:?}: late: {is_late}, at {steady}: {:?}",
+                scene.troubles,
+                core.stats(at(steady))
+            ));
         }
     }
     Ok(())

@@ -49,7 +49,8 @@ pub struct Request {
 }
 
 fn script<'a>(operations: impl IntoIterator<Item = (&'a str, Operation)>) -> Script {
-    let operations = operations.into_iter().map(|(field, operation)| (vec![field.into()], operation));
+    let operations =
+        operations.into_iter().map(|(field, operation)| (vec![field.into()], operation));
     Script { operations: operations.collect(), ..Script::default() }
 }
 
@@ -58,7 +59,10 @@ fn mixed(rng: &mut Rng) -> Script {
     match rng.u8(..12) {
         0..3 => return script([(STOCK, Operation::Take(rng.i64(1..4)))]),
         3..5 => return script([(STOCK, Operation::Incr(rng.i64(1..6).into()))]),
-        5 => any.operations.push((vec!["bulk".into()], Operation::Append(vec!["x".repeat(rng.usize(..900)).into()], Some(3)))),
+        5 => any.operations.push((
+            vec!["bulk".into()],
+            Operation::Append(vec!["x".repeat(rng.usize(..900)).into()], Some(3)),
+        )),
         _ => {}
     }
     any
@@ -71,22 +75,33 @@ impl Request {
         let (table, script) = match rng.u8(..16) {
             0..7 => (MIXED, mixed(rng)),
             7..11 => {
-                let counters = Vec::from_iter(COUNTERS.into_iter().filter(|&name| name == "a" || rng.u8(..4) == 0));
-                (if rng.bool() { BY_FIELD } else { BY_RECORD }, script(counters.into_iter().map(count)))
+                let counters = Vec::from_iter(
+                    COUNTERS.into_iter().filter(|&name| name == "a" || rng.u8(..4) == 0),
+                );
+                (
+                    if rng.bool() { BY_FIELD } else { BY_RECORD },
+                    script(counters.into_iter().map(count)),
+                )
             }
             11 => {
                 let members = Vec::from_iter((0..3).map(|_| rng.i64(0..9).into()));
-                let change = if rng.bool() { Operation::Add(members) } else { Operation::Remove(members) };
-                (SPLIT, Script { delete: rng.u8(..10) == 0, ..script([(MEMBERS, change), count("a")]) })
+                let change =
+                    if rng.bool() { Operation::Add(members) } else { Operation::Remove(members) };
+                (
+                    SPLIT,
+                    Script { delete: rng.u8(..10) == 0, ..script([(MEMBERS, change), count("a")]) },
+                )
             }
             12 => {
                 key = 0.into();
-                let ttl = [None, Some(Ttl::For(TTL)), Some(Ttl::IfNone(TTL)), Some(Ttl::Never)][rng.usize(..4)];
+                let ttl = [None, Some(Ttl::For(TTL)), Some(Ttl::IfNone(TTL)), Some(Ttl::Never)]
+                    [rng.usize(..4)];
                 (EXPIRING, Script { ttl, ..script([count("a")]) })
             }
             13 => (PARENT, script([count("a")])),
             _ => {
-                let is_parent = |it: &&Self| &*it.record.table == PARENT && it.unacknowledged.is_none();
+                let is_parent =
+                    |it: &&Self| &*it.record.table == PARENT && it.unacknowledged.is_none();
                 let parent = model.accepted.iter().rfind(is_parent).filter(|_| rng.u8(..8) > 0);
                 key = parent.map_or(ORPHAN.into(), |it| it.record.key.clone());
                 (CHILD, script([count("a")]))
@@ -104,7 +119,8 @@ impl Request {
     /// For requests that are all of one sort.
     pub fn origin(requests: &[Self]) -> Option<Origin> {
         let sequences = requests.iter().map(|request| request.number).collect();
-        let origin = Origin { producer: "producer".into(), sequences, age: Default::default(), floor: 0 };
+        let origin =
+            Origin { producer: "producer".into(), sequences, age: Default::default(), floor: 0 };
         Some(origin).filter(|_| !requests[0].uses_id)
     }
 }
@@ -123,15 +139,29 @@ impl Model {
     }
 
     /// An update is a duplicate exactly if it was accepted before.
-    pub fn judge(&mut self, request: &Request, result: &crate::Result<Receipt>, position: Position, now: Now) -> Verdict {
+    pub fn judge(
+        &mut self,
+        request: &Request,
+        result: &crate::Result<Receipt>,
+        position: Position,
+        now: Now,
+    ) -> Verdict {
         let is_known = self.place(request.number).is_some();
         match (result, self.in_doubt.take()) {
-            (Ok(receipt), Some(original)) if receipt.duplicate => self.accepted.push(Request { unacknowledged: None, ..original }),
+            (Ok(receipt), Some(original)) if receipt.duplicate => {
+                self.accepted.push(Request { unacknowledged: None, ..original })
+            }
             (Ok(receipt), _) if receipt.duplicate && is_known => {
-                return receipt.granted().map_or(Ok(()), |it| self.check_answer(request.number, Some(it)));
+                return receipt
+                    .granted()
+                    .map_or(Ok(()), |it| self.check_answer(request.number, Some(it)));
             }
             (Ok(receipt), _) if !receipt.duplicate && !is_known => {
-                self.accepted.push(Request { accepted_at: now.wall, unacknowledged: Some(position), ..request.clone() });
+                self.accepted.push(Request {
+                    accepted_at: now.wall,
+                    unacknowledged: Some(position),
+                    ..request.clone()
+                });
             }
             (Err(error), _) if !is_known && error.kind() != ErrorKind::InDoubt => {}
             (other, _) => return Err(format!("{request:?} got {other:?}")),
@@ -157,7 +187,9 @@ impl Model {
     /// The record after each update from the `from`th on, starting with the state before that one.
     pub fn states(&self, record: &RecordId, from: usize) -> Vec<Record> {
         let mut states = vec![Record::default()];
-        for (index, request) in self.accepted.iter().enumerate().filter(|(_, it)| it.record == *record) {
+        for (index, request) in
+            self.accepted.iter().enumerate().filter(|(_, it)| it.record == *record)
+        {
             let next = request.script.run(&states[states.len() - 1], request.accepted_at).unwrap();
             if index < from {
                 states.clear();
@@ -177,14 +209,17 @@ impl Model {
         let index = self.place(number).unwrap();
         let states = self.states(&self.accepted[index].record, index);
         let is_right = granted == Some(states[0].get(STOCK) != states[1].get(STOCK));
-        is_right.then_some(()).ok_or_else(|| format!("{:?} was answered {granted:?}", self.accepted[index]))
+        is_right
+            .then_some(())
+            .ok_or_else(|| format!("{:?} was answered {granted:?}", self.accepted[index]))
     }
 
     /// The store holds an update that was acknowledged as stored.
     pub fn check_stored(&self, number: u64, store: &Store) -> Verdict {
         let index = self.place(number).unwrap();
         let record = &self.accepted[index].record;
-        let is_right = &*record.table != MIXED || self.states(record, index + 1).contains(&store.snapshot(record).record);
+        let is_right = &*record.table != MIXED
+            || self.states(record, index + 1).contains(&store.snapshot(record).record);
         is_right.then_some(()).ok_or_else(|| format!("{:?} is not stored", self.accepted[index]))
     }
 
@@ -196,15 +231,28 @@ impl Model {
 
     pub fn check(&self, store: &Store, letters: &[DeadLetter], layouts: &Layouts) -> Verdict {
         let stored = |record: &RecordId| {
-            let parts = layouts.parts(record, None).iter().map(|part| store.snapshot(part).record).collect();
+            let parts = layouts
+                .parts(record, None)
+                .iter()
+                .map(|part| store.snapshot(part).record)
+                .collect();
             layouts.assemble(&record.table, store.snapshot(record).record, parts).unwrap()
         };
         let records: BTreeSet<_> = self.accepted.iter().map(|request| &request.record).collect();
-        let mut found: BTreeMap<_, _> = records.into_iter().map(|record| (record, stored(record))).collect();
+        let mut found: BTreeMap<_, _> =
+            records.into_iter().map(|record| (record, stored(record))).collect();
         for DeadLetter { record, patch, .. } in letters {
-            let is_fair = &*record.table == BY_RECORD || record.key == ORPHAN.into() || patch.fields.iter().all(|(name, _)| *name == POISON.into());
-            if !is_fair || found.get_mut(record).is_none_or(|found| patch.apply(found, timestamp(0)).is_err()) {
-                return Err(format!("{record}: a dead letter took what the store did not refuse: {patch}"));
+            let is_fair = &*record.table == BY_RECORD
+                || record.key == ORPHAN.into()
+                || patch.fields.iter().all(|(name, _)| *name == POISON.into());
+            if !is_fair
+                || found
+                    .get_mut(record)
+                    .is_none_or(|found| patch.apply(found, timestamp(0)).is_err())
+            {
+                return Err(format!(
+                    "{record}: a dead letter took what the store did not refuse: {patch}"
+                ));
             }
         }
         for (record, mut found) in found {

@@ -53,25 +53,46 @@ impl Reads {
     }
 
     pub fn answered(&mut self, flushes: &[Flush], outcomes: &[Outcome], core: &Core, now: Now) {
-        flushes.iter().zip(outcomes).for_each(|(flush, outcome)| self.cache.answered(flush, outcome, &core.settings, now));
+        flushes
+            .iter()
+            .zip(outcomes)
+            .for_each(|(flush, outcome)| self.cache.answered(flush, outcome, &core.settings, now));
     }
 
-    pub fn step(&mut self, core: &mut Core, store: &Store, model: &Model, rng: &mut Rng, now: Now) -> Verdict {
+    pub fn step(
+        &mut self,
+        core: &mut Core,
+        store: &Store,
+        model: &Model,
+        rng: &mut Rng,
+        now: Now,
+    ) -> Verdict {
         self.step_shared(core, store, rng, now);
         let chosen = rng.usize(..=self.own.len());
         let Some(Read { record, stage, .. }) = self.own.get_mut(chosen) else {
             let record = RecordId::new(if rng.bool() { MIXED } else { BY_FIELD }, rng.i64(0..2));
             let capture = core.capture(&record);
-            self.own.push(Read { record, capture, accepted_before: model.accepted.len(), stage: Stage::Captured });
+            self.own.push(Read {
+                record,
+                capture,
+                accepted_before: model.accepted.len(),
+                stage: Stage::Captured,
+            });
             return Ok(());
         };
         let snapshot = match stage {
-            Stage::Captured if rng.u8(..4) == 0 => return Ok(*stage = Stage::Read(store.snapshot(record))),
+            Stage::Captured if rng.u8(..4) == 0 => {
+                return Ok(*stage = Stage::Read(store.snapshot(record)));
+            }
             Stage::Captured => {
                 *stage = match self.cache.look_up(record, 0.0, now) {
                     Lookup::Held(held) => Stage::Read(Arc::unwrap_or_clone(held)),
                     Lookup::Wait(ended, result) => {
-                        self.shared.extend(result.map(|result| SharedRead { record: record.clone(), result, snapshot: None }));
+                        self.shared.extend(result.map(|result| SharedRead {
+                            record: record.clone(),
+                            result,
+                            snapshot: None,
+                        }));
                         Stage::Waiting(ended)
                     }
                 };
@@ -84,8 +105,12 @@ impl Reads {
             Stage::Read(snapshot) => Some(std::mem::take(snapshot)),
         };
         let Read { record, capture, accepted_before, .. } = self.own.swap_remove(chosen);
-        let Some(found) = snapshot.and_then(|snapshot| capture.overlay(snapshot, 0)) else { return Ok(()) };
-        let is_it = |state: &Record| if &*record.table == MIXED { *state == found } else { state.get("a") == found.get("a") };
+        let Some(found) = snapshot.and_then(|snapshot| capture.overlay(snapshot, 0)) else {
+            return Ok(());
+        };
+        let is_it = |state: &Record| {
+            if &*record.table == MIXED { *state == found } else { state.get("a") == found.get("a") }
+        };
         let is_right = model.states(&record, accepted_before).iter().any(is_it);
         is_right.then_some(()).ok_or_else(|| format!("a read of {record} gave {found:?}"))
     }
@@ -96,12 +121,23 @@ impl Reads {
             None => {
                 let mut due = self.cache.refreshes(now);
                 due.sort_by(|a, b| a.0.cmp(&b.0));
-                self.shared.extend(due.into_iter().map(|(record, result)| SharedRead { record, result, snapshot: None }));
+                self.shared.extend(due.into_iter().map(|(record, result)| SharedRead {
+                    record,
+                    result,
+                    snapshot: None,
+                }));
             }
-            Some(SharedRead { record, snapshot: snapshot @ None, .. }) => *snapshot = Some(store.snapshot(record)),
+            Some(SharedRead { record, snapshot: snapshot @ None, .. }) => {
+                *snapshot = Some(store.snapshot(record))
+            }
             Some(_) => {
                 let SharedRead { record, result, snapshot } = self.shared.swap_remove(chosen);
-                result.send_replace(Some(Ok(self.cache.finish(&record, snapshot.zip(Some(100)), &core.settings, now))));
+                result.send_replace(Some(Ok(self.cache.finish(
+                    &record,
+                    snapshot.zip(Some(100)),
+                    &core.settings,
+                    now,
+                ))));
             }
         }
     }

@@ -59,10 +59,14 @@ impl Store {
             return Outcome::Rejected(if rng.bool() { why.at(POISON) } else { why });
         }
         let RecordId { table, key } = flush.record();
-        let has_parent = || self.records.get(&RecordId::new(PARENT, key)).is_some_and(|it| !it.is_empty());
+        let has_parent =
+            || self.records.get(&RecordId::new(PARENT, key)).is_some_and(|it| !it.is_empty());
         if &**table == CHILD && flush.cancels().is_none() && !has_parent() {
             let tables = Some(PARENT.into()).filter(|_| !self.names_no_parent);
-            return Outcome::Conflict(Conflict::new(Rejection::new("no parent"), tables.into_iter().collect()));
+            return Outcome::Conflict(Conflict::new(
+                Rejection::new("no parent"),
+                tables.into_iter().collect(),
+            ));
         }
         match flush
             .patch()

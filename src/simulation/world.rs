@@ -120,7 +120,13 @@ impl World {
                 20..25 => self.go_on(true)?,
                 25..48 => self.journal()?,
                 48..87 => self.flush(),
-                87..94 => self.reads.step(&mut self.instance.core, &self.store, &self.model, &mut self.rng, now)?,
+                87..94 => self.reads.step(
+                    &mut self.instance.core,
+                    &self.store,
+                    &self.model,
+                    &mut self.rng,
+                    now,
+                )?,
                 94..96 => self.resend()?,
                 96 => self.retry_letter(),
                 _ => self.fault(),
@@ -144,12 +150,17 @@ impl World {
         for _ in 0..self.rng.usize(1..6) {
             self.numbers += 1;
             let repeated = self.rng.choice(&requests).filter(|_| self.rng.u8(..3) == 0).cloned();
-            let request = repeated.unwrap_or_else(|| Request::new(&mut self.rng, self.keys, &self.model));
+            let request =
+                repeated.unwrap_or_else(|| Request::new(&mut self.rng, self.keys, &self.model));
             requests.push(Request { number: self.numbers, uses_id, ..request });
         }
         self.sent.drain(..self.sent.len().saturating_sub(10));
         self.sent.push((requests.clone(), self.now().wall));
-        let manner = Manner { is_atomic: self.rng.u8(..4) == 0, wants_stored: self.rng.u8(..6) == 0, will_wait: self.rng.bool() };
+        let manner = Manner {
+            is_atomic: self.rng.u8(..4) == 0,
+            wants_stored: self.rng.u8(..6) == 0,
+            will_wait: self.rng.bool(),
+        };
         self.send(requests, manner)
     }
 
@@ -169,14 +180,20 @@ impl World {
 
     fn retry_letter(&mut self) {
         let now = self.now();
-        if let Some(letter) = self.rng.choice(Vec::from_iter(self.instance.core.letters.after(0).take(10))).cloned() {
-            let _ = self.instance.with(|core| core.retry_letter(letter.id, &letter.record, letter.patch, now));
+        if let Some(letter) =
+            self.rng.choice(Vec::from_iter(self.instance.core.letters.after(0).take(10))).cloned()
+        {
+            let _ = self
+                .instance
+                .with(|core| core.retry_letter(letter.id, &letter.record, letter.patch, now));
         }
     }
 
     fn journal(&mut self) -> Verdict {
         self.disk.0.lock().most_bytes = 0;
-        let Some((outcome, ends_checkpoint)) = self.instance.journal(self.now()) else { return Ok(()) };
+        let Some((outcome, ends_checkpoint)) = self.instance.journal(self.now()) else {
+            return Ok(());
+        };
         let used = self.disk.0.lock().most_bytes;
         if used > self.config.max_journal && !self.disk_is_suspect {
             return Err(format!("the journal takes {used} bytes"));
@@ -193,8 +210,16 @@ impl World {
         match self.batches.get_mut(chosen) {
             None => self.batches.extend(self.instance.poll(now).map(|batch| (batch, None))),
             Some((batch, answers @ None)) => {
-                if batch.position <= self.instance.synced || self.sabotage == Some(Sabotage::DurableSeal) {
-                    *answers = Some(batch.flushes.iter().map(|flush| self.store.answer(flush, &mut self.rng)).collect());
+                if batch.position <= self.instance.synced
+                    || self.sabotage == Some(Sabotage::DurableSeal)
+                {
+                    *answers = Some(
+                        batch
+                            .flushes
+                            .iter()
+                            .map(|flush| self.store.answer(flush, &mut self.rng))
+                            .collect(),
+                    );
                 }
             }
             Some(_) => {
@@ -227,14 +252,19 @@ impl World {
             _ if self.model.has_unacknowledged() || !self.callers.is_empty() => {}
             // A deadline that passes between an update and its flush is a documented limit.
             16 if self.model.are_deadlines_stored(&self.store) => {
-                if self.rng.bool() { self.skew += 7_200_000 } else { self.steady += 7_200_000_000 }
+                if self.rng.bool() {
+                    self.skew += 7_200_000
+                } else {
+                    self.steady += 7_200_000_000
+                }
             }
             _ => self.steady += [2, 40][self.rng.usize(..2)] * 1_000_000,
         }
     }
 
     fn restart(&mut self) -> Verdict {
-        let unanswered = self.batches.drain(..).filter(|(batch, _)| batch.position <= self.instance.synced);
+        let unanswered =
+            self.batches.drain(..).filter(|(batch, _)| batch.position <= self.instance.synced);
         self.store.late.extend(unanswered.flat_map(|(batch, _)| batch.flushes));
         self.instance = loop {
             let mut disk = self.disk.0.lock();
@@ -272,7 +302,8 @@ impl World {
         let stats = core.stats(self.now());
         // Sealing a record, dividing its patch and making a letter each add a fixed overhead.
         let overhead = 1200 * (stats.pending_records + stats.dead_letters);
-        let has_too_many_letters = core.letters.weight() > core.settings.max_letters && stats.dead_letters > 1;
+        let has_too_many_letters =
+            core.letters.weight() > core.settings.max_letters && stats.dead_letters > 1;
         if stats.memory_bytes > stats.max_memory_bytes + overhead || has_too_many_letters {
             return Err(format!("over a cap: {stats:?}"));
         }
@@ -284,13 +315,21 @@ impl World {
         for _ in 0..100_000 {
             let now = self.now();
             for letter in Vec::from_iter(self.instance.core.letters.after(0).cloned()) {
-                letters.extend(self.instance.with(|core| core.drop_letter(letter.id, now)).map(|()| letter));
+                letters.extend(
+                    self.instance.with(|core| core.drop_letter(letter.id, now)).map(|()| letter),
+                );
             }
-            if self.instance.core.stats(now).pending_records <= stuck && (stuck > 0 || self.callers.is_empty()) {
+            if self.instance.core.stats(now).pending_records <= stuck
+                && (stuck > 0 || self.callers.is_empty())
+            {
                 return Ok(());
             }
             let is_idle = self.batches.is_empty() && !self.instance.is_journal_awake();
-            self.steady += if is_idle { self.instance.alarm.saturating_sub(self.steady).clamp(100, 100_000) } else { 100 };
+            self.steady += if is_idle {
+                self.instance.alarm.saturating_sub(self.steady).clamp(100, 100_000)
+            } else {
+                100
+            };
             self.journal()?;
             self.flush();
             self.go_on(false)?;

@@ -1,6 +1,8 @@
 //! From a URL to a sink.
 
-use std::sync::Arc;
+use std::{collections::BTreeMap, sync::Arc};
+
+use parking_lot::Mutex;
 
 use super::Sink;
 use crate::{
@@ -8,11 +10,30 @@ use crate::{
     config::{OnMissing, Table},
 };
 
+type Connect = Arc<dyn Fn(&Config) -> Result<Arc<dyn Sink>> + Send + Sync>;
+
+static REGISTERED: Mutex<BTreeMap<String, Connect>> = Mutex::new(BTreeMap::new());
+
+/// Has URLs that start with `scheme://` open a sink of your own, throughout the process.
+///
+/// `open` finds the URL in [`Config::sink`], and judges the tables' settings itself. It takes the
+/// place of any earlier or built-in sink of that scheme.
+pub fn register(
+    scheme: &str,
+    open: impl Fn(&Config) -> Result<Arc<dyn Sink>> + Send + Sync + 'static,
+) {
+    REGISTERED.lock().insert(scheme.into(), Arc::new(open));
+}
+
 /// The sink for the URL in `config`. It connects on first use, so the store may be down.
 pub fn connect(config: &Config) -> Result<Arc<dyn Sink>> {
     let url = config.sink.as_ref().map(|url| url.expose());
     let (scheme, rest) =
         url.map_or(Some(("sqlite", "")), |url| url.split_once("://")).unwrap_or_default();
+    let registered = REGISTERED.lock().get(scheme).filter(|_| url.is_some()).cloned();
+    if let Some(open) = registered {
+        return open(config);
+    }
     let sink: Result<Arc<dyn Sink>> = match (scheme, rest) {
         #[cfg(feature = "sqlite")]
         ("sqlite", _) if url.is_none() => Ok(Arc::new(super::SqliteSink::embedded(config))),

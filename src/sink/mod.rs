@@ -31,14 +31,17 @@ pub(crate) mod support;
 use std::time::Duration;
 
 pub use async_trait::async_trait;
-pub use connect::connect;
+pub use connect::{connect, register};
 pub use snapshot::Snapshot;
 #[cfg(feature = "sqlite")]
 pub use sqlite::SqliteSink;
 
 #[cfg(feature = "sled")]
 pub use self::sled::SledSink;
-pub use crate::model::{Answer, Conflict, Fence, Flush, FlushId, Outcome, Patch, Rejection};
+pub use crate::model::{
+    Amount, Answer, Conflict, ExpiryChange, Fence, Flush, FlushId, Operation, Outcome, Patch,
+    Rejection,
+};
 use crate::{RecordId, Result};
 
 /// A flush in doubt for longer than this is never sent again. A sink may forget a writer that

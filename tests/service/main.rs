@@ -11,13 +11,6 @@ mod contract;
 mod monitoring;
 mod rig;
 
-/// The generated code names the library's codec, for which the plain one stands in.
-mod grpc {
-    pub mod codec {
-        pub use tonic_prost::ProstCodec as Counting;
-    }
-}
-
 #[allow(clippy::all, dead_code)]
 mod pb {
     tonic::include_proto!("coalescer.v1");

@@ -22,7 +22,7 @@ pub struct Args {
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Send a file of updates, one JSON object a line
+    /// Send a file of updates: JSON objects, one to a line or in an array
     Load {
         /// The file, or - for standard input
         file: PathBuf,

@@ -12,7 +12,8 @@ use crate::{
 pub async fn run(config: Config, command: Letters) -> Result<Success> {
     let timeout = config.timeout;
     let target = target::open_existing(config).await?;
-    let (before, all) = (target::letters_before(&target).await?, target.dead_letters().await?);
+    let (before, all) =
+        (target::letters_before(&target).await?, target.dead_letters(0, usize::MAX).await?);
     let chosen = |choice: Choice| {
         if choice.all { all.iter().map(|letter| letter.id).collect() } else { choice.ids }
     };

@@ -176,7 +176,7 @@ impl Load {
         while !waiting.is_empty() && outcome.is_ok() {
             let results =
                 self.target.write_batch(waiting.iter().map(|(_, update)| update.clone())).await;
-            // With a sound journal, only a record that holds a dead letter is unavailable.
+            // With a sound journal, only the cap on dead letters makes a record unavailable.
             let is_sound =
                 matches!(&self.target, Target::Embedded(it) if it.stats().journal_error.is_none());
             let (mut results, counts) = (results.into_iter(), &mut self.counts);

@@ -1,6 +1,7 @@
 //! The `coalescer` command.
 
 mod args;
+mod array;
 mod bench;
 mod input;
 mod letters;

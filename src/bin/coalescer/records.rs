@@ -18,7 +18,7 @@ pub async fn get(config: Config, table: &str, key: &str) -> Result<Success> {
     let mut outcome = Ok(false);
     for key in [Some(Key::from(key)), Key::from_json(key).ok()].into_iter().flatten() {
         let id = RecordId::new(table, key);
-        outcome = match target.get(&id).await {
+        outcome = match target.get(id.clone()).await {
             Ok(Some(record)) => return print(record.to_json(&id)).map(|_| true),
             absent => absent.map(|_| false),
         };

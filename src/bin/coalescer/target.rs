@@ -29,8 +29,13 @@ pub async fn report_letters(target: &Target, before: u64) -> Result<Success> {
     match target {
         _ if made == 0 => {}
         Target::Embedded(coalescer) => {
-            let letters = coalescer.dead_letters(0, usize::MAX);
-            for letter in &letters[letters.len().saturating_sub(made)..] {
+            // One at a time, since all of them may fill their cap.
+            let first = coalescer.dead_letters(0, 1).pop();
+            let letters =
+                std::iter::successors(first, |last| coalescer.dead_letters(last.id, 1).pop());
+            for letter in
+                letters.skip((coalescer.stats().dead_letters as usize).saturating_sub(made))
+            {
                 note(format_args!(
                     "dead letter {}: {}: {}",
                     letter.id, letter.record, letter.reason

@@ -60,8 +60,10 @@ impl Core {
             submission.waiter = Some(self.budgets.line.join(cap, bytes, place));
         }
         if !will_wait || !submission.is_held_back() {
-            self.sleepers.callers += usize::from(!submission.terms.is_buffered && !submission.terms.wants_stored);
-            self.totals.refused += submission.results.iter().filter(|result| result.is_err()).count() as u64;
+            self.sleepers.callers +=
+                usize::from(!submission.terms.is_buffered && !submission.terms.wants_stored);
+            self.totals.refused +=
+                submission.results.iter().filter(|result| result.is_err()).count() as u64;
         }
         if self.budgets.wants_hurry() {
             self.hurry();
@@ -71,18 +73,32 @@ impl Core {
     fn begin(&self, submission: &mut Submission, now: Now) -> Pass {
         let origin = submission.terms.origin.as_ref();
         let has_new_numbers = origin.is_none_or(|origin| self.duplicates.producers.are_new(origin));
-        let rest = self.check_open().map_err(Refusal::from).and_then(|()| self.check_producer(origin)).err();
+        let rest = self
+            .check_open()
+            .map_err(Refusal::from)
+            .and_then(|()| self.check_producer(origin))
+            .err();
         if !has_new_numbers {
             submission.unfold(now.wall);
         }
-        Pass { now, is_called: false, has_new_numbers, accepted: 0, wait: None, rest, records: BTreeMap::new() }
+        Pass {
+            now,
+            is_called: false,
+            has_new_numbers,
+            accepted: 0,
+            wait: None,
+            rest,
+            records: BTreeMap::new(),
+        }
     }
 
     fn admit_each(&mut self, submission: &mut Submission, pass: &mut Pass) {
         let mut items = std::mem::take(&mut submission.waiting);
         let mut must_unfold = false;
         items.retain_mut(|item| {
-            let verdict = self.admit(item, submission, pass).map_err(|refusal| self.hold(item, refusal, pass));
+            let verdict = self
+                .admit(item, submission, pass)
+                .map_err(|refusal| self.hold(item, refusal, pass));
             let wait = verdict.as_ref().err().and_then(|refusal| refusal.wait);
             must_unfold |= wait == Some(Wait::ForUnfolding);
             submission.results[item.index] = verdict.map_err(|refusal| refusal.error);
@@ -99,7 +115,12 @@ impl Core {
     }
 
     #[inline]
-    fn admit(&mut self, item: &mut Item, submission: &mut Submission, pass: &mut Pass) -> Result<Receipt, Refusal> {
+    fn admit(
+        &mut self,
+        item: &mut Item,
+        submission: &mut Submission,
+        pass: &mut Pass,
+    ) -> Result<Receipt, Refusal> {
         // A refusal says "not accepted", so an update that was accepted before must not get one.
         if let Some(duplicate) = self.find_duplicate(item, submission, pass)? {
             return Ok(self.skip(item, duplicate, submission, pass.now)?);
@@ -111,20 +132,30 @@ impl Core {
         let target = self.check_record(record, item.hash, patch, item.weight, pass)?;
         let mut targets = Vec::new();
         for Update { record, patch, .. } in parts.iter().flat_map(|parts| parts.iter()) {
-            targets.push(self.check_record(record, RecordHash::of(record), patch, patch.weight() as u64, pass)?);
+            targets.push(self.check_record(
+                record,
+                RecordHash::of(record),
+                patch,
+                patch.weight() as u64,
+                pass,
+            )?);
         }
         self.check_room(targets.iter().chain([&target]), item.ids().count(), pass)?;
 
         self.staging.tail.extend(pass.now.wall, submission.entries(item));
         self.note_accepted(item, pass);
-        for (part, target) in item.update.parts.iter_mut().flat_map(|parts| parts.iter_mut()).zip(targets) {
+        for (part, target) in
+            item.update.parts.iter_mut().flat_map(|parts| parts.iter_mut()).zip(targets)
+        {
             let fields = submission.terms.wants_stored.then(|| records::fields(&part.patch));
-            let slot = self.merge(&target, &part.record, std::mem::take(&mut part.patch), 1, pass.now);
+            let slot =
+                self.merge(&target, &part.record, std::mem::take(&mut part.patch), 1, pass.now);
             submission.claims.extend(self.claim(slot, item.index, fields, None));
         }
         let asker = item.identity.as_ref().and_then(|identity| identity.asker);
         let Update { record, patch, .. } = &mut item.update;
-        let fields = (submission.terms.wants_stored || asker.is_some()).then(|| records::fields(patch));
+        let fields =
+            (submission.terms.wants_stored || asker.is_some()).then(|| records::fields(patch));
         let slot = self.merge(&target, record, std::mem::take(patch), item.updates, pass.now);
         submission.claims.extend(self.claim(slot, item.index, fields, asker));
         Ok(Receipt::default())
@@ -172,10 +203,17 @@ impl Core {
         let (producers, now) = (&mut self.duplicates.producers, pass.now.wall);
         let mut accepted = Ranges::default();
         if pass.accepted > 0 {
-            let numbers = origin.sequences.iter().zip(&submission.results).filter(|(_, result)| result.is_ok());
+            let numbers = origin
+                .sequences
+                .iter()
+                .zip(&submission.results)
+                .filter(|(_, result)| result.is_ok());
             numbers.for_each(|(&number, _)| accepted.insert(number, number));
             let (producer, accepted) = (origin.producer.clone(), Cow::Borrowed(&accepted));
-            self.staging.tail.push(now, &Entry::Sequences { producer, floor: origin.floor, accepted, seen: now });
+            self.staging.tail.push(
+                now,
+                &Entry::Sequences { producer, floor: origin.floor, accepted, seen: now },
+            );
         }
         if pass.accepted > 0 || producers.knows(&origin.producer) && self.closed.is_none() {
             producers.add(&origin.producer, origin.floor, &accepted, now);
@@ -196,7 +234,14 @@ impl Core {
 
     /// Merges a patch that has passed every check and is staged, and sets its record's timer.
     #[inline]
-    pub(super) fn merge(&mut self, target: &Target, record: &RecordId, patch: Patch, updates: u32, now: Now) -> Option<Slot> {
+    pub(super) fn merge(
+        &mut self,
+        target: &Target,
+        record: &RecordId,
+        patch: Patch,
+        updates: u32,
+        now: Now,
+    ) -> Option<Slot> {
         if patch.is_empty() {
             return None;
         }
@@ -224,7 +269,8 @@ impl Core {
             self.budgets.charge(pending.share, growth);
         }
         // Someone waits for an answer, so questions gather only while a flush is under way.
-        let is_urgent = u64::from(pending.open_weight) >= self.settings.flush_size || pending.open.asks();
+        let is_urgent =
+            u64::from(pending.open_weight) >= self.settings.flush_size || pending.open.asks();
         if is_urgent && pending.widened == 0 {
             pending.due = 0;
         }

@@ -39,7 +39,9 @@ impl Core {
         let Some(slot) = self.records.find(record) else { return capture };
         let pending = &mut self.records[slot];
         let tickets = [pending.underway_ticket(), pending.open_ticket()];
-        capture.versions.extend(tickets.iter().flatten().map(|ticket| (ticket.clone(), ticket.version())));
+        capture
+            .versions
+            .extend(tickets.iter().flatten().map(|ticket| (ticket.clone(), ticket.version())));
         if let Some(underway) = pending.underway() {
             let cancel = underway.rejected.is_some().then(|| underway.flush.id());
             capture.sealed = Some((underway.original().clone(), cancel, underway.parts.clone()));
@@ -74,19 +76,25 @@ impl Capture {
         let covers = |id: Option<FlushId>| id.is_some_and(|id| snapshot.fence.covers(id));
         // Last first.
         let mut patches = Vec::new();
-        if let Some((open, _)) = self.open.filter(|(_, ticket)| !covers(ticket.sealed_as.get().copied())) {
+        if let Some((open, _)) =
+            self.open.filter(|(_, ticket)| !covers(ticket.sealed_as.get().copied()))
+        {
             patches.push(open.into_patch());
         }
         if let Some((flush, cancel, parts)) = self.sealed {
             patches.extend(parts);
-            patches.extend((!covers(Some(flush.id())) || covers(cancel)).then(|| flush.patch().clone()));
+            patches.extend(
+                (!covers(Some(flush.id())) || covers(cancel)).then(|| flush.patch().clone()),
+            );
         }
         while let Some(patch) = patches.pop() {
             if patch.delete && !creates {
                 return Some(Record::default());
             }
             // What does not fit will be a dead letter, so it is left out here too.
-            if let (Err(mut why), OnReject::Field) = (snapshot.apply(&patch, now), self.rules.on_reject) {
+            if let (Err(mut why), OnReject::Field) =
+                (snapshot.apply(&patch, now), self.rules.on_reject)
+            {
                 patch.find_other_faults(&snapshot.record, &mut why);
                 patches.extend(patch.divide(why).parts.into_iter().rev());
             }

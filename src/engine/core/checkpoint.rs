@@ -31,7 +31,9 @@ impl Core {
     /// Whether the journal's thread, waiting for this many callers, should go on.
     #[inline]
     pub fn is_group_ready(&self, callers: usize) -> bool {
-        self.sleepers.is_stopping || self.staging.tail.len() > LARGE_GROUP || self.sleepers.callers >= callers && self.has_group()
+        self.sleepers.is_stopping
+            || self.staging.tail.len() > LARGE_GROUP
+            || self.sleepers.callers >= callers && self.has_group()
     }
 
     /// Refuses all updates, and has the journal's thread end once it has written what is staged.
@@ -83,7 +85,9 @@ impl Core {
 
     fn begin_checkpoint(&mut self, now: Now) {
         let store = Cow::Borrowed(&self.settings.store);
-        self.staging.tail.push(now.wall, &Entry::CheckpointBegin { store, last_letter: self.letters.last_id() });
+        self.staging
+            .tail
+            .push(now.wall, &Entry::CheckpointBegin { store, last_letter: self.letters.last_id() });
         self.staging.tail.push(now.wall, &Entry::Runs(self.writers.runs()));
         self.staging.begin_checkpoint(Cursor {
             slots: 0..self.records.end(),
@@ -117,13 +121,17 @@ impl Core {
             return true;
         }
         let (ids, tail) = (&self.duplicates.ids, &mut self.staging.tail);
-        if let Some((place, hash, second)) = ids.from(cursor.ids.start).filter(|id| id.0 < cursor.ids.end) {
+        if let Some((place, hash, second)) =
+            ids.from(cursor.ids.start).filter(|id| id.0 < cursor.ids.end)
+        {
             cursor.ids.start = place + 1;
             tail.push(now.wall, &Entry::Id(hash, second));
             if let Some(reply) = ids.reply(&hash) {
                 tail.push(now.wall, &Entry::Reply(hash, Cow::Borrowed(reply)));
             }
-        } else if let Some((name, entry)) = self.duplicates.producers.after(cursor.after_producer.as_ref()) {
+        } else if let Some((name, entry)) =
+            self.duplicates.producers.after(cursor.after_producer.as_ref())
+        {
             cursor.after_producer = Some(name);
             tail.push(now.wall, &entry);
         } else if let Some(letter) = self.letters.after(cursor.after_letter).next() {
@@ -137,7 +145,9 @@ impl Core {
 
     /// Stages all that is pending for a record.
     pub(super) fn carry(&mut self, slot: Slot, now: Now) {
-        let Some(pending) = self.records.get(slot).filter(|pending| !pending.is_idle()) else { return };
+        let Some(pending) = self.records.get(slot).filter(|pending| !pending.is_idle()) else {
+            return;
+        };
         let flush = pending.underway().map(|underway| CarriedFlush {
             id: underway.original().id(),
             patch: Cow::Borrowed(underway.original().patch()),
@@ -145,7 +155,8 @@ impl Core {
             rejected: underway.rejected.as_ref().map(|(_, why)| (why.clone(), underway.flush.id())),
             parts: Cow::Borrowed(&underway.parts),
         });
-        let carried = Carried { record: Cow::Borrowed(&pending.id), open: pending.open.patch(), flush };
+        let carried =
+            Carried { record: Cow::Borrowed(&pending.id), open: pending.open.patch(), flush };
         self.staging.tail.push(now.wall, &Entry::Carry(Box::new(carried)));
     }
 }

@@ -72,7 +72,9 @@ impl Letters {
     }
 
     pub fn get(&self, id: u64) -> Result<&DeadLetter> {
-        self.by_id.get(&id).ok_or_else(|| Error::invalid(format_args!("there is no dead letter {id}")))
+        self.by_id
+            .get(&id)
+            .ok_or_else(|| Error::invalid(format_args!("there is no dead letter {id}")))
     }
 
     pub fn after(&self, id: u64) -> impl DoubleEndedIterator<Item = &DeadLetter> {

@@ -125,7 +125,8 @@ impl Core {
         self.call_waiters();
         let awaited = self.sleepers.journal_awaits();
         let journal = awaited.is_some_and(|callers| self.is_group_ready(callers));
-        let driver = self.schedule.timers.next().is_some_and(|due| self.sleepers.is_before_alarm(due));
+        let driver =
+            self.schedule.timers.next().is_some_and(|due| self.sleepers.is_before_alarm(due));
         self.sleepers.wake(journal, driver);
         Wakes { journal, driver }
     }

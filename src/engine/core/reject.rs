@@ -40,10 +40,15 @@ impl Core {
 
     /// The rejected flush can no longer apply. The table decides how much of it is lost.
     pub(super) fn divide(&mut self, slot: Slot, now: Now) {
-        let Some((flush, why)) = self.records[slot].underway().and_then(|it| it.rejected.clone()) else { return };
+        let Some((flush, why)) = self.records[slot].underway().and_then(|it| it.rejected.clone())
+        else {
+            return;
+        };
         let on_reject = self.settings.rules(&flush.record().table).on_reject;
         let division = match on_reject {
-            OnReject::Record => Division { dead: vec![(flush.patch().clone(), why)], parts: Vec::new() },
+            OnReject::Record => {
+                Division { dead: vec![(flush.patch().clone(), why)], parts: Vec::new() }
+            }
             OnReject::Field => flush.patch().divide(why),
         };
         self.bury(slot, division, on_reject == OnReject::Record, now);
@@ -52,9 +57,13 @@ impl Core {
     /// Stores forget silent writers, so a flush that is long in doubt cannot be sent again safely.
     pub(super) fn give_up_if_too_old(&mut self, slot: Slot, now: Now) -> bool {
         let horizon = FENCE_HORIZON.as_millis() as Millis;
-        let is_too_old = |it: &&records::Underway| it.doubt_since.is_some_and(|since| now.wall - since > horizon);
+        let is_too_old = |it: &&records::Underway| {
+            it.doubt_since.is_some_and(|since| now.wall - since > horizon)
+        };
         let Some(underway) = self.records[slot].underway().filter(is_too_old) else { return false };
-        let why = Rejection::new("in doubt for longer than fences are kept, so it may have been stored already");
+        let why = Rejection::new(
+            "in doubt for longer than fences are kept, so it may have been stored already",
+        );
         let dead = vec![(underway.original().patch().clone(), why)];
         self.bury(slot, Division { dead, parts: Vec::new() }, true, now);
         true
@@ -64,7 +73,9 @@ impl Core {
     fn bury(&mut self, slot: Slot, division: Division, takes_everything: bool, now: Now) {
         let record = self.records[slot].id.clone();
         let numbered = (self.letters.last_id() + 1..).zip(division.dead);
-        let letters = Vec::from_iter(numbered.map(|(id, (patch, why))| letter(id, &record, patch, &why, now)));
+        let letters = Vec::from_iter(
+            numbered.map(|(id, (patch, why))| letter(id, &record, patch, &why, now)),
+        );
         let bytes = letters.iter().map(|letter| letter.weight() as u64).sum();
         if bytes > 0 && !self.letters.has_room(&record.table, bytes) {
             return self.hold_for_letters(slot);
@@ -73,7 +84,10 @@ impl Core {
             if let Some(ticket) = self.records[slot].underway().and_then(|it| it.ticket.as_ref()) {
                 ticket.lose(&letter, takes_everything || letter.patch.delete);
             }
-            let refusal = Reply { rejection: Some(records::rejected(&letter).to_string()), ..Reply::default() };
+            let refusal = Reply {
+                rejection: Some(records::rejected(&letter).to_string()),
+                ..Reply::default()
+            };
             let replies = letter.patch.askers().map(|asker| (asker, refusal.clone())).collect();
             self.keep_letter(letter, now);
             self.reply(slot, replies, now);
@@ -98,7 +112,13 @@ impl Core {
     }
 
     /// For a patch that belongs to no flush, and has nowhere else to wait.
-    pub(super) fn make_letter(&mut self, record: &RecordId, patch: Patch, why: &Rejection, now: Now) {
+    pub(super) fn make_letter(
+        &mut self,
+        record: &RecordId,
+        patch: Patch,
+        why: &Rejection,
+        now: Now,
+    ) {
         self.keep_letter(letter(self.letters.last_id() + 1, record, patch, why, now), now);
     }
 
@@ -123,7 +143,8 @@ impl Core {
         let share = pending.share;
         let Some(underway) = pending.underway_mut() else { return };
         let weight = underway.weigh();
-        self.budgets.charge(share, weight as i64 - std::mem::replace(&mut underway.weight, weight) as i64);
+        self.budgets
+            .charge(share, weight as i64 - std::mem::replace(&mut underway.weight, weight) as i64);
         underway.ticket.iter().for_each(|ticket| ticket.revise());
         self.schedule.resend(pending, slot);
         self.carry(slot, now);
@@ -142,15 +163,25 @@ impl Core {
     }
 
     /// Replaces a letter with its patch as a new update, in one journal group.
-    pub fn retry_letter(&mut self, id: u64, record: &RecordId, patch: Patch, now: Now) -> Result<()> {
+    pub fn retry_letter(
+        &mut self,
+        id: u64,
+        record: &RecordId,
+        patch: Patch,
+        now: Now,
+    ) -> Result<()> {
         self.check_open()?;
         let weight = patch.weight() as u64;
         // The patch only moves within memory, so the caps on memory do not apply.
         self.check_journal(weight, false).map_err(|refusal| refusal.error)?;
-        let target = self.check_merge(record, RecordHash::of(record), &patch, weight, now).map_err(|refusal| refusal.error)?;
+        let target = self
+            .check_merge(record, RecordHash::of(record), &patch, weight, now)
+            .map_err(|refusal| refusal.error)?;
         self.drop_letter(id, now)?;
         if !patch.is_empty() {
-            self.staging.tail.push(now.wall, &Entry::Update(Cow::Borrowed(record), Cow::Borrowed(&patch)));
+            self.staging
+                .tail
+                .push(now.wall, &Entry::Update(Cow::Borrowed(record), Cow::Borrowed(&patch)));
         }
         self.merge(&target, record, patch, 1, now);
         Ok(())

@@ -136,7 +136,9 @@ impl Replay {
         let records = &mut self.core.records;
         let hash = RecordHash::of(&record);
         // Its share is found once it is known to stay.
-        records.find_hashed(hash, &record).unwrap_or_else(|| records.insert(hash, Pending::new(record, 0)))
+        records
+            .find_hashed(hash, &record)
+            .unwrap_or_else(|| records.insert(hash, Pending::new(record, 0)))
     }
 
     fn entry(&mut self, entry: Entry<'static>) {
@@ -152,7 +154,8 @@ impl Replay {
                 let pending = &mut self.core.records[slot];
                 // Only with part of the history missing can an accepted update fail to merge.
                 let open = pending.open.patch();
-                if !open.holds_back(&patch, self.clock) && open.accepts(&patch, self.clock).is_ok() {
+                if !open.holds_back(&patch, self.clock) && open.accepts(&patch, self.clock).is_ok()
+                {
                     pending.merge(patch.into_owned(), 1, self.clock);
                 } else {
                     self.suspects.entry(pending.id.clone()).or_default().push(patch.into_owned());
@@ -226,7 +229,8 @@ impl Replay {
             let pending = &mut self.core.records[slot];
             let parts = pending.underway_mut().map(|underway| std::mem::take(&mut underway.parts));
             pending.open_updates = 0;
-            let open = pending.has_open().then(|| std::mem::take(&mut pending.open)).map(Open::into_patch);
+            let open =
+                pending.has_open().then(|| std::mem::take(&mut pending.open)).map(Open::into_patch);
             for patch in parts.into_iter().flatten().rev().chain(open) {
                 self.suspects.entry(pending.id.clone()).or_default().push(patch);
             }
@@ -249,12 +253,19 @@ impl Core {
         pending.share = share;
         pending.since = since;
         pending.open_weight = pending.open.weight().try_into().unwrap_or(u32::MAX);
-        self.budgets.charge(share, Pending::overhead(&pending.id) as i64 + i64::from(pending.open_weight));
-        let Some(underway) = pending.underway_mut() else { return self.schedule.gather(pending, slot) };
+        self.budgets
+            .charge(share, Pending::overhead(&pending.id) as i64 + i64::from(pending.open_weight));
+        let Some(underway) = pending.underway_mut() else {
+            return self.schedule.gather(pending, slot);
+        };
         underway.weight = underway.weigh();
         underway.since = since;
         self.budgets.seal(share, underway.weight);
-        let has_no_room = |(flush, _): &(Flush, _)| !self.letters.has_room(&flush.record().table, (flush.patch().weight() as u64).min(SMALL_LETTER));
+        let has_no_room = |(flush, _): &(Flush, _)| {
+            !self
+                .letters
+                .has_room(&flush.record().table, (flush.patch().weight() as u64).min(SMALL_LETTER))
+        };
         if underway.rejected.as_ref().is_some_and(has_no_room) {
             pending.phase = Phase::Flushing;
             self.hold_for_letters(slot);

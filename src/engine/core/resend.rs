@@ -24,15 +24,29 @@ pub enum Duplicate {
 impl Core {
     /// The error is for one so old that it cannot be told.
     #[inline]
-    pub(super) fn find_duplicate(&self, item: &Item, submission: &Submission, pass: &Pass) -> Result<Option<Duplicate>> {
+    pub(super) fn find_duplicate(
+        &self,
+        item: &Item,
+        submission: &Submission,
+        pass: &Pass,
+    ) -> Result<Option<Duplicate>> {
         if let Some(id) = item.ids().find(|id| self.duplicates.ids.contains(id)) {
             return Ok(Some(Duplicate::ById(id)));
         }
-        let Some(origin) = submission.terms.origin.as_ref().filter(|_| !pass.has_new_numbers) else { return Ok(None) };
+        let Some(origin) = submission.terms.origin.as_ref().filter(|_| !pass.has_new_numbers)
+        else {
+            return Ok(None);
+        };
         Ok(self.duplicates.producers.has(origin, item.index)?.then_some(Duplicate::ByNumber))
     }
 
-    pub(super) fn skip(&mut self, item: &Item, duplicate: Duplicate, submission: &mut Submission, now: Now) -> Result<Receipt> {
+    pub(super) fn skip(
+        &mut self,
+        item: &Item,
+        duplicate: Duplicate,
+        submission: &mut Submission,
+        now: Now,
+    ) -> Result<Receipt> {
         self.totals.duplicates += 1;
         let mut receipt = Receipt { duplicate: true, reply: None };
         let id = if let Duplicate::ById(id) = duplicate { Some(id) } else { item.ids().next() };
@@ -41,21 +55,35 @@ impl Core {
             let Some(claim) = self.follow_question(item, asker) else { return receipt.answered() };
             submission.claims.push(claim);
         } else if submission.terms.wants_stored {
-            let born = id.and_then(|id| self.duplicates.ids.born(&id)).map(|second| Millis::from(second) * 1000);
-            let age = submission.terms.origin.as_ref().map(|origin| origin.age.as_millis() as Millis);
+            let born = id
+                .and_then(|id| self.duplicates.ids.born(&id))
+                .map(|second| Millis::from(second) * 1000);
+            let age =
+                submission.terms.origin.as_ref().map(|origin| origin.age.as_millis() as Millis);
             let sent = age.filter(|&age| age > 0).map(|age| now.wall - age - TRAVEL);
             let since = born.or(sent).unwrap_or(Millis::MIN);
-            item.update.pieces().try_for_each(|piece| self.follow(piece, item.index, submission, since))?;
+            item.update
+                .pieces()
+                .try_for_each(|piece| self.follow(piece, item.index, submission, since))?;
         }
         Ok(receipt)
     }
 
     /// A duplicate is `stored` only once all that may hold its original is, which came after `since`.
-    fn follow(&mut self, update: &Update, index: usize, submission: &mut Submission, since: Millis) -> Result<()> {
+    fn follow(
+        &mut self,
+        update: &Update,
+        index: usize,
+        submission: &mut Submission,
+        since: Millis,
+    ) -> Result<()> {
         let fields = records::fields(&update.patch);
-        let may_hold_it = |patch: &Patch| fields.iter().any(|name| patch.fields.get(name).is_some());
+        let may_hold_it =
+            |patch: &Patch| fields.iter().any(|name| patch.fields.get(name).is_some());
         let mut letters = self.letters.of(&update.record);
-        if let Some(letter) = letters.find(|it| it.time.as_millisecond() >= since && may_hold_it(&it.patch)) {
+        if let Some(letter) =
+            letters.find(|it| it.time.as_millisecond() >= since && may_hold_it(&it.patch))
+        {
             return Err(records::rejected(letter));
         }
         if let Some(slot) = self.records.find(&update.record) {
@@ -76,9 +104,15 @@ impl Core {
             pending.open_ticket()
         } else {
             let underway = pending.underway()?;
-            let is_underway = holds_it(underway.original().patch()) || underway.parts.iter().any(holds_it);
+            let is_underway =
+                holds_it(underway.original().patch()) || underway.parts.iter().any(holds_it);
             pending.underway_ticket().filter(|_| is_underway)
         };
-        Some(Claim { index: item.index, ticket: ticket?, fields: records::fields(&item.update.patch), asker: Some(asker) })
+        Some(Claim {
+            index: item.index,
+            ticket: ticket?,
+            fields: records::fields(&item.update.patch),
+            asker: Some(asker),
+        })
     }
 }

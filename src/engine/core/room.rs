@@ -46,12 +46,14 @@ pub struct Target {
 }
 
 fn full(what: &str, wait: Wait) -> Refusal {
-    let error = Error::new(ErrorKind::BufferFull, format_args!("the buffer is full: {what}; retry later"));
+    let error =
+        Error::new(ErrorKind::BufferFull, format_args!("the buffer is full: {what}; retry later"));
     Refusal { error, wait: Some(wait) }
 }
 
 fn record_full(why: &str, slot: Slot, bytes: u64) -> Refusal {
-    let error = Error::new(ErrorKind::RecordFull, format_args!("the record is full: {why}; retry later"));
+    let error =
+        Error::new(ErrorKind::RecordFull, format_args!("the record is full: {why}; retry later"));
     Refusal { error, wait: Some(Wait::InLine(Cap::Record(slot), bytes)) }
 }
 
@@ -80,14 +82,23 @@ impl Core {
 
     #[inline]
     pub(super) fn share_of(&mut self, record: &RecordId) -> Share {
-        self.shares.find(&record.table, self.sink.node(record), |share| self.budgets.is_unused(share))
+        self.shares
+            .find(&record.table, self.sink.node(record), |share| self.budgets.is_unused(share))
     }
 
     /// Checks that a patch of this weight can merge into what its record has gathered.
     #[inline]
-    pub(super) fn check_merge(&mut self, record: &RecordId, hash: RecordHash, patch: &Patch, weight: u64, now: super::Now) -> Result<Target, Refusal> {
+    pub(super) fn check_merge(
+        &mut self,
+        record: &RecordId,
+        hash: RecordHash,
+        patch: &Patch,
+        weight: u64,
+        now: super::Now,
+    ) -> Result<Target, Refusal> {
         let Some(slot) = self.records.find_hashed(hash, record) else {
-            let bytes = Pending::overhead(record) + super::records::Open::Empty.growth_limit(patch, weight);
+            let bytes =
+                Pending::overhead(record) + super::records::Open::Empty.growth_limit(patch, weight);
             return Ok(Target { slot: None, hash, share: self.share_of(record), bytes });
         };
         let Pending { open, share, .. } = &self.records[slot];
@@ -98,7 +109,11 @@ impl Core {
         if !open.is_empty() {
             let open = open.patch();
             if open.holds_back(patch, now.wall) {
-                return Err(record_full("its pending takes must be answered first", slot, A_WHOLE_RECORD));
+                return Err(record_full(
+                    "its pending takes must be answered first",
+                    slot,
+                    A_WHOLE_RECORD,
+                ));
             }
             open.accepts(patch, now.wall).map_err(Error::from)?;
         }
@@ -108,12 +123,21 @@ impl Core {
 
     /// Also checks the caps on its record and on dead letters.
     #[inline]
-    pub(super) fn check_record(&mut self, record: &RecordId, hash: RecordHash, patch: &Patch, weight: u64, pass: &Pass) -> Result<Target, Refusal> {
+    pub(super) fn check_record(
+        &mut self,
+        record: &RecordId,
+        hash: RecordHash,
+        patch: &Patch,
+        weight: u64,
+        pass: &Pass,
+    ) -> Result<Target, Refusal> {
         let target = self.check_merge(record, hash, patch, weight, pass.now)?;
         self.letters.check(record)?;
         if let Some(slot) = target.slot.filter(|_| target.bytes > 0) {
             let has_turn = pass.is_called || !self.budgets.line.has_queue(Cap::Record(slot));
-            if !has_turn || !has_room(&self.records[slot], weight, &self.settings, self.budgets.ledger()) {
+            if !has_turn
+                || !has_room(&self.records[slot], weight, &self.settings, self.budgets.ledger())
+            {
                 return Err(record_full("its pending updates are at their cap", slot, weight));
             }
         }
@@ -122,7 +146,12 @@ impl Core {
 
     /// Checks the caps on memory, the journal and ids, for patches that are accepted together.
     #[inline]
-    pub(super) fn check_room<'a>(&mut self, targets: impl Iterator<Item = &'a Target> + Clone, ids: usize, pass: &Pass) -> Result<(), Refusal> {
+    pub(super) fn check_room<'a>(
+        &mut self,
+        targets: impl Iterator<Item = &'a Target> + Clone,
+        ids: usize,
+        pass: &Pass,
+    ) -> Result<(), Refusal> {
         let bytes = targets.clone().map(|target| target.bytes).sum();
         for target in targets.filter(|_| bytes > 0) {
             self.check_memory(target.share, bytes, pass)?;
@@ -132,7 +161,10 @@ impl Core {
             return Err(Error::invalid("the batch has more ids than max_ids").into());
         }
         if ids > 0 && !self.duplicates.ids.make_room(ids, pass.now) {
-            return Err(full("the update ids of the last 30 seconds are at max_ids", Wait::ForTime));
+            return Err(full(
+                "the update ids of the last 30 seconds are at max_ids",
+                Wait::ForTime,
+            ));
         }
         Ok(())
     }
@@ -190,7 +222,9 @@ impl Core {
                     false
                 }
             }
-            Cap::Record(slot) => self.records.get(slot).is_none_or(|it| has_room(it, bytes, &self.settings, ledger)),
+            Cap::Record(slot) => {
+                self.records.get(slot).is_none_or(|it| has_room(it, bytes, &self.settings, ledger))
+            }
             Cap::Journal => !self.staging.is_behind() && self.staging.make_room(bytes, live),
         });
         if unmet.is_some_and(|bytes| self.budgets.would_hurry_help(bytes)) {

@@ -60,7 +60,10 @@ impl Core {
         if is_earlier(ages.oldest()) {
             return Ok(false);
         }
-        self.letters.blockage().filter(|_| is_earlier(ages.oldest_aside(Aside::Letters))).map_or(Ok(true), Err)
+        self.letters
+            .blockage()
+            .filter(|_| is_earlier(ages.oldest_aside(Aside::Letters)))
+            .map_or(Ok(true), Err)
     }
 
     /// The next batch, if one is to go now. It also sets the driver's alarm, and returns it.
@@ -68,10 +71,13 @@ impl Core {
         self.review_conflicts();
         self.queue_due(now);
         let may_seal = |share| self.budgets.may_seal(share);
-        let call = self.schedule.lanes.start(may_seal, |slot| load(&self.records[slot]), now.steady);
+        let call =
+            self.schedule.lanes.start(may_seal, |slot| load(&self.records[slot]), now.steady);
         let batch = call.and_then(|call| self.seal_all(call, now));
-        let opening = self.schedule.lanes.next_opening(|share| self.budgets.may_seal(share), now.steady);
-        let alarm = opening.into_iter().chain(self.schedule.timers.next()).min().unwrap_or(Micros::MAX);
+        let opening =
+            self.schedule.lanes.next_opening(|share| self.budgets.may_seal(share), now.steady);
+        let alarm =
+            opening.into_iter().chain(self.schedule.timers.next()).min().unwrap_or(Micros::MAX);
         self.sleepers.set_alarm(alarm);
         (batch, alarm)
     }
@@ -79,11 +85,21 @@ impl Core {
     fn review_conflicts(&mut self) {
         let (ages, records) = (&self.schedule.ages, &self.records);
         let rulings = self.schedule.conflicts.review(
-            |tables| self.shares.of_tables(|table| tables.contains(table)).filter_map(|it| ages.oldest_of(it)).min(),
-            |slot| Some(&records[slot]).filter(|pending| pending.has_open()).map(|pending| pending.since),
+            |tables| {
+                self.shares
+                    .of_tables(|table| tables.contains(table))
+                    .filter_map(|it| ages.oldest_of(it))
+                    .min()
+            },
+            |slot| {
+                Some(&records[slot])
+                    .filter(|pending| pending.has_open())
+                    .map(|pending| pending.since)
+            },
         );
         for (slot, ruling) in rulings {
-            if let (Some(underway), Ruling::LastTime) = (self.records[slot].underway_mut(), ruling) {
+            if let (Some(underway), Ruling::LastTime) = (self.records[slot].underway_mut(), ruling)
+            {
                 underway.conflict = Conflicted::ForGood;
             }
             self.bring_back(slot, Aside::Conflict);
@@ -101,7 +117,11 @@ impl Core {
     fn queue_due(&mut self, now: Now) {
         for _ in 0..TIMERS_AT_ONCE {
             let Some(timer) = self.schedule.timers.pop(now.steady) else { return };
-            let is_current = |pending: &&Pending| timer.window_end.is_none_or(|end| pending.phase == Phase::Gathering && pending.due == end);
+            let is_current = |pending: &&Pending| {
+                timer
+                    .window_end
+                    .is_none_or(|end| pending.phase == Phase::Gathering && pending.due == end)
+            };
             let Some(pending) = self.records.get(timer.slot).filter(is_current) else { continue };
             if pending.is_idle() {
                 self.forget(timer.slot);
@@ -117,7 +137,11 @@ impl Core {
             } else {
                 Track::Fresh
             };
-            lanes.push(LaneId { node: self.sink.node(&pending.id), share: pending.share, track }, timer.slot, failures);
+            lanes.push(
+                LaneId { node: self.sink.node(&pending.id), share: pending.share, track },
+                timer.slot,
+                failures,
+            );
             self.records[timer.slot].phase = Phase::Flushing;
         }
     }
@@ -135,10 +159,22 @@ impl Core {
                 }
                 let Some(underway) = self.records[slot].underway() else { continue };
                 flushes.push(underway.flush.clone());
-                sendings.push(Sending { slot, lane, since: underway.since, updates: underway.updates, weight: underway.weight });
+                sendings.push(Sending {
+                    slot,
+                    lane,
+                    since: underway.since,
+                    updates: underway.updates,
+                    weight: underway.weight,
+                });
             }
         }
-        let batch = Batch { flushes, sendings, position: self.staging.tail.position(), call, sealed_at: now.wall };
+        let batch = Batch {
+            flushes,
+            sendings,
+            position: self.staging.tail.position(),
+            call,
+            sealed_at: now.wall,
+        };
         if batch.flushes.is_empty() {
             self.settle(&batch, Vec::new(), 0, now);
             // That may have ended what others wait for, so the driver is to look again.
@@ -155,10 +191,15 @@ impl Core {
         let id = self.writers.next_id(self.sink.shard(&pending.id));
         self.staging.tail.push(now.wall, &Entry::Seal(Cow::Borrowed(&pending.id), id));
         self.staging.tail.seals += 1;
-        let window = self.settings.rules(&pending.id.table).hurried_if(pending.open.asks()).widened(pending.widened);
+        let window = self
+            .settings
+            .rules(&pending.id.table)
+            .hurried_if(pending.open.asks())
+            .widened(pending.widened);
         pending.due = (now.steady + window).next_multiple_of((window / 64).max(1));
         let releases = self.writers.take_answered(id.writer);
-        let growth = pending.seal(|record, patch| Flush::releasing(id, record, patch, None, releases));
+        let growth =
+            pending.seal(|record, patch| Flush::releasing(id, record, patch, None, releases));
         self.budgets.seal(pending.share, growth);
     }
 

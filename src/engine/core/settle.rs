@@ -40,7 +40,13 @@ impl Core {
     /// Takes one answer for each of the batch's flushes.
     pub fn settle(&mut self, batch: &Batch, outcomes: Vec<Outcome>, latency: Micros, now: Now) {
         let since = |slot| self.records[slot].unstored_since();
-        self.schedule.lanes.finish(&batch.call, tally(batch, &outcomes), latency, since, now.steady);
+        self.schedule.lanes.finish(
+            &batch.call,
+            tally(batch, &outcomes),
+            latency,
+            since,
+            now.steady,
+        );
         for ((sending, flush), outcome) in batch.sendings.iter().zip(&batch.flushes).zip(outcomes) {
             self.note_size(flush, batch.call.lanes[sending.lane].0.track);
             self.settle_one(sending.slot, outcome, batch.sealed_at, now);
@@ -72,11 +78,19 @@ impl Core {
             }
             Outcome::Applied | Outcome::TooLate => self.stored(slot, None, is_cancel, now),
             Outcome::Answered(answer) => self.stored(slot, Some(answer), is_cancel, now),
-            Outcome::Conflict(conflict) if !is_cancel && underway.conflict != Conflicted::ForGood => self.park(slot, &conflict),
-            Outcome::Rejected(why) | Outcome::Conflict(Conflict { why, .. }) if !is_cancel => self.cancel(slot, why, now),
+            Outcome::Conflict(conflict)
+                if !is_cancel && underway.conflict != Conflicted::ForGood =>
+            {
+                self.park(slot, &conflict)
+            }
+            Outcome::Rejected(why) | Outcome::Conflict(Conflict { why, .. }) if !is_cancel => {
+                self.cancel(slot, why, now)
+            }
             // A store that cannot take even the fence, as for a record at its size limit, can
             // still be left alone if no copy of the flush is at large, or none has come in minutes.
-            Outcome::Rejected(_) | Outcome::Conflict(_) if underway.doubt_since.is_none() || underway.failures == u8::MAX => {
+            Outcome::Rejected(_) | Outcome::Conflict(_)
+                if underway.doubt_since.is_none() || underway.failures == u8::MAX =>
+            {
                 self.divide(slot, now)
             }
             Outcome::Rejected(_) | Outcome::Conflict(_) | Outcome::Unavailable(_) => {
@@ -135,13 +149,19 @@ impl Core {
     fn park(&mut self, slot: Slot, conflict: &Conflict) {
         let share = self.records[slot].share;
         let Some(underway) = self.records[slot].underway_mut() else { return };
-        let first = if let Conflicted::Since(stamp) = underway.conflict { Some(stamp) } else { None };
+        let first =
+            if let Conflicted::Since(stamp) = underway.conflict { Some(stamp) } else { None };
         let waits_for = first.unwrap_or(self.schedule.ages.next());
         underway.conflict = Conflicted::Since(waits_for);
         underway.failures = 0;
         self.schedule.ages.set_aside(share, underway.since, Aside::Conflict);
         let parked = Parked { slot, since: underway.since, waits_for };
-        self.schedule.conflicts.park(&underway.flush.record().table, &conflict.tables, parked, first.is_none());
+        self.schedule.conflicts.park(
+            &underway.flush.record().table,
+            &conflict.tables,
+            parked,
+            first.is_none(),
+        );
     }
 
     /// Doubles the record's window up to its cap, and gives the new one.
@@ -149,7 +169,8 @@ impl Core {
         let pending = &self.records[slot];
         let asks = pending.underway().is_some_and(|underway| underway.original().patch().asks());
         let rules = self.settings.rules(&pending.id.table).hurried_if(asks);
-        let steps = pending.widened + u8::from(pending.widened == 0 || rules.widened(pending.widened) < rules.max_window);
+        let steps = pending.widened
+            + u8::from(pending.widened == 0 || rules.widened(pending.widened) < rules.max_window);
         self.set_widened(slot, steps);
         rules.widened(steps)
     }

@@ -99,7 +99,8 @@ mod tests {
         let table = |number: usize| Text::from(number.to_string());
         (0..MOST).for_each(|n| assert_eq!(shares.find(&table(n), 0, |_| false), n as Share + 1));
         assert_eq!(shares.find(&table(0), 1, |_| false), OVERFLOW);
-        let mut found = std::iter::repeat_with(|| shares.find(&table(MOST), 0, |share| share == 700));
+        let mut found =
+            std::iter::repeat_with(|| shares.find(&table(MOST), 0, |share| share == 700));
         assert_eq!(found.by_ref().take(MOST).find(|&share| share != OVERFLOW), Some(700));
         assert_eq!(shares.find(&table(699), 0, |_| false), OVERFLOW);
         assert_eq!(shares.find(&table(5), 0, |_| false), 6);

@@ -92,8 +92,13 @@ impl Staging {
     #[inline]
     pub fn due_checkpoint(&self, live: u64) -> Option<Opens> {
         let worth_keeping = (live / 4 * 7).min(2 * self.carried_bytes);
-        let is_due = self.needs_base || self.is_wanted || self.journal_bytes > self.slack() + worth_keeping;
-        (is_due && self.cursor.is_none()).then_some(if self.needs_base { Opens::Base } else { Opens::Next })
+        let is_due =
+            self.needs_base || self.is_wanted || self.journal_bytes > self.slack() + worth_keeping;
+        (is_due && self.cursor.is_none()).then_some(if self.needs_base {
+            Opens::Base
+        } else {
+            Opens::Next
+        })
     }
 
     #[inline]

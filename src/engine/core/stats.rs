@@ -113,13 +113,16 @@ impl Core {
             max_memory_bytes: self.settings.max_memory,
             journal_bytes: self.staging.journal_bytes(),
             max_journal_bytes: self.settings.max_journal,
-            oldest_age: Duration::from_micros(oldest.map_or(0, |since| now.steady.saturating_sub(since))),
+            oldest_age: Duration::from_micros(
+                oldest.map_or(0, |since| now.steady.saturating_sub(since)),
+            ),
             id_horizon: Duration::from_secs(self.duplicates.ids.horizon(now).into()),
             journal_error: self.staging.fault().map(ToString::to_string),
             ..self.totals.clone()
         };
         self.schedule.lanes.report(&mut stats);
-        stats.store_error = stats.store_error.or_else(|| Some(self.letters.blockage()?.to_string()));
+        stats.store_error =
+            stats.store_error.or_else(|| Some(self.letters.blockage()?.to_string()));
         stats
     }
 
@@ -129,11 +132,13 @@ impl Core {
         let (steps, asks) = pending.map_or((0, false), |it| (it.widened, it.open.asks()));
         let since = pending.filter(|it| !it.is_idle()).map(Pending::unstored_since);
         let window = self.settings.rules(&record.table).hurried_if(asks).widened(steps);
-        [window, since.map_or(0, |since| now.steady.saturating_sub(since))].map(Duration::from_micros)
+        [window, since.map_or(0, |since| now.steady.saturating_sub(since))]
+            .map(Duration::from_micros)
     }
 
     pub fn count_wait(&mut self, on_records: bool, time: Duration) {
-        *(if on_records { &mut self.totals.record_wait } else { &mut self.totals.buffer_wait }) += time;
+        *(if on_records { &mut self.totals.record_wait } else { &mut self.totals.buffer_wait }) +=
+            time;
     }
 
     /// What no update would set off while there are none. Says whether more is to do.

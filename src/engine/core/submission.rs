@@ -45,7 +45,10 @@ impl Receipt {
         match self.reply.as_ref().map(|reply| &reply.rejection) {
             Some(None) => Ok(self),
             Some(Some(why)) => Err(Error::new(ErrorKind::Rejected, why)),
-            None => Err(Error::new(ErrorKind::InDoubt, "it was accepted, but its answer is no longer known")),
+            None => Err(Error::new(
+                ErrorKind::InDoubt,
+                "it was accepted, but its answer is no longer known",
+            )),
         }
     }
 }
@@ -138,12 +141,21 @@ impl Submission {
         let index = self.results.len();
         self.results.push(Ok(Receipt::default()));
         let Some(hash) = self.fold(&update, index) else { return };
-        let identity = (update.id.is_some() || update.patch.asks()).then(|| self.identify(&mut update, alias, index));
+        let identity = (update.id.is_some() || update.patch.asks())
+            .then(|| self.identify(&mut update, alias, index));
         if self.waiting.len() == self.waiting.capacity() {
             self.waiting.reserve_exact(self.results.capacity() - index);
         }
         let weight = update.patch.weight() as u64;
-        self.waiting.push(Item { index, updates: 1, update, hash, weight, identity, entries: 0..0 });
+        self.waiting.push(Item {
+            index,
+            updates: 1,
+            update,
+            hash,
+            weight,
+            identity,
+            entries: 0..0,
+        });
     }
 
     /// Folds the update into its record's last item, or else gives the hash for an item of its own.
@@ -160,9 +172,15 @@ impl Submission {
         if earlier.is_none() {
             // An item is listed only once another record has followed it.
             let before = &waiting[last];
-            let is_same = |&(place, hash): &(usize, _)| hash == before.hash && waiting[place].update.record == before.update.record;
-            last_items.entry(before.hash.spread(), is_same, |(_, hash)| hash.spread()).insert((last, before.hash));
-            let is_own = |&(place, own): &(usize, _)| own == hash && waiting[place].update.record == update.record;
+            let is_same = |&(place, hash): &(usize, _)| {
+                hash == before.hash && waiting[place].update.record == before.update.record
+            };
+            last_items
+                .entry(before.hash.spread(), is_same, |(_, hash)| hash.spread())
+                .insert((last, before.hash));
+            let is_own = |&(place, own): &(usize, _)| {
+                own == hash && waiting[place].update.record == update.record
+            };
             earlier = last_items.find(hash.spread(), is_own).map(|&(place, _)| place);
         }
         let Some(item) = earlier.map(|place| &mut waiting[place]) else { return Some(hash) };
@@ -172,13 +190,22 @@ impl Submission {
         None
     }
 
-    fn identify(&mut self, update: &mut Update, alias: Option<RecordId>, index: usize) -> Box<Identity> {
+    fn identify(
+        &mut self,
+        update: &mut Update,
+        alias: Option<RecordId>,
+        index: usize,
+    ) -> Box<Identity> {
         // A resend needs the answer, and answers are kept by id.
-        let numbered = |origin: &Origin| Text::from(format!("\0{}\0{}", origin.producer, origin.sequences[index]));
+        let numbered = |origin: &Origin| {
+            Text::from(format!("\0{}\0{}", origin.producer, origin.sequences[index]))
+        };
         let id = update.id.take().or_else(|| self.terms.origin.as_ref().map(numbered));
-        let mut hash = |record: Option<&RecordId>| Some(hash_id(record?, id.as_ref()?, &mut self.bytes));
+        let mut hash =
+            |record: Option<&RecordId>| Some(hash_id(record?, id.as_ref()?, &mut self.bytes));
         let ids = [hash(Some(&update.record)), hash(alias.as_ref())];
-        let asker = update.patch.asks().then(|| ids[0].unwrap_or_else(|| fastrand::u128(..).to_le_bytes()));
+        let asker =
+            update.patch.asks().then(|| ids[0].unwrap_or_else(|| fastrand::u128(..).to_le_bytes()));
         if let Some(asker) = asker {
             update.patch.each_question(|question| question.asker = asker);
         }
@@ -200,7 +227,9 @@ impl Submission {
                 item.update.resolve(now);
             }
             let start = self.bytes.len();
-            for Update { record, patch, .. } in item.update.pieces().filter(|it| !it.patch.is_empty()) {
+            for Update { record, patch, .. } in
+                item.update.pieces().filter(|it| !it.patch.is_empty())
+            {
                 Entry::Update(Cow::Borrowed(record), Cow::Borrowed(patch)).put(&mut self.bytes);
             }
             item.entries = start..self.bytes.len();
@@ -219,9 +248,17 @@ impl Submission {
         }
         let leaders = self.waiting.len();
         for Folded { index, leader, by } in std::mem::take(&mut self.folded) {
-            let Ok(place) = self.waiting[..leaders].binary_search_by_key(&leader, |item| item.index) else { continue };
+            let Ok(place) =
+                self.waiting[..leaders].binary_search_by_key(&leader, |item| item.index)
+            else {
+                continue;
+            };
             let item = &mut self.waiting[place];
-            let Some((field, sum)) = item.update.patch.as_count().map(|(field, sum)| (field.clone(), sum)) else { continue };
+            let Some((field, sum)) =
+                item.update.patch.as_count().map(|(field, sum)| (field.clone(), sum))
+            else {
+                continue;
+            };
             // What is left in the end is the first amount, whatever the sums on the way.
             item.update.patch = Patch::counting(field.clone(), sum.wrapping_sub(by));
             item.updates = 1;
@@ -255,7 +292,8 @@ impl Submission {
     /// The memory of the updates that are held back.
     pub fn waiting_weight(&self) -> usize {
         let weight = |it: &Update| size_of::<Item>() + it.record.weight() + it.patch.weight();
-        self.bytes.len() + self.waiting.iter().flat_map(|item| item.update.pieces()).map(weight).sum::<usize>()
+        self.bytes.len()
+            + self.waiting.iter().flat_map(|item| item.update.pieces()).map(weight).sum::<usize>()
     }
 
     /// Whether all that it waits for is the caps of single records.

@@ -104,7 +104,13 @@ impl Cache {
 
     /// Takes what the store gave, with its weight, and brings it up to date. `None` is for a read
     /// that failed or must start over.
-    pub fn finish(&mut self, record: &RecordId, read: Option<(Snapshot, u64)>, settings: &Settings, now: Now) -> Option<Arc<Snapshot>> {
+    pub fn finish(
+        &mut self,
+        record: &RecordId,
+        read: Option<(Snapshot, u64)>,
+        settings: &Settings,
+        now: Now,
+    ) -> Option<Arc<Snapshot>> {
         let mut entry = self.entries.remove(record)?;
         let Reading { started, landed, .. } = entry.reading.take()?;
         let current = read.zip(landed).and_then(|((mut snapshot, weight), landed)| {
@@ -115,7 +121,8 @@ impl Cache {
             self.weight -= entry.held.take().map_or(0, |held| held.weight);
             if entry.is_hot && self.weight + weight <= self.settings.cache {
                 self.weight += weight;
-                entry.held = Some(Held { snapshot: snapshot.clone(), read_at: started, weight: *weight });
+                entry.held =
+                    Some(Held { snapshot: snapshot.clone(), read_at: started, weight: *weight });
             }
         }
         if entry.held.is_some() {
@@ -128,7 +135,9 @@ impl Cache {
     pub fn answered(&mut self, flush: &Flush, outcome: &Outcome, settings: &Settings, now: Now) {
         match outcome {
             Outcome::Applied | Outcome::Answered(_) => self.landed(flush, settings, now),
-            Outcome::Rejected(_) | Outcome::Conflict(_) | Outcome::TooLate => self.discard(flush.record()),
+            Outcome::Rejected(_) | Outcome::Conflict(_) | Outcome::TooLate => {
+                self.discard(flush.record())
+            }
             _ => {}
         }
     }
@@ -143,7 +152,9 @@ impl Cache {
         let growth = flush.patch().weight() as u64 + RANGE_BYTES;
         held.weight += growth;
         self.weight += growth;
-        if self.weight > self.settings.cache || !catch_up(Arc::make_mut(&mut held.snapshot), flush, settings, now) {
+        if self.weight > self.settings.cache
+            || !catch_up(Arc::make_mut(&mut held.snapshot), flush, settings, now)
+        {
             self.discard(flush.record());
         }
     }
@@ -160,11 +171,15 @@ impl Cache {
     /// Lets go of the records that have cooled, and begins a read of the others that are due.
     pub fn refreshes(&mut self, now: Now) -> Vec<(RecordId, watch::Sender<Ended>)> {
         let period = micros(self.settings.refresh);
-        let enough = (self.settings.cache_rate * self.settings.refresh.as_secs_f64() / 2.0).max(1.0);
+        let enough =
+            (self.settings.cache_rate * self.settings.refresh.as_secs_f64() / 2.0).max(1.0);
         let mut due = Vec::new();
         self.entries.retain(|record, entry| {
-            let is_due = |held: &&Held| held.read_at + period <= now.steady && entry.reading.is_none();
-            let Some(weight) = entry.held.as_ref().filter(is_due).map(|held| held.weight) else { return true };
+            let is_due =
+                |held: &&Held| held.read_at + period <= now.steady && entry.reading.is_none();
+            let Some(weight) = entry.held.as_ref().filter(is_due).map(|held| held.weight) else {
+                return true;
+            };
             let is_wanted = f64::from(std::mem::take(&mut entry.reads)) >= enough;
             if is_wanted {
                 due.push((record.clone(), entry.begin_reading(now)));

@@ -45,7 +45,8 @@ pub async fn run(engine: Arc<Engine>) {
 
 async fn send(engine: Arc<Engine>, batch: Batch) {
     let host = &engine.host;
-    let _ = engine.progress.subscribe().wait_for(|progress| progress.synced >= batch.position).await;
+    let _ =
+        engine.progress.subscribe().wait_for(|progress| progress.synced >= batch.position).await;
     let started = Instant::now();
     let mut outcomes = match engine.restored.check(host, &engine.restored.unchecked(&batch)).await {
         Ok(()) if engine.failure().is_none() => write(host, &batch.flushes).await,
@@ -93,13 +94,20 @@ fn observe(engine: &Engine, batch: &Batch, outcomes: &[Outcome]) {
     for ((flush, sending), outcome) in batch.flushes.iter().zip(&batch.sendings).zip(outcomes) {
         match outcome {
             Outcome::Busy => detector.busy(flush.record(), now.steady),
-            Outcome::Applied | Outcome::Answered(_) | Outcome::Rejected(_) => detector.flushed(flush, sending.weight),
+            Outcome::Applied | Outcome::Answered(_) | Outcome::Rejected(_) => {
+                detector.flushed(flush, sending.weight)
+            }
             _ => {}
         }
     }
     drop(detector);
     let is_stored = |outcome: &Outcome| matches!(outcome, Outcome::Applied | Outcome::Answered(_));
-    for (sending, _) in batch.sendings.iter().zip(outcomes).filter(|(it, outcome)| it.updates > 0 && is_stored(outcome)) {
+    for (sending, _) in batch
+        .sendings
+        .iter()
+        .zip(outcomes)
+        .filter(|(it, outcome)| it.updates > 0 && is_stored(outcome))
+    {
         meters.updates_per_flush.record(sending.updates);
         meters.lag.record(now.steady.saturating_sub(sending.since) as f64 / 1e6);
     }

@@ -40,9 +40,7 @@ pub fn run(engine: &Engine, log: Box<dyn Log>) {
             let group = core.take_group(std::mem::take(&mut spare), now);
             (group, std::mem::take(&mut core.sleepers.callers), core.sleepers.is_stopping)
         });
-        let Some(mut group) = group else {
-            if is_stopping { return } else { continue }
-        };
+        let Some(mut group) = group else { if is_stopping { return } else { continue } };
         let started = Instant::now();
         let written = log.write(&mut group);
         let took = started.elapsed();
@@ -54,7 +52,9 @@ pub fn run(engine: &Engine, log: Box<dyn Log>) {
             Err(_) => pause(engine),
             // Without this, callers that each await their own write split into two groups that
             // take turns, and each waits for two syncs.
-            Ok(_) if callers > 0 => sleep(engine, waiting + callers, Some((took / 2).min(LONGEST_LINGER))),
+            Ok(_) if callers > 0 => {
+                sleep(engine, waiting + callers, Some((took / 2).min(LONGEST_LINGER)))
+            }
             Ok(_) => {}
         }
         spare = group.bytes;
@@ -62,7 +62,12 @@ pub fn run(engine: &Engine, log: Box<dyn Log>) {
 }
 
 /// Acknowledges the group's callers, or fails them, and tells the core.
-fn announce(engine: &Engine, log: &mut dyn Log, group: &Group, mut outcome: Result<bool>) -> Result<bool> {
+fn announce(
+    engine: &Engine,
+    log: &mut dyn Log,
+    group: &Group,
+    mut outcome: Result<bool>,
+) -> Result<bool> {
     if outcome == Ok(true) {
         engine.progress.send_modify(|progress| {
             progress.synced = group.position;

@@ -69,7 +69,8 @@ impl Engine {
         let is_shared = self.host.is_shared();
         let mut core = self.core.lock();
         if is_shared {
-            core.budgets.set_elsewhere(self.host.memory().saturating_sub(self.counted.load(Relaxed)));
+            core.budgets
+                .set_elsewhere(self.host.memory().saturating_sub(self.counted.load(Relaxed)));
         }
         let output = change(&mut core);
         let wakes = core.wakes();
@@ -93,7 +94,8 @@ impl Engine {
 
     /// Stops for good, so that nothing is acknowledged that nobody would store.
     fn fail(&self, error: Error) {
-        if self.locked(|core| core.sleepers.is_stopping) || self.failure.set(error.clone()).is_err() {
+        if self.locked(|core| core.sleepers.is_stopping) || self.failure.set(error.clone()).is_err()
+        {
             return;
         }
         tracing::error!(%error, "stopped; what was acknowledged stays in the journal");
@@ -123,7 +125,10 @@ impl Engine {
     pub fn top(&self) -> Top {
         let mut top = self.detection.lock().top(self.host.clock.now().steady);
         self.with(|core, now| {
-            for hot in [&mut top.writes, &mut top.reads, &mut top.bytes, &mut top.busy].into_iter().flatten() {
+            for hot in [&mut top.writes, &mut top.reads, &mut top.bytes, &mut top.busy]
+                .into_iter()
+                .flatten()
+            {
                 [hot.window, hot.lag] = core.window_and_lag(&hot.record, now);
             }
         });
@@ -136,7 +141,8 @@ impl Engine {
         let drained = async {
             loop {
                 let settled = self.settled.notified();
-                let (is_settled, position) = self.locked(|core| (core.is_settled(hurry), core.staging.tail.position()));
+                let (is_settled, position) =
+                    self.locked(|core| (core.is_settled(hurry), core.staging.tail.position()));
                 if is_settled != Ok(false) {
                     return self.durable(position).await.and(is_settled.map(drop));
                 }
@@ -152,7 +158,8 @@ impl Engine {
 
     /// Waits until the journal has synced this position, or has failed to.
     pub async fn durable(&self, position: Position) -> Result<()> {
-        let has_answer = |now: &Progress| now.synced >= position || now.fault.is_some() || now.has_stopped;
+        let has_answer =
+            |now: &Progress| now.synced >= position || now.fault.is_some() || now.has_stopped;
         let cause = match self.progress.subscribe().wait_for(has_answer).await {
             Ok(progress) if progress.synced >= position => return Ok(()),
             Ok(progress) => progress.fault.clone(),
@@ -182,7 +189,9 @@ struct Vital<'a>(&'a Engine, &'static str);
 impl Drop for Vital<'_> {
     fn drop(&mut self) {
         let Self(engine, name) = self;
-        let message = format_args!("the coalescer has failed: its {name} ended in a panic or with the runtime; open it again");
+        let message = format_args!(
+            "the coalescer has failed: its {name} ended in a panic or with the runtime; open it again"
+        );
         engine.fail(Error::new(ErrorKind::Closed, message));
     }
 }

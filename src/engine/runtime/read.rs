@@ -37,13 +37,17 @@ pub struct Reads {
 
 impl Reads {
     pub fn new(settings: &config::Reads) -> Self {
-        let cache = (settings.share || settings.cache > 0).then(|| Mutex::new(Cache::new(settings)));
+        let cache =
+            (settings.share || settings.cache > 0).then(|| Mutex::new(Cache::new(settings)));
         Self { cache, reads: 0.into(), store_reads: 0.into() }
     }
 
     pub fn answered(&self, flushes: &[Flush], outcomes: &[Outcome], settings: &Settings, now: Now) {
         if let Some(mut cache) = self.cache.as_ref().map(Mutex::lock) {
-            flushes.iter().zip(outcomes).for_each(|(flush, outcome)| cache.answered(flush, outcome, settings, now));
+            flushes
+                .iter()
+                .zip(outcomes)
+                .for_each(|(flush, outcome)| cache.answered(flush, outcome, settings, now));
         }
     }
 
@@ -58,21 +62,34 @@ impl Engine {
     /// The record as it will be. A fresh read passes by the cache.
     pub async fn read(self: &Arc<Self>, id: &RecordId, is_fresh: bool) -> Result<Record> {
         loop {
-            let capture = self.locked(|core| (!core.sleepers.is_stopping).then(|| core.capture(id)));
+            let capture =
+                self.locked(|core| (!core.sleepers.is_stopping).then(|| core.capture(id)));
             let mut capture = capture.ok_or_else(|| self.closed())?;
             capture.detach();
             let snapshot = self.snapshot(id, &capture.writers, is_fresh).await?;
-            if let Some(record) = snapshot.and_then(|snapshot| capture.overlay(snapshot, wall_clock())) {
+            if let Some(record) =
+                snapshot.and_then(|snapshot| capture.overlay(snapshot, wall_clock()))
+            {
                 return Ok(record);
             }
         }
     }
 
     /// `None` if the read must start over.
-    async fn snapshot(self: &Arc<Self>, id: &RecordId, writers: &[u64], is_fresh: bool) -> Result<Option<Snapshot>> {
+    async fn snapshot(
+        self: &Arc<Self>,
+        id: &RecordId,
+        writers: &[u64],
+        is_fresh: bool,
+    ) -> Result<Option<Snapshot>> {
         let now = self.host.clock.now();
         let rate = self.detection.lock().read(id, now.steady);
-        let lookup = self.reads.cache.as_ref().filter(|_| !is_fresh).map(|cache| cache.lock().look_up(id, rate, now));
+        let lookup = self
+            .reads
+            .cache
+            .as_ref()
+            .filter(|_| !is_fresh)
+            .map(|cache| cache.lock().look_up(id, rate, now));
         self.reads.reads.fetch_add(1, Relaxed);
         match lookup {
             None => {
@@ -87,8 +104,11 @@ impl Engine {
             }
             Some(Lookup::Wait(mut result, sender)) => {
                 // In a task of its own, so that a caller who gives up fails no other.
-                sender.map(|sender| self.host.runtime.spawn(read_for_all(self.clone(), id.clone(), sender)));
-                let ended = result.wait_for(Option::is_some).await.map_err(|_| self.closed())?.clone();
+                sender.map(|sender| {
+                    self.host.runtime.spawn(read_for_all(self.clone(), id.clone(), sender))
+                });
+                let ended =
+                    result.wait_for(Option::is_some).await.map_err(|_| self.closed())?.clone();
                 Ok(ended.transpose()?.flatten().map(Arc::unwrap_or_clone))
             }
         }
@@ -98,7 +118,8 @@ impl Engine {
 pub async fn from_store(host: &Host, id: &RecordId, writers: &[u64]) -> Result<Snapshot> {
     let read = AssertUnwindSafe(async { host.sink.read(id, writers).await }).catch_unwind();
     let read = tokio::time::timeout(host.config.store_timeout, read).await;
-    let read = read.map_err(|_| Error::unavailable("the store did not answer within store_timeout"))?;
+    let read =
+        read.map_err(|_| Error::unavailable("the store did not answer within store_timeout"))?;
     read.map_err(|_| Error::unavailable("the sink panicked"))?
 }
 

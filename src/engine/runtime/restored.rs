@@ -23,7 +23,11 @@ impl Restored {
 
     pub fn new(core: &Core, is_allowed: bool) -> Self {
         let earlier = core.writers.earlier.clone();
-        Self { is_checked: (is_allowed || earlier.is_empty()).into(), earlier, recovered_before: core.next_stamp() }
+        Self {
+            is_checked: (is_allowed || earlier.is_empty()).into(),
+            earlier,
+            recovered_before: core.next_stamp(),
+        }
     }
 
     /// The batch's recovered records, as far as the store must still be asked about them.
@@ -31,7 +35,11 @@ impl Restored {
         if self.is_checked.load(Relaxed) {
             return Vec::new();
         }
-        let recovered = batch.flushes.iter().zip(&batch.sendings).filter(|(_, it)| it.since < self.recovered_before);
+        let recovered = batch
+            .flushes
+            .iter()
+            .zip(&batch.sendings)
+            .filter(|(_, it)| it.since < self.recovered_before);
         let step = batch.flushes.len().div_ceil(Self::SAMPLE);
         recovered.step_by(step).map(|(flush, _)| flush.record().clone()).collect()
     }
@@ -54,7 +62,9 @@ impl Restored {
                  or give --allow-restored to store them regardless",
             ));
         }
-        let is_silent = |it: &Result<bool>| it.as_ref().is_err_and(|error| error.kind() == ErrorKind::Unavailable);
+        let is_silent = |it: &Result<bool>| {
+            it.as_ref().is_err_and(|error| error.kind() == ErrorKind::Unavailable)
+        };
         if found.iter().all(is_silent) {
             return found.into_iter().try_for_each(|it| it.map(drop));
         }

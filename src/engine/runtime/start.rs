@@ -34,7 +34,8 @@ impl Running {
             host.sink.check().await?;
             restored.check(&host, &core.some_records(Restored::SAMPLE)).await
         };
-        let checked = tokio::time::timeout(host.config.store_timeout.min(CHECK_TIMEOUT), checks).await;
+        let checked =
+            tokio::time::timeout(host.config.store_timeout.min(CHECK_TIMEOUT), checks).await;
         match checked.unwrap_or_else(|_| Err(Error::unavailable("no answer"))) {
             Err(error) if error.kind() == ErrorKind::Unavailable => {
                 tracing::warn!(%error, "the store is unavailable; updates will wait in the journal");
@@ -43,10 +44,14 @@ impl Running {
         }
         let (mut core, mut log, clock) = (core, log, host.clock);
         restored.forget_if_checked(&mut core);
-        let (core, log) = blocking(move || core.write_base(&mut log, clock.now()).map(|()| (core, log))).await?;
+        let (core, log) =
+            blocking(move || core.write_base(&mut log, clock.now()).map(|()| (core, log))).await?;
 
         let engine = Arc::new(Engine {
-            progress: Sender::new(Progress { synced: core.staging.tail.position(), ..Progress::default() }),
+            progress: Sender::new(Progress {
+                synced: core.staging.tail.position(),
+                ..Progress::default()
+            }),
             core: Mutex::new(core),
             wake_journal: Default::default(),
             wake_driver: Default::default(),
@@ -66,8 +71,12 @@ impl Running {
     fn spawn(engine: Arc<Engine>, log: impl Log) -> Result<Self> {
         let own = engine.clone();
         let thread = thread::Builder::new().name("coalescer-journal".into());
-        let thread = thread.spawn(move || journal::run(&own, Box::new(log))).map_err(Error::unavailable)?;
-        let mut tasks = vec![tokio::spawn(driver::run(engine.clone())), tokio::spawn(watch::run(engine.clone()))];
+        let thread =
+            thread.spawn(move || journal::run(&own, Box::new(log))).map_err(Error::unavailable)?;
+        let mut tasks = vec![
+            tokio::spawn(driver::run(engine.clone())),
+            tokio::spawn(watch::run(engine.clone())),
+        ];
         if engine.host.config.reads.cache > 0 {
             tasks.push(tokio::spawn(read::refresh(engine.clone())));
         }
@@ -93,9 +102,18 @@ impl Drop for Running {
 
 async fn recover<L: Log>(host: Arc<Host>, mut log: L) -> Result<(Core, L)> {
     blocking(move || {
-        let recovered = core::recover(&mut log, host.settings.clone(), host.sink.clone(), random()?, host.clock.now())?;
+        let recovered = core::recover(
+            &mut log,
+            host.settings.clone(),
+            host.sink.clone(),
+            random()?,
+            host.clock.now(),
+        )?;
         if recovered.scan.torn_bytes > 0 {
-            tracing::info!(bytes = recovered.scan.torn_bytes, "cutting a torn write from the journal");
+            tracing::info!(
+                bytes = recovered.scan.torn_bytes,
+                "cutting a torn write from the journal"
+            );
         }
         Ok((recovered.checked(host.config.change_store)?, log))
     })

@@ -64,7 +64,8 @@ impl Engine {
         if results.iter().flatten().any(needs_sync)
             && let Err(error) = self.durable(position).await
         {
-            let unsynced = results.iter_mut().filter(|result| result.as_ref().is_ok_and(needs_sync));
+            let unsynced =
+                results.iter_mut().filter(|result| result.as_ref().is_ok_and(needs_sync));
             unsynced.for_each(|result| *result = Err(error.clone()));
             return results;
         }

@@ -1,9 +1,11 @@
 //! The JSON forms of updates, values, keys, records and patches.
 
+mod count;
 pub mod read;
 mod update;
 mod write;
 
+pub use count::count_values;
 pub use update::update;
 pub use write::{Json, to_string};
 

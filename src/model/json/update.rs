@@ -12,6 +12,15 @@ pub fn update(line: &str) -> Result<Update> {
     if line.len() > limits::UPDATE_BYTES {
         return Err(Error::invalid("the update is over the limit of 16 MiB"));
     }
+    if line.len() * limits::MAP_VALUES > limits::VALUES
+        && super::count_values(line.as_bytes()) > limits::VALUES
+    {
+        return Err(Error::invalid(format_args!(
+            "the update is over the limit of {} values, of which an object counts as {}",
+            limits::VALUES,
+            limits::MAP_VALUES
+        )));
+    }
     let members = read::document(line)?;
     let mut update = Update::new(0);
     for (index, (member, json)) in members.iter().enumerate() {

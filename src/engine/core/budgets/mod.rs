@@ -146,7 +146,8 @@ impl Budgets {
     /// Seals that the store does not answer may take half of the reserve.
     pub fn may_seal(&self, share: Share) -> bool {
         let Ledger { memory, shares, .. } = &self.ledger;
-        shares[share].sealed < SEALED_FREELY || self.ledger.used() <= memory.0 - memory.reserve() / 2
+        shares[share].sealed < SEALED_FREELY
+            || self.ledger.used() <= memory.0 - memory.reserve() / 2
     }
 
     pub fn set_letters(&mut self, bytes: u64) {
@@ -207,7 +208,8 @@ mod tests {
     fn waiters_are_called_in_order_and_only_when_they_fit() {
         let mut budgets = budgets();
         budgets.charge(1, 15 << 20);
-        let [large, small] = [1 << 20, 1000].map(|bytes| budgets.line.join(Cap::Memory(1), bytes, None));
+        let [large, small] =
+            [1 << 20, 1000].map(|bytes| budgets.line.join(Cap::Memory(1), bytes, None));
         let mut free = |bytes: i64| {
             budgets.charge(1, -bytes);
             budgets.call(|ledger, _, bytes, ahead| ledger.fits(1, bytes, ahead));

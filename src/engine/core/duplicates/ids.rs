@@ -159,7 +159,11 @@ impl Ids {
     }
 
     /// Rebuilds the order of age from replayed ids, among which a checkpoint has mixed old and new.
-    pub fn restore(&mut self, mut replayed: Vec<(IdHash, u32)>, replies: Vec<(IdHash, Millis, Reply)>) {
+    pub fn restore(
+        &mut self,
+        mut replayed: Vec<(IdHash, u32)>,
+        replies: Vec<(IdHash, Millis, Reply)>,
+    ) {
         replayed.sort_unstable_by_key(|&(hash, second)| (hash, std::cmp::Reverse(second)));
         replayed.dedup_by_key(|(hash, _)| *hash);
         replayed.sort_unstable_by_key(|&(_, second)| second);

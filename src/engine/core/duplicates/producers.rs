@@ -64,7 +64,8 @@ impl Producers {
 
     /// Whether none of the numbers can have been accepted before.
     pub fn are_new(&self, origin: &Origin) -> bool {
-        let (Some(&first), Some(&last)) = (origin.sequences.first(), origin.sequences.last()) else {
+        let (Some(&first), Some(&last)) = (origin.sequences.first(), origin.sequences.last())
+        else {
             return true;
         };
         let are_new = |it: &Producer| first >= it.floor && !it.accepted.overlaps(first, last);
@@ -78,7 +79,9 @@ impl Producers {
         if producer.is_some_and(|producer| producer.accepted.contains(sequence)) {
             return Ok(true);
         }
-        if self.may_have_expired(origin) || producer.is_some_and(|producer| sequence < producer.floor) {
+        if self.may_have_expired(origin)
+            || producer.is_some_and(|producer| sequence < producer.floor)
+        {
             let message =
                 format_args!("sequence {sequence} is too old to tell whether it was accepted");
             return Err(Error::new(ErrorKind::InDoubt, message));

@@ -58,10 +58,12 @@ impl Open {
         let Some((field, by)) = next.as_count() else { return false };
         let total = match self {
             Self::Count(own, total) if own == field => total,
-            Self::Patch(patch) if patch.is_timeless() && !patch.asks() => match patch.fields.get(field) {
-                Some(Change::Add(total)) => total,
-                _ => return false,
-            },
+            Self::Patch(patch) if patch.is_timeless() && !patch.asks() => {
+                match patch.fields.get(field) {
+                    Some(Change::Add(total)) => total,
+                    _ => return false,
+                }
+            }
             _ => return false,
         };
         total.checked_add(by).is_some()
@@ -81,7 +83,9 @@ impl Open {
                 *self = Self::Count(field.clone(), by);
                 field.weight() as i64
             }
-            (Self::Count(own, total), Some((field, by))) if own == field && total.checked_add(by).is_some() => {
+            (Self::Count(own, total), Some((field, by)))
+                if own == field && total.checked_add(by).is_some() =>
+            {
                 *total += by;
                 0
             }

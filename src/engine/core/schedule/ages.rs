@@ -111,6 +111,11 @@ impl Ages {
 
     /// The oldest of all that will be settled without an operator's dropping dead letters.
     pub fn oldest(&self) -> Option<Micros> {
-        self.moving.iter().map(Counts::oldest).chain([self.oldest_aside(Aside::Conflict)]).flatten().min()
+        self.moving
+            .iter()
+            .map(Counts::oldest)
+            .chain([self.oldest_aside(Aside::Conflict)])
+            .flatten()
+            .min()
     }
 }

@@ -42,10 +42,16 @@ pub struct Conflicts(Vec<Group>);
 impl Conflicts {
     pub fn park(&mut self, own: &Text, linked: &[Text], parked: Parked, is_first_time: bool) {
         let tables = || linked.iter().chain([own]);
-        let known = self.0.iter().position(|group| tables().any(|table| group.tables.contains(table)));
+        let known =
+            self.0.iter().position(|group| tables().any(|table| group.tables.contains(table)));
         let place = known.unwrap_or(self.0.len());
         if known.is_none() {
-            self.0.push(Group { tables: BTreeSet::new(), parked: Vec::new(), before: parked.waits_for, sent: None });
+            self.0.push(Group {
+                tables: BTreeSet::new(),
+                parked: Vec::new(),
+                before: parked.waits_for,
+                sent: None,
+            });
         }
         let group = &mut self.0[place];
         group.tables.extend(tables().cloned());
@@ -68,7 +74,9 @@ impl Conflicts {
         self.0.retain_mut(|group| {
             let oldest = oldest(&group.tables).unwrap_or(Micros::MAX);
             if oldest >= group.before && group.parked.iter().all(|it| it.waits_for > group.before) {
-                let Some(newest) = group.parked.iter().map(|it| it.waits_for).max() else { return false };
+                let Some(newest) = group.parked.iter().map(|it| it.waits_for).max() else {
+                    return false;
+                };
                 group.before = newest;
                 group.sent = None;
             }
@@ -82,7 +90,11 @@ impl Conflicts {
 }
 
 impl Group {
-    fn round(&mut self, next_since: impl Fn(Slot) -> Option<Micros>, rulings: &mut Vec<(Slot, Ruling)>) {
+    fn round(
+        &mut self,
+        next_since: impl Fn(Slot) -> Option<Micros>,
+        rulings: &mut Vec<(Slot, Ruling)>,
+    ) {
         let before = self.before;
         let mut members = Vec::from_iter(self.parked.extract_if(.., |it| it.since < before));
         members.sort_by_key(|it| it.since);
@@ -92,7 +104,8 @@ impl Group {
         self.sent = None;
         let is_ripe = |it: &Parked| it.waits_for <= before;
         // What waits behind a parked flush may be the very parent that the others lack.
-        let blocks = |it: &Parked| is_ripe(it) && next_since(it.slot).is_some_and(|since| since < before);
+        let blocks =
+            |it: &Parked| is_ripe(it) && next_since(it.slot).is_some_and(|since| since < before);
         let any_blocks = members.iter().any(blocks);
         let judged = members.extract_if(.., |it| if any_blocks { blocks(it) } else { is_ripe(it) });
         rulings.extend(judged.map(|it| (it.slot, Ruling::LastTime)));

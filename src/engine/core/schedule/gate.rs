@@ -101,7 +101,8 @@ impl Gate {
 
     /// From when another batch may go, or `None` until one under way ends.
     pub fn opens_at(&self) -> Option<Micros> {
-        let until = if let Breaker::Open { until, .. } = self.breaker { until } else { self.rests_until };
+        let until =
+            if let Breaker::Open { until, .. } = self.breaker { until } else { self.rests_until };
         (self.in_flight < self.limit()).then_some(until)
     }
 

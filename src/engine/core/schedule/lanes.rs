@@ -136,13 +136,21 @@ impl Lanes {
         if self.huge.len() == HUGE_RECORDS {
             self.huge.clear();
         }
-        if is_huge { self.huge.insert(hash) } else { self.huge.remove(&hash) };
+        if is_huge {
+            self.huge.insert(hash)
+        } else {
+            self.huge.remove(&hash)
+        };
     }
 
     #[inline]
     pub fn push(&mut self, id: LaneId, slot: Slot, failures: u8) {
         let gate = || Gate::new(self.max_in_flight, self.max_batch);
-        let lane = self.lanes.entry(id).or_insert_with(|| Lane { ready: VecDeque::new(), gate: gate(), served: 0 });
+        let lane = self.lanes.entry(id).or_insert_with(|| Lane {
+            ready: VecDeque::new(),
+            gate: gate(),
+            served: 0,
+        });
         // The next probe tries a newcomer, which may well fare otherwise than those that wait.
         if failures <= 1 && !lane.gate.is_closed() {
             lane.ready.push_front(slot);
@@ -154,7 +162,8 @@ impl Lanes {
     /// Whether the share has stopped draining, given the stamp of its oldest record.
     pub fn is_stalled(&self, share: Share, oldest: Option<Micros>, now: Micros) -> bool {
         let condition = &self.conditions[share];
-        !condition.is_alive(now) && (condition.error.is_some() || oldest.is_none_or(|since| since + ALIVE < now))
+        !condition.is_alive(now)
+            && (condition.error.is_some() || oldest.is_none_or(|since| since + ALIVE < now))
     }
 
     /// A table that fails as a whole must not fill the calls of those that do not.
@@ -165,7 +174,11 @@ impl Lanes {
     }
 
     /// Each lane that can send without an answer coming first, and from when.
-    fn openings(&self, may_seal: impl Fn(Share) -> bool, now: Micros) -> impl Iterator<Item = (LaneId, &Lane, Micros)> {
+    fn openings(
+        &self,
+        may_seal: impl Fn(Share) -> bool,
+        now: Micros,
+    ) -> impl Iterator<Item = (LaneId, &Lane, Micros)> {
         let allowed_at = self.rate.as_ref().map_or(0, |rate| rate.lock().opens_at());
         self.lanes.iter().filter_map(move |(&id, lane)| {
             let opens_at = lane.gate.opens_at().filter(|_| !lane.ready.is_empty())?;
@@ -187,7 +200,12 @@ impl Lanes {
     }
 
     /// The next call, if one may go now. Report on it with [`finish`](Self::finish).
-    pub fn start(&mut self, may_seal: impl Fn(Share) -> bool, load: impl Fn(Slot) -> Load, now: Micros) -> Option<Call> {
+    pub fn start(
+        &mut self,
+        may_seal: impl Fn(Share) -> bool,
+        load: impl Fn(Slot) -> Load,
+        now: Micros,
+    ) -> Option<Call> {
         let open = self.openings(may_seal, now).filter(|&(.., at)| at <= now);
         let mut open = Vec::from_iter(open.map(|(id, lane, _)| (lane.served, id)));
         open.sort_unstable();
@@ -202,7 +220,10 @@ impl Lanes {
         let mut call = Call { pool, lanes: Vec::new() };
         self.calls += 1;
         for (_, id) in open {
-            let Some(lane) = self.lanes.get_mut(&id).filter(|_| room.records > 0 && room.bytes > 0) else { break };
+            let Some(lane) = self.lanes.get_mut(&id).filter(|_| room.records > 0 && room.bytes > 0)
+            else {
+                break;
+            };
             lane.served = self.calls;
             lane.gate.enter();
             call.lanes.push((id, lane.take(&mut room, &load, &mut self.rng)));
@@ -219,7 +240,14 @@ impl Lanes {
     }
 
     /// Takes a tally for each of the call's lanes. `since` gives a waiting record's stamp.
-    pub fn finish(&mut self, call: &Call, tallies: Vec<Tally>, latency: Micros, since: impl Fn(Slot) -> Micros, now: Micros) {
+    pub fn finish(
+        &mut self,
+        call: &Call,
+        tallies: Vec<Tally>,
+        latency: Micros,
+        since: impl Fn(Slot) -> Micros,
+        now: Micros,
+    ) {
         let pool = self.pools.entry(call.pool).or_default();
         pool.in_flight -= 1;
         for (&(id, _), tally) in call.lanes.iter().zip(tallies) {
@@ -244,7 +272,8 @@ impl Lanes {
                 continue;
             }
             // What works for one of a share's lanes is probe enough for the others.
-            let siblings = LaneId { track: Track::Fresh, ..id }..=LaneId { track: Track::Failed, ..id };
+            let siblings =
+                LaneId { track: Track::Fresh, ..id }..=LaneId { track: Track::Failed, ..id };
             for (&other, lane) in self.lanes.range_mut(siblings) {
                 if other == id && was_open || tally.applied > 0 && lane.gate.close() {
                     lane.ready.make_contiguous().sort_by_cached_key(|&slot| since(slot));
@@ -261,23 +290,28 @@ impl Lanes {
         let is_crowded = self.lanes.len() > IDLE_LANES;
         self.lanes.retain(|id, lane| {
             let is_idle = lane.ready.is_empty() && lane.gate.in_flight() == 0;
-            let is_needed = self.conditions[id.share].error.is_some() || lane.gate.is_closed() && !is_crowded;
+            let is_needed =
+                self.conditions[id.share].error.is_some() || lane.gate.is_closed() && !is_crowded;
             !is_idle || is_needed
         });
         self.pools.retain(|_, pool| pool.in_flight > 0 || pool.probes_at > 0);
     }
 
     pub fn report(&self, stats: &mut Stats) {
-        let is_open = |(id, lane): &(&LaneId, &Lane)| !lane.gate.is_closed() && self.conditions[id.share].error.is_some();
+        let is_open = |(id, lane): &(&LaneId, &Lane)| {
+            !lane.gate.is_closed() && self.conditions[id.share].error.is_some()
+        };
         let open: BTreeSet<_> = self.lanes.iter().filter(is_open).map(|(id, _)| id.node).collect();
         stats.open_breakers = open.len() as u64;
-        stats.store_error = self.conditions.iter().find_map(|it| Some(it.error.as_ref()?.1.clone()));
+        stats.store_error =
+            self.conditions.iter().find_map(|it| Some(it.error.as_ref()?.1.clone()));
         stats.in_flight = self.pools.values().map(|pool| u64::from(pool.in_flight)).sum();
         let mut limits = BTreeMap::<PoolId, u32>::new();
         for (id, lane) in &self.lanes {
             *limits.entry((id.node, id.track)).or_default() += lane.gate.limit();
         }
-        stats.in_flight_limit = limits.values().map(|&limit| u64::from(limit.min(self.max_in_flight))).sum();
+        stats.in_flight_limit =
+            limits.values().map(|&limit| u64::from(limit.min(self.max_in_flight))).sum();
     }
 }
 
@@ -288,7 +322,12 @@ struct Room {
 }
 
 impl Lane {
-    fn take(&mut self, room: &mut Room, load: impl Fn(Slot) -> Load, rng: &mut fastrand::Rng) -> Vec<Slot> {
+    fn take(
+        &mut self,
+        room: &mut Room,
+        load: impl Fn(Slot) -> Load,
+        rng: &mut fastrand::Rng,
+    ) -> Vec<Slot> {
         let whole = self.gate.batch() as usize;
         let mut size = self.ready.len().min(room.records).min(whole);
         let mut slots = Vec::with_capacity(size);
@@ -300,7 +339,8 @@ impl Lane {
             let Load { weight, failures } = load(self.ready[0]);
             // Records that keep failing go in ever smaller batches, until one that fails a whole
             // call is alone.
-            let company = (self.gate.max_batch() as usize >> failures.saturating_sub(3).min(31)).max(1);
+            let company =
+                (self.gate.max_batch() as usize >> failures.saturating_sub(3).min(31)).max(1);
             if !slots.is_empty() && (weight > room.bytes || slots.len() >= company) {
                 break;
             }

@@ -1,5 +1,7 @@
 //! Metrics, probes and the status page.
 
+mod report;
+
 use std::sync::Arc;
 
 use axum::{
@@ -12,16 +14,15 @@ use metrics_exporter_prometheus::{
     Matcher, PrometheusBuilder, PrometheusHandle, PrometheusRecorder,
 };
 
-use super::{
-    Stopping,
-    status::{self, History},
-};
+pub use self::report::History;
+use super::Stopping;
 use crate::{Coalescer, Error, Result};
 
 #[rustfmt::skip]
 const SECONDS: [f64; 19] = [
     0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 120.0, 600.0,
 ];
+const FAILED: &str = "it has failed; the log says why\n";
 const COUNTS: [f64; 10] = [1.0, 2.0, 5.0, 10.0, 30.0, 100.0, 1e3, 1e4, 1e5, 1e6];
 
 pub fn recorder() -> Result<PrometheusRecorder> {
@@ -48,10 +49,19 @@ pub fn routes(
     history: &Arc<History>,
     stopping: &Stopping,
 ) -> Router {
+    let own = coalescer.clone();
+    let alive = move || async move {
+        if own.has_failed() {
+            (StatusCode::SERVICE_UNAVAILABLE, FAILED)
+        } else {
+            (StatusCode::OK, "alive\n")
+        }
+    };
     let (own, stopping) = (coalescer.clone(), stopping.clone());
     let ready = move || async move {
         match own.stats().journal_error {
             _ if stopping.has_begun() => (StatusCode::SERVICE_UNAVAILABLE, "stopping\n"),
+            _ if own.has_failed() => (StatusCode::SERVICE_UNAVAILABLE, FAILED),
             Some(_) => (StatusCode::SERVICE_UNAVAILABLE, "the journal cannot be written\n"),
             None => (StatusCode::OK, "ready\n"),
         }
@@ -62,10 +72,10 @@ pub fn routes(
         content("text/plain; version=0.0.4; charset=utf-8", metrics.render())
     };
     let (own, history) = (coalescer.clone(), history.clone());
-    let status = move || async move { content("application/json", status::report(&own, &history)) };
+    let status = move || async move { content("application/json", report::report(&own, &history)) };
     let file = |kind, text: &'static str| get(move || async move { content(kind, text) });
     Router::new()
-        .route("/healthz", get(async || "alive\n"))
+        .route("/healthz", get(alive))
         .route("/readyz", get(ready))
         .route("/metrics", get(scrape))
         .route("/status.json", get(status))

@@ -16,10 +16,15 @@ use std::{
 use futures::future::{join_all, try_join_all};
 
 use self::{instance::Instance, write::Open};
-use super::{MAX_GETS, MAX_UPDATES, pb, report, value};
 use crate::{
     Ack, DeadLetter, Error, ErrorKind, Read, Receipt, Record, RecordId, Result, Stats, Update,
-    Value, config, handle::only, hotkeys::Top,
+    Value, config,
+    grpc::{
+        limits::{MAX_GETS, MAX_UPDATES},
+        pb, report, value,
+    },
+    handle::only,
+    hotkeys::Top,
 };
 
 /// A client of one or more running services. Clones are cheap and share its connections.

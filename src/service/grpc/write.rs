@@ -9,23 +9,26 @@ use futures::{
     StreamExt,
     stream::{self, BoxStream},
 };
+use prost::bytes::Bytes;
 use tokio::{
     sync::Semaphore,
     time::{Instant, timeout},
 };
 use tonic::{Status, Streaming};
 
-use super::Stopping;
 use crate::{
-    Coalescer, Error, Receipt, Result,
+    Coalescer, Error, Result,
     config::Service,
     engine::Origin,
     grpc::{
         error::to_status,
         pb,
-        update::{from_result, to_ack, to_update},
+        request::{Request, Sent, read_request, write_response},
+        update::to_ack,
         value::to_duration,
     },
+    handle::Checked,
+    service::Stopping,
 };
 
 const UNANSWERED_REQUESTS: usize = 16_384;
@@ -38,64 +41,59 @@ pub struct Writes {
     stopping: Stopping,
 }
 
-fn respond(request_id: u64, results: &[Result<Receipt>]) -> pb::WriteResponse {
-    pb::WriteResponse { results: results.iter().map(from_result).collect(), request_id }
-}
-
-fn origin(producer: Option<pb::Producer>, updates: &[pb::Update]) -> Result<Option<Origin>> {
-    let sequences = || updates.iter().map(|update| update.sequence);
+fn origin(producer: Option<pb::Producer>, sequences: Vec<u64>) -> Result<Option<Origin>> {
     let Some(pb::Producer { name, floor, resent_after }) = producer else {
         // Its caller would think that a resend is safe.
-        return sequences()
-            .all(|sequence| sequence == 0)
+        return sequences
+            .iter()
+            .all(|&sequence| sequence == 0)
             .then_some(None)
             .ok_or_else(|| Error::invalid("sequence: it needs a producer"));
     };
     if !(1..=255).contains(&name.len()) {
         return Err(Error::invalid("producer: a name has 1 to 255 bytes"));
     }
-    if ![0].into_iter().chain(sequences()).is_sorted_by(|a, b| a < b) {
+    if sequences.first() == Some(&0) || !sequences.is_sorted_by(|a, b| a < b) {
         return Err(Error::invalid("sequence: the numbers start at 1, and rise within a request"));
     }
     let age = resent_after.map(to_duration).transpose()?.unwrap_or_default();
-    Ok(Some(Origin { producer: name.into(), sequences: sequences().collect(), floor, age }))
+    Ok(Some(Origin { producer: name.into(), sequences, floor, age }))
 }
 
 impl Writes {
-    pub fn new(coalescer: &Coalescer, settings: &Service, stopping: &Stopping) -> Self {
+    pub fn new(coalescer: Coalescer, settings: &Service, stopping: &Stopping) -> Self {
         Self {
-            coalescer: coalescer.with_waiting_room(32 << 20),
+            coalescer,
             max_wait: settings.max_wait,
             idle_timeout: settings.idle_timeout,
             stopping: stopping.clone(),
         }
     }
 
-    /// Ends when the updates are judged, and gives the wait for their acknowledgement. `left` is
-    /// the time until the caller's deadline.
-    async fn admit(&self, request: pb::WriteRequest, left: Option<Duration>) -> Result<impl Future<Output = Vec<Result<Receipt>>> + use<>> {
+    /// `left` is the time until the caller's deadline.
+    fn check(&self, request: Request<'_>, left: Option<Duration>) -> Result<(Coalescer, Checked)> {
+        let Request { header, sequences, updates } = request;
         // The answer has to arrive before the deadline.
         let allowed =
             left.map_or(self.max_wait, |left| left - (left / 5).min(Duration::from_millis(500)));
-        let max_wait = request
+        let max_wait = header
             .max_wait
             .map(to_duration)
             .transpose()?
             .map_or(allowed, |asked| asked.min(allowed));
-        let origin = origin(request.producer, &request.updates)?;
-        let coalescer = self.coalescer.with_ack(to_ack(request.ack)?).with_max_wait(max_wait);
-        let checked = coalescer.check(request.updates.into_iter().map(to_update), request.atomic, origin);
-        let admitted = coalescer.admit(checked).await;
-        Ok(async move { coalescer.acknowledge(admitted).await })
+        let origin = origin(header.producer, sequences)?;
+        let coalescer = self.coalescer.on_terms(to_ack(header.ack)?, max_wait);
+        let checked =
+            coalescer.check(updates.into_iter().map(Sent::into_update), header.atomic, origin);
+        Ok((coalescer, checked))
     }
 
-    pub async fn batch(
-        &self,
-        request: pb::WriteRequest,
-        deadline: Option<Duration>,
-    ) -> Result<pb::WriteResponse> {
-        let request_id = request.request_id;
-        let results = self.admit(request, deadline).await?.await;
+    pub async fn batch(&self, bytes: Bytes, deadline: Option<Duration>) -> Result<Vec<u8>> {
+        let request = read_request(&bytes)?;
+        let request_id = request.header.request_id;
+        let (coalescer, checked) = self.check(request, deadline)?;
+        drop(bytes);
+        let results = coalescer.acknowledge(coalescer.admit(checked).await).await;
         // The call itself fails if it did nothing and can be sent again, which gRPC's own retries need.
         let is_retryable = |error: &Error| {
             error.retry_after().is_some() || error.kind() == crate::ErrorKind::Closed
@@ -106,15 +104,15 @@ impl Writes {
             {
                 Err(error.clone())
             }
-            _ => Ok(respond(request_id, &results)),
+            _ => Ok(write_response(request_id, &results)),
         }
     }
 
     pub fn stream(
         self: Arc<Self>,
-        requests: Streaming<pb::WriteRequest>,
+        requests: Streaming<Bytes>,
         deadline: Option<Duration>,
-    ) -> Result<BoxStream<'static, Result<pb::WriteResponse, Status>>> {
+    ) -> Result<BoxStream<'static, Result<Vec<u8>, Status>>> {
         if self.stopping.has_begun() {
             return Err(Error::closed());
         }
@@ -124,23 +122,30 @@ impl Writes {
         let admitted = stream::unfold(requests, move |mut requests| {
             let (this, window, noted) = (self.clone(), window.clone(), noted.clone());
             async move {
-                let request = this
+                let bytes = this
                     .next(&mut requests, &window)
                     .await
                     .map_err(|status| noted.set(status))
                     .ok()??;
-                let (request_id, count) = (request.request_id, request.updates.len());
+                let request =
+                    read_request(&bytes).map_err(|error| noted.set(to_status(error))).ok()?;
+                let (request_id, count) = (request.header.request_id, request.updates.len());
                 let room = window.acquire_many_owned(count as u32).await;
                 let left = deadline
                     .map(|deadline| deadline.saturating_sub(opened.elapsed()).min(this.max_wait));
-                let admitted = this.admit(request, left).await;
+                let checked = this.check(request, left);
+                drop(bytes);
+                let admitted = match checked {
+                    Ok((coalescer, checked)) => Ok((coalescer.admit(checked).await, coalescer)),
+                    Err(error) => Err(error),
+                };
                 let response = async move {
                     let results = match admitted {
-                        Ok(admitted) => admitted.await,
+                        Ok((admitted, coalescer)) => coalescer.acknowledge(admitted).await,
                         Err(error) => vec![Err(error); count],
                     };
                     drop(room);
-                    Ok(respond(request_id, &results))
+                    Ok(write_response(request_id, &results))
                 };
                 Some((response, requests))
             }
@@ -153,9 +158,9 @@ impl Writes {
 
     async fn next(
         &self,
-        requests: &mut Streaming<pb::WriteRequest>,
+        requests: &mut Streaming<Bytes>,
         window: &Semaphore,
-    ) -> Result<Option<pb::WriteRequest>, Status> {
+    ) -> Result<Option<Bytes>, Status> {
         loop {
             match timeout(self.idle_timeout, requests.message()).await {
                 Ok(request) => return request,

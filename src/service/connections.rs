@@ -24,7 +24,7 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-use super::{FAREWELL, Stopping};
+use super::{LAST_ANSWERS, Stopping};
 use crate::{Error, Result, config::Service};
 
 /// How long a new connection has for its handshake and its first call.
@@ -131,7 +131,7 @@ impl Listener {
             }
         };
         tokio::select! { () = accept => {}, () = ended.begins() => {} }
-        let _ = timeout(FAREWELL, open.join_all()).await;
+        let _ = timeout(LAST_ANSWERS, open.join_all()).await;
     }
 }
 

@@ -14,9 +14,12 @@ use tonic::{Request, Status, client::Grpc, codegen::http::uri::PathAndQuery};
 
 use super::instance::{SILENCE, Wire};
 use crate::{
-    Ack, Error, ErrorKind, RecordId, Result,
+    Ack, Error, ErrorKind, Receipt, RecordId, Result,
     clock::random,
-    grpc::{codec::Encoded, error::from_status, pb, update::from_ack, value::from_duration},
+    grpc::{
+        codec::Raw, error::from_status, pb, request::read_response, update::from_ack,
+        value::from_duration,
+    },
 };
 
 /// Calls share a request up to these sizes.
@@ -29,7 +32,7 @@ const UNANSWERED_A_RECORD: usize = 256;
 
 /// Whom a call can share a request with, whose response waits for its slowest update.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Company {
+pub enum Sharing {
     Any,
     /// It waits for the store, so only with calls that wait for the same record.
     Of(RecordId),
@@ -44,24 +47,18 @@ pub struct Call {
     pub first_sequence: u64,
     pub ack: Ack,
     pub is_atomic: bool,
-    pub company: Company,
+    pub sharing: Sharing,
     pub resent_after: Option<Duration>,
 }
 
 impl Call {
-    pub fn encode(update: &pb::Update, bytes: &mut Vec<u8>) {
-        // Field 1, with a length.
-        bytes.push(0x0a);
-        // A vector never runs out of room.
-        let _ = update.encode_length_delimited(bytes);
-    }
     fn order(&self) -> impl Ord {
-        (&self.company, self.ack, self.first_sequence)
+        (&self.sharing, self.ack, self.first_sequence)
     }
 
     fn can_take(&self, next: &Self) -> bool {
-        (&next.company, next.ack) == (&self.company, self.ack)
-            && self.company != Company::None
+        (&next.sharing, next.ack) == (&self.sharing, self.ack)
+            && self.sharing != Sharing::None
             && self.count + next.count <= REQUEST_UPDATES
             && self.bytes.len() + next.bytes.len() <= REQUEST_BYTES
     }
@@ -75,7 +72,7 @@ pub enum Failure {
     Unanswered(Error),
 }
 
-pub type Answer = Result<Vec<pb::Result>, Failure>;
+pub type Answer = Result<Vec<Result<Receipt>>, Failure>;
 type Reply = oneshot::Sender<Answer>;
 type Queued = (Call, Reply);
 
@@ -169,11 +166,11 @@ impl Link {
                 (self.grpc.clone(), Request::new(self.producer.request(call, 0)));
             grpc.ready().await.map_err(|error| Failure::Unsent(Error::unavailable(error)))?;
             return match grpc
-                .unary(request, PathAndQuery::from_static("/coalescer.v1.Coalescer/Write"), Encoded)
+                .unary(request, PathAndQuery::from_static("/coalescer.v1.Coalescer/Write"), Raw)
                 .await
                 .map_err(|status| from_status(&status))
             {
-                Ok(response) => Ok(response.into_inner().results),
+                Ok(response) => Ok(read_response(response.get_ref()).unwrap_or_default().1),
                 Err(Ok(verdict)) => Err(Failure::Refused(verdict)),
                 Err(Err(cause)) => Err(Failure::Unanswered(cause)),
             };
@@ -188,8 +185,8 @@ struct Carrier {
     producer: Arc<Producer>,
     calls: mpsc::UnboundedReceiver<Queued>,
     queued: Vec<Queued>,
-    /// By request, its company, and its callers with their numbers of updates.
-    unanswered: HashMap<u64, (Company, Vec<(usize, Reply)>)>,
+    /// By request, whom it is shared with, and its callers with their numbers of updates.
+    unanswered: HashMap<u64, (Sharing, Vec<(usize, Reply)>)>,
     /// For each record, its unanswered requests, and the calls that wait behind them.
     records: HashMap<RecordId, (usize, Vec<Queued>)>,
 }
@@ -221,7 +218,7 @@ impl Carrier {
             grpc.streaming(
                 outgoing,
                 PathAndQuery::from_static("/coalescer.v1.Coalescer/WriteStream"),
-                Encoded,
+                Raw,
             )
             .await
         };
@@ -236,7 +233,10 @@ impl Carrier {
             tokio::select! {
                 biased;
                 response = responses.message() => match response {
-                    Ok(Some(response)) => self.answer(response),
+                    Ok(Some(response)) => match read_response(&response) {
+                        Some((request_id, results)) => self.answer(request_id, results),
+                        None => return Failure::Unanswered(Error::unavailable("a response is malformed")),
+                    },
                     Ok(None) => return Failure::Unanswered(Error::unavailable("the stream has ended")),
                     Err(status) => return Failure::Unanswered(from_status(&status).unwrap_or_else(|cause| cause)),
                 },
@@ -260,7 +260,7 @@ impl Carrier {
         self.queued.sort_unstable_by(|(a, _), (b, _)| a.order().cmp(&b.order()));
         let mut queued = self.queued.drain(..).peekable();
         while let Some((mut call, reply)) = queued.next() {
-            if let Company::Of(record) = &call.company {
+            if let Sharing::Of(record) = &call.sharing {
                 let (unanswered, behind) = self.records.entry(record.clone()).or_default();
                 if *unanswered >= UNANSWERED_A_RECORD {
                     if behind.len() == behind.capacity() {
@@ -278,18 +278,18 @@ impl Carrier {
                 call.bytes.extend_from_slice(&next.bytes);
             }
             *last_id += 1;
-            self.unanswered.insert(*last_id, (call.company.clone(), callers));
+            self.unanswered.insert(*last_id, (call.sharing.clone(), callers));
             send(self.producer.request(call, *last_id));
         }
     }
 
-    fn answer(&mut self, response: pb::WriteResponse) {
-        let Some((company, callers)) = self.unanswered.remove(&response.request_id) else { return };
-        let mut results = response.results.into_iter();
+    fn answer(&mut self, request_id: u64, results: Vec<Result<Receipt>>) {
+        let Some((sharing, callers)) = self.unanswered.remove(&request_id) else { return };
+        let mut results = results.into_iter();
         for (count, reply) in callers {
             let _ = reply.send(Ok(results.by_ref().take(count).collect()));
         }
-        if let Company::Of(record) = company
+        if let Sharing::Of(record) = sharing
             && let Some((unanswered, behind)) = self.records.remove(&record)
         {
             self.queued.extend(behind);

@@ -7,12 +7,9 @@ use tokio::time::Instant;
 use super::{
     Client,
     instance::{Instance, Outage},
-    link::{Call, Company, Failure, REQUEST_BYTES, REQUEST_UPDATES},
+    link::{Call, Failure, REQUEST_BYTES, REQUEST_UPDATES, Sharing},
 };
-use crate::{
-    Ack, Error, ErrorKind, Receipt, Result, Update,
-    grpc::update::{from_update, to_result},
-};
+use crate::{Ack, Error, ErrorKind, Receipt, Result, Update, grpc::request::write_update};
 
 pub type Results = Vec<(usize, Result<Receipt>)>;
 
@@ -165,19 +162,15 @@ impl Client {
                 first_sent = Instant::now();
             }
             let mut bytes = Vec::with_capacity(64 + 40 * open.len());
-            for it in open.iter() {
-                let mut update = from_update(&it.update);
-                update.sequence = it.sequence;
-                Call::encode(&update, &mut bytes);
-            }
+            open.iter().for_each(|it| write_update(&it.update, it.sequence, &mut bytes));
             let record = &open[0].update.record;
-            let company = match awaits_store {
-                _ if is_atomic || is_resend => Company::None,
-                false => Company::Any,
+            let sharing = match awaits_store {
+                _ if is_atomic || is_resend => Sharing::None,
+                false => Sharing::Any,
                 true if open.iter().all(|it| it.update.record == *record) => {
-                    Company::Of(record.clone())
+                    Sharing::Of(record.clone())
                 }
-                true => Company::None,
+                true => Sharing::None,
             };
             let (count, first_sequence, resent_after) =
                 (open.len(), open[0].sequence, is_resend.then(|| first_sent.elapsed()));
@@ -187,7 +180,7 @@ impl Client {
                 first_sequence,
                 ack: self.ack,
                 is_atomic,
-                company,
+                sharing,
                 resent_after,
             };
             let (mut answers, failure) = match link.send(call).await {
@@ -196,7 +189,7 @@ impl Client {
             };
             open.retain_mut(|it| {
                 let result = match (answers.next(), &failure) {
-                    (Some(answer), _) => to_result(answer),
+                    (Some(answer), _) => answer,
                     (None, Some(Failure::Refused(verdict))) => Err(verdict.clone()),
                     (None, Some(Failure::Unsent(cause) | Failure::Unanswered(cause))) => {
                         it.is_in_doubt |= matches!(failure, Some(Failure::Unanswered(_)));

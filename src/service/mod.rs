@@ -1,27 +1,22 @@
 //! The service: gRPC on one address, and metrics, probes and the status page on another.
 
 mod access;
-mod api;
 mod connections;
-mod http;
+mod grpc;
 mod status;
-mod write;
 
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
-use axum::{Router, middleware::from_fn_with_state};
+use axum::middleware::from_fn_with_state;
 use metrics_exporter_prometheus::PrometheusHandle;
 use tokio::sync::watch;
-use tonic::service::Routes;
 use tonic_health::{ServingStatus, server::HealthReporter};
 
-use self::{access::Access, api::Api, connections::Listener, status::History};
-use super::pb::coalescer_server::{CoalescerServer, SERVICE_NAME};
-use crate::{Builder, Coalescer, Error, Result, config::Service};
+use self::{access::Access, connections::Listener, status::History};
+use crate::{Builder, Coalescer, Result, config::Service, grpc::SERVICE_NAME};
 
-const DESCRIPTORS: &[u8] = tonic::include_file_descriptor_set!("descriptors");
 /// How long the last answers get to leave, once the coalescer has stopped.
-const FAREWELL: Duration = Duration::from_secs(1);
+const LAST_ANSWERS: Duration = Duration::from_secs(1);
 
 /// A coalescer behind gRPC, as `coalescer serve` runs it. [`Service`] holds its settings.
 #[derive(Debug)]
@@ -55,7 +50,7 @@ impl Server {
         let tls = crate::tls::server(&settings.tls)?.map(Arc::new);
         let grpc = Listener::bind(settings.listen, tls.clone(), &settings).await?;
         let http = Listener::bind(settings.http, tls, &settings).await?;
-        let recorder = http::recorder()?;
+        let recorder = status::recorder()?;
         let metrics = recorder.handle();
         let coalescer = builder.open_with(Some(Box::new(recorder))).await?;
         Ok(Self { coalescer, settings, grpc, http, metrics })
@@ -83,9 +78,9 @@ impl Server {
         let ((begin, stopping), (end, ended)) = (watch::channel(false), watch::channel(false));
         let (stopping, ended) = (Stopping(stopping), Stopping(ended));
         let (access, history) = (Arc::new(Access::new(&settings)), Arc::<History>::default());
-        let (health, routes) = grpc_routes(Api::new(&coalescer, &settings, &stopping), &settings)?;
+        let (health, routes) = grpc::routes(&coalescer, &settings, &stopping)?;
         let routes = routes.layer(from_fn_with_state(access.clone(), access::guard_grpc));
-        let pages = http::routes(&coalescer, &metrics, &history, &stopping);
+        let pages = status::routes(&coalescer, &metrics, &history, &stopping);
         let pages = pages.layer(from_fn_with_state(access, access::guard_http));
 
         let life = async {
@@ -116,20 +111,4 @@ async fn report(health: &HealthReporter, is_ready: bool) {
     for service in ["", SERVICE_NAME] {
         health.set_service_status(service, status).await;
     }
-}
-
-fn grpc_routes(api: Api, settings: &Service) -> Result<(HealthReporter, Router)> {
-    let (health, probes) = tonic_health::server::health_reporter();
-    let reflection = || {
-        tonic_reflection::server::Builder::configure()
-            .register_encoded_file_descriptor_set(DESCRIPTORS)
-            .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
-            .register_encoded_file_descriptor_set(tonic_types::pb::FILE_DESCRIPTOR_SET)
-    };
-    let api = CoalescerServer::new(api).max_decoding_message_size(settings.max_message as usize);
-    let routes = Routes::new(api)
-        .add_service(probes.max_decoding_message_size(1024))
-        .add_service(reflection().build_v1().map_err(Error::config)?)
-        .add_service(reflection().build_v1alpha().map_err(Error::config)?);
-    Ok((health, routes.into_axum_router()))
 }

@@ -1,0 +1,84 @@
+//! Protobuf's fields, read and written without building a message.
+
+use prost::encoding::{decode_varint, encode_varint};
+
+pub enum Field<'a> {
+    Number(u64),
+    /// A string, bytes or a message.
+    Bytes(&'a [u8]),
+    Fixed,
+}
+
+#[inline]
+fn varint(bytes: &mut &[u8]) -> Option<u64> {
+    match **bytes {
+        [byte @ ..128, ref rest @ ..] => {
+            *bytes = rest;
+            Some(byte.into())
+        }
+        _ => decode_varint(bytes).ok(),
+    }
+}
+
+/// Takes the first field, with its tag. `None` is for one that is malformed, or a group.
+#[inline]
+pub fn take<'a>(bytes: &mut &'a [u8]) -> Option<(u64, Field<'a>)> {
+    let key = varint(bytes)?;
+    let field = match key & 7 {
+        0 => Field::Number(varint(bytes)?),
+        1 => bytes.split_off(..8).map(|_| Field::Fixed)?,
+        2 => {
+            let len = varint(bytes)?.try_into().ok()?;
+            Field::Bytes(bytes.split_off(..len)?)
+        }
+        5 => bytes.split_off(..4).map(|_| Field::Fixed)?,
+        _ => return None,
+    };
+    Some((key >> 3, field))
+}
+
+/// The message's one field, if it has no other.
+#[inline]
+pub fn only(mut bytes: &[u8]) -> Option<(u64, Field<'_>)> {
+    take(&mut bytes).filter(|_| bytes.is_empty())
+}
+
+/// Tags are below 16.
+#[inline]
+pub fn put_number(tag: u8, number: u64, out: &mut Vec<u8>) {
+    out.push(tag << 3);
+    encode_varint(number, out);
+}
+
+/// Writes a field of what `content` adds.
+#[inline]
+pub fn put_nested(tag: u8, out: &mut Vec<u8>, content: impl FnOnce(&mut Vec<u8>)) {
+    out.extend([tag << 3 | 2, 0]);
+    let start = out.len();
+    content(out);
+    match out.len() - start {
+        len @ ..128 => out[start - 1] = len as u8,
+        len => {
+            let mut long = Vec::new();
+            encode_varint(len as u64, &mut long);
+            out.splice(start - 1..start, long);
+        }
+    }
+}
+
+#[inline]
+pub fn put_bytes(tag: u8, bytes: &[u8], out: &mut Vec<u8>) {
+    out.push(tag << 3 | 2);
+    encode_varint(bytes.len() as u64, out);
+    out.extend_from_slice(bytes);
+}
+
+#[inline]
+pub fn zigzag(number: i64) -> u64 {
+    (number << 1 ^ number >> 63) as u64
+}
+
+#[inline]
+pub fn unzigzag(number: u64) -> i64 {
+    (number >> 1) as i64 ^ -((number & 1) as i64)
+}

@@ -1,0 +1,110 @@
+//! Reads, whose replies reserve their memory.
+
+use std::sync::Arc;
+
+use axum::body::Body;
+use futures::{StreamExt, stream};
+use http_body_util::BodyExt;
+use prost::{Message, bytes::Bytes};
+
+use crate::{
+    Coalescer, Error, Read, RecordId, Result,
+    grpc::{
+        limits::{MAX_GETS, Shape, decode},
+        pb,
+        value::{from_record, to_id},
+    },
+    handle::{Reserved, Room},
+};
+
+const READS_AT_ONCE: usize = 16;
+const REPLY_BYTES: usize = 64 << 20;
+/// A reply up to this size reserves nothing, so that it never waits behind a large one.
+const SMALL: usize = 64 << 10;
+/// A reply is copied once more on its way out.
+const COPIES: usize = 2;
+
+pub async fn get(
+    coalescer: &Coalescer,
+    room: &Room,
+    request: Bytes,
+) -> Result<tonic::Response<Vec<u8>>> {
+    let pb::GetRequest { records, fields, fresh } = decode(Shape::Get, &request)?;
+    drop(request);
+    if records.len() > MAX_GETS {
+        return Err(Error::invalid(format_args!("a call reads at most {MAX_GETS} records")));
+    }
+    let ids = records.into_iter().map(to_id).collect::<Result<Vec<_>>>()?;
+    let how = Read {
+        is_fresh: fresh,
+        fields: (!fields.is_empty()).then(|| fields.into_iter().map(Into::into).collect()),
+    };
+    let mut wanted = 0;
+    loop {
+        let mut reserved = room.take(wanted).await.ok_or_else(Error::closed)?;
+        match read(coalescer, &ids, &how, &mut reserved).await? {
+            // It waits with nothing in its hands, and reads again.
+            Attempt::NeedsRoom(bytes) => wanted = bytes.max(2 * wanted),
+            Attempt::Reply(bytes) => {
+                let mut response = tonic::Response::new(bytes);
+                response.extensions_mut().insert(Arc::new(reserved));
+                return Ok(response);
+            }
+        }
+    }
+}
+
+enum Attempt {
+    Reply(Vec<u8>),
+    NeedsRoom(usize),
+}
+
+async fn read(
+    coalescer: &Coalescer,
+    ids: &[RecordId],
+    how: &Read,
+    reserved: &mut Reserved,
+) -> Result<Attempt> {
+    let encoded = |place: usize| async move {
+        let records = vec![from_record(coalescer.get_with(&ids[place], how).await?)];
+        Ok::<_, Error>((place, pb::GetResponse { records }.encode_to_vec()))
+    };
+    let mut replies = vec![Vec::new(); ids.len()];
+    let mut bytes = 0;
+    let mut count = 0;
+    while count < ids.len() {
+        // The first record goes alone, and the others side by side only while they are small.
+        let at_once = if count == 0 || bytes / count > SMALL { 1 } else { READS_AT_ONCE };
+        let end = ids.len().min(count + at_once * at_once);
+        let mut reads = stream::iter(count..end).map(encoded).buffer_unordered(at_once);
+        while let Some((place, reply)) = reads.next().await.transpose()? {
+            if bytes > REPLY_BYTES {
+                return Err(Error::invalid(
+                    "these records take over 64 MiB; ask for fewer at once",
+                ));
+            }
+            bytes += reply.len();
+            count += 1;
+            replies[place] = reply;
+            if bytes > SMALL && !reserved.try_grow_to(COPIES * bytes) {
+                return Ok(Attempt::NeedsRoom(COPIES * bytes.div_ceil(count) * ids.len()));
+            }
+        }
+    }
+    let mut reply = Vec::with_capacity(bytes);
+    replies.into_iter().for_each(|one| reply.extend(one));
+    Ok(Attempt::Reply(reply))
+}
+
+/// Holds a reply's reservation until its body has been sent.
+pub fn keep_memory(mut response: axum::response::Response) -> axum::response::Response {
+    let Some(reserved) = response.extensions_mut().remove::<Arc<Reserved>>() else {
+        return response;
+    };
+    response.map(|body| {
+        Body::new(body.map_err(move |error| {
+            let _lives_as_long_as_the_body = &reserved;
+            error
+        }))
+    })
+}
