@@ -40,14 +40,14 @@ pub fn connect(config: &Config) -> Result<Arc<dyn Sink>> {
         #[cfg(feature = "sqlite")]
         ("sqlite", path) => Ok(Arc::new(super::SqliteSink::new(path, config)?)),
         #[cfg(feature = "aerospike")]
-        ("aerospike", _) => Ok(Arc::new(super::aerospike::AerospikeSink::new(rest, config)?)),
+        ("aerospike", _) => Ok(Arc::new(super::AerospikeSink::new(rest, config)?)),
         #[cfg(feature = "postgres")]
         ("postgres" | "postgresql", _) => {
             Ok(Arc::new(super::postgres::PostgresSink::new(rest, config)?))
         }
         #[cfg(feature = "redis")]
         ("redis" | "rediss" | "redis+cluster" | "rediss+cluster", _) => {
-            Ok(Arc::new(super::redis::RedisSink::new(scheme, rest, config)?))
+            Ok(Arc::new(super::RedisSink::new(scheme, rest, config)?))
         }
         #[cfg(feature = "sled")]
         ("sled", path) => Ok(Arc::new(super::SledSink::open(path)?)),

@@ -8,7 +8,14 @@ mod address;
 mod aerospike;
 mod connect;
 #[cfg(feature = "cli")]
-pub(crate) mod direct;
+pub(crate) mod direct {
+    #[cfg(feature = "postgres")]
+    pub use super::postgres::direct::Table as PostgresTable;
+    #[cfg(feature = "sled")]
+    pub use super::sled::direct::Records as SledRecords;
+    pub use super::sqlite::direct::Table as SqliteTable;
+    pub use crate::bench::direct::{Direct, FIELD, Writer};
+}
 #[cfg(any(feature = "postgres", feature = "sled", feature = "sqlite"))]
 mod document;
 // Which of their helpers are used depends on the features.
@@ -36,6 +43,10 @@ pub use snapshot::Snapshot;
 #[cfg(feature = "sqlite")]
 pub use sqlite::SqliteSink;
 
+#[cfg(feature = "aerospike")]
+pub(crate) use self::aerospike::AerospikeSink;
+#[cfg(feature = "redis")]
+pub(crate) use self::redis::RedisSink;
 #[cfg(feature = "sled")]
 pub use self::sled::SledSink;
 pub use crate::model::{

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use coalescer::{Builder, Decimal, ErrorKind, RecordId, Update};
+use coalescer::{Builder, Decimal, ErrorKind, RecordId, Update, Value};
 use serde_json::json;
 
 use crate::{
@@ -96,6 +96,49 @@ async fn existing_hashes_go_on_in_the_documented_layout() {
 
 #[tokio::test]
 #[ignore = "needs Redis"]
+async fn a_noted_type_ends_with_the_value_that_it_was_noted_for() {
+    let redis = Redis::start(&[]);
+    let (coalescer, _data) = open(&redis.url(), "").await;
+    let code = || Update::new("k");
+    for old in [Value::from("42"), Value::Bytes(b"42".into())] {
+        coalescer.write(code().set("code", old.clone())).await.unwrap();
+        let error = coalescer.write(code().incr("code", 1)).await.unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::Rejected);
+        assert_eq!(coalescer.get("k").await.unwrap().unwrap().get("code"), Some(&old));
+        redis.run::<()>("DEL k");
+        redis.run::<()>("HINCRBY k code 5");
+        assert_eq!(fields(&coalescer, "k").await, json!({"code": 5}));
+        coalescer.write(code().incr("code", 1)).await.unwrap();
+        assert_eq!(redis.run::<i64>("HGET k code"), 6);
+        coalescer.write(code().incr("code", 36)).await.unwrap();
+        assert_eq!(fields(&coalescer, "k").await, json!({"code": 42}));
+    }
+    coalescer.write(code().set("code", "7").ttl(HOUR)).await.unwrap();
+    assert!(redis.run::<i64>("TTL {k}~texts") > 0);
+    coalescer.write(code().unset("code").never_expire()).await.unwrap();
+    assert_eq!(redis.run::<Vec<String>>("KEYS *k*"), [""; 0]);
+}
+
+#[tokio::test]
+#[ignore = "needs Redis"]
+async fn what_other_programs_left_is_read_and_stops_no_neighbour() {
+    let redis = Redis::start(&[]);
+    let (coalescer, _data) = open(&redis.url(), "").await;
+    coalescer.write(incr("k", 1).add("fans", [1]).append("log", [1])).await.unwrap();
+    redis.run::<()>("SET {k}#fans text");
+    redis.run::<()>("RPUSH {k}#log 1.50");
+    redis.run::<()>("HSET k huge 18446744073709551615");
+    let seeded = incr("k", 1).set_if_absent("log", Value::List(vec![0.into()]));
+    coalescer.write_atomic([seeded, Update::new("k").append("log", [2])]).await.unwrap();
+    assert_eq!(redis.run::<Vec<String>>("LRANGE {k}#log 0 -1"), ["1", "1.50", "2"]);
+    assert_eq!(
+        fields(&coalescer, "k").await,
+        json!({"n": 2, "log": [1, 1.5, 2], "huge": "18446744073709551615"})
+    );
+}
+
+#[tokio::test]
+#[ignore = "needs Redis"]
 async fn counters_and_leaderboards_are_plain_keys() {
     let redis = Redis::start(&[]);
     let toml = "[tables.boards]\nkind = 'zset'\nkey_template = 'board:{key}'\n[tables.hits]\nkind = 'counter'\nkey_template = '{key}:hits'";
@@ -163,7 +206,9 @@ async fn acl_users_log_in_over_tls_and_a_missing_right_writes_nothing() {
     let (mut config, _data) =
         shared::config(&format!("rediss://app:s%40cret@localhost:{port}"), "");
     config.sink_tls = tls.clone();
+    redis.run::<()>("ACL SETUSER app on >s@cret ~* +@all");
     let coalescer = Builder::from(config).open().await.unwrap();
+    redis.run::<()>("ACL DELUSER app");
     coalescer.write(incr("k", 1).add("set", [1])).await.unwrap();
     until("a refused login", async || coalescer.stats().unavailable > 0).await;
     assert!(!coalescer.stats().store_error.unwrap().contains("cret"));

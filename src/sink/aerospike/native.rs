@@ -31,6 +31,7 @@ const MOST_OPERATIONS: usize = 2000;
 /// The server copies the whole bin for each change inside a map, and frees nothing until the end.
 const MOST_NESTED: usize = 256;
 
+#[derive(Default)]
 struct Plan {
     operations: Vec<Operation>,
     sizes: Vec<Expression>,
@@ -40,8 +41,7 @@ struct Plan {
 
 /// `None` if the patch needs a read.
 pub fn operations(patch: &Patch, meets_floats: bool) -> Option<Vec<Operation>> {
-    let mut plan =
-        Plan { operations: Vec::with_capacity(4), sizes: Vec::new(), meets_floats, nested: 0 };
+    let mut plan = Plan { operations: Vec::with_capacity(4), meets_floats, ..Plan::default() };
     for (name, change) in patch.fields.iter() {
         plan.change(&Place::bin(&name.to_text()), change)?;
     }
@@ -53,6 +53,13 @@ pub fn operations(patch: &Patch, meets_floats: bool) -> Option<Vec<Operation>> {
         operations.push(read_exp(MEMBERS, members, ExpReadFlags::EVAL_NO_FAIL));
     }
     Some(operations)
+}
+
+/// For one bin of a rewrite, which knows that the change fits it.
+pub fn bin_operations(bin: &str, change: &Change) -> Option<Vec<Operation>> {
+    let mut plan = Plan { meets_floats: true, ..Plan::default() };
+    plan.change(&Place::bin(bin), change)?;
+    Some(plan.operations)
 }
 
 impl Plan {
@@ -124,9 +131,10 @@ impl Plan {
     fn members(&mut self, place: &Place<'_>, members: &BTreeMap<Name, bool>) {
         let list = || place.get(ExpType::List);
         let (from, to) = (Some(exp::int_val(i64::MIN)), Some(exp::list_val(Vec::new())));
-        let names = exp::lists::get_by_value_range(ListReturnType::VALUES, from, to, list(), &[]);
+        let names = exp::lists::get_by_value_range(ListReturnType::COUNT, from, to, list(), &[]);
+        // On the ordered list itself, unlike on a copy of its names, the server has nothing to sort.
         let distinct =
-            exp::lists::size(exp::lists::sort(ListSortFlags::DROP_DUPLICATES, names, &[]), &[]);
+            exp::lists::size(exp::lists::sort(ListSortFlags::DROP_DUPLICATES, list(), &[]), &[]);
         let those = |wanted| {
             Vec::from_iter(members.iter().filter(|it| *it.1 == wanted).map(|it| value::name(it.0)))
         };
@@ -140,7 +148,7 @@ impl Plan {
             (!added.is_empty()).then(|| lists::append_items(&policy, place.bin, added)),
         ];
         self.operations.push(place.write_if_missing(Stored::List(Vec::new())));
-        self.operations.push(require(exp::eq(distinct, place.list_size())));
+        self.operations.push(require(exp::eq(exp::min(vec![names, distinct]), place.list_size())));
         self.operations.extend(changes.into_iter().flatten().map(|it| it.context(place.context())));
     }
 

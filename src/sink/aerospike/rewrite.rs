@@ -11,8 +11,10 @@ use aerospike::{
 
 use super::{
     fence::FenceBin,
+    limits::LONGEST_TTL_SECONDS,
+    native,
     place::{equals, particle},
-    value::{decode, encode},
+    value::{decode, encode, size},
 };
 use crate::{
     model::{
@@ -22,10 +24,11 @@ use crate::{
 };
 
 const MOST_BINS: usize = 32_000;
+pub const FOREIGN_TYPE: &str = "it holds a type that this change would not keep";
 
 /// The server keeps a record through the second that its expiry names.
 pub fn expiration(deadline: Millis, now: Millis) -> Expiration {
-    Expiration::Seconds((deadline / 1000 - now / 1000).clamp(1, super::LONGEST_TTL_SECONDS) as u32)
+    Expiration::Seconds((deadline / 1000 - now / 1000).clamp(1, LONGEST_TTL_SECONDS) as u32)
 }
 
 /// A record as it was read.
@@ -34,7 +37,9 @@ pub struct Found {
     bins: BTreeMap<Name, Stored>,
     is_gone: bool,
     generation: Option<u32>,
+    /// The record's expiry, unless that is only there to clear the fence away.
     deadline: Option<Millis>,
+    expires: Option<Millis>,
     fence_bin: FenceBin,
     fence: Fence,
 }
@@ -58,15 +63,25 @@ impl Found {
         let last_second = CITRUSLEAF_EPOCH_UNIX_SECS + u64::from(record.expiration());
         // Another program may have filled it again, and left the mark.
         let is_gone = fence_bin.is_gone() && record.bins.is_empty();
+        let expires = (record.expiration() > 0).then_some((last_second as Millis + 1) * 1000);
         Ok(Self {
             is_gone,
             generation: Some(record.generation),
-            deadline: (record.expiration() > 0 && !is_gone)
-                .then_some((last_second as Millis + 1) * 1000),
+            deadline: expires.filter(|_| !is_gone),
+            expires,
             bins: record.bins.into_iter().map(|(name, value)| (name.into(), value)).collect(),
             fence_bin,
             fence,
         })
+    }
+
+    /// For a record of which only the patch's inputs were read. Stand-ins take the place of the
+    /// bins that it replaces, and one under the fence's name, which no field has, of all others.
+    pub fn with_unread_bins(mut self, patch: &Patch, fence_bin: &str) -> Self {
+        let replaced = patch.fields.iter().filter(|(_, change)| change.is_constant());
+        let names = replaced.map(|(name, _)| name.clone()).chain([fence_bin.into()]);
+        self.bins.extend(names.map(|name| (name, Stored::Bool(true))));
+        Self { is_gone: false, deadline: self.expires, ..self }
     }
 
     pub fn into_snapshot(self) -> Snapshot {
@@ -93,6 +108,31 @@ impl Found {
         tests.chain(always.map(Some)).collect::<Option<_>>().map(exp::and)
     }
 
+    /// The record as far as the patch reads it. A list or map may hold values that we could not
+    /// write back, such as GeoJSON. Its change is left to the server, by the operations given.
+    fn take_fields(
+        &mut self,
+        patch: &Patch,
+        lives_on: bool,
+    ) -> Result<(Record, BTreeMap<Name, Vec<Operation>>), Rejection> {
+        let mut record = Record { deadline: self.deadline, ..Record::default() };
+        let mut in_place = BTreeMap::new();
+        for (name, stored) in std::mem::take(&mut self.bins) {
+            let change = patch.fields.get(&name).filter(|it| !patch.delete && !it.is_constant());
+            let mut is_exact = true;
+            // A stand-in shows whether a bin that the patch does not read survives it.
+            let value = change.map_or(Value::Bool(true), |_| decode(stored, &mut is_exact));
+            if let Some(change) = change.filter(|_| !is_exact) {
+                let operations =
+                    native::bin_operations(&name.to_text(), change).filter(|_| lives_on);
+                let foreign = || Rejection::new(FOREIGN_TYPE).at(name.clone());
+                in_place.insert(name.clone(), operations.ok_or_else(foreign)?);
+            }
+            record.fields.insert(name, value);
+        }
+        Ok((record, in_place))
+    }
+
     /// The operations to send under `policy`, which may be none, and the outcome if they succeed.
     pub fn rewrite(
         mut self,
@@ -111,23 +151,16 @@ impl Found {
             )));
         }
         let inputs_are_unchanged = self.inputs_are_unchanged(patch, rules.fence_bin);
-        let mut record = Record { deadline: self.deadline, ..Record::default() };
-        for (name, stored) in self.bins {
-            let mut is_exact = true;
-            // A stand-in shows whether a bin that the patch does not read survives it.
-            let is_read = !patch.delete
-                && patch.fields.get(&name).is_some_and(|change| !change.is_constant());
-            let value = if is_read { decode(stored, &mut is_exact) } else { Value::Bool(true) };
-            if !is_exact {
-                return Err(
-                    Rejection::new("it holds a type that this change would not keep").at(name)
-                );
-            }
-            record.fields.insert(name, value);
+        let was_alive = self.deadline.map_or(!self.is_gone, |deadline| deadline > now);
+        if !patch.delete {
+            let sizes = self.bins.values().map(size);
+            let (bytes, members) = sizes.fold((0, 0), |all, bin| (all.0 + bin.0, all.1.max(bin.1)));
+            flush.report_size(bytes, members);
         }
+        let (mut record, mut in_place) =
+            self.take_fields(patch, was_alive && !patch.has_lapsed(now))?;
         let answer = patch.apply(&mut record, timestamp(now))?;
         let is_gone = record.is_empty() && record.deadline.is_none();
-        let was_alive = self.deadline.map_or(!self.is_gone, |deadline| deadline > now);
         policy.expiration = match (record.deadline, patch.expiry) {
             _ if is_gone && rules.allows_ttl => Expiration::Seconds(FENCE_KEPT_SECONDS as u32),
             (Some(deadline), _) if patch.delete || record.deadline != self.deadline => {
@@ -160,12 +193,17 @@ impl Found {
             return Ok((Vec::from_iter(self.generation.map(|_| operations::delete())), outcome));
         }
         let put = |name: &str, value| operations::put(&Bin::new(name, value));
-        let removed =
-            names.iter().filter(|name| !patch.delete && !record.fields.contains_key(name));
+        let is_removed = |name: &&Name| !record.fields.contains_key(name);
+        let clears = patch.delete
+            || names.iter().filter(is_removed).any(|name| *name.to_text() == *rules.fence_bin);
+        let removed = names.iter().filter(is_removed).filter(|_| !clears);
         let changed = record.fields.iter().filter(|(name, _)| patch.fields.get(name).is_some());
-        let operations = (patch.delete.then(operations::delete).into_iter())
+        let write = |(name, value): (&Name, &Value)| {
+            in_place.remove(name).unwrap_or_else(|| vec![put(&name.to_text(), encode(value))])
+        };
+        let operations = (clears.then(operations::delete).into_iter())
             .chain(removed.map(|name| put(&name.to_text(), Stored::Nil)))
-            .chain(changed.map(|(name, value)| put(&name.to_text(), encode(value))))
+            .chain(changed.flat_map(write))
             .chain([put(rules.fence_bin, fence)]);
         Ok((operations.collect(), outcome))
     }

@@ -9,7 +9,7 @@ use aerospike::{
 
 use crate::{
     Config, Error, Result,
-    config::{Aerospike, CommitLevel, ReadMode, Replica},
+    config::{Aerospike, CommitLevel, ReadMode, Replica, Tls},
     sink::address::Address,
 };
 
@@ -38,6 +38,11 @@ impl Settings {
             (
                 section.min_connections <= section.max_connections,
                 "aerospike.min_connections is at most max_connections",
+            ),
+            (
+                section.tls_name.is_some() || config.sink_tls == Tls::default(),
+                "[sink_tls] is set, but without aerospike.tls_name the connections are plain text; \
+                 set it to the name in the nodes' certificates, or remove the section",
             ),
             (section.max_connections > 0, "aerospike.max_connections is at least 1"),
             (

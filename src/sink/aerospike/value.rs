@@ -148,3 +148,18 @@ pub fn least_bytes(value: &Value) -> usize {
         _ => 1,
     }
 }
+
+/// About the room that a bin takes, and its members if it is a list or a map.
+pub fn size(stored: &Stored) -> (u64, u64) {
+    fn sum<'a>(parts: impl Iterator<Item = &'a Stored>, members: usize) -> (u64, u64) {
+        (parts.map(|part| size(part).0).sum(), members as u64)
+    }
+    match stored {
+        Stored::String(text) | Stored::GeoJson(text) => (text.len() as u64 + 2, 0),
+        Stored::Blob(bytes) | Stored::Hll(bytes) => (bytes.len() as u64 + 2, 0),
+        Stored::List(items) => sum(items.iter(), items.len()),
+        Stored::SortedMap(map) => sum(map.keys().chain(map.values()), map.len()),
+        Stored::OrderedMap(map) => sum(map.keys().chain(map.values()), map.len()),
+        _ => (5, 0),
+    }
+}

@@ -1,29 +1,21 @@
 //! Redis and Valkey, alone or as a cluster. A script applies flushes together with their fence.
 
-#[cfg(feature = "cli")]
-pub(super) mod direct;
+mod check;
 mod keys;
+mod node;
 mod nodes;
 mod program;
+mod read;
 mod reply;
 mod script;
 mod value;
 mod write;
 
-use std::{collections::HashMap, time::Duration};
+use redis::ServerError;
 
-use redis::{ServerError, Value};
-
-use self::{
-    keys::Shapes,
-    nodes::{Node, Nodes, unavailable},
-};
+use self::{keys::Shapes, node::Node, nodes::Nodes};
 use super::{Flush, Outcome, Patch, Rejection, Sink, Snapshot, async_trait, names};
-use crate::{Config, Error, RecordId, Result, config::Kind, model::Op};
-
-/// How long a read waits for a slot that is being moved.
-const READ_TRIES: u32 = 100;
-const READ_PAUSE: Duration = Duration::from_millis(20);
+use crate::{Config, RecordId, Result, config::Kind, model::Op};
 
 pub struct RedisSink {
     nodes: Nodes,
@@ -46,17 +38,16 @@ impl RedisSink {
     /// What an error in place of a script's reply means. `None` says to send it again at once.
     fn refusal(&self, error: &ServerError, node: &Node) -> Option<Outcome> {
         let details = error.details().unwrap_or_default();
-        let why = format!("Redis: {} {details}", error.code());
+        let why = node.refusal(error).to_string();
         match error.code() {
             "MOVED" if self.nodes.is_cluster => self.nodes.moved(details, node),
-            "NOSCRIPT" => node.disconnect(),
+            "NOSCRIPT" => {}
             // The slot is being moved. Its keys may lie on two nodes until that ends.
             "ASK" | "TRYAGAIN" => return Some(Outcome::Busy),
             "LOADING" | "BUSY" | "OOM" | "MISCONF" | "NOREPLICAS" | "NOPERM" => {
                 return Some(Outcome::Unavailable(why));
             }
             "READONLY" | "MASTERDOWN" | "CLUSTERDOWN" | "NOAUTH" | "MOVED" | "CROSSSLOT" => {
-                node.disconnect();
                 self.nodes.suspect_slots();
                 return Some(Outcome::Unavailable(why));
             }
@@ -64,49 +55,23 @@ impl RedisSink {
         }
         None
     }
+}
 
-    /// What in a server's settings weakens the promises.
-    async fn inspect(&self, node: &Node) -> Result<Vec<&'static str>> {
-        // A user may be denied both, and then nothing is known.
-        let info = node
-            .query(&redis::cmd("INFO"))
-            .await
-            .map(|info| reply::text(&info))
-            .unwrap_or_default();
-        let info: HashMap<_, _> = info.lines().filter_map(|line| line.split_once(':')).collect();
-        let sync = node
-            .query(redis::cmd("CONFIG").arg("GET").arg("appendfsync"))
-            .await
-            .unwrap_or_default();
-        let differs = |name: &str, value: &str| info.get(name).is_some_and(|found| *found != value);
-        let major = info
-            .get("redis_version")
-            .and_then(|version| version.split('.').next()?.parse::<u32>().ok());
-        if major.is_some_and(|major| major < 7) {
-            return Err(Error::config("sink: Redis 7 or later is needed"));
-        }
-        if differs("cluster_enabled", if self.nodes.is_cluster { "1" } else { "0" }) {
-            return Err(Error::config(
-                "sink: use redis+cluster:// for a cluster, and redis:// for a single server",
-            ));
-        }
-        let syncs_late =
-            reply::items(&sync).get(1).is_some_and(|sync| reply::bytes(sync) != b"always");
-        let risks = [
-            (
-                differs("maxmemory", "0") && differs("maxmemory_policy", "noeviction"),
-                "an eviction policy can drop records and fences, so updates can be lost or doubled; set noeviction",
-            ),
-            (
-                differs("aof_enabled", "1") || syncs_late,
-                "without appendonly and appendfsync always, a crash of the server loses stored updates",
-            ),
-            (
-                differs("connected_slaves", "0"),
-                "a failover to a replica that is behind loses stored updates",
-            ),
-        ];
-        Ok(risks.into_iter().filter_map(|(applies, risk)| applies.then_some(risk)).collect())
+/// For the benchmark's direct writers.
+#[cfg(feature = "cli")]
+impl RedisSink {
+    /// The node that has this key.
+    pub async fn owner(&self, key: &[u8]) -> Result<u16> {
+        self.nodes.refresh().await?;
+        Ok(self.nodes.owner(self.slot(key)))
+    }
+
+    pub async fn connect(&self, node: u16) -> Result<redis::aio::MultiplexedConnection> {
+        self.nodes.at(node).connect().await
+    }
+
+    pub fn fence_key(&self, slot: u16, writer: u64) -> String {
+        format!("{}{writer}", self.fence_prefix(slot))
     }
 }
 
@@ -123,51 +88,11 @@ impl Sink for RedisSink {
     }
 
     async fn read(&self, record: &RecordId, writers: &[u64]) -> Result<Snapshot> {
-        let (key, shape) = (self.shapes.name(record), self.shapes.of(&record.table));
-        let (slot, mut is_first_failure) = (self.slot(&key), true);
-        let mut call = script::call(&script::READ, &self.fence_prefix(slot), writers);
-        call.arg(program::type_name(shape.kind)).arg(&key[..]).arg(&keys::base(&key)[..]);
-        for _ in 0..READ_TRIES {
-            self.nodes.refresh().await?;
-            let node = self.nodes.at(self.nodes.owner(slot));
-            let mut connection =
-                node.connection().await.inspect_err(|_| self.nodes.suspect_slots())?;
-            match connection.send_packed_command(&call).await {
-                Ok(Value::ServerError(error)) if error.code() == "WRONGTYPE" => {
-                    return Err(Error::invalid(
-                        "the stored record cannot be read: a key has another type",
-                    ));
-                }
-                Ok(Value::ServerError(error)) => match self.refusal(&error, &node) {
-                    Some(Outcome::Unavailable(why) | Outcome::InDoubt(why)) => {
-                        return Err(Error::unavailable(why));
-                    }
-                    Some(_) => tokio::time::sleep(READ_PAUSE).await,
-                    None => {}
-                },
-                Ok(reply) => return reply::snapshot(&reply, shape, writers),
-                Err(error) => {
-                    node.disconnect();
-                    self.nodes.suspect_slots();
-                    // A connection that lay idle may have been closed long ago.
-                    if error.is_timeout() || !std::mem::take(&mut is_first_failure) {
-                        return Err(unavailable(error));
-                    }
-                }
-            }
-        }
-        Err(unavailable("the record's slot is being moved"))
+        self.read_record(record, writers).await
     }
 
     async fn check(&self) -> Result<()> {
-        let slots = self.nodes.refresh().await;
-        let mut risks = std::collections::BTreeSet::new();
-        for node in self.nodes.masters() {
-            risks.extend(self.inspect(&node).await?);
-            node.connection().await?;
-        }
-        risks.into_iter().for_each(|risk| tracing::warn!("redis: {risk}"));
-        slots
+        self.check_nodes().await
     }
 
     fn prepare(&self, record: &mut RecordId, patch: &mut Patch) -> Result<(), Rejection> {

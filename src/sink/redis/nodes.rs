@@ -1,4 +1,4 @@
-//! Connections to one server or to a cluster, and which node has each slot.
+//! The servers that a URL leads to, and which of them has each slot.
 
 use std::{
     collections::BTreeMap,
@@ -6,73 +6,28 @@ use std::{
         Arc,
         atomic::{AtomicBool, AtomicU16, Ordering::Relaxed},
     },
-    time::Duration,
 };
 
-use futures::future::select_ok;
-use parking_lot::{Mutex, RwLock};
-use redis::{
-    AsyncConnectionConfig, Client, ClientTlsConfig, ConnectionAddr, IntoConnectionInfo,
-    RedisConnectionInfo, TlsCertificates, Value, aio::MultiplexedConnection,
+use futures::{StreamExt, stream::FuturesUnordered};
+use parking_lot::RwLock;
+use redis::{RedisConnectionInfo, Value};
+
+use super::{
+    keys::SLOTS,
+    node::{Access, Node, certificates},
+    reply,
 };
-
-use super::{keys::SLOTS, reply, script};
-use crate::{Config, Error, Result, config::Tls, sink::address::Address};
-
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
-
-pub fn unavailable(error: impl std::fmt::Display) -> Error {
-    Error::unavailable(format_args!("Redis: {error}"))
-}
-
-pub struct Node {
-    host: (String, u16),
-    client: Client,
-    options: AsyncConnectionConfig,
-    connection: Mutex<Option<MultiplexedConnection>>,
-}
-
-impl Node {
-    pub async fn connect(&self) -> Result<MultiplexedConnection> {
-        self.client
-            .get_multiplexed_async_connection_with_config(&self.options)
-            .await
-            .map_err(unavailable)
-    }
-
-    /// The shared connection, on which the scripts are loaded.
-    pub async fn connection(&self) -> Result<MultiplexedConnection> {
-        if let Some(connection) = &*self.connection.lock() {
-            return Ok(connection.clone());
-        }
-        let mut connection = self.connect().await?;
-        for script in [&script::READ, &script::WRITE] {
-            script.load_async(&mut connection).await.map_err(unavailable)?;
-        }
-        Ok(self.connection.lock().insert(connection).clone())
-    }
-
-    /// Makes the next use connect anew, which also looks up the host's name again.
-    pub fn disconnect(&self) {
-        *self.connection.lock() = None;
-    }
-
-    /// Runs a rare command on a connection of its own, which needs no scripts.
-    pub async fn query(&self, command: &redis::Cmd) -> Result<Value> {
-        command.query_async(&mut self.connect().await?).await.map_err(unavailable)
-    }
-}
+use crate::{Config, Error, ErrorKind, Result, config::Tls, sink::address::Address};
 
 pub struct Nodes {
     pub name: String,
     pub is_cluster: bool,
-    login: RedisConnectionInfo,
-    tls: Option<TlsCertificates>,
-    response_timeout: Duration,
+    access: Access,
     /// The seeds come first. It only grows, so a place in it names a node for good.
     all: RwLock<Vec<Arc<Node>>>,
     owners: Vec<AtomicU16>,
     is_stale: AtomicBool,
+    refreshing: tokio::sync::Mutex<()>,
 }
 
 impl Nodes {
@@ -87,12 +42,25 @@ impl Nodes {
                 "sink: expected redis://HOST:PORT/DATABASE or redis+cluster://HOST:PORT,HOST:PORT",
             ));
         };
-        let mut login = RedisConnectionInfo::default().set_db(database.into());
-        login = address.user.iter().fold(login, RedisConnectionInfo::set_username);
-        login = address
-            .password
-            .iter()
-            .fold(login, |login, password| login.set_password(password.expose()));
+        let is_tls = scheme.starts_with("rediss");
+        if !is_tls && config.sink_tls != Tls::default() {
+            return Err(Error::config(format_args!(
+                "sink: [sink_tls] is set, but {scheme}:// is plain text; use {}://, or remove the section",
+                scheme.replace("redis", "rediss")
+            )));
+        }
+        let mut login = RedisConnectionInfo::default();
+        // Without a password the client would not log in, and so act as the default user.
+        if address.user.is_some() || address.password.is_some() {
+            login = login.set_password(address.password.as_ref().map_or("", |it| it.expose()));
+        }
+        let access = Access {
+            login: address.user.iter().fold(login, RedisConnectionInfo::set_username),
+            database,
+            is_cluster,
+            tls: is_tls.then(|| certificates(&config.sink_tls)).transpose()?,
+            response_timeout: config.store_timeout / 3 * 2,
+        };
         let name = match is_cluster {
             true => format!("redis+cluster://{}", address.spelled_hosts()),
             false => format!("redis://{}/{database}", address.spelled_hosts()),
@@ -100,15 +68,11 @@ impl Nodes {
         let nodes = Self {
             name,
             is_cluster,
-            login,
-            tls: scheme
-                .starts_with("rediss")
-                .then(|| certificates(&config.sink_tls))
-                .transpose()?,
-            response_timeout: config.store_timeout / 3 * 2,
+            access,
             all: RwLock::default(),
             owners: (0..if is_cluster { SLOTS } else { 1 }).map(|_| 0.into()).collect(),
             is_stale: is_cluster.into(),
+            refreshing: Default::default(),
         };
         address.hosts.into_iter().try_for_each(|host| nodes.place(host).map(drop))?;
         Ok(nodes)
@@ -119,21 +83,7 @@ impl Nodes {
         if let Some(place) = all.iter().position(|node| node.host == host) {
             return Ok(place as u16);
         }
-        let (name, port) = host.clone();
-        let info = |address: ConnectionAddr| {
-            Ok(address.into_connection_info()?.set_redis_settings(self.login.clone()))
-        };
-        let client = match &self.tls {
-            None => info(ConnectionAddr::Tcp(name, port)).and_then(Client::open),
-            Some(tls) => {
-                info(ConnectionAddr::TcpTls { host: name, port, insecure: false, tls_params: None })
-                    .and_then(|info| Client::build_with_tls(info, tls.clone()))
-            }
-        };
-        let client = client.map_err(|error| Error::config(format_args!("sink: {error}")))?;
-        let options = AsyncConnectionConfig::new().set_connection_timeout(Some(CONNECT_TIMEOUT));
-        let options = options.set_response_timeout(Some(self.response_timeout));
-        all.push(Arc::new(Node { host, client, options, connection: None.into() }));
+        all.push(Arc::new(Node::new(host, self.access.clone())?));
         Ok(all.len() as u16 - 1)
     }
 
@@ -146,11 +96,10 @@ impl Nodes {
         self.all.read()[usize::from(place)].clone()
     }
 
-    pub fn masters(&self) -> Vec<Arc<Node>> {
-        let places = std::collections::BTreeSet::from_iter(
-            self.owners.iter().map(|owner| owner.load(Relaxed)),
-        );
-        places.into_iter().map(|place| self.at(place)).collect()
+    /// Each with one of its slots.
+    pub fn masters(&self) -> Vec<(u16, Arc<Node>)> {
+        let slots = (0..self.owners.len() as u16).map(|slot| (self.owner(slot), slot));
+        BTreeMap::from_iter(slots).into_iter().map(|(place, slot)| (slot, self.at(place))).collect()
     }
 
     pub fn suspect_slots(&self) {
@@ -168,18 +117,33 @@ impl Nodes {
         target.into_iter().for_each(|(owner, place)| owner.store(place, Relaxed));
     }
 
-    /// Asks for the slots if they are in doubt. The first node to answer is believed.
+    /// The first node to answer is believed. Of the failures, one that waiting cannot mend is told.
+    async fn ask_for_slots(&self) -> Result<(Value, Arc<Node>)> {
+        let ask = async |node: Arc<Node>| {
+            let slots = redis::cmd("CLUSTER").arg("SLOTS").clone();
+            let ranges = node.ask(&mut node.connect().await?, &slots).await?;
+            Ok::<_, Error>((ranges.map_err(|error| node.refusal(&error))?, node))
+        };
+        let mut asks: FuturesUnordered<_> = self.all.read().iter().cloned().map(ask).collect();
+        let mut failure = Error::unavailable("Redis: no node answers");
+        while let Some(answer) = asks.next().await {
+            match answer {
+                Ok(answer) => return Ok(answer),
+                Err(error) if failure.kind() != ErrorKind::Config => failure = error,
+                Err(_) => {}
+            }
+        }
+        Err(failure)
+    }
+
+    /// Asks for the slots if they are in doubt, and no other caller is asking.
     pub async fn refresh(&self) -> Result<()> {
-        if !self.is_stale.swap(false, Relaxed) {
+        if !self.is_stale.load(Relaxed) {
             return Ok(());
         }
-        let ask = |node: Arc<Node>| {
-            Box::pin(async move {
-                Ok::<_, Error>((node.query(redis::cmd("CLUSTER").arg("SLOTS")).await?, node))
-            })
-        };
-        let asks = Vec::from_iter(self.all.read().iter().cloned().map(ask));
-        let ((ranges, node), _) = select_ok(asks).await.inspect_err(|_| self.suspect_slots())?;
+        let Ok(_turn) = self.refreshing.try_lock() else { return Ok(()) };
+        let (ranges, node) = self.ask_for_slots().await?;
+        self.is_stale.store(false, Relaxed);
         let mut places = BTreeMap::new();
         for range in reply::items(&ranges) {
             let [Value::Int(first), Value::Int(last), master, ..] = reply::items(range) else {
@@ -193,24 +157,4 @@ impl Nodes {
         }
         Ok(())
     }
-}
-
-impl Node {
-    /// A node that does not know a host's name means its own.
-    fn resolve(&self, host: &str, port: u16) -> (String, u16) {
-        (if ["", "?"].contains(&host) { &self.host.0 } else { host }.into(), port)
-    }
-}
-
-fn certificates(tls: &Tls) -> Result<TlsCertificates> {
-    // The client would take a file without certificates in silence.
-    crate::tls::client(tls)?;
-    let identity = |(cert, key)| {
-        Ok::<_, Error>(ClientTlsConfig {
-            client_cert: Tls::read(cert)?,
-            client_key: Tls::read(key)?,
-        })
-    };
-    let client_tls = tls.identity()?.map(identity).transpose()?;
-    Ok(TlsCertificates { client_tls, root_cert: tls.ca.as_deref().map(Tls::read).transpose()? })
 }

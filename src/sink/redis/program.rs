@@ -25,7 +25,16 @@ pub type Unit = (Name, Option<Name>);
 pub struct Seen {
     pub digest: Vec<u8>,
     pub kind: Vec<u8>,
+    /// Empty for a container of which only the type was sent.
     pub strings: Vec<Vec<u8>>,
+}
+
+impl Seen {
+    /// Some container of the type that was found, if one was.
+    fn sample(&self) -> Option<Value> {
+        Some(value::from_container(&self.kind, &[b"0".into(), b"1".into()]))
+            .filter(|sample| !sample.is_absent())
+    }
 }
 
 /// What the script has said of a flush's record so far.
@@ -136,8 +145,11 @@ impl<'a> Program<'a> {
     /// The stored value, once the script has sent it.
     fn expect(&mut self, unit: &Unit, change: &Change) -> Option<Value> {
         let seen = self.known.seen.get(unit);
-        self.step("expect", unit, [seen.map(|seen| seen.digest.clone()).unwrap_or_default()]);
-        let Seen { kind, strings, .. } = seen?;
+        let is_container = seen.and_then(Seen::sample).is_some();
+        let digest = seen.map(|seen| seen.digest.clone()).unwrap_or_default();
+        self.step(if is_container { "whole" } else { "expect" }, unit, [digest]);
+        let Seen { kind, strings, .. } =
+            seen.filter(|it| !is_container || !it.strings.is_empty())?;
         let stored = match (&kind[..], &strings[..], &unit.1) {
             (b"cell", [text, _], Some(_)) => value::from_element(text),
             (b"cell", [text, tag], None) => {
@@ -186,7 +198,7 @@ impl<'a> Program<'a> {
 
     fn put_field(&mut self, unit: &Unit, value: &Value) {
         let (key, name, sibling) = (self.key, bytes(&unit.0), self.sibling(&unit.0));
-        let index = [&self.base[..], b"~types"].concat();
+        let [index, texts] = [b"~types", b"~texts"].map(|end| [&self.base[..], end].concat());
         self.unlink(&sibling);
         let (kind, command, elements): (_, _, Vec<_>) = match value {
             Value::List(items) => ("list", "RPUSH", items.iter().map(value::to_element).collect()),
@@ -199,13 +211,16 @@ impl<'a> Program<'a> {
                 map.iter().flat_map(|(name, it)| [bytes(name), value::to_element(it)]).collect(),
             ),
             Value::Null => {
-                return [key, &index]
+                return [key, &index, &texts]
                     .into_iter()
                     .for_each(|key| self.run("HDEL", key, [name.clone()]));
             }
             scalar => {
                 let (text, tag) = value::to_cell(scalar);
-                self.run("HSET", key, [name.clone(), text]);
+                match tag {
+                    Some("text" | "bytes") => self.step("text", unit, [text]),
+                    _ => self.run("HSET", key, [name.clone(), text]),
+                }
                 return self.run(
                     tag.map_or("HDEL", |_| "HSET"),
                     &index,
@@ -213,24 +228,73 @@ impl<'a> Program<'a> {
                 );
             }
         };
-        self.run("HDEL", key, [name]);
+        [key, &texts].into_iter().for_each(|key| self.run("HDEL", key, [name.clone()]));
         self.step("replace", unit, [kind.into()]);
         self.run(command, &sibling, elements);
     }
 
-    fn change(&mut self, unit @ (field, entry): &Unit, change: &Change) -> Result<(), Rejection> {
-        let (is_open, sibling) = (!self.known.seen.contains_key(unit), self.sibling(field));
+    fn change(&mut self, unit: &Unit, change: &Change) -> Result<(), Rejection> {
+        let seen = self.known.seen.get(unit);
         let number = change.arithmetic().and_then(|step| operands(&step, self.kind));
-        match (change, number) {
-            (Change::Put(value), _) => return self.put(unit, value),
-            (Change::Default(value), _) => {
+        match (change, number, seen) {
+            (Change::Put(value), ..) => return self.put(unit, value),
+            (Change::Default(value), ..) => {
                 self.step("default", unit, [Vec::new()]);
                 let start = self.args.len();
                 self.put(unit, value)?;
                 self.args[start - 1] = (self.args.len() - start).to_string().into();
             }
-            (_, Some(operands)) if is_open => self.step("number", unit, operands.map(Vec::from)),
-            (Change::Append(append), _) if is_open && entry.is_none() => {
+            (_, Some(operands), None) => self.step("number", unit, operands.map(Vec::from)),
+            (Change::Append(_) | Change::Members(_) | Change::Map(_), _, None)
+                if unit.1.is_none() =>
+            {
+                return self.change_in_place(unit, change);
+            }
+            (_, _, Some(seen)) if let Some(sample) = seen.sample() => {
+                return self.change_container(unit, change, seen, &sample);
+            }
+            _ => return self.rewrite(unit, change),
+        }
+        Ok(())
+    }
+
+    fn rewrite(&mut self, unit: &Unit, change: &Change) -> Result<(), Rejection> {
+        self.expect(unit, change).map_or(Ok(()), |stored| self.put_result(unit, change, stored))
+    }
+
+    /// The container may be huge, or hold what another program spelled its own way. So it is
+    /// fetched and rewritten only where nothing else will do.
+    fn change_container(
+        &mut self,
+        unit: &Unit,
+        change: &Change,
+        seen: &Seen,
+        sample: &Value,
+    ) -> Result<(), Rejection> {
+        let steps = change.steps().iter().skip_while(|step| matches!(step, Change::Default(_)));
+        if let Some(first) = steps.clone().next().filter(|first| first.kind() != sample.kind()) {
+            first.fits(sample)?;
+        }
+        let only_looks = |step: &Change| matches!(step, Change::Ask(asked) if asked.take.is_none());
+        let edits = Vec::from_iter(steps.filter(|step| !only_looks(step)));
+        let is_in_place = edits.iter().all(|edit| match (edit, sample) {
+            (Change::Append(_), Value::List(_)) | (Change::Members(_), Value::Set(_)) => true,
+            // Its entries are planned from what they held before the flush.
+            (Change::Map(_), Value::Map(_)) => edits.len() == 1,
+            _ => false,
+        });
+        if !is_in_place {
+            return self.rewrite(unit, change);
+        }
+        self.step("expect", unit, [seen.digest.clone()]);
+        edits.into_iter().try_for_each(|edit| self.change_in_place(unit, edit))
+    }
+
+    /// Changes a list, a set or a map with Redis's own commands.
+    fn change_in_place(&mut self, unit: &Unit, change: &Change) -> Result<(), Rejection> {
+        let sibling = self.sibling(&unit.0);
+        match change {
+            Change::Append(append) => {
                 self.step("change", unit, ["list".into()]);
                 self.run("RPUSH", &sibling, append.items.iter().map(value::to_element));
                 let keep = append.keep_last.and_then(|keep| i64::try_from(keep).ok());
@@ -240,7 +304,7 @@ impl<'a> Program<'a> {
                     keep.into_iter().flat_map(|keep| [-keep, -1]).map(|it| it.to_string().into()),
                 );
             }
-            (Change::Members(members), _) if is_open && entry.is_none() => {
+            Change::Members(members) => {
                 self.step("change", unit, ["set".into()]);
                 for (command, wanted) in [("SREM", false), ("SADD", true)] {
                     let those = members.iter().filter(|&(_, &added)| added == wanted);
@@ -251,18 +315,14 @@ impl<'a> Program<'a> {
                     );
                 }
             }
-            (Change::Map(entries), _) if is_open && entry.is_none() => {
+            Change::Map(entries) => {
                 self.step("change", unit, ["hash".into()]);
                 entries.try_for_each(|name, change| {
-                    self.change(&(field.clone(), Some(name.clone())), change)
+                    self.change(&(unit.0.clone(), Some(name.clone())), change)
                         .map_err(|why| why.at(name.clone()))
                 })?;
             }
-            _ => {
-                return self
-                    .expect(unit, change)
-                    .map_or(Ok(()), |stored| self.put_result(unit, change, stored));
-            }
+            _ => return self.rewrite(unit, change),
         }
         Ok(())
     }

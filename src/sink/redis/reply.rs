@@ -6,12 +6,11 @@ use redis::Value;
 
 use super::{
     keys::Shape,
-    nodes::unavailable,
     program::{Seen, Unit},
     value,
 };
 use crate::{
-    Record, Result,
+    Error, Record, Result,
     config::Kind,
     model::{Fence, Mark, Text},
     sink::Snapshot,
@@ -42,15 +41,17 @@ pub fn need(reply: &Value) -> Option<(Unit, Seen)> {
     ))
 }
 
-pub fn snapshot(reply: &Value, shape: &Shape, writers: &[u64]) -> Result<Snapshot> {
-    let [fences, Value::Int(deadline), cells, notes, containers] = items(reply) else {
-        return Err(unavailable("the reply to a read has an unknown form"));
+/// Also gives the fields whose sets are too large to be in it.
+pub fn snapshot(reply: &Value, shape: &Shape, writers: &[u64]) -> Result<(Snapshot, Vec<Text>)> {
+    let [fences, Value::Int(deadline), cells, notes, containers, large_sets] = items(reply) else {
+        return Err(Error::unavailable("Redis: the reply to a read has an unknown form"));
     };
     let mut fence = Fence::default();
     for (&writer, mark) in writers.iter().zip(items(fences)) {
         fence.writers.insert(
             writer,
-            Mark::parse(&text(mark)).ok_or_else(|| unavailable("a fence is damaged"))?,
+            Mark::parse(&text(mark))
+                .ok_or_else(|| Error::unavailable("Redis: a fence is damaged"))?,
         );
     }
     let mut record =
@@ -69,5 +70,5 @@ pub fn snapshot(reply: &Value, shape: &Shape, writers: &[u64]) -> Result<Snapsho
             value::from_cell(shape.kind, bytes(cell), notes.get(bytes(name)).unwrap_or(&&[][..])),
         );
     }
-    Ok(Snapshot::new(record, fence))
+    Ok((Snapshot::new(record, fence), items(large_sets).iter().map(text).collect()))
 }

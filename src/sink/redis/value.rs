@@ -2,7 +2,7 @@
 
 use crate::{
     config::Kind,
-    model::{Rejection, Value, json::read},
+    model::{Name, Rejection, Value, json::read},
     sink::names::integer,
 };
 
@@ -86,23 +86,25 @@ pub fn from_element(bytes: &[u8]) -> Value {
     is_json.then(json).flatten().unwrap_or_else(|| infer(bytes))
 }
 
+fn lossy_name(bytes: &[u8]) -> Name {
+    String::from_utf8_lossy(bytes).into_owned().into()
+}
+
+pub fn member(bytes: &[u8]) -> Name {
+    from_element(bytes).to_member().unwrap_or_else(|| lossy_name(bytes))
+}
+
 /// A list, set or map from its type and its strings.
 pub fn from_container(kind: &[u8], strings: &[Vec<u8>]) -> Value {
-    let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned().into();
     match kind {
         b"list" => Value::List(strings.iter().map(|item| from_element(item)).collect()),
-        b"set" => Value::Set(
-            strings
-                .iter()
-                .map(|it| from_element(it).to_member().unwrap_or_else(|| text(it)))
-                .collect(),
-        ),
+        b"set" => Value::Set(strings.iter().map(|it| member(it)).collect()),
         b"hash" => Value::Map(
             strings
                 .as_chunks()
                 .0
                 .iter()
-                .map(|[name, entry]| (text(name), from_element(entry)))
+                .map(|[name, entry]| (lossy_name(name), from_element(entry)))
                 .collect(),
         ),
         _ => Value::Null,

@@ -7,6 +7,7 @@ use redis::Value;
 
 use super::{
     RedisSink, keys,
+    node::{Failure, Lane},
     program::{Knowledge, Program},
     reply, script,
 };
@@ -16,8 +17,9 @@ use crate::{
     model::{Answer, Change, Entries, Expiry, Flush, Millis, Outcome, Rejection},
 };
 
-/// A flush may need a redirection, a plan, a stored value and its write. After that it is contended.
-const ROUNDS: usize = 6;
+/// A flush may need a redirection, a plan, a container's type, a stored value and its write. After
+/// that it is contended.
+const ROUNDS: usize = 7;
 
 struct Job<'a> {
     flush: &'a Flush,
@@ -114,17 +116,15 @@ impl RedisSink {
     async fn send(&self, node: u16, mut calls: Calls<'_, '_>) {
         let (node, now, mut pipeline) = (self.nodes.at(node), wall_clock(), redis::pipe());
         calls.iter_mut().for_each(|(&id, jobs)| _ = pipeline.add_command(self.call(id, jobs, now)));
-        let replies = match node.connection().await {
-            Ok(mut connection) => {
-                let replies = connection.send_packed_commands(&pipeline, 0, calls.len()).await;
-                replies.map_err(|error| Outcome::InDoubt(format!("Redis: {error}")))
-            }
-            Err(error) => Err(Outcome::Unavailable(error.to_string())),
-        };
-        let replies = match replies {
+        let replies = match node.send(Lane::Writes, &pipeline).await {
             Ok(replies) => replies,
             Err(failure) => {
-                node.disconnect();
+                let failure = match failure {
+                    Failure::Unsent(error) => Outcome::Unavailable(error.to_string()),
+                    Failure::Unanswered(error) => {
+                        Outcome::InDoubt(node.failure(&error).to_string())
+                    }
+                };
                 self.nodes.suspect_slots();
                 return calls
                     .into_values()
@@ -170,7 +170,12 @@ impl Job<'_> {
                 let error = reply::text(error);
                 return Some(match error.split_once(' ') {
                     Some(("WRONGTYPE", why)) => Outcome::Rejected(Rejection::new(why)),
-                    _ => Outcome::Unavailable(format!("Redis: {error}")),
+                    // An ACL is the only known cause, and Redis does not say which key it forbids.
+                    _ => Outcome::Unavailable(format!(
+                        "Redis: {error}; the user needs +@read +@write on {} and {}*",
+                        self.key.escape_ascii(),
+                        keys::base(&self.key).escape_ascii()
+                    )),
                 });
             }
             // No known cause gets past the plan. Should one, a resend could count twice.

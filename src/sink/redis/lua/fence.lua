@@ -10,6 +10,9 @@ local FENCE_SECONDS = '691200'
 ---@param key string
 ---@return Mark
 local function load_mark(key)
+  if not (redis.acl_check_cmd('GET', key) and redis.acl_check_cmd('SET', key, '')) then
+    error(redis.error_reply('NOPERM this user may not read and write the fence'))
+  end
   local text = call('GET', key) or ''
   local mark = { firsts = {}, lasts = {}, answers = {} }
   for first, last in text:match('^[^\n]*'):gmatch('(%d+)-(%d+)') do
@@ -17,9 +20,6 @@ local function load_mark(key)
   end
   for sequence, answer in text:gmatch('\n(%d+) ([^\n]*)') do
     mark.answers[sequence] = answer
-  end
-  if not redis.acl_check_cmd('SET', key, '') then
-    error(redis.error_reply('NOPERM this user may not write the fence'))
   end
   return mark
 end

@@ -46,13 +46,19 @@ end
 ---@param field string
 ---@param entry string|false
 ---@param digest string|nil
-local function need(plan, field, entry, digest)
+---@param is_whole boolean|nil a container may be huge, so it is sent as its type alone unless this is set
+local function need(plan, field, entry, digest, is_whole)
   local text, tag = cell(plan.record, field, entry)
   local state = { 'none', {} }
   if text then
-    state = { 'cell', { text, tag or '' } }
+    state = { 'cell', { text, current_note(plan.record, field, tag or '') } }
   elseif is_container(plan.record, field, entry) then
-    state = { contents(plan.record.base .. '#' .. field) }
+    local key = plan.record.base .. '#' .. field
+    local kind = call('TYPE', key).ok
+    if not COUNT[kind] then
+      error(redis.error_reply('WRONGTYPE the key of a list, set or map holds a ' .. kind))
+    end
+    state = { kind, is_whole and contents(key, kind) or {} }
   end
   local found = redis.sha1hex(cmsgpack.pack(state))
   if found ~= digest then
@@ -124,11 +130,15 @@ local function plan_changes(plan, stop)
       local field, entry = take(), step:byte(-1) == 46 and take()
       if step == 'number' or step == 'number.' then
         plan_number(plan, field, entry)
-      elseif step == 'expect' or step == 'expect.' then
+      elseif step == 'expect' or step == 'expect.' or step == 'whole' then
         local digest = take()
         if not plan.blocked[field] then
-          need(plan, field, entry, digest)
+          need(plan, field, entry, digest, step == 'whole')
         end
+      elseif step == 'text' then
+        local text = take()
+        queue(plan, 'HSET', record.key, field, text)
+        queue(plan, 'HSET', record.texts, field, redis.sha1hex(text))
       elseif step == 'default' or step == 'default.' then
         local count, text = take_count(), plan.blocked[field] or cell(record, field, entry)
         if text and not (entry and EMPTY[text]) or is_container(record, field, entry) then
@@ -162,6 +172,7 @@ local function plan_expiry(plan, old, new)
   end
   if record.kind == 'hash' then
     keys[#keys + 1] = record.index
+    keys[#keys + 1] = record.texts
     if not new then
       queue(plan, 'HDEL', record.index, PLACEHOLDER)
     end
@@ -184,6 +195,7 @@ local function plan_flush(stop)
   check_type(record.key, record.kind)
   if record.kind == 'hash' then
     check_type(record.index, 'hash')
+    check_type(record.texts, 'hash')
     -- Proves the right to what `commit` may have to do.
     queue(plan, 'HDEL', record.index, '')
     queue(plan, 'HSET', record.index, '', '')
@@ -197,7 +209,10 @@ local function plan_flush(stop)
     for _, field in ipairs(container_fields(record)) do
       queue(plan, 'UNLINK', record.base .. '#' .. field)
     end
-    queue(plan, 'UNLINK', record.key, record.kind == 'hash' and record.index or record.key)
+    queue(plan, 'UNLINK', record.key)
+    if record.kind == 'hash' then
+      queue(plan, 'UNLINK', record.index, record.texts)
+    end
     old = nil
   end
   plan_changes(plan, stop)

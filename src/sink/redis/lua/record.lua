@@ -9,6 +9,7 @@
 ---@field key string
 ---@field base string the start of its other keys' names
 ---@field index string
+---@field texts string holds a digest of each text that the index says is no number
 
 local call, args = redis.call, ARGV
 local COUNT = { list = 'LLEN', set = 'SCARD', hash = 'HLEN' }
@@ -23,7 +24,7 @@ end
 ---@return Record
 local function take_record()
   local kind, key, base = take(), take(), take()
-  return { kind = kind, key = key, base = base, index = base .. '~types' }
+  return { kind = kind, key = key, base = base, index = base .. '~types', texts = base .. '~texts' }
 end
 
 ---@param key string
@@ -31,7 +32,8 @@ end
 local function check_type(key, wanted)
   local found = call('TYPE', key).ok
   if found ~= wanted and found ~= 'none' then
-    error(redis.error_reply('WRONGTYPE the key holds a ' .. found .. ', not a ' .. wanted))
+    local remedy = "; remove it, or set the table's kind or key_template"
+    error(redis.error_reply('WRONGTYPE the key holds a ' .. found .. ', not a ' .. wanted .. remedy))
   end
 end
 
@@ -46,17 +48,26 @@ local function deadline_of(record)
 end
 
 ---@param key string
----@return string, string[]
-local function contents(key)
-  local kind = call('TYPE', key).ok
+---@param kind string list, set or hash
+---@return string[]
+local function contents(key, kind)
   if kind == 'list' then
-    return kind, call('LRANGE', key, 0, -1)
-  elseif kind == 'set' or kind == 'hash' then
-    return kind, call(kind == 'set' and 'SMEMBERS' or 'HGETALL', key)
-  elseif kind ~= 'none' then
-    error(redis.error_reply('WRONGTYPE the key of a list, set or map holds a ' .. kind))
+    return call('LRANGE', key, 0, -1)
   end
-  return kind, {}
+  return call(kind == 'set' and 'SMEMBERS' or 'HGETALL', key)
+end
+
+---Any string passes for text or bytes, so such a note holds only for the value that it was made for.
+---@param record Record
+---@param field string
+---@param note string
+---@return string
+local function current_note(record, field, note)
+  local digest = (note == 'text' or note == 'bytes') and call('HGET', record.texts, field)
+  if digest and digest ~= redis.sha1hex(call('HGET', record.key, field) or '') then
+    return ''
+  end
+  return note
 end
 
 ---@param record Record

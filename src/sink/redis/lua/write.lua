@@ -101,6 +101,9 @@ local function write_counters(mark, replies)
 end
 
 local mark, replies = load_mark(KEYS[2]), {}
+if #args == 0 then
+  return replies
+end
 local number = write_counters(mark, replies)
 while position < #args do
   local count = take_count()

@@ -5,13 +5,10 @@ use std::{collections::BTreeMap, ops::Range, sync::Arc};
 use futures::future::try_join_all;
 use redis::{Pipeline, Value, aio::MultiplexedConnection};
 
-use super::{RedisSink, nodes::unavailable, reply};
+use super::{Direct, FIELD, Writer, chunks};
 use crate::{
-    Config, RecordId, Result, Text,
-    sink::{
-        async_trait,
-        direct::{Direct, FIELD, Writer, chunks},
-    },
+    Config, Error, RecordId, Result, Text,
+    sink::{RedisSink, async_trait},
 };
 
 #[derive(Clone)]
@@ -28,7 +25,7 @@ impl Keys {
     }
 
     fn names(&self, numbers: impl Iterator<Item = u32>) -> Vec<Vec<u8>> {
-        numbers.map(|number| self.sink.shapes.name(&self.record(number))).collect()
+        numbers.map(|number| format!("{}:{number}", self.table).into()).collect()
     }
 
     /// Runs the command on each key. The replies are in no order.
@@ -38,11 +35,10 @@ impl Keys {
         keys: Vec<Vec<u8>>,
         rest: &[&str],
     ) -> Result<Vec<Value>> {
-        self.sink.nodes.refresh().await?;
         let mut pipelines = BTreeMap::<u16, Pipeline>::new();
         for key in keys {
             pipelines
-                .entry(self.sink.nodes.owner(self.sink.slot(&key)))
+                .entry(self.sink.owner(&key).await?)
                 .or_default()
                 .cmd(command)
                 .arg(&key[..])
@@ -52,17 +48,18 @@ impl Keys {
         for (node, pipeline) in pipelines {
             let mut connection = match self.connections.get(&node) {
                 Some(connection) => connection.clone(),
-                None => self
-                    .connections
-                    .entry(node)
-                    .or_insert(self.sink.nodes.at(node).connect().await?)
-                    .clone(),
+                None => {
+                    self.connections.entry(node).or_insert(self.sink.connect(node).await?).clone()
+                }
             };
             calls.push(async move {
                 connection.send_packed_commands(&pipeline, 0, pipeline.len()).await
             });
         }
-        Ok(try_join_all(calls).await.map_err(unavailable)?.into_iter().flatten().collect())
+        let replies = try_join_all(calls).await;
+        let replies =
+            replies.map_err(|error| Error::unavailable(format_args!("Redis: {error}")))?;
+        Ok(replies.into_iter().flatten().collect())
     }
 }
 
@@ -84,7 +81,7 @@ impl Direct for Keys {
             let counts = keys.send("HGET", self.names(chunk), &[FIELD]).await?;
             total += counts
                 .iter()
-                .filter_map(|count| reply::text(count).parse::<i64>().ok())
+                .filter_map(|count| redis::from_redis_value_ref::<i64>(count).ok())
                 .sum::<i64>();
         }
         Ok(total)
@@ -95,9 +92,7 @@ impl Direct for Keys {
         for chunk in chunks(numbers) {
             keys.send("DEL", self.names(chunk), &[]).await?;
         }
-        let fences = fences
-            .iter()
-            .map(|&(slot, writer)| format!("{}{writer}", self.sink.fence_prefix(slot)).into());
+        let fences = fences.iter().map(|&(slot, writer)| self.sink.fence_key(slot, writer).into());
         keys.send("DEL", fences.collect(), &[]).await.map(drop)
     }
 }
