@@ -3,6 +3,7 @@
 #![allow(clippy::unwrap_used)]
 
 mod aerospike;
+mod aerospike_limits;
 mod campaign;
 #[path = "../common/mod.rs"]
 mod common;
@@ -11,5 +12,8 @@ mod instances;
 mod postgres;
 mod redis;
 mod redis_faults;
+mod redis_isolation;
+mod redis_start;
+mod sender;
 mod shared;
 mod sled;
