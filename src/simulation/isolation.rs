@@ -127,7 +127,9 @@ pub fn run(seed: u64) -> Verdict {
         let core = &scene.instance.core;
         let is_late =
             scene.unstored.first().is_some_and(|(_, accepted)| steady > accepted + longest_lag);
-        let is_over = core.budgets.memory() > config.max_memory / 8 * 9
+        // Each stuck table may have some hundred records sealed past the cap.
+        let seals = 600 * (256 + u64::from(config.max_batch)) * scene.troubles.len() as u64;
+        let is_over = core.budgets.memory() > config.max_memory + core.letters.weight() + seals
             || core.letters.weight() > core.settings.max_letters;
         if is_late || is_over {
             return Err(format!(

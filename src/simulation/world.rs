@@ -11,7 +11,7 @@ use super::{
     instance::{Instance, at},
     model::{BY_RECORD, MEMBERS, MIXED, Model, Request, SPLIT},
     reads::Reads,
-    store::Store,
+    store::{PARENT, Store},
 };
 use crate::{
     Config, DeadLetter, RecordId,
@@ -63,6 +63,7 @@ fn config(rng: &mut Rng) -> Config {
     };
     config.tables.entry(BY_RECORD.into()).or_default().on_reject = Some(OnReject::Record);
     config.tables.entry(SPLIT.into()).or_default().split = [(MEMBERS.into(), 3)].into();
+    config.tables.entry(PARENT.into()).or_default().window = Some(Duration::from_millis(300));
     config.reads.cache = [0, 1000, 1 << 20][rng.usize(..3)];
     config.reads.cache_rate = 0.0;
     config.reads.refresh = Duration::from_millis(rng.u64(10..400));

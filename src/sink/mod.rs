@@ -73,6 +73,8 @@ pub trait Sink: Send + Sync + 'static {
     async fn write(&self, flushes: &[Flush]) -> Vec<Outcome>;
 
     /// Reads a record and the fence of at least these writers, as of one moment.
+    ///
+    /// Only a set may be newer than the fence, since adding and removing its members again changes nothing.
     async fn read(&self, record: &RecordId, writers: &[u64]) -> Result<Snapshot>;
 
     /// Checks the settings against the store, at start.

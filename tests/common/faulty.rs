@@ -107,6 +107,18 @@ impl Sink for Faulty {
         self.inner.prepare(record, patch)
     }
 
+    async fn relearn(&self, table: &str) -> bool {
+        self.inner.relearn(table).await
+    }
+
+    fn respell(&self, record: &RecordId, patch: &mut Patch) -> Option<RecordId> {
+        self.inner.respell(record, patch)
+    }
+
+    fn has_defaults(&self, table: &str) -> bool {
+        self.inner.has_defaults(table)
+    }
+
     fn node(&self, record: &RecordId) -> u64 {
         u64::from(&*record.table == "other_node")
     }

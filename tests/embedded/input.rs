@@ -148,3 +148,47 @@ fn mangled_lines_never_panic() {
     }
     assert!((1000..19_000).contains(&accepted), "{accepted}");
 }
+
+#[test]
+fn an_array_or_indented_objects_load_as_lines_do() {
+    let updates =
+        json!([{"key": "a,]\"}", "incr": {"n": 1}}, {"key": 2, "append": {"l": [[1], {}]}}]);
+    let each = |spell: fn(&serde_json::Value) -> String| {
+        Vec::from_iter(updates.as_array().unwrap().iter().map(spell)).join("\n")
+    };
+    let files = [
+        each(|update| update.to_string()),
+        updates.to_string(),
+        format!("\u{feff}\r\n{updates:#}\n").replace('\n', "\r\n"),
+        each(|update| format!("{update:#}")),
+    ];
+    let dumps = files.map(|file| {
+        let data = tempfile::tempdir().unwrap();
+        let loaded = load(data.path(), file);
+        assert_eq!((loaded.status, &json(&loaded.out)["accepted"]), (0, &json!(2)), "{loaded:?}");
+        run(data.path(), &["dump"]).out
+    });
+    assert!(dumps.iter().all(|dump| *dump == dumps[0] && dump.lines().count() == 2), "{dumps:?}");
+
+    let data = tempfile::tempdir().unwrap();
+    let loaded = load(data.path(), "[{\"key\":1,\"incr\":{\"n\":1}},\n 7, {\"key\":2},\n{\"key\":");
+    let expected = "-:2: item 2: expected an object, found 7\n\
+                    coalescer: -:3: the file ends in the middle of its JSON\n";
+    assert_eq!(
+        (loaded.status, &*loaded.err, &json(&loaded.out)["accepted"]),
+        (1, expected, &json!(2))
+    );
+    assert_eq!(load(data.path(), "[]").status, 0);
+}
+
+#[test]
+fn a_file_of_another_format_gets_one_message_and_a_title_stops_nothing() {
+    let data = tempfile::tempdir().unwrap();
+    for rows in [2, 5000] {
+        let loaded = load(data.path(), format!("key,n\n{}", "a,1\n".repeat(rows)));
+        assert_eq!((loaded.status, loaded.err.lines().count()), (2, 1), "{loaded:?}");
+        assert!(loaded.err.contains("looks like CSV; expected JSON objects"), "{loaded:?}");
+    }
+    let loaded = load(data.path(), "Likes\nof today\n\n{\"key\":1,\"incr\":{\"n\":1}}\n");
+    assert_eq!((loaded.status, &json(&loaded.out)["accepted"]), (1, &json!(1)));
+}

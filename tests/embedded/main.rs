@@ -2,16 +2,21 @@
 #![allow(clippy::unwrap_used)]
 
 mod api;
+mod bounds;
 mod cli;
 #[path = "../common/mod.rs"]
 mod common;
 mod crash;
 mod feedback;
-
 mod input;
+mod isolation;
 mod journal;
 mod letters;
+mod own_sink;
 mod reads;
+mod relations;
+mod restored;
+mod running;
 mod scenarios;
 mod sqlite;
 mod takes;

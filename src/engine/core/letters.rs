@@ -86,7 +86,8 @@ impl Letters {
         ids.filter_map(|(_, id)| self.by_id.get(id))
     }
 
-    fn bytes_of(&self, table: &Text) -> u64 {
+    #[inline]
+    pub fn bytes_of(&self, table: &Text) -> u64 {
         self.bytes_by_table.get(table).copied().unwrap_or(0)
     }
 

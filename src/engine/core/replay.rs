@@ -260,7 +260,9 @@ impl Core {
         };
         underway.weight = underway.weigh();
         underway.since = since;
-        self.budgets.seal(share, underway.weight);
+        let growth = Underway::overhead(underway.flush.record());
+        self.budgets.seal(share, growth);
+        self.budgets.charge(share, (underway.weight - growth) as i64);
         let has_no_room = |(flush, _): &(Flush, _)| {
             !self
                 .letters

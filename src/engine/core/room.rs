@@ -180,7 +180,8 @@ impl Core {
         }
         let has_turn = pass.is_called || !line.has_queue(Cap::Memory(share));
         let ahead = if pass.is_called { 0 } else { line.memory_ahead() };
-        if has_turn && self.budgets.ledger().fits(share, bytes, ahead) {
+        let letters = self.shares.table(share).map_or(0, |table| self.letters.bytes_of(table));
+        if has_turn && self.budgets.ledger().fits(share, letters, bytes, ahead) {
             return Ok(());
         }
         if self.budgets.would_hurry_help(bytes) {
@@ -217,10 +218,13 @@ impl Core {
         let mut unmet = None;
         self.budgets.call(|ledger, cap, bytes, ahead| match cap {
             Cap::Memory(share) => {
-                ledger.fits(share, bytes, ahead) || {
+                let letters =
+                    self.shares.table(share).map_or(0, |table| self.letters.bytes_of(table));
+                let fits = ledger.fits(share, letters, bytes, ahead);
+                if !fits {
                     unmet = Some(bytes.min(unmet.unwrap_or(u64::MAX)));
-                    false
                 }
+                fits
             }
             Cap::Record(slot) => {
                 self.records.get(slot).is_none_or(|it| has_room(it, bytes, &self.settings, ledger))

@@ -4,7 +4,7 @@ use std::{borrow::Cow, collections::BTreeMap};
 
 use super::{
     Batch, Core, Micros, Now,
-    records::{Conflicted, RecordHash, Slot},
+    records::{Conflicted, RecordHash, Slot, Underway},
     schedule::{Aside, Parked, Tally, Track},
     seal::HUGE_BYTES,
 };
@@ -198,7 +198,7 @@ impl Core {
             }
             ticket.end(tail.position());
         }
-        self.budgets.unseal(pending.share, underway.weight);
+        self.budgets.unseal(pending.share, Underway::overhead(&pending.id), underway.weight);
         self.schedule.ages.remove(pending.share, underway.since);
         if pending.has_open() {
             self.schedule.ages.add(pending.share, pending.since);

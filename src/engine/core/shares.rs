@@ -51,6 +51,11 @@ impl Shares {
         Some(place as Share + 1)
     }
 
+    #[inline]
+    pub fn table(&self, share: Share) -> Option<&Text> {
+        self.names.get((share as usize).checked_sub(1)?).map(|(table, _)| table)
+    }
+
     /// The shares that may hold records of these tables.
     pub fn of_tables(&self, has: impl Fn(&Text) -> bool) -> impl Iterator<Item = Share> {
         let named = (1..).zip(&self.names).filter(move |(_, (table, _))| has(table));

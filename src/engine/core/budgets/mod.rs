@@ -2,6 +2,9 @@
 //!
 //! All but a sixteenth goes to whoever comes first. Of that reserve, a share may hold only half of
 //! what is still free. So a share that does not drain never takes the last, however many there are.
+//!
+//! Seals and dead letters take memory that no writer has waited for. They count against the common
+//! part, but never against the reserve, and each has a bound of its own.
 
 mod line;
 
@@ -12,8 +15,9 @@ use super::{
     shares::{PerShare, Share},
 };
 
-/// A share may always have this many records sealed, so that it drains whatever memory holds.
-const SEALED_FREELY: u32 = 2048;
+/// Whatever memory holds, a share may have one record sealed for each this many bytes of the cap.
+const CAP_A_SEAL: u64 = 128 << 10;
+const FEWEST_SEALS: u64 = 256;
 
 /// A cap whose last sixteenth is kept for those who hold little.
 #[derive(Clone, Copy)]
@@ -53,6 +57,8 @@ pub struct Ledger {
     memory: Divided,
     max_letters: u64,
     records: u64,
+    /// What sealing has added to `records`.
+    seals: u64,
     letters: u64,
     /// What other engines under the same cap hold.
     elsewhere: u64,
@@ -68,9 +74,12 @@ impl Ledger {
         self.records + self.letters.min(self.max_letters) + self.elsewhere
     }
 
+    /// `letters` are those of the share's table.
     #[inline]
-    pub fn fits(&self, share: Share, bytes: u64, ahead: u64) -> bool {
-        self.memory.admits(self.used(), self.shares[share].bytes, bytes, ahead)
+    pub fn fits(&self, share: Share, letters: u64, bytes: u64, ahead: u64) -> bool {
+        let admitted = self.records - self.seals + self.elsewhere;
+        let own = self.shares[share].bytes + letters;
+        self.memory.admits(admitted, own, bytes, ahead + self.used() - admitted)
     }
 
     pub fn is_half_full(&self) -> bool {
@@ -84,6 +93,7 @@ impl Budgets {
             memory: Divided(settings.max_memory),
             max_letters: settings.max_letters,
             records: 0,
+            seals: 0,
             letters: 0,
             elsewhere: 0,
             shares: PerShare::default(),
@@ -123,19 +133,21 @@ impl Budgets {
         }
     }
 
-    /// A seal takes memory that no writer has waited for, and makes room in its record.
+    /// It makes room in its record.
     #[inline]
     pub fn seal(&mut self, share: Share, growth: u64) {
         let usage = &mut self.ledger.shares[share];
         usage.bytes += growth;
         usage.sealed += 1;
         self.ledger.records += growth;
+        self.ledger.seals += growth;
         self.line.ease();
     }
 
     #[inline]
-    pub fn unseal(&mut self, share: Share, weight: u64) {
+    pub fn unseal(&mut self, share: Share, growth: u64, weight: u64) {
         self.ledger.shares[share].sealed -= 1;
+        self.ledger.seals -= growth;
         self.charge(share, -(weight as i64));
     }
 
@@ -146,7 +158,7 @@ impl Budgets {
     /// Seals that the store does not answer may take half of the reserve.
     pub fn may_seal(&self, share: Share) -> bool {
         let Ledger { memory, shares, .. } = &self.ledger;
-        shares[share].sealed < SEALED_FREELY
+        u64::from(shares[share].sealed) < (memory.0 / CAP_A_SEAL).max(FEWEST_SEALS)
             || self.ledger.used() <= memory.0 - memory.reserve() / 2
     }
 
@@ -196,12 +208,12 @@ mod tests {
     fn ten_shares_that_fill_up_in_turn_leave_room_for_another() {
         let mut budgets = budgets();
         for share in 0..10 {
-            while budgets.ledger().fits(share, 1000, 0) {
+            while budgets.ledger().fits(share, 0, 1000, 0) {
                 budgets.charge(share, 1000);
             }
         }
         assert!((15 << 20..16 << 20).contains(&budgets.memory()));
-        assert!(budgets.ledger().fits(10, 8000, 0));
+        assert!(budgets.ledger().fits(10, 0, 8000, 0));
     }
 
     #[test]
@@ -212,7 +224,7 @@ mod tests {
             [1 << 20, 1000].map(|bytes| budgets.line.join(Cap::Memory(1), bytes, None));
         let mut free = |bytes: i64| {
             budgets.charge(1, -bytes);
-            budgets.call(|ledger, _, bytes, ahead| ledger.fits(1, bytes, ahead));
+            budgets.call(|ledger, _, bytes, ahead| ledger.fits(1, 0, bytes, ahead));
             [&large, &small].map(|waiter| waiter.called().now_or_never().is_some())
         };
         assert_eq!(free(500_000), [false, false]);

@@ -90,7 +90,9 @@ impl Underway {
         self.rejected.as_ref().map_or(&self.flush, |(rejected, _)| rejected)
     }
 
-    fn overhead(record: &RecordId) -> u64 {
+    /// What sealing adds to a record's weight.
+    #[inline]
+    pub fn overhead(record: &RecordId) -> u64 {
         (size_of::<Extra>() + Flush::BYTES + record.weight()) as u64
     }
 

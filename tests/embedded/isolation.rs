@@ -1,0 +1,184 @@
+//! One table's or record's trouble reaches no other.
+
+use std::sync::{
+    Arc,
+    atomic::{AtomicU64, Ordering::SeqCst},
+};
+
+use coalescer::{
+    Ack, Coalescer, ErrorKind, Read, RecordId, Update,
+    sink::{Outcome, Rejection},
+};
+
+use crate::common::{faulty::*, *};
+
+fn row(table: &str, key: i64, bytes: usize) -> Update {
+    Update::new(key).table(table).set("text", "x".repeat(bytes))
+}
+
+/// Writes rows until one is refused.
+async fn fill(coalescer: &Coalescer, table: &str, bytes: usize) -> (i64, coalescer::Error) {
+    let impatient = coalescer.with_ack(Ack::Buffered).with_max_wait(ms(500));
+    for key in 0.. {
+        if let Err(error) = impatient.write(row(table, key, bytes)).await {
+            return (key, error);
+        }
+    }
+    unreachable!()
+}
+
+#[tokio::test]
+async fn stuck_tables_that_fill_memory_leave_room_and_a_window_for_another() {
+    let rig = Rig::new();
+    let builder =
+        || rig.builder(ms(1)).max_memory(8 << 20).table("slow", |it| it.window = Some(HOUR));
+    rig.sink.inject(|flush| down().filter(|_| flush.record().table.starts_with("stuck")));
+    let coalescer = builder().open().await.unwrap();
+    let (rows, error) = fill(&coalescer, "stuck", 1000).await;
+    assert!(rows > 4000 && error.to_string().contains("max_memory"), "{rows}: {error}");
+    fill(&coalescer, "stuck too", 1000).await;
+    drop(coalescer);
+
+    let coalescer = builder().open().await.unwrap().with_max_wait(ms(0));
+    until("it fails", async || coalescer.stats().store_error.is_some()).await;
+    for key in 0..20 {
+        let batch = [row("stuck", -1, 1000), row("b", key, 10_000)];
+        let results = coalescer.with_ack(Ack::Stored).write_batch(batch).await;
+        assert_eq!(results[0].as_ref().unwrap_err().kind(), ErrorKind::BufferFull);
+        results[1].as_ref().unwrap();
+    }
+    for _ in 0..20 {
+        coalescer.write(incr(RecordId::new("slow", 0), 1)).await.unwrap();
+        coalescer.write(row("stuck", -1, 1000)).await.unwrap_err();
+    }
+    assert!(rig.sink.stored(RecordId::new("slow", 0)).await < Some(3), "it still merges");
+}
+
+#[tokio::test]
+async fn one_tables_dead_letters_keep_to_their_cap_and_stop_that_table_alone() {
+    const CAP: u64 = 1 << 20;
+    let rig = Rig::new();
+    let builder = || rig.builder(HOUR).max_memory(8 << 20).with(|it| it.max_dead_letters = CAP);
+    let rejects = Arc::new(AtomicU64::new(1));
+    let is_on = rejects.clone();
+    rig.sink.inject(move |flush| {
+        let is_bad = flush.patch().to_string().contains("xx") && is_on.load(SeqCst) == 1;
+        is_bad.then(|| Fault::Answer(Outcome::Rejected(Rejection::new("a check fails"))))
+    });
+    let mut coalescer = builder().open().await.unwrap();
+    coalescer.write_atomic((0..200).map(|key| row("a", key, 20_000))).await.unwrap();
+    for round in 0..2 {
+        assert!(coalescer.flush().await.unwrap_err().to_string().contains("max_dead_letters"));
+        let refusal = coalescer.write(row("a", -1, 1)).await.unwrap_err();
+        assert!(refusal.to_string().contains("max_dead_letters, and table \"a\""), "{refusal}");
+        let stats = coalescer.stats();
+        assert!((40..=CAP / 20_000).contains(&stats.dead_letters), "{stats:?}");
+        assert_eq!(stats.dead_letters + stats.pending_records, 200 + round);
+        coalescer.write_atomic([row("b", round as i64, 100), incr("good", 1)]).await.unwrap();
+        coalescer.flush().await.unwrap_err();
+        assert_eq!(
+            coalescer.stats().dead_letters,
+            stats.dead_letters + 1,
+            "b has room for its own"
+        );
+        drop(coalescer);
+        coalescer = builder().open().await.unwrap();
+    }
+    assert_eq!(rig.sink.stored("good").await, Some(2));
+    rejects.store(0, SeqCst);
+    while coalescer.flush().await.is_err() || coalescer.stats().dead_letters > 0 {
+        let ids = Vec::from_iter(coalescer.dead_letters(0, usize::MAX).iter().map(|it| it.id));
+        coalescer.retry_dead_letters(&ids).await.unwrap();
+    }
+    let how = Read::default();
+    let rows = coalescer.get_many((0..200).map(|key| RecordId::new("a", key)), &how);
+    assert_eq!(rows.await.unwrap().iter().flatten().count(), 200, "nothing was lost");
+}
+
+#[tokio::test]
+async fn forbidden_records_share_no_batch_with_fresh_ones() {
+    let rig = Rig::new();
+    let coalescer = rig.open(ms(1)).await;
+    rig.sink.inject(|flush| down().filter(|_| flush.record().key < 0.into()));
+    coalescer.write_atomic((-200..0).map(|key| incr(key, 1))).await.unwrap();
+    until("the breaker opens", async || coalescer.stats().open_breakers == 1).await;
+    coalescer.with_ack(Ack::Stored).write_atomic((0..1000).map(|key| incr(key, 1))).await.unwrap();
+    let fresh = rig
+        .sink
+        .batches()
+        .into_iter()
+        .filter(|it| it.iter().any(|flush| flush.record().key >= 0.into()));
+    assert_eq!(Vec::from_iter(fresh.map(|batch| batch.len())), [1000]);
+}
+
+#[tokio::test]
+async fn a_record_that_the_store_calls_huge_travels_apart() {
+    let rig = Rig::new();
+    let coalescer = rig.open(HOUR).await;
+    coalescer.write(Update::new("huge").add("members", 0..20_000)).await.unwrap();
+    coalescer.flush().await.unwrap();
+    coalescer
+        .write_atomic([incr("a", 1), Update::new("huge").add("members", [-1]), incr("b", 1)])
+        .await
+        .unwrap();
+    coalescer.flush().await.unwrap();
+    let mut sizes = Vec::from_iter(rig.sink.batches()[1..].iter().map(Vec::len));
+    sizes.sort_unstable();
+    assert_eq!(sizes, [1, 2]);
+}
+
+#[tokio::test]
+async fn a_large_update_is_served_in_its_turn_among_small_ones() {
+    let rig = Rig::new();
+    let builder = rig.builder(ms(1)).max_memory(4 << 20).with(|it| it.max_batch = 50);
+    let coalescer = builder.open().await.unwrap().with_ack(Ack::Buffered);
+    let pause = rig.sink.writes.write().await;
+    fill(&coalescer, "t", 1000).await;
+    let admitted = AtomicU64::new(0);
+    let small = async |writer: i64| {
+        for key in (1_000_000 * writer..).skip(1_000_000) {
+            coalescer.write(row("t", key, 1000)).await.unwrap();
+            admitted.fetch_add(1, SeqCst);
+        }
+    };
+    let large = async {
+        tokio::task::yield_now().await;
+        let mut write = std::pin::pin!(coalescer.write(row("t", -1, 1_000_000)));
+        assert!(futures::poll!(&mut write).is_pending());
+        drop(pause);
+        write.await.unwrap();
+    };
+    tokio::select! {
+        biased;
+        () = large => {}
+        _ = futures::future::join_all((0..8).map(small)) => unreachable!(),
+    }
+    assert!(admitted.load(SeqCst) < 100, "{admitted:?} later ones got in first");
+}
+
+#[tokio::test]
+async fn thousands_of_misfits_in_one_record_take_a_few_store_writes() {
+    let rig = Rig::new();
+    let coalescer = rig.open(HOUR).await;
+    let fields = || (0..4000).map(|number| format!("f{number}"));
+    coalescer
+        .write(fields().fold(Update::new("k"), |update, field| update.set(field, "text")))
+        .await
+        .unwrap();
+    coalescer.flush().await.unwrap();
+    coalescer
+        .write(fields().fold(incr("k", 1), |update, field| update.incr(field, 1)))
+        .await
+        .unwrap();
+    let many =
+        Read::default().fields((0..30_000).map(|number| format!("f{number}")).chain(["n".into()]));
+    let record = coalescer.get_with("k", &many).await.unwrap().unwrap();
+    assert_eq!((record.fields().count(), record.int("n")), (4001, Some(1)));
+    coalescer.flush().await.unwrap();
+    assert_eq!((coalescer.stats().dead_letters, rig.sink.stored("k").await), (4000, Some(1)));
+    assert_eq!(
+        rig.sink.batches().len(),
+        4,
+        "the text, the rejected flush, its cancelling, the rest"
+    );
+}
