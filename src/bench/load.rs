@@ -12,8 +12,9 @@ use std::{
 use serde::Serialize;
 use tokio::task::JoinSet;
 
+use super::direct::Writer;
 use super::{Side, Through};
-use crate::{Error, Result, sink::direct::Writer};
+use crate::{Error, Result};
 
 /// Lag is sampled with one more update this often, which waits for the store.
 const PROBE_PAUSE: Duration = Duration::from_millis(10);

@@ -3,6 +3,7 @@
 //! It is public for the binary's sake, and not part of the library's API.
 #![allow(missing_docs)]
 
+pub(crate) mod direct;
 mod load;
 mod recorder;
 
@@ -15,14 +16,12 @@ use std::{
 pub use load::{Load, Percentiles, draws};
 use serde::Serialize;
 
-use self::recorder::Recorder;
+use self::{
+    direct::{Direct, FIELD, Writer},
+    recorder::Recorder,
+};
 use crate::{
-    Ack, Builder, Config, Error, Receipt, Result, Update,
-    clock::random,
-    sink::{
-        async_trait,
-        direct::{self, Direct, FIELD, Writer},
-    },
+    Ack, Builder, Config, Error, Receipt, Result, Update, clock::random, sink::async_trait,
     target::Target,
 };
 

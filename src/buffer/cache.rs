@@ -67,8 +67,7 @@ fn catch_up(snapshot: &mut Snapshot, flush: &Flush, settings: &Settings, now: No
     let creates = settings.rules(&flush.record().table).on_missing == OnMissing::Create;
     snapshot.fence.covers(flush.id())
         || snapshot.is_missing() && !creates
-        || (creates || !flush.patch().delete)
-            && snapshot.apply(flush.patch(), now.wall).is_ok()
+        || (creates || !flush.patch().delete) && snapshot.apply(flush.patch(), now.wall).is_ok()
 }
 
 impl Cache {

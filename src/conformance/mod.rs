@@ -75,7 +75,7 @@ async fn operations_match_the_naive_interpreter(mut writer: Writer<'_>) {
         let outcomes = writer.send_all(&flushes).await;
         for (((id, expected), flush), outcome) in records.iter().zip(&flushes).zip(outcomes) {
             assert_eq!(outcome, Outcome::Applied, "{}", flush.patch());
-            let Snapshot { record, fence } = writer.snapshot(id).await;
+            let Snapshot { record, fence, .. } = writer.snapshot(id).await;
             assert_eq!(
                 comparable_fields(&record),
                 comparable_fields(expected),

@@ -6,7 +6,7 @@ use jiff::Timestamp;
 
 use super::pb::{self, key, name, value::Kind};
 use crate::{
-    Decimal, Error, Key, Name, Record, RecordId, Result, Text, Value,
+    Error, Key, Name, Record, RecordId, Result, Text, Value,
     model::{Rejection, json},
 };
 
@@ -112,6 +112,7 @@ fn nested(value: &Value, depth: usize) -> pb::Value {
         Value::Time(time) => Kind::Time(from_time(*time)),
         Value::Text(text) => Kind::Text(text.clone()),
         Value::Bytes(bytes) => Kind::Bytes(bytes.clone()),
+        Value::Opaque(json) => Kind::Json(json.clone()),
         Value::Set(members) => Kind::Set(from_members(members)),
         Value::List(_) | Value::Map(_) if depth >= TYPED_DEPTH => Kind::Json(value.to_string()),
         Value::List(items) => Kind::List(pb::List {
@@ -130,6 +131,23 @@ fn nested(value: &Value, depth: usize) -> pb::Value {
 
 #[inline]
 pub fn to_value(value: pb::Value) -> Result<Value, Rejection> {
+    convert(value, |text| json::read::value(json::read::raw(text)?, 1))
+}
+
+/// A record's value may be one that no update can hold.
+fn to_stored_value(value: pb::Value) -> Result<Value, Rejection> {
+    convert(value, |text| match json::read::raw(text)? {
+        json if text.starts_with(['[', '{']) => Ok(json::stored::value(json, 1)),
+        _ => Ok(Value::Opaque(text.into())),
+    })
+}
+
+#[inline]
+fn convert(
+    value: pb::Value,
+    from_json: fn(&str) -> Result<Value, Rejection>,
+) -> Result<Value, Rejection> {
+    let to_value = |value| convert(value, from_json);
     let Some(kind) = value.kind else { return Ok(Value::Null) };
     Ok(match kind {
         Kind::Int(number) => Value::Int(number),
@@ -138,7 +156,7 @@ pub fn to_value(value: pb::Value) -> Result<Value, Rejection> {
         Kind::Bool(flag) => Value::Bool(flag),
         Kind::Bytes(bytes) => Value::Bytes(bytes),
         Kind::Decimal(text) => Value::Decimal(
-            Decimal::from_str_exact(&text)
+            json::read::decimal(&text)
                 .map_err(|_| Rejection::new("expected a decimal of up to 28 digits"))?,
         ),
         Kind::Time(time) => Value::Time(to_time(time)?),
@@ -156,7 +174,7 @@ pub fn to_value(value: pb::Value) -> Result<Value, Rejection> {
             }
             Value::Map(entries)
         }
-        Kind::Json(text) => json::read::value(json::read::raw(&text).map_err(Rejection::new)?, 1)?,
+        Kind::Json(text) => from_json(&text)?,
     })
 }
 
@@ -169,7 +187,7 @@ pub fn from_record(record: Option<Record>) -> pb::Record {
 pub fn to_record(message: pb::Record) -> Result<Option<Record>> {
     let mut record = Record::default();
     for (name, value) in message.fields {
-        record.insert(name, to_value(value)?);
+        record.insert(name, to_stored_value(value)?);
     }
     record.set_expires_at(message.expires_at.map(to_time).transpose()?);
     Ok(Some(record).filter(|record| !record.is_empty()))

@@ -109,12 +109,18 @@ fn inexact() -> Rejection {
     Rejection::new("overflow: the result needs more than a decimal's 28 digits")
 }
 
-/// `Decimal`'s own addition rounds where digits run out.
+/// `Decimal`'s own addition rounds where digits run out. Trailing zeros go only if they must.
 fn exact_sum(a: Decimal, b: Decimal) -> Result<Decimal, Rejection> {
-    let scale = a.scale().max(b.scale());
-    let units = |number: Decimal| number.mantissa().checked_mul(10i128.pow(scale - number.scale()));
-    let sum = units(a).zip(units(b)).and_then(|(a, b)| a.checked_add(b)).ok_or_else(inexact)?;
-    Decimal::try_from_i128_with_scale(sum, scale).map_err(|_| inexact())
+    let sum = |a: Decimal, b: Decimal| {
+        let mut scale = a.scale().max(b.scale());
+        let units = |it: Decimal| it.mantissa().checked_mul(10i128.pow(scale - it.scale()));
+        let mut sum = units(a)?.checked_add(units(b)?)?;
+        while sum.unsigned_abs() >> 96 > 0 && scale > 0 && sum % 10 == 0 {
+            (sum, scale) = (sum / 10, scale - 1);
+        }
+        Decimal::try_from_i128_with_scale(sum, scale).ok()
+    };
+    sum(a, b).or_else(|| sum(a.normalize(), b.normalize())).ok_or_else(inexact)
 }
 
 /// What an absent field counts as: zero for `incr`, above all for `min`, below all for `max`.
@@ -167,7 +173,28 @@ impl Arithmetic {
     }
 
     pub fn apply(&self, value: &Value) -> Result<Value, Rejection> {
+        if let Value::Opaque(json) = value
+            && let Some(clamped) = self.clamp_infinite(json)
+        {
+            return clamped?.map_or_else(|| Ok(value.clone()), Number::to_value);
+        }
         if value.is_absent() { self.initial() } else { self.eval(Number::of(value)?) }?.to_value()
+    }
+
+    /// The bound, if any, that takes the place of a stored value beyond every operand. As in
+    /// PostgreSQL, NaN is above all numbers. The last day of 9999 is a common "never".
+    fn clamp_infinite(&self, json: &str) -> Option<Result<Option<Number>, Rejection>> {
+        let is_above = match (json.strip_prefix('"')?.strip_suffix('"')?, self.add) {
+            ("Infinity" | "NaN", Some(_)) | ("infinity", None) => true,
+            ("-Infinity", Some(_)) | ("-infinity", None) => false,
+            (time, None) if time.starts_with("9999-12-31") => true,
+            _ => return None,
+        };
+        Some(match (self.low, self.high) {
+            (_, high) if is_above => Ok(high),
+            (Some(low), Some(high)) => low.min(high).map(Some),
+            (low, _) => Ok(low),
+        })
     }
 
     /// The one step that equals this one and then `next`.

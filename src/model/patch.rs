@@ -31,7 +31,8 @@ impl Expiry {
 /// Any number of updates to one record, merged. `Display` gives it as JSON.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Patch {
-    /// The record is removed first. Every change then starts with a constant.
+    /// The record is removed first. Every change then starts with a constant, unless
+    /// `has_defaults`.
     pub(crate) delete: bool,
     pub(crate) fields: Entries,
     /// How many questions the fields hold.
@@ -143,7 +144,8 @@ impl Patch {
         }
         self.expiry = self.expiry.then(next.expiry);
         self.questions = self.questions.saturating_add(next.questions);
-        growth + self.fields.merge(next.fields, self.delete)
+        self.has_defaults |= next.has_defaults;
+        growth + self.fields.merge(next.fields, self.delete && !self.has_defaults)
     }
 
     /// The heap that this patch takes, estimated.

@@ -23,7 +23,7 @@ pub struct Question {
 
 impl Question {
     /// What a granted take leaves, or `None` if nothing is taken.
-    pub(super) fn left(&self, value: &Value) -> Result<Option<Value>, Rejection> {
+    pub fn left(&self, value: &Value) -> Result<Option<Value>, Rejection> {
         match self.take {
             Some(amount) if !value.is_absent() => amount.take_from(Number::of(value)?),
             _ => Ok(None),

@@ -40,6 +40,9 @@ pub enum Value {
     Set(BTreeSet<Name>),
     /// Named entries.
     Map(BTreeMap<Name, Value>),
+    /// What a store holds and no other variant can, such as an infinite time or a number of 60
+    /// digits, as the store's own JSON. A read can give it, and an update cannot hold it.
+    Opaque(String),
 }
 
 // Estimates of the heap that containers take, fixed and per element.
@@ -89,6 +92,7 @@ impl Value {
             Self::List(_) => "a list",
             Self::Set(_) => "a set",
             Self::Map(_) => "a map",
+            Self::Opaque(_) => "a value that coalescer can only read",
         }
     }
 
@@ -115,7 +119,7 @@ impl Value {
     /// The heap that this value takes, estimated.
     pub(crate) fn weight(&self) -> usize {
         match self {
-            Self::Text(text) => text.len() + 16,
+            Self::Text(text) | Self::Opaque(text) => text.len() + 16,
             Self::Bytes(bytes) => bytes.len() + 16,
             Self::List(items) => items.iter().map(Self::item_weight).sum(),
             Self::Set(members) => SET_BYTES + members.iter().map(member_weight).sum::<usize>(),
@@ -138,6 +142,7 @@ impl Value {
             Self::Float(number) if !number.is_finite() => {
                 Err(Rejection::new("NaN and infinities cannot be stored"))
             }
+            Self::Opaque(_) => Err(Rejection::new("an opaque value can be read, but not written")),
             Self::List(items) => items.iter().try_for_each(|item| item.validate(depth + 1)),
             Self::Map(entries) => entries.values().try_for_each(|entry| entry.validate(depth + 1)),
             _ => Ok(()),

@@ -6,7 +6,7 @@ use serde::Serialize;
 
 use crate::model::{
     Answer, Flush, Millis, Name, Record, Rejection, Value,
-    json::{Json, read},
+    json::{Json, read, stored},
     timestamp,
 };
 
@@ -20,15 +20,15 @@ impl Document {
     pub fn to_record(&self) -> Result<Record, Rejection> {
         let mut record = Record { deadline: self.expires_at, ..Record::default() };
         for (name, json) in read::document(&self.fields)? {
-            record.insert(name.clone(), read::value(json, 1).map_err(|e| e.at(name))?);
+            record.insert(name, stored::value(json, 1));
         }
         Ok(record)
     }
 
-    /// The document after a patch, or `None` if its row is to go. Fields that the patch does not
-    /// name keep their very text.
+    /// The document after a patch, or `None` if its row is to go. What the patch does not
+    /// name keeps its very text.
     pub fn patched(
-        stored: Option<&Self>,
+        old: Option<&Self>,
         flush: &Flush,
         now: Millis,
     ) -> Result<(Option<Self>, Answer), Rejection> {
@@ -39,17 +39,17 @@ impl Document {
             Changed(Json<'a, Value>),
         }
         let (patch, mut record, mut kept) = (flush.patch(), Record::default(), BTreeMap::new());
-        if let Some(stored) = stored.filter(|_| !patch.delete) {
-            record.deadline = stored.expires_at;
-            for (name, json) in read::document(&stored.fields)? {
+        if let Some(old) = old.filter(|_| !patch.delete) {
+            record.deadline = old.expires_at;
+            for (name, json) in read::document(&old.fields)? {
                 let name = Name::Text(name);
-                let value = if patch.fields.get(&name).is_some_and(|change| !change.is_constant()) {
-                    read::value(json, 1).map_err(|e| e.at(name.clone()))?
-                } else {
+                let change = patch.fields.get(&name);
+                let value = match change.filter(|change| !change.is_constant()) {
+                    Some(change) => stored::to_change(json, &[change], 1),
                     // A stand-in shows whether the field survives an expiry.
-                    Value::Bool(true)
+                    None => Value::Bool(true),
                 };
-                if patch.fields.get(&name).is_none() {
+                if change.is_none() {
                     kept.insert(name.clone(), json);
                 }
                 record.fields.insert(name, value);

@@ -5,26 +5,24 @@
 #[cfg(any(feature = "aerospike", feature = "redis"))]
 mod address;
 #[cfg(feature = "aerospike")]
-mod aerospike;
+pub(crate) mod aerospike;
 mod connect;
-#[cfg(feature = "cli")]
-pub(crate) mod direct;
 #[cfg(any(feature = "postgres", feature = "sled", feature = "sqlite"))]
 mod document;
 // Which of their helpers are used depends on the features.
 #[allow(dead_code)]
 mod names;
 #[cfg(feature = "postgres")]
-mod postgres;
+pub(crate) mod postgres;
 #[cfg(feature = "redis")]
-mod redis;
+pub(crate) mod redis;
 #[cfg(feature = "sled")]
-mod sled;
+pub(crate) mod sled;
 mod snapshot;
 #[cfg(any(feature = "postgres", feature = "sqlite"))]
 mod sql;
 #[cfg(feature = "sqlite")]
-mod sqlite;
+pub(crate) mod sqlite;
 #[allow(dead_code)]
 pub(crate) mod support;
 

@@ -4,11 +4,12 @@ use std::collections::BTreeMap;
 
 use crate::model::{Change, Entries, Key, Name, Patch, Rejection, Value};
 
-/// Turns the integer names of map entries into their digits, as in JSON.
+/// Turns the integer names of map entries into their digits, as in JSON. A refused patch
+/// stays as it was.
 #[inline]
 pub fn spell_as_text(patch: &mut Patch) -> Result<(), Rejection> {
     if has_integers(&patch.fields) {
-        patch.fields = entries(std::mem::take(&mut patch.fields))?;
+        patch.fields = entries(patch.fields.clone())?;
     }
     Ok(())
 }

@@ -1,5 +1,7 @@
 //! What a read of the store gives.
 
+use std::{fmt::Debug, panic::RefUnwindSafe, sync::Arc};
+
 use crate::{
     Record,
     model::{Fence, Millis, Patch, Rejection, timestamp},
@@ -13,21 +15,40 @@ pub struct Snapshot {
     pub record: Record,
     /// The flushes that the record reflects.
     pub fence: Fence,
+    pub(super) row: Option<Row>,
+}
+
+/// A record that is a row of typed columns. It can exist with no value in any of them.
+#[derive(Clone, Debug)]
+#[allow(dead_code, reason = "only the SQL sinks have rows")]
+pub(super) struct Row {
+    pub exists: bool,
+    pub columns: Arc<dyn Columns>,
+}
+
+/// What a table's defaults and types make of a patch.
+pub(super) trait Columns: Debug + Send + Sync + RefUnwindSafe {
+    /// Changes the row, whole or not at all, and says whether it exists afterwards.
+    fn apply(&self, row: &mut Record, exists: bool, patch: &Patch) -> Result<bool, Rejection>;
 }
 
 impl Snapshot {
     /// A snapshot of these two.
     pub fn new(record: Record, fence: Fence) -> Self {
-        Self { record, fence }
+        Self { record, fence, row: None }
     }
 
     /// Whether the store has no such record.
     pub(crate) fn is_missing(&self) -> bool {
-        self.record.is_empty()
+        self.row.as_ref().map_or(self.record.is_empty(), |row| !row.exists)
     }
 
     /// Changes the record as the store will when it gets this patch, whole or not at all.
     pub(crate) fn apply(&mut self, patch: &Patch, now: Millis) -> Result<(), Rejection> {
-        patch.apply(&mut self.record, timestamp(now)).map(drop)
+        match &mut self.row {
+            Some(row) => row.exists = row.columns.apply(&mut self.record, row.exists, patch)?,
+            None => drop(patch.apply(&mut self.record, timestamp(now))?),
+        }
+        Ok(())
     }
 }

@@ -14,4 +14,5 @@ mod letters;
 mod reads;
 mod scenarios;
 mod sqlite;
+mod sqlite_schemas;
 mod takes;

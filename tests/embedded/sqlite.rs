@@ -52,7 +52,7 @@ async fn a_mapped_table_gets_typed_columns() {
     let row = json(&db.query_one(row, [], |row| row.get::<_, String>(0)).unwrap());
     assert_eq!(
         row,
-        json!([7, "mon'day", 4, 0.2, 1.0, 1, "1970-01-01T00:00:00Z", "[\"a\"]", "kept"])
+        json!([7, "mon'day", 4, 0.2, 1.0, 1, "1970-01-01 00:00:00", "[\"a\"]", "kept"])
     );
     assert_eq!(fields(&coalescer, day(7)).await["total"], json!({"$decimal": "0.2"}));
 
@@ -175,17 +175,15 @@ async fn defaults_and_triggers_work_as_for_any_writer_and_drop_nothing_unseen() 
         coalescer.write(update).await.unwrap();
     }
     let new = || Update::new(day(1));
-    for (update, cause) in [
-        (incr(day(1), 999), "no row"),
-        (new().set("code", "007"), "TEXT"),
-        (new().set("raw", "{"), "malformed"),
-    ] {
+    for (update, cause) in [(incr(day(1), 999), "no row"), (new().set("raw", "{"), "malformed")] {
         let error = coalescer.write(update).await.unwrap_err();
         assert!(
             error.kind() == ErrorKind::Rejected && error.to_string().contains(cause),
             "{error}"
         );
     }
+    let error = coalescer.write(new().set("code", "007")).await.unwrap_err();
+    assert!(error.kind() == ErrorKind::Invalid && error.to_string().contains("TEXT"), "{error}");
     assert_eq!(fields(&coalescer, day(1)).await, json!({"n": 97}));
 }
 

@@ -6,9 +6,13 @@ mod aerospike;
 mod campaign;
 #[path = "../common/mod.rs"]
 mod common;
+mod differential;
 mod formats;
 mod instances;
 mod postgres;
+mod postgres_access;
+mod postgres_locks;
+mod postgres_values;
 mod redis;
 mod redis_faults;
 mod shared;

@@ -21,13 +21,17 @@ fn day(customer: i64) -> RecordId {
 }
 
 async fn with_tables() -> (Postgres, tokio_postgres::Client) {
+    with_schema(SPEND).await
+}
+
+pub async fn with_schema(sql: &str) -> (Postgres, tokio_postgres::Client) {
     let postgres = Postgres::start(&["deadlock_timeout=20ms"]);
     let session = postgres.session().await;
-    session.batch_execute(SPEND).await.unwrap();
+    session.batch_execute(sql).await.unwrap();
     (postgres, session)
 }
 
-async fn text(session: &tokio_postgres::Client, sql: &str) -> String {
+pub async fn text(session: &tokio_postgres::Client, sql: &str) -> String {
     session.query_one(&format!("SELECT ({sql})::text"), &[]).await.unwrap().get(0)
 }
 
@@ -106,35 +110,27 @@ async fn a_mapped_table_gets_typed_columns() {
 
 #[tokio::test]
 #[ignore = "needs PostgreSQL"]
-async fn bad_data_is_a_dead_letter_for_what_caused_it() {
+async fn bad_data_is_refused_or_a_dead_letter_for_what_caused_it() {
     let (postgres, session) = with_tables().await;
     let (coalescer, _data) = open(&postgres.url(), MAPPING).await;
     let bad = [
-        (incr(day(1), -1), "check constraint"),
-        (incr(day(2), 1i64 << 40), "out of range"),
-        (Update::new(day(3)).set("note", "too long"), "too long"),
-        (Update::new(day(4)).incr("total", 1_000_000), "overflow"),
-        (Update::new(day(5)).set("note", "a\0"), "Unicode"),
-        (incr(RecordId::new("spend", (6, "someday")), 1), "date"),
-        (incr("doc", 1).set("text", "a\0"), "field \"text\""),
+        (incr(day(1), -1), ErrorKind::Rejected, "check constraint"),
+        (incr(day(2), 1i64 << 31), ErrorKind::Rejected, "out of range"),
+        (Update::new(day(3)).incr("total", 1_000_000), ErrorKind::Rejected, "out of range"),
+        (incr(day(4), 1i64 << 40), ErrorKind::Invalid, "out of range"),
+        (Update::new(day(5)).set("note", "too long"), ErrorKind::Invalid, "too long"),
+        (Update::new(day(6)).set("note", "a\0"), ErrorKind::Invalid, "NUL"),
+        (incr(RecordId::new("spend", (7, "someday")), 1), ErrorKind::Invalid, "date"),
+        (incr("doc", 1).set("text", "a\0"), ErrorKind::Invalid, "NUL"),
     ];
     let good = (10..110).map(|customer| incr(day(customer), 1));
-    let results =
-        coalescer.write_batch(bad.iter().map(|(update, _)| update.clone()).chain(good)).await;
-    let letters = coalescer.dead_letters(0, 100);
-    for (update, cause) in &bad {
-        let letter = letters.iter().find(|letter| letter.record == *update.record()).unwrap();
-        assert!(
-            format!("field {:?}: {}", letter.field.as_deref().unwrap_or(""), letter.reason)
-                .contains(cause),
-            "{letter:?}"
-        );
+    let results = coalescer.write_batch(bad.iter().map(|it| it.0.clone()).chain(good)).await;
+    for ((_, kind, cause), result) in bad.iter().zip(&results) {
+        let error = result.as_ref().unwrap_err();
+        assert!(error.kind() == *kind && error.to_string().contains(cause), "{error}");
     }
-    assert_eq!((results.iter().flatten().count(), letters.len()), (100, 7));
-    assert_eq!(
-        (text(&session, "SELECT sum(n) FROM spend").await, fields(&coalescer, "doc").await),
-        ("100".into(), json!({"n": 1}))
-    );
+    assert_eq!((results.iter().flatten().count(), coalescer.stats().dead_letters), (100, 3));
+    assert_eq!(text(&session, "SELECT sum(n) FROM spend").await, "100");
 }
 
 #[tokio::test]
@@ -242,7 +238,7 @@ async fn defaults_triggers_and_altered_columns_drop_nothing_unseen() {
     coalescer.write(incr(wallet(1), 1).set(("tags", "a"), 1)).await.unwrap();
     coalescer.write(Update::new(wallet(1)).unset(("tags", "a"))).await.unwrap();
     for (id, by, cause) in
-        [(1, 99, "no row"), (2, 100, "no row"), (1, 100, "frozen"), (1, 1 << 40, "out of range")]
+        [(1, 99, "no row"), (2, 100, "no row"), (1, 100, "frozen"), (1, 3 << 30, "out of range")]
     {
         let error = coalescer.write(incr(wallet(id), by)).await.unwrap_err();
         assert!(

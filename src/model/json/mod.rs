@@ -1,6 +1,8 @@
 //! The JSON forms of updates, values, keys, records and patches.
 
 pub mod read;
+#[allow(dead_code, reason = "not every build has a store that holds JSON")]
+pub mod stored;
 mod update;
 mod write;
 

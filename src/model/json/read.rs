@@ -123,7 +123,13 @@ pub fn time(text: &str) -> Result<jiff::Timestamp, Rejection> {
 }
 
 pub fn decimal(text: &str) -> Result<rust_decimal::Decimal, Rejection> {
-    rust_decimal::Decimal::from_str_exact(text).map_err(|_| {
+    let exact = rust_decimal::Decimal::from_str_exact;
+    // Zeros at the end of a fraction are not digits that must be kept.
+    let trimmed = |error| match text.contains('.') {
+        true => exact(text.trim_end_matches('0').trim_end_matches('.')),
+        false => Err(error),
+    };
+    exact(text).or_else(trimmed).map_err(|_| {
         let found = Name::from(text);
         Rejection::new(format_args!("expected a decimal of at most 28 digits, found {found}"))
     })

@@ -3,7 +3,7 @@
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::{Serialize, Serializer, ser::SerializeMap};
 
-use super::TAGS;
+use super::{TAGS, read};
 use crate::model::{
     DeadLetter, Expiry, Key, Name, Number, Op, Patch, Record, RecordId, Value, timestamp,
 };
@@ -54,6 +54,10 @@ impl Serialize for Json<'_, Value> {
             Value::Time(time) => tagged(out, "$time", time.to_string()),
             Value::Text(text) => out.serialize_str(text),
             Value::Bytes(bytes) => tagged(out, "$bytes", BASE64_STANDARD.encode(bytes)),
+            Value::Opaque(text) => match read::raw(text) {
+                Ok(json) => json.serialize(out),
+                Err(_) => out.serialize_str(text),
+            },
             Value::List(items) => out.collect_seq(items.iter().map(Json)),
             Value::Set(members) => out.collect_seq(members.iter().map(Json)),
             Value::Map(entries) => {

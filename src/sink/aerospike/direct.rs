@@ -11,10 +11,8 @@ use super::{
 };
 use crate::{
     Config, Error, RecordId, Result,
-    sink::{
-        async_trait,
-        direct::{Direct, FIELD, Writer, chunks},
-    },
+    bench::direct::{Direct, FIELD, Writer, chunks},
+    sink::async_trait,
 };
 
 #[derive(Clone)]

@@ -3,7 +3,7 @@
 mod cluster;
 mod codes;
 #[cfg(feature = "cli")]
-pub(super) mod direct;
+pub(crate) mod direct;
 mod fence;
 mod native;
 mod number;

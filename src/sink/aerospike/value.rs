@@ -46,7 +46,7 @@ pub fn encode(value: &Value) -> Stored {
             tagged([(DECIMAL, wide(number.mantissa())), (SCALE, wide(number.scale().into()))])
         }
         Value::Time(time) => tagged([(TIME, wide(time.as_nanosecond()))]),
-        Value::Text(text) => Stored::String(text.clone()),
+        Value::Text(text) | Value::Opaque(text) => Stored::String(text.clone()),
         Value::Bytes(bytes) => Stored::Blob(bytes.clone()),
         Value::List(items) => Stored::List(items.iter().map(encode).collect()),
         Value::Set(members) => Stored::List(members.iter().map(name).collect()),

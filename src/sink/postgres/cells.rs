@@ -1,12 +1,18 @@
 //! Values to and from columns. They travel as JSON, which the server checks against each type.
 
-use super::super::{
-    document::plain_json,
-    sql::{Column, ColumnType, quote},
-};
-use crate::model::{
-    Rejection, Value,
-    json::{Json, read},
+use std::fmt::Write;
+
+use tokio_postgres::types::{Format, IsNull, ToSql, Type, private::BytesMut, to_sql_checked};
+
+use crate::{
+    model::{
+        Change, Entries, Name, Rejection, Value,
+        json::{Json, read, stored},
+    },
+    sink::{
+        document::plain_json,
+        sql::{Column, ColumnType, quote},
+    },
 };
 
 pub fn to_json(kind: &ColumnType, value: &Value) -> String {
@@ -24,34 +30,122 @@ pub fn to_json(kind: &ColumnType, value: &Value) -> String {
 /// The expression that gives a column of the table `t` as JSON text.
 pub fn select(column: &Column) -> String {
     let name = format!("t.{}", quote(&column.name));
-    match column.kind {
+    match &column.kind {
         ColumnType::Json | ColumnType::Integer => format!("{name}::text"),
         ColumnType::Bytes => format!("to_json(encode({name}, 'hex'))::text"),
         ColumnType::Text => format!("to_json({name}::text)::text"),
+        ColumnType::Array(item) if **item == ColumnType::Text => {
+            format!("to_json({name}::text[])::text")
+        }
+        _ if column.has_zone => format!("to_json({name} AT TIME ZONE 'UTC')::text"),
         _ => format!("to_json({name})::text"),
     }
 }
 
-pub fn from_json(kind: &ColumnType, text: &str) -> Result<Value, Rejection> {
-    let json = read::raw(text)?;
-    let not_finite = || Rejection::new(format_args!("the column holds {text}"));
-    match kind {
-        _ if text == "null" => Ok(Value::Null),
-        ColumnType::Array(kind) => read::array(json)?
-            .into_iter()
-            .map(|item| from_json(kind, item.get()))
-            .collect::<Result<_, _>>()
-            .map(Value::List),
-        ColumnType::Float => text.parse().map(Value::Float).map_err(|_| not_finite()),
-        ColumnType::Decimal(_) => read::decimal(text).map(Value::Decimal),
+/// What no variant can hold is opaque.
+pub fn from_json(kind: &ColumnType, cell: Option<&str>) -> Value {
+    let Some(text) = cell.filter(|text| *text != "null") else { return Value::Null };
+    let typed = || match kind {
+        ColumnType::Integer => text.parse().ok().map(Value::Int),
+        ColumnType::Float => text.parse().ok().map(Value::Float),
+        ColumnType::Decimal(_) => read::decimal(text).ok().map(Value::Decimal),
         // A timestamp without a zone is taken as UTC.
         ColumnType::Time => {
-            let time = read::text(json)?;
-            read::time(&time).or_else(|_| read::time(&format!("{time}Z"))).map(Value::Time)
+            let time = text.trim_matches('"');
+            format!("{time}Z").parse().or_else(|_| time.parse()).ok().map(Value::Time)
         }
-        ColumnType::Bytes => {
-            hex::decode(&*read::text(json)?).map(Value::Bytes).map_err(Rejection::new)
+        ColumnType::Bytes => hex::decode(text.trim_matches('"')).ok().map(Value::Bytes),
+        ColumnType::Array(kind) => {
+            let items = read::array(read::raw(text).ok()?).ok()?.into_iter();
+            Some(Value::List(items.map(|item| from_json(kind, Some(item.get()))).collect()))
         }
-        _ => read::value(json, 1),
+        _ => read::raw(text).ok().map(|json| stored::value(json, 1)),
+    };
+    typed().unwrap_or_else(|| Value::Opaque(text.into()))
+}
+
+/// As much of a cell as this change needs, so that the rest is written back as it was.
+pub fn to_change(kind: &ColumnType, cell: Option<&str>, change: &Change) -> Value {
+    match cell.filter(|_| matches!(kind, ColumnType::Json | ColumnType::Array(_))).map(read::raw) {
+        Some(Ok(json)) => stored::to_change(json, &[change], 1),
+        _ => from_json(kind, cell),
+    }
+}
+
+/// An array parameter in text form, so that the server can choose its type.
+#[derive(Debug)]
+pub struct Untyped(String);
+
+impl Untyped {
+    pub fn array<'a>(values: impl Iterator<Item = &'a Value>) -> Self {
+        let item = |value: &Value| {
+            let text = match value {
+                Value::Text(text) => text.clone(),
+                Value::Bytes(bytes) => format!("\\x{}", hex::encode(bytes)),
+                Value::Decimal(number) => number.to_string(),
+                Value::Time(time) => time.to_string(),
+                other => other.to_string(),
+            };
+            format!("\"{}\"", text.replace('\\', "\\\\").replace('"', "\\\""))
+        };
+        let mut items = Vec::from_iter(values.map(item));
+        items.sort_unstable();
+        items.dedup();
+        Self(format!("{{{}}}", items.join(",")))
+    }
+}
+
+impl ToSql for Untyped {
+    fn to_sql(
+        &self,
+        _: &Type,
+        out: &mut BytesMut,
+    ) -> Result<IsNull, Box<dyn std::error::Error + Sync + Send>> {
+        out.write_str(&self.0)?;
+        Ok(IsNull::No)
+    }
+
+    fn accepts(_: &Type) -> bool {
+        true
+    }
+
+    fn encode_format(&self, _: &Type) -> Format {
+        Format::Text
+    }
+
+    to_sql_checked!();
+}
+
+pub const NO_NUL: &str = "PostgreSQL's text cannot hold a NUL";
+
+/// Refuses a NUL in any text or name that these changes would store.
+#[inline]
+pub fn refuse_nul(changes: &Entries) -> Result<(), Rejection> {
+    changes.try_for_each(|name, change| {
+        let step = |step: &Change| {
+            let has_nul = match step {
+                Change::Map(inner) => return refuse_nul(inner),
+                Change::Put(value) | Change::Default(value) => holds_nul(value),
+                Change::Append(append) => append.items.iter().any(holds_nul),
+                Change::Members(members) => members.iter().any(|(it, &adds)| adds && is_nul(it)),
+                _ => false,
+            };
+            if has_nul || is_nul(name) { Err(Rejection::new(NO_NUL)) } else { Ok(()) }
+        };
+        change.steps().iter().try_for_each(step).map_err(|why| why.at(name.clone()))
+    })
+}
+
+fn is_nul(name: &Name) -> bool {
+    matches!(name, Name::Text(text) if text.contains('\0'))
+}
+
+fn holds_nul(value: &Value) -> bool {
+    match value {
+        Value::Text(text) => text.contains('\0'),
+        Value::List(items) => items.iter().any(holds_nul),
+        Value::Set(members) => members.iter().any(is_nul),
+        Value::Map(map) => map.iter().any(|(name, value)| is_nul(name) || holds_nul(value)),
+        _ => false,
     }
 }

@@ -1,38 +1,47 @@
 //! The default table and a mapped one, behind one face: rows of JSON cells, found by key.
 
-use std::sync::{Arc, LazyLock};
+use std::{
+    fmt::Write,
+    sync::{Arc, LazyLock},
+};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
+use tokio_postgres::types::{ToSql, Type};
 
-use super::cells;
+use super::cells::{self, Untyped};
 use crate::{
-    model::{Answer, Flush, Key, Millis, Record, RecordId, Rejection, Text, Value, timestamp},
+    model::{
+        Answer, Fence, Flush, Key, Millis, Outcome, Patch, Record, RecordId, Rejection, Text,
+        Value, timestamp,
+    },
     sink::{
+        Snapshot,
         document::Document,
-        sql::{Column, ColumnType, Mapped, Schema, quote},
+        sql::{Column, ColumnType, Inputs, Schema, quote},
     },
 };
 
 /// An index entry holds about 2,700 bytes.
 pub const KEY_BYTES: usize = 2000;
 
-static DEFAULT: LazyLock<Arc<Schema>> = LazyLock::new(|| {
+static DOCUMENTS: LazyLock<Arc<Schema>> = LazyLock::new(|| {
     let column = |name: &str, kind, sql_type: &str| Column {
         name: name.into(),
+        has_zone: kind == ColumnType::Time,
         kind,
         sql_type: sql_type.into(),
-        is_required: false,
-        default: None,
+        ..Column::default()
     };
     let fields = [
         column("expires_at", ColumnType::Time, "timestamptz"),
         column("fields", ColumnType::Json, "jsonb"),
     ];
-    let key = ["key", "tbl", "key_type"].map(|name| column(name, ColumnType::Text, "text"));
-    Arc::new(Schema::new(
-        key.into(),
-        fields.map(|column| (column.name.as_str().into(), column)).into(),
-    ))
+    Arc::new(Schema {
+        name: "coalescer_records".into(),
+        key: ["key", "tbl", "key_type"].map(|name| column(name, ColumnType::Text, "text")).into(),
+        fields: fields.map(|column| (column.name.as_str().into(), column)).into(),
+        ..Schema::default()
+    })
 });
 
 /// A key's text and type in the default table.
@@ -45,10 +54,9 @@ pub fn spell_key(key: &Key) -> (String, &'static str) {
     }
 }
 
-pub struct Table<'a> {
-    pub name: String,
+pub struct Table {
     pub schema: Arc<Schema>,
-    pub mapped: Option<&'a Mapped>,
+    is_mapped: bool,
 }
 
 /// What a flush does to its row, with each cell as JSON.
@@ -60,31 +68,44 @@ pub struct Edit<'a> {
     pub answer: Answer,
 }
 
-/// Fields with their columns.
-pub type Inputs<'a> = Vec<(&'a Text, &'a Column)>;
+/// How statements find their rows.
+pub struct Lookup {
+    /// Holds where a row of `t` has the key of a row of `v`.
+    pub condition: String,
+    /// The parameters from `$2` on.
+    keys: Vec<Untyped>,
+}
 
-impl<'a> Table<'a> {
-    pub fn default() -> Self {
-        Self { name: "coalescer_records".into(), schema: DEFAULT.clone(), mapped: None }
+impl Lookup {
+    pub fn parameters<'a>(&'a self, rows: &'a String) -> Vec<(&'a (dyn ToSql + Sync), Type)> {
+        let keys = self.keys.iter().map(|keys| (keys as _, Type::UNKNOWN));
+        [(rows as _, Type::TEXT)].into_iter().chain(keys).collect()
+    }
+}
+
+impl Table {
+    pub fn documents() -> Self {
+        Self { schema: DOCUMENTS.clone(), is_mapped: false }
+    }
+
+    pub fn mapped(schema: Arc<Schema>) -> Self {
+        Self { schema, is_mapped: true }
     }
 
     /// The start of a row's JSON object, with its key as `k0`, `k1` and so on.
-    pub fn key_json(&self, id: &RecordId) -> Result<String, Rejection> {
-        if self.mapped.is_none() {
+    pub fn key_json(&self, id: &RecordId, patch: &Patch) -> Result<String, Rejection> {
+        if !self.is_mapped {
             let (key, kind) = spell_key(&id.key);
             let [key, table] =
                 [&*key, &id.table].map(|text| serde_json::to_string(text).unwrap_or_default());
             return Ok(format!(r#"{{"k0":{key},"k1":{table},"k2":"{kind}""#));
         }
-        let parts = self.schema.key.iter().zip(self.schema.key_values(&id.key)?).enumerate();
+        let parts = self.schema.key.iter().zip(self.schema.key_values(&id.key, patch)?);
         let part = |(n, (column, value)): (usize, (&Column, Value))| {
-            format!(
-                "{}\"k{n}\":{}",
-                if n == 0 { '{' } else { ',' },
-                cells::to_json(&column.kind, &value)
-            )
+            let opening = if n == 0 { '{' } else { ',' };
+            format!("{opening}\"k{n}\":{}", cells::to_json(&column.kind, &value))
         };
-        Ok(parts.map(part).collect())
+        Ok(parts.enumerate().map(part).collect())
     }
 
     /// The rows of the parameter `$1` as `v`: the key, then these columns as `c0`, `c1` and so on.
@@ -96,101 +117,127 @@ impl<'a> Table<'a> {
         format!("ROWS FROM (json_to_recordset($1::json) AS ({all})) WITH ORDINALITY AS v")
     }
 
-    /// Holds where a row of `t` has the key of a row of `v`.
-    pub fn matches(&self) -> String {
-        let parts = self
-            .schema
-            .key
-            .iter()
-            .enumerate()
-            .map(|(n, it)| format!("t.{} = v.k{n}", quote(&it.name)));
-        Vec::from_iter(parts).join(" AND ")
+    /// The planner locks every partition that it cannot rule out, and it sees no keys in JSON. So
+    /// the `known` ones are given once more, as constants. That makes a large batch slow.
+    pub fn lookup<'a>(&self, known: impl Iterator<Item = &'a Key>) -> Lookup {
+        let known = known.filter(|_| self.schema.traits.is_partitioned);
+        let known = Vec::from_iter(
+            known.filter_map(|key| self.schema.key_values(key, &Patch::default()).ok()),
+        );
+        let mut lookup = Lookup { condition: String::new(), keys: Vec::new() };
+        for (n, column) in self.schema.key.iter().enumerate() {
+            let (name, and) = (quote(&column.name), if n == 0 { "" } else { " AND " });
+            let _ = write!(lookup.condition, "{and}t.{name} = v.k{n}");
+            if let Some(collation) = &column.collation {
+                let _ = write!(lookup.condition, " COLLATE {collation}");
+            } else if !known.is_empty() && !column.is_container() {
+                lookup.keys.push(Untyped::array(known.iter().filter_map(|key| key.get(n))));
+                let _ =
+                    write!(lookup.condition, " AND t.{name} = ANY (${})", lookup.keys.len() + 1);
+            }
+        }
+        lookup
+    }
+
+    /// An expression that tells one row of `t` from another, where two keys can name one row.
+    pub fn row_name(&self) -> String {
+        if !self.is_mapped || self.schema.key.iter().all(|it| it.kind == ColumnType::Integer) {
+            return "''::text".into();
+        }
+        let key = self.schema.key.iter().map(|column| format!("t.{}", quote(&column.name)));
+        format!("ROW({})::text", Vec::from_iter(key).join(", "))
     }
 
     /// The columns whose stored values these flushes need.
-    pub fn inputs<'b>(&self, flushes: impl Iterator<Item = &'b Flush> + Clone) -> Inputs<'_> {
+    pub fn inputs(&self, flushes: &[Flush]) -> Inputs<'_> {
         let is_read = |field: &Text| {
             let field = field.clone().into();
-            flushes.clone().any(|flush| {
-                flush.patch().fields.get(&field).is_some_and(|change| !change.is_constant())
-            })
+            let mut changes = flushes.iter().filter_map(|flush| flush.patch().fields.get(&field));
+            changes.any(|change| !change.is_constant())
         };
-        self.schema
-            .fields
-            .iter()
-            .filter(|(field, _)| self.mapped.is_none() || is_read(field))
-            .collect()
+        let mut inputs = self.schema.readable();
+        inputs.retain(|(field, _)| !self.is_mapped || is_read(field));
+        inputs
     }
 
-    fn document(cells: &[Option<&str>]) -> Result<Document, Rejection> {
-        let [expiry, fields] =
-            [0, 1].map(|index| cells.get(index).copied().flatten().unwrap_or("null"));
-        let expires_at = match cells::from_json(&ColumnType::Time, expiry)? {
+    fn document(cells: &[Option<&str>]) -> Document {
+        let [expiry, fields] = [0, 1].map(|index| cells.get(index).copied().flatten());
+        let expires_at = match cells::from_json(&ColumnType::Time, expiry) {
             Value::Time(time) => Some(time.as_millisecond()),
             _ => None,
         };
-        Ok(Document { fields: fields.into(), expires_at })
+        Document { fields: fields.unwrap_or("null").into(), expires_at }
     }
 
-    pub fn record(
+    /// `cells` are those of the readable columns.
+    pub fn snapshot(
         &self,
-        inputs: &Inputs<'_>,
-        cells: &[Option<&str>],
-        wants: impl Fn(&Text) -> bool,
-    ) -> Result<Record, Rejection> {
-        if self.mapped.is_none() {
-            return Self::document(cells)?.to_record();
+        cells: Option<&[Option<&str>]>,
+        fence: Fence,
+    ) -> Result<Snapshot, Rejection> {
+        if !self.is_mapped {
+            let record = cells.map(|cells| Self::document(cells).to_record()).transpose()?;
+            return Ok(Snapshot::new(record.unwrap_or_default(), fence));
         }
-        let mut record = Record::default();
-        for (&(field, column), cell) in
-            inputs.iter().zip(cells).filter(|((field, _), _)| wants(field))
-        {
-            let value = cells::from_json(&column.kind, cell.unwrap_or("null"));
-            record.insert(field.clone(), value.map_err(|why| why.at(field.clone()))?);
-        }
-        Ok(record)
+        let record = cells.map(|cells| {
+            let mut record = Record::default();
+            for ((field, column), &cell) in self.schema.readable().into_iter().zip(cells) {
+                record.insert(field.clone(), cells::from_json(&column.kind, cell));
+            }
+            record
+        });
+        Ok(self.schema.snapshot(record, fence))
     }
 
-    pub fn edit(
-        &self,
-        flush: &Flush,
+    pub fn edit<'a>(
+        &'a self,
+        flush: &'a Flush,
         inputs: &Inputs<'_>,
         stored: Option<&[Option<&str>]>,
         now: Millis,
+    ) -> Result<Edit<'a>, Outcome> {
+        if !self.is_mapped {
+            return self.edit_document(flush, stored, now).map_err(Outcome::Rejected);
+        }
+        let (schema, patch) = (&self.schema, flush.patch());
+        let waits = |grant| Outcome::Unavailable(format!("PostgreSQL: {grant}"));
+        schema.permit(patch).map_err(waits)?;
+        let stored = stored.map(|cells| {
+            let mut record = Record::default();
+            for (&(field, column), &cell) in inputs.iter().zip(cells) {
+                let change = patch.fields.get(&field.clone().into());
+                if let Some(change) = change.filter(|change| !change.is_constant()) {
+                    record.insert(field.clone(), cells::to_change(&column.kind, cell, change));
+                }
+            }
+            record
+        });
+        let change = schema.change(stored, patch).map_err(Outcome::Rejected)?;
+        let cells = change.cells.iter();
+        let (columns, cells): (Vec<_>, _) =
+            cells.map(|it| (it.column, cells::to_json(&it.column.kind, &it.value))).unzip();
+        let inserted = || schema.key.iter().chain(columns.iter().copied());
+        if change.inserts && !inserted().all(|column| column.rights.insert) {
+            return Err(waits(schema.grant("INSERT", inserted())));
+        }
+        let (deletes, inserts) = (change.deletes, change.inserts);
+        Ok(Edit { deletes, inserts, columns, cells, answer: change.answer })
+    }
+
+    fn edit_document(
+        &self,
+        flush: &Flush,
+        stored: Option<&[Option<&str>]>,
+        now: Millis,
     ) -> Result<Edit<'_>, Rejection> {
-        let Some(mapped) = self.mapped else {
-            let (new, answer) =
-                Document::patched(stored.map(Self::document).transpose()?.as_ref(), flush, now)?;
-            let (deletes, inserts) =
-                (stored.is_some() && new.is_none(), stored.is_none() && new.is_some());
-            let expiry = |deadline: Option<Millis>| {
-                deadline.map_or("null".into(), |at| format!("\"{}\"", timestamp(at)))
-            };
-            let cells = new.map_or(Vec::new(), |new| vec![expiry(new.expires_at), new.fields]);
-            return Ok(Edit {
-                deletes,
-                inserts,
-                columns: self.schema.fields.values().take(cells.len()).collect(),
-                cells,
-                answer,
-            });
+        let (new, answer) = Document::patched(stored.map(Self::document).as_ref(), flush, now)?;
+        let deletes = stored.is_some() && new.is_none();
+        let inserts = stored.is_none() && new.is_some();
+        let expiry = |deadline: Option<Millis>| {
+            deadline.map_or("null".into(), |at| format!("\"{}\"", timestamp(at)))
         };
-        let is_read = |field: &Text| {
-            flush.patch().fields.get(&field.clone().into()).is_some_and(|it| !it.is_constant())
-        };
-        let stored = stored.map(|cells| self.record(inputs, cells, is_read)).transpose()?;
-        let change = mapped.change(&self.schema, stored, flush.patch(), now)?;
-        let (columns, cells) = change
-            .cells
-            .iter()
-            .map(|(column, value)| (*column, cells::to_json(&column.kind, value)))
-            .unzip();
-        Ok(Edit {
-            deletes: change.deletes,
-            inserts: change.inserts,
-            columns,
-            cells,
-            answer: change.answer,
-        })
+        let cells = new.map_or(Vec::new(), |new| vec![expiry(new.expires_at), new.fields]);
+        let columns = self.schema.fields.values().take(cells.len()).collect();
+        Ok(Edit { deletes, inserts, columns, cells, answer })
     }
 }

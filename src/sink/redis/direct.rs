@@ -8,10 +8,8 @@ use redis::{Pipeline, Value, aio::MultiplexedConnection};
 use super::{RedisSink, nodes::unavailable, reply};
 use crate::{
     Config, RecordId, Result, Text,
-    sink::{
-        async_trait,
-        direct::{Direct, FIELD, Writer, chunks},
-    },
+    bench::direct::{Direct, FIELD, Writer, chunks},
+    sink::async_trait,
 };
 
 #[derive(Clone)]

@@ -1,7 +1,7 @@
 //! Redis and Valkey, alone or as a cluster. A script applies flushes together with their fence.
 
 #[cfg(feature = "cli")]
-pub(super) mod direct;
+pub(crate) mod direct;
 mod keys;
 mod nodes;
 mod program;

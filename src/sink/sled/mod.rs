@@ -1,8 +1,5 @@
 //! sled: one tree holds the records as JSON, their expiries and the fence.
 
-#[cfg(feature = "cli")]
-pub(super) mod direct;
-
 use std::{
     fs::File,
     io,
@@ -28,13 +25,13 @@ use crate::{
 
 const TREE: &str = "coalescer";
 const VERSION: (&str, &[u8]) = ("version", b"1");
-const FENCES: &str = "fence:";
+pub(crate) const FENCES: &str = "fence:";
 const EXPIRIES: &[u8] = b"expiry:";
 /// A record's key is the JSON array of its table and its own key.
 const RECORDS: &str = "[";
 
 /// Sinks may share a database. sled's own transactions take a process-wide lock too, and are slower.
-static LOCK: RwLock<()> = RwLock::new(());
+pub(crate) static LOCK: RwLock<()> = RwLock::new(());
 
 /// Writes to the tree `coalescer` of a sled database.
 #[derive(Clone)]
@@ -48,11 +45,11 @@ struct Database {
     synced_blob: Mutex<Option<i64>>,
 }
 
-fn unavailable(error: impl std::fmt::Display) -> Error {
+pub(crate) fn unavailable(error: impl std::fmt::Display) -> Error {
     Error::unavailable(format_args!("sled: {error}"))
 }
 
-fn record_key(id: &RecordId) -> String {
+pub(crate) fn record_key(id: &RecordId) -> String {
     format!("[{},{}]", serde_json::Value::from(&*id.table), id.key)
 }
 
@@ -111,6 +108,18 @@ impl SledSink {
             }
         }
         Ok(())
+    }
+}
+
+/// For the benchmark's direct writers.
+#[cfg(feature = "cli")]
+impl SledSink {
+    pub(crate) fn tree(&self) -> &Tree {
+        &self.0.tree
+    }
+
+    pub(crate) fn sync(&self) -> io::Result<()> {
+        self.0.sync()
     }
 }
 

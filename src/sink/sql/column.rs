@@ -1,108 +1,100 @@
-//! Which values a typed column takes.
+//! What the catalogue says of one column.
 
-use rust_decimal::Decimal;
+use super::{ColumnType, Limit, check::Rule};
+use crate::model::{Rejection, Value};
 
-use crate::model::{Rejection, Value, json::read};
-
-#[derive(Clone, Debug, PartialEq)]
-pub enum ColumnType {
-    Integer,
-    Float,
-    /// With the digits that it keeps after the point, if they are limited.
-    Decimal(Option<u32>),
-    Text,
-    Bool,
-    Time,
-    Bytes,
-    Json,
-    /// A SQLite column without a type.
-    #[cfg_attr(not(feature = "sqlite"), allow(dead_code))]
-    Any,
-    #[cfg_attr(not(feature = "postgres"), allow(dead_code))]
-    Array(Box<ColumnType>),
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Column {
+    pub name: String,
+    pub kind: ColumnType,
+    /// Its type as SQL spells it.
+    pub sql_type: String,
+    /// On its value, or on each item of an array.
+    pub limit: Limit,
+    pub rules: Vec<Rule>,
+    pub is_required: bool,
+    /// A time that the store would show in the session's zone.
+    pub has_zone: bool,
+    pub initial: Initial,
+    pub origin: Origin,
+    pub rights: Rights,
+    /// For a key column: how its unique index compares, where that must be said.
+    pub collation: Option<String>,
+    pub folding: Option<Folding>,
 }
 
-/// Up to here, a float holds every integer.
-const EXACT_FLOAT: f64 = (1u64 << 53) as f64;
+/// What a column holds in a row that was inserted without it.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub enum Initial {
+    #[default]
+    Null,
+    Constant(Value),
+    /// Such as the time, or the next number of a sequence.
+    Varies,
+}
 
-impl ColumnType {
-    /// The value in this column's type, unless that would change it.
-    pub fn coerce(&self, value: Value) -> Result<Value, Rejection> {
-        let decimal = |number: Decimal, scale: Option<u32>| match scale {
-            Some(scale) if number.normalize().scale() > scale => Err(Rejection::new(format_args!(
-                "the column would round {number} to {scale} places"
-            ))),
-            _ => Ok(Value::Decimal(number)),
-        };
-        match (self, value) {
-            (Self::Json, value)
-            | (_, value @ Value::Null)
-            | (
-                Self::Any,
-                value @ (Value::Int(_) | Value::Float(_) | Value::Text(_) | Value::Bytes(_)),
-            )
-            | (Self::Integer, value @ Value::Int(_))
-            | (Self::Float, value @ Value::Float(_))
-            | (Self::Text, value @ Value::Text(_))
-            | (Self::Bool, value @ Value::Bool(_))
-            | (Self::Time, value @ Value::Time(_))
-            | (Self::Bytes, value @ Value::Bytes(_)) => Ok(value),
-            (Self::Integer, Value::Float(number))
-                if number.fract() == 0.0 && number.abs() <= EXACT_FLOAT =>
-            {
-                Ok(Value::Int(number as i64))
+/// Who gives a column its values.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum Origin {
+    #[default]
+    Writer,
+    /// A sequence, through an ordinary default.
+    Serial,
+    /// A sequence, unless a writer gives a value.
+    Identity,
+    /// A sequence alone.
+    AlwaysIdentity,
+    /// An expression over the other columns.
+    Computed,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Rights {
+    pub select: bool,
+    pub insert: bool,
+    pub update: bool,
+}
+
+impl Default for Rights {
+    fn default() -> Self {
+        Self { select: true, insert: true, update: true }
+    }
+}
+
+/// What a column keeps in text, but ignores when it compares.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Folding {
+    AsciiCase,
+    TrailingSpaces,
+}
+
+impl Folding {
+    pub fn apply(self, text: &str) -> String {
+        match self {
+            Self::AsciiCase => text.to_ascii_lowercase(),
+            Self::TrailingSpaces => text.trim_end_matches(' ').into(),
+        }
+    }
+}
+
+impl Column {
+    /// The value as the column would give it back, unless the column refuses it.
+    pub fn hold(&self, value: Value) -> Result<Value, Rejection> {
+        match self.kind.coerce(value)? {
+            Value::List(items) if self.kind != ColumnType::Json => {
+                let items = items.into_iter().map(|item| self.limit.hold(item));
+                items.collect::<Result<_, _>>().map(Value::List)
             }
-            (Self::Float, Value::Int(number)) if number as f64 as i128 != i128::from(number) => {
-                Err(Rejection::new(format_args!("a column of floats would round {number}")))
-            }
-            (Self::Float, Value::Int(number)) => Ok(Value::Float(number as f64)),
-            (Self::Decimal(scale), Value::Decimal(number)) => decimal(number, *scale),
-            (Self::Decimal(scale), Value::Int(number)) => decimal(number.into(), *scale),
-            (Self::Decimal(scale), Value::Float(number)) => {
-                decimal(read::decimal(&number.to_string())?, *scale)
-            }
-            (Self::Time, Value::Text(text)) => read::time(&text).map(Value::Time),
-            (Self::Array(item), Value::List(items)) => items
-                .into_iter()
-                .map(|value| item.coerce(value))
-                .collect::<Result<_, _>>()
-                .map(Value::List),
-            (Self::Array(_), Value::Set(members)) => {
-                self.coerce(Value::List(members.iter().map(Value::from).collect()))
-            }
-            (_, value) => Err(Rejection::new(format_args!(
-                "a column of {} cannot hold {}",
-                self.name(),
-                value.kind()
-            ))),
+            value => self.limit.hold(value),
         }
     }
 
-    /// A default as the catalogue spells it, such as `100` or `'-1'::integer`, if it is a plain number.
-    pub fn default(&self, sql: Option<&str>) -> Option<Value> {
-        let (number, cast) = sql?.split_once("::").unwrap_or((sql?, ""));
-        let number =
-            Some(number.trim_matches('\'')).filter(|_| !cast.contains(['+', '-', '*', '/']))?;
-        match self {
-            Self::Integer => number.parse().ok().map(Value::Int),
-            Self::Float => number.parse().ok().filter(|it: &f64| it.is_finite()).map(Value::Float),
-            Self::Decimal(_) => read::decimal(number).ok().map(Value::Decimal),
-            _ => None,
-        }
+    /// A computed column is left out of reads, since pending updates would not show in it.
+    pub fn is_readable(&self) -> bool {
+        self.rights.select && self.origin != Origin::Computed
     }
 
-    fn name(&self) -> &'static str {
-        match self {
-            Self::Integer => "integers",
-            Self::Float => "floats",
-            Self::Decimal(_) => "decimals",
-            Self::Text => "text",
-            Self::Bool => "booleans",
-            Self::Time => "times",
-            Self::Bytes => "bytes",
-            Self::Json => "JSON",
-            Self::Any => "no type",
-            Self::Array(_) => "arrays",
-        }
+    pub fn is_container(&self) -> bool {
+        matches!(self.kind, ColumnType::Json | ColumnType::Array(_))
     }
 }

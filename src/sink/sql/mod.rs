@@ -1,12 +1,29 @@
-//! What the SQL sinks share. Both lock a row, apply its patch here, and write it back.
+//! What the SQL sinks share. Each locks a row, applies its patch here, and writes it back.
+//!
+//! A dialect reads its catalogue into a [`Definition`]. All that follows from that is here: what
+//! is refused at admission, which keys are one, and what a patch makes of a row.
+#![cfg_attr(
+    not(all(feature = "postgres", feature = "sqlite")),
+    allow(dead_code, unused_imports, reason = "each dialect uses a part")
+)]
 
+mod admit;
+pub mod check;
 mod column;
-
+mod key;
+mod kind;
+mod limit;
 mod mapping;
+mod row;
+mod schema;
 
-pub use column::ColumnType;
+pub use column::{Column, Folding, Initial, Origin, Rights};
+pub use kind::ColumnType;
+pub use limit::Limit;
+pub use mapping::{Mapped, Mappings};
+pub use schema::{Definition, IndexPart, Inputs, Schema, Traits};
 
-pub use mapping::{Column, Mapped, Mappings, Schema};
+use crate::{Error, ErrorKind, Result};
 
 /// The version of the tables that the sinks create.
 pub const FORMAT: i64 = 1;
@@ -16,13 +33,23 @@ pub fn quote(name: &str) -> String {
     format!("\"{}\"", name.replace('"', "\"\""))
 }
 
-pub fn check_format(version: i64) -> crate::Result<()> {
+pub fn check_format(version: i64) -> Result<()> {
     if version == FORMAT {
         return Ok(());
     }
-    Err(crate::Error::config(format_args!(
+    Err(Error::config(format_args!(
         "the store's coalescer tables have format version {version}, and this release reads version {FORMAT}"
     )))
+}
+
+/// One error for all that a start found. A table that cannot be reached hides no wrong setting.
+pub fn report(errors: Vec<Error>) -> Result<()> {
+    let (wrong, other): (Vec<_>, Vec<_>) =
+        errors.into_iter().partition(|error| error.kind() == ErrorKind::Config);
+    if wrong.is_empty() {
+        return other.into_iter().next().map_or(Ok(()), Err);
+    }
+    Err(Error::config(Vec::from_iter(wrong.iter().map(Error::to_string)).join("; ")))
 }
 
 pub const NO_ROW_CHANGED: &str =

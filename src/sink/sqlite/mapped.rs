@@ -1,233 +1,168 @@
 //! Rows of a table that the user already has.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    sync::Arc,
-};
+use std::ops::ControlFlow;
 
-use rusqlite::{
-    Connection, ErrorCode, params_from_iter,
-    types::{Value as Cell, ValueRef},
-};
+use rusqlite::{Connection, ErrorCode, params_from_iter, types::Value as Cell};
 
-use super::{Failure, unavailable};
+use super::{Failure, cells};
 use crate::{
-    Result,
-    model::{Answer, Flush, Key, Millis, Record, Rejection, Text, Value, json::read},
-    sink::{
-        names,
-        sql::{Column, ColumnType, Mapped, NO_ROW_CHANGED, Schema, quote},
-    },
+    model::{Answer, Flush, Key, Patch, Record, Rejection, Value},
+    sink::sql::{Column, ColumnType, Inputs, NO_ROW_CHANGED, Schema, quote},
 };
 
-/// SQLite goes by words in the declared type. These follow its rules of affinity, with the usual
-/// names for what it has no type for.
-fn column_type(declared: &str) -> ColumnType {
-    let declared = declared.to_uppercase();
-    let has = |words: &[&str]| words.iter().any(|word| declared.contains(word));
-    match () {
-        () if has(&["JSON"]) || declared.ends_with("[]") => ColumnType::Json,
-        () if has(&["BOOL"]) => ColumnType::Bool,
-        () if has(&["DATETIME", "TIMESTAMP"]) => ColumnType::Time,
-        () if has(&["DECIMAL", "NUMERIC"]) => ColumnType::Decimal(None),
-        () if has(&["INT"]) => ColumnType::Integer,
-        () if has(&["REAL", "FLOA", "DOUB"]) => ColumnType::Float,
-        () if has(&["BLOB"]) => ColumnType::Bytes,
-        () if declared.is_empty() || declared == "ANY" => ColumnType::Any,
-        () => ColumnType::Text,
-    }
-}
-
-pub fn learn(db: &Connection, mapped: &Mapped) -> Result<Arc<Schema>> {
-    let name = mapped.path.last().map_or("", String::as_str);
-    let catalogue = || {
-        let (mut columns, mut unique) = (Vec::new(), BTreeMap::<String, BTreeSet<String>>::new());
-        let mut select =
-            db.prepare("SELECT name, type, \"notnull\", pk, dflt_value FROM pragma_table_info(?)")?;
-        let mut rows = select.query([name])?;
-        while let Some(row) = rows.next()? {
-            let (name, sql_type): (String, String) = (row.get(0)?, row.get(1)?);
-            if row.get::<_, i64>(3)? > 0 {
-                unique.entry(String::new()).or_default().insert(name.clone());
-            }
-            let kind = column_type(&sql_type);
-            columns.push(Column {
-                name,
-                default: kind.default(row.get::<_, Option<String>>(4)?.as_deref()),
-                kind,
-                sql_type,
-                is_required: row.get(2)?,
-            });
-        }
-        let mut select = db.prepare(
-            "SELECT list.name, coalesce(info.name, '') FROM pragma_index_list(?) AS list,
-             pragma_index_info(list.name) AS info WHERE list.\"unique\" AND NOT list.partial",
-        )?;
-        let mut rows = select.query([name])?;
-        while let Some(row) = rows.next()? {
-            unique.entry(row.get(0)?).or_default().insert(row.get(1)?);
-        }
-        rusqlite::Result::<_>::Ok((columns, unique.into_values().collect::<Vec<_>>()))
-    };
-    let (columns, unique) = catalogue().map_err(unavailable)?;
-    mapped.learn(columns, &unique)
-}
-
-/// A type such as STRING or UUID has numeric affinity, so "007" would come back as 7.
-fn is_mangled(column: &Column, text: &str) -> bool {
-    let is_numeric = || {
-        !["CHAR", "CLOB", "TEXT"].iter().any(|word| column.sql_type.to_uppercase().contains(word))
-    };
-    let is_number =
-        text.trim().parse::<f64>().is_ok() && text.contains(|c: char| c.is_ascii_digit());
-    column.kind == ColumnType::Text && is_number && names::integer(text).is_none() && is_numeric()
-}
-
-fn to_cell(column: &Column, value: Value) -> Result<Cell, Rejection> {
-    Ok(match value {
-        Value::Null => Cell::Null,
-        _ if column.kind == ColumnType::Json => Cell::Text(value.to_string()),
-        Value::Bool(flag) => Cell::Integer(flag.into()),
-        Value::Int(number) => Cell::Integer(number),
-        Value::Float(number) => Cell::Real(number),
-        // Unless its type also says TEXT, the column turns digits into a float.
-        Value::Decimal(number)
-            if number.normalize().mantissa().abs() >= 10i128.pow(15)
-                && !column.sql_type.to_uppercase().contains("TEXT") =>
-        {
-            return Err(Rejection::new(
-                "the column keeps 15 digits; declare it DECIMAL TEXT for more",
-            ));
-        }
-        Value::Decimal(number) => Cell::Text(number.to_string()),
-        Value::Time(time) => Cell::Text(time.to_string()),
-        Value::Text(text) if is_mangled(column, &text) => {
-            return Err(Rejection::new(
-                "the column would turn this text into a number; declare it TEXT",
-            ));
-        }
-        Value::Text(text) => Cell::Text(text),
-        Value::Bytes(bytes) => Cell::Blob(bytes),
-        other => Cell::Text(other.to_string()),
-    })
-}
-
-fn from_cell(kind: &ColumnType, cell: ValueRef<'_>) -> Result<Value, Rejection> {
-    let value = match cell {
-        ValueRef::Null => Value::Null,
-        ValueRef::Integer(number) => Value::Int(number),
-        ValueRef::Real(number) => Value::Float(number),
-        ValueRef::Text(_) => cell.as_str().map_err(Rejection::new)?.into(),
-        ValueRef::Blob(bytes) => bytes.into(),
-    };
-    match (kind, value) {
-        (ColumnType::Json, Value::Text(text)) => read::value(read::raw(&text)?, 1),
-        (ColumnType::Text, Value::Int(number)) => Ok(number.to_string().into()),
-        (ColumnType::Bool, Value::Int(number)) => Ok(Value::Bool(number != 0)),
-        (ColumnType::Decimal(_), Value::Text(text)) => read::decimal(&text).map(Value::Decimal),
-        (ColumnType::Decimal(_), value) => kind.coerce(value),
-        // SQLite's own functions write UTC without an offset.
-        (ColumnType::Time, Value::Text(text)) => {
-            read::time(&text).or_else(|_| read::time(&format!("{text}Z"))).map(Value::Time)
-        }
-        (_, value) => Ok(value),
-    }
-}
-
-/// One row's address: its table, and the condition and values that find it.
+/// One row's address: the condition and the values that find it.
 struct Address {
-    table: String,
     condition: String,
     key: Vec<Cell>,
 }
 
+/// Each column's quoted name, with the same text before and after it.
+fn list<'a>(
+    columns: impl IntoIterator<Item = &'a Column>,
+    [before, after]: [&str; 2],
+    between: &str,
+) -> String {
+    let mut list = String::with_capacity(64);
+    for column in columns {
+        let between = if list.is_empty() { "" } else { between };
+        list.extend([between, before, &quote(&column.name), after]);
+    }
+    list
+}
+
+/// Without the table's name, SQLite would take a dropped column's name for a string.
+fn select<'a>(schema: &'a Schema, columns: impl Iterator<Item = &'a Column>) -> String {
+    let columns = list(columns, ["t.", ", "], "");
+    format!("SELECT {columns}1 FROM {} AS t", schema.name)
+}
+
+/// Compares as the unique index does, which also lets SQLite use it.
+fn condition(schema: &Schema, time_test: &str) -> String {
+    let mut condition = String::with_capacity(64);
+    for column in &schema.key {
+        let test = if column.kind == ColumnType::Time { time_test } else { " = ?" };
+        let collation = column.collation.as_deref().unwrap_or("BINARY");
+        let and = if condition.is_empty() { "" } else { " AND " };
+        condition.extend([and, &quote(&column.name), " COLLATE ", collation, test]);
+    }
+    condition
+}
+
 impl Address {
-    fn new(mapped: &Mapped, schema: &Schema, key: &Key) -> Result<Self, Rejection> {
-        let cells = schema
-            .key
-            .iter()
-            .zip(schema.key_values(key)?)
-            .map(|(column, value)| to_cell(column, value));
-        let condition = list(schema.key.iter(), " = ?", " AND ");
-        Ok(Self { table: mapped.sql_name(), condition, key: cells.collect::<Result<_, _>>()? })
+    fn new(db: &Connection, schema: &Schema, key: &Key, patch: &Patch) -> Result<Self, Failure> {
+        let values = schema.key_values(key, patch)?;
+        let has_time = values.iter().any(|value| matches!(value, Value::Time(_)));
+        let stored = if has_time { Self::stored_spelling(db, schema, &values)? } else { None };
+        let cells = schema.key.iter().zip(values).map(|(column, it)| cells::to_cell(column, it));
+        Ok(Self {
+            condition: condition(schema, " = ?"),
+            key: stored.unwrap_or_else(|| cells.collect()),
+        })
+    }
+
+    /// The key as its row spells it. Times are text, and not everyone writes them alike.
+    fn stored_spelling(
+        db: &Connection,
+        schema: &Schema,
+        key: &[Value],
+    ) -> rusqlite::Result<Option<Vec<Cell>>> {
+        let choices = schema.key.iter().zip(key).flat_map(|(column, value)| match value {
+            Value::Time(time) => cells::spellings(*time).map(Cell::Text).into(),
+            other => vec![cells::to_cell(column, other.clone())],
+        });
+        let among = format!(" IN ({})", ["?"; cells::SPELLINGS].join(", "));
+        let (select, condition) = (select(schema, schema.key.iter()), condition(schema, &among));
+        let mut select = db.prepare_cached(&format!("{select} WHERE {condition}"))?;
+        let mut rows = select.query(params_from_iter(choices))?;
+        rows.next()?.map(|row| (0..key.len()).map(|index| row.get(index)).collect()).transpose()
     }
 
     fn read(
         &self,
         db: &Connection,
-        fields: &[(&Text, &Column)],
+        schema: &Schema,
+        fields: &Inputs<'_>,
+        patch: &Patch,
     ) -> Result<Option<Record>, Failure> {
-        let Self { table, condition, key } = self;
-        // Without the table's name, SQLite would take a dropped column's name for a string.
-        let columns: String =
-            fields.iter().map(|(_, column)| format!("t.{}, ", quote(&column.name))).collect();
-        let mut select =
-            db.prepare_cached(&format!("SELECT {columns}1 FROM {table} AS t WHERE {condition}"))?;
-        let mut rows = select.query(params_from_iter(key))?;
-        let Some(row) = rows.next()? else { return Ok(None) };
-        let mut record = Record::default();
-        for (index, &(field, column)) in fields.iter().enumerate() {
-            record.insert(
-                field.clone(),
-                from_cell(&column.kind, row.get_ref(index)?).map_err(|e| e.at(field.clone()))?,
-            );
+        let select = select(schema, fields.iter().map(|(_, column)| *column));
+        let mut select = db.prepare_cached(&format!("{select} WHERE {}", self.condition))?;
+        let mut rows = select.query(params_from_iter(&self.key))?;
+        Ok(rows.next()?.map(|row| record(row, fields, patch)).transpose()?)
+    }
+}
+
+fn record(row: &rusqlite::Row, fields: &Inputs<'_>, patch: &Patch) -> rusqlite::Result<Record> {
+    let mut record = Record::default();
+    for (index, &(field, column)) in fields.iter().enumerate() {
+        let change = patch.fields.get(&field.clone().into());
+        record.insert(field.clone(), cells::to_value(&column.kind, row.get_ref(index)?, change));
+    }
+    Ok(record)
+}
+
+pub fn read(db: &Connection, schema: &Schema, key: &Key) -> Result<Option<Record>, Failure> {
+    let none = Patch::default();
+    Address::new(db, schema, key, &none)?.read(db, schema, &schema.readable(), &none)
+}
+
+/// Visits the rows in the order of their keys. One with a NULL in its key is no record.
+pub fn dump(
+    db: &Connection,
+    schema: &Schema,
+    visit: &mut dyn FnMut(Key, Record) -> ControlFlow<()>,
+) -> rusqlite::Result<ControlFlow<()>> {
+    let fields = schema.readable();
+    let select = select(schema, fields.iter().map(|(_, column)| *column).chain(&schema.key));
+    let order = list(&schema.key, ["t.", ""], ", ");
+    let mut select = db.prepare(&format!("{select} ORDER BY {order}"))?;
+    let mut rows = select.query([])?;
+    while let Some(row) = rows.next()? {
+        let part = |(n, column): (usize, &Column)| {
+            Ok(cells::to_value(&column.kind, row.get_ref(fields.len() + n)?, None))
+        };
+        let key = schema.key.iter().enumerate().map(part).collect::<rusqlite::Result<_>>()?;
+        if let Some(key) = Schema::stored_key(key)
+            && visit(key, record(row, &fields, &Patch::default())?).is_break()
+        {
+            return Ok(ControlFlow::Break(()));
         }
-        Ok(Some(record))
     }
-}
-
-fn list<'a>(columns: impl Iterator<Item = &'a Column>, suffix: &str, between: &str) -> String {
-    let mut list = String::with_capacity(64);
-    for column in columns {
-        list.extend([if list.is_empty() { "" } else { between }, &quote(&column.name), suffix]);
-    }
-    list
-}
-
-pub fn read(db: &Connection, mapped: &Mapped, key: &Key) -> Result<Option<Record>, Failure> {
-    let schema = mapped.schema().map_or_else(|| learn(db, mapped), Ok)?;
-    Address::new(mapped, &schema, key)?.read(db, &Vec::from_iter(&schema.fields))
+    Ok(ControlFlow::Continue(()))
 }
 
 /// Without a savepoint, a statement that fails takes the transaction with it.
 pub fn write(
     db: &Connection,
-    mapped: &Mapped,
+    schema: &Schema,
     flush: &Flush,
-    now: Millis,
     uses_savepoint: bool,
 ) -> Result<Answer, Failure> {
     let patch = flush.patch();
-    let schema = mapped
-        .schema()
-        .filter(|schema| schema.knows(patch))
-        .map_or_else(|| learn(db, mapped), Ok)?;
-    let address = Address::new(mapped, &schema, &flush.record().key)?;
-    let stored = address.read(db, &schema.inputs(patch))?;
-    let change = mapped.change(&schema, stored, patch, now)?;
-    let columns = || change.cells.iter().map(|(column, _)| *column);
-    let cells = change.cells.iter().map(|(column, value)| to_cell(column, value.clone()));
-    let cells = [cells.collect::<Result<_, _>>()?, address.key.clone()].concat();
-    let Address { table, condition, key } = &address;
+    let address = Address::new(db, schema, &flush.record().key, patch)?;
+    let change = schema.change(address.read(db, schema, &schema.inputs(patch), patch)?, patch)?;
+    let (columns, mut cells): (Vec<_>, Vec<_>) =
+        change.cells.into_iter().map(|it| (it.column, cells::to_cell(it.column, it.value))).unzip();
+    cells.extend_from_slice(&address.key);
+    let (table, condition) = (&schema.name, &address.condition);
     let statements = || {
         if change.deletes {
-            change_row(db, &format!("DELETE FROM {table} WHERE {condition}"), key)?;
+            change_row(db, &format!("DELETE FROM {table} WHERE {condition}"), &address.key)?;
         }
         let sql = if change.inserts {
-            let (columns, marks) =
-                (list(columns().chain(&schema.key), "", ", "), vec!["?"; cells.len()].join(", "));
+            let columns = list(columns.into_iter().chain(&schema.key), ["", ""], ", ");
+            let marks = vec!["?"; cells.len()].join(", ");
             format!("INSERT INTO {table} ({columns}) VALUES ({marks})")
-        } else if change.cells.is_empty() {
+        } else if columns.is_empty() {
             return Ok(());
         } else {
-            format!("UPDATE {table} SET {} WHERE {condition}", list(columns(), " = ?", ", "))
+            format!("UPDATE {table} SET {} WHERE {condition}", list(columns, ["", " = ?"], ", "))
         };
         change_row(db, &sql, &cells)
     };
     if !uses_savepoint {
         return statements().map(|()| change.answer).map_err(|failure| match failure {
-            Failure::Rejected(_) => Failure::NeedsSavepoints,
-            other => other,
+            Failure::Store(error) => Failure::Store(error),
+            _ => Failure::NeedsSavepoints,
         });
     }
     db.prepare_cached("SAVEPOINT row")?.execute([])?;

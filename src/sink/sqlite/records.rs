@@ -4,7 +4,7 @@ use std::ops::ControlFlow;
 
 use rusqlite::{
     CachedStatement, Connection, OptionalExtension, Row, ToSql,
-    types::{Assign, ValueRef},
+    types::{Assign, Value as Cell, ValueRef},
 };
 
 use super::Failure;
@@ -69,22 +69,29 @@ impl<'a> Table<'a> {
         };
         Ok(answer)
     }
-}
 
-/// Removes expired rows, a few more than a batch can have made.
-pub fn sweep(db: &Connection, now: Millis, written: usize) -> rusqlite::Result<usize> {
-    let mut delete = db.prepare_cached(
-        "DELETE FROM coalescer_records WHERE (tbl, key, composite) IN
-            (SELECT tbl, key, composite FROM coalescer_records WHERE expires_at <= ? LIMIT ?)",
-    )?;
-    delete.execute((now, 100 + written as i64))
+    /// Removes expired rows, a few more than a batch can have made.
+    ///
+    /// They go one by one: for a DELETE with a subquery, SQLite walks the whole table.
+    pub fn sweep(&mut self, db: &Connection, now: Millis, written: usize) -> rusqlite::Result<()> {
+        let mut select = db.prepare_cached(
+            "SELECT tbl, composite, key FROM coalescer_records WHERE expires_at <= ?
+             ORDER BY expires_at LIMIT ?",
+        )?;
+        let key = |row: &Row| <(Cell, Cell, Cell)>::try_from(row);
+        let expired = select.query_map((now, 100 + written as i64), key)?;
+        for key in expired.collect::<rusqlite::Result<Vec<_>>>()? {
+            self.delete.execute(key)?;
+        }
+        Ok(())
+    }
 }
 
 pub fn dump(
     db: &Connection,
     now: Millis,
     visit: &mut dyn FnMut(RecordId, Record) -> ControlFlow<()>,
-) -> Result<(), Failure> {
+) -> Result<ControlFlow<()>, Failure> {
     let mut select = db.prepare(
         "SELECT fields, expires_at, tbl, composite, key FROM coalescer_records
          WHERE expires_at IS NULL OR expires_at > ?
@@ -103,8 +110,40 @@ pub fn dump(
         let record = document(row)?.and_then(|stored| stored.to_record());
         let record = record.map_err(|why| Rejection::new(format_args!("{id}: {why}")))?;
         if !record.is_empty() && visit(id, record).is_break() {
-            break;
+            return Ok(ControlFlow::Break(()));
         }
     }
-    Ok(())
+    Ok(ControlFlow::Continue(()))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    };
+
+    use super::*;
+
+    /// SQLite's steps to sweep five expired rows from among this many live ones.
+    fn sweep_steps(live: u32) -> u64 {
+        let data = tempfile::tempdir().unwrap();
+        let mut db = super::super::file::open(&data.path().join("store.db")).unwrap();
+        let fill = "WITH n (i) AS (SELECT -4 UNION ALL SELECT i + 1 FROM n WHERE i < ?)
+            INSERT INTO coalescer_records SELECT 'records', 0, i, '{}', iif(i <= 0, 5, iif(i % 2, 99, NULL)) FROM n";
+        db.execute(fill, [live]).unwrap();
+        let steps = Arc::new(AtomicU64::new(0));
+        let counter = steps.clone();
+        db.progress_handler(1, Some(move || counter.fetch_add(1, Relaxed) == u64::MAX)).unwrap();
+        Table::new(&db).unwrap().sweep(&db, 10, 0).unwrap();
+        let steps = steps.load(Relaxed);
+        let left = db.query_one("SELECT count(*) FROM coalescer_records", [], |row| row.get(0));
+        assert_eq!(left, Ok(live));
+        steps
+    }
+
+    #[test]
+    fn a_sweep_costs_the_same_however_much_is_stored() {
+        assert_eq!(sweep_steps(10), sweep_steps(20_000));
+    }
 }

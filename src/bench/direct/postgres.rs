@@ -2,36 +2,39 @@
 
 use std::{ops::Range, sync::Arc};
 
-use deadpool_postgres::Object;
-use tokio_postgres::{Statement, types::Type};
+use tokio_postgres::{Client, Statement, types::Type};
 
-use super::{PostgresSink, unavailable};
+use super::{Direct, Writer};
 use crate::{
     Config, RecordId, Result, Text,
     sink::{
         Sink, async_trait,
-        direct::{Direct, Writer},
+        postgres::{Address, unavailable},
     },
 };
 
 pub struct Table {
-    sink: PostgresSink,
+    address: Address,
     name: Text,
 }
 
 struct Session {
-    client: Object,
+    client: Client,
     one: Statement,
     many: Statement,
 }
 
 impl Table {
     pub fn new(url: &str, config: &Config, run: u64) -> Result<Self> {
-        let config = Config { pool_size: 4096, ..config.clone() };
-        Ok(Self {
-            sink: PostgresSink::new(url, &config)?,
-            name: format!("coalescer_bench_{run:x}").into(),
-        })
+        let name = format!("coalescer_bench_{run:x}").into();
+        Ok(Self { address: Address::parse(url, &config.sink_tls)?, name })
+    }
+
+    async fn connection(&self) -> Result<Client> {
+        let Address { settings, tls, .. } = &self.address;
+        let (client, connection) = settings.connect(tls.clone()).await.map_err(unavailable)?;
+        tokio::spawn(connection);
+        Ok(client)
     }
 }
 
@@ -39,9 +42,9 @@ impl Table {
 impl Direct for Table {
     async fn create(&self, config: &mut Config) -> Result<Arc<dyn Sink>> {
         let sql = format!("CREATE TABLE {} (id bigint PRIMARY KEY, n bigint NOT NULL)", self.name);
-        self.sink
-            .with(async |client| client.batch_execute(&sql).await.map_err(unavailable))
-            .await?;
+        // The sink's own tables come first, so that `remove` finds them whatever fails.
+        crate::sink::connect(config)?.check().await?;
+        self.connection().await?.batch_execute(&sql).await.map_err(unavailable)?;
         config.tables.entry(self.name.to_string()).or_default().key = vec!["id".into()];
         crate::sink::connect(config)
     }
@@ -51,7 +54,7 @@ impl Direct for Table {
     }
 
     async fn writer(&self) -> Result<Box<dyn Writer>> {
-        let client = self.sink.connection().await?;
+        let client = self.connection().await?;
         let upsert = |rows| {
             format!(
                 "INSERT INTO {} AS t {rows} ON CONFLICT (id) DO UPDATE SET n = t.n + excluded.n",
@@ -70,8 +73,7 @@ impl Direct for Table {
             "SELECT coalesce(sum(n), 0)::bigint FROM {} WHERE id >= {start} AND id < {end}",
             self.name
         );
-        self.sink
-            .connection()
+        self.connection()
             .await?
             .query_one(&sql, &[])
             .await
@@ -81,7 +83,7 @@ impl Direct for Table {
 
     async fn remove(&self, _: Range<u32>, fences: &[(u16, u64)]) -> Result<()> {
         let (client, writers) =
-            (self.sink.connection().await?, Vec::from_iter(fences.iter().map(|it| it.1 as i64)));
+            (self.connection().await?, Vec::from_iter(fences.iter().map(|it| it.1 as i64)));
         client
             .batch_execute(&format!("DROP TABLE IF EXISTS {}", self.name))
             .await

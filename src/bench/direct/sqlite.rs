@@ -4,34 +4,32 @@ use std::{ops::Range, sync::Arc};
 
 use rusqlite::Connection;
 
-use super::{SqliteSink, unavailable};
+use super::{Direct, Writer};
 use crate::{
     Config, RecordId, Result, Text,
     sink::{
         Sink, async_trait,
-        direct::{Direct, Writer},
-        support::blocking,
+        sqlite::{Link, unavailable},
     },
 };
 
 #[derive(Clone)]
 pub struct Table {
-    sink: SqliteSink,
+    link: Link,
     name: Text,
 }
 
 impl Table {
     pub fn new(path: &str, run: u64) -> Self {
-        let sink = SqliteSink::named(String::new(), path.into(), &Config::default());
-        Self { sink, name: format!("coalescer_bench_{run:x}").into() }
+        Self { link: Link::new(path.into()), name: format!("coalescer_bench_{run:x}").into() }
     }
 
     async fn with<T: Send + 'static>(
         &self,
         work: impl FnOnce(&mut Connection, &str) -> rusqlite::Result<T> + Send + 'static,
     ) -> Result<T> {
-        let (this, name) = (self.sink.0.clone(), self.name.clone());
-        blocking(move || this.with(&this.writer, |db| work(db, &name).map_err(unavailable))).await
+        let name = self.name.clone();
+        self.link.run(move |db| work(db, &name).map_err(unavailable)).await
     }
 }
 

@@ -2,10 +2,18 @@
 //!
 //! The benchmark's two sides write the same layout, and this reads the totals of both.
 
+#[cfg(feature = "postgres")]
+mod postgres;
+#[cfg(feature = "sled")]
+mod sled;
+mod sqlite;
+
 use std::{ops::Range, sync::Arc};
 
-use super::{Sink, async_trait};
-use crate::{Config, Error, RecordId, Result};
+use crate::{
+    Config, Error, RecordId, Result,
+    sink::{self, Sink, async_trait},
+};
 
 /// The one field of each record.
 pub const FIELD: &str = "n";
@@ -15,7 +23,7 @@ pub const FIELD: &str = "n";
 pub trait Direct: Send + Sync {
     /// Creates what the records need, and gives a sink that reaches them under `config`.
     async fn create(&self, config: &mut Config) -> Result<Arc<dyn Sink>> {
-        super::connect(config)
+        sink::connect(config)
     }
 
     fn record(&self, number: u32) -> RecordId;
@@ -39,19 +47,17 @@ pub trait Writer: Send {
 pub fn connect(config: &Config, run: u64) -> Result<Arc<dyn Direct>> {
     let url = config.sink.as_ref().and_then(|url| url.expose().split_once("://"));
     Ok(match url.unwrap_or_default() {
-        ("sqlite", path) => Arc::new(super::sqlite::direct::Table::new(path, run)),
+        ("sqlite", path) => Arc::new(sqlite::Table::new(path, run)),
         #[cfg(feature = "aerospike")]
-        ("aerospike", rest) => Arc::new(super::aerospike::direct::Set::new(rest, config, run)?),
+        ("aerospike", rest) => Arc::new(sink::aerospike::direct::Set::new(rest, config, run)?),
         #[cfg(feature = "postgres")]
-        ("postgres" | "postgresql", rest) => {
-            Arc::new(super::postgres::direct::Table::new(rest, config, run)?)
-        }
+        ("postgres" | "postgresql", rest) => Arc::new(postgres::Table::new(rest, config, run)?),
         #[cfg(feature = "redis")]
         (scheme, rest) if scheme.starts_with("redis") => {
-            Arc::new(super::redis::direct::Keys::new(scheme, rest, config, run)?)
+            Arc::new(sink::redis::direct::Keys::new(scheme, rest, config, run)?)
         }
         #[cfg(feature = "sled")]
-        ("sled", path) => Arc::new(super::sled::direct::Records::new(path, run)?),
+        ("sled", path) => Arc::new(sled::Records::new(path, run)?),
         _ => return Err(Error::config("bench: --sink names no store that this build knows")),
     })
 }

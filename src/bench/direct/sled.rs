@@ -4,12 +4,12 @@ use std::{collections::BTreeMap, ops::Range, sync::Arc};
 
 use sled::Batch;
 
-use super::{FENCES, LOCK, SledSink, record_key, unavailable};
+use super::{Direct, FIELD, Writer};
 use crate::{
     Config, RecordId, Result, Text,
     sink::{
         Sink, async_trait,
-        direct::{Direct, FIELD, Writer},
+        sled::{FENCES, LOCK, SledSink, record_key, unavailable},
         support::blocking,
     },
 };
@@ -26,7 +26,7 @@ impl Records {
     }
 
     fn count(&self, key: &str) -> Result<i64> {
-        let Some(bytes) = self.sink.0.tree.get(key).map_err(unavailable)? else { return Ok(0) };
+        let Some(bytes) = self.sink.tree().get(key).map_err(unavailable)? else { return Ok(0) };
         Ok(serde_json::from_slice::<BTreeMap<&str, i64>>(&bytes)
             .map_err(unavailable)?
             .into_values()
@@ -62,8 +62,8 @@ impl Direct for Records {
         );
         blocking(move || {
             let mut keys = numbers.map(|number| record_key(&this.record(number))).chain(fences);
-            keys.try_for_each(|key| this.sink.0.tree.remove(key).map(drop)).map_err(unavailable)?;
-            this.sink.0.sync().map_err(unavailable)
+            keys.try_for_each(|key| this.sink.tree().remove(key).map(drop)).map_err(unavailable)?;
+            this.sink.sync().map_err(unavailable)
         })
         .await
     }
@@ -83,9 +83,9 @@ impl Writer for Records {
                     &*format!("{{\"{FIELD}\":{}}}", this.count(&key)? + same.len() as i64),
                 );
             }
-            this.sink.0.tree.apply_batch(batch).map_err(unavailable)?;
+            this.sink.tree().apply_batch(batch).map_err(unavailable)?;
             drop(guard);
-            this.sink.0.sync().map(|()| numbers.len()).map_err(unavailable)
+            this.sink.sync().map(|()| numbers.len()).map_err(unavailable)
         })
         .await
     }

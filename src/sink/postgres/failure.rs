@@ -1,0 +1,140 @@
+//! Whose fault an error is: a row's, a table's or the server's.
+
+use std::error::Error as _;
+
+use tokio_postgres::error::{DbError, ErrorPosition, SqlState};
+
+use crate::{
+    Error, ErrorKind,
+    model::{Outcome, Rejection},
+    sink::sql::Schema,
+};
+
+/// Why a transaction was undone.
+pub enum Failure {
+    /// Someone else got in between, and another try will see what they did.
+    Raced,
+    /// A statement changed too few rows: someone else inserted one, or a trigger passed it by.
+    Short,
+    /// One of its rows is at fault, and gets this answer once it stands alone.
+    Row(Outcome),
+    /// Nothing of the table can be written.
+    Store(Error),
+}
+
+/// The classes that an operator can mend. They are the ones listed, as a trigger can raise any code.
+const OUTAGES: [&str; 17] = [
+    "08", "0A", "25", "26", "28", "2D", "3D", "3F", "40", "42", "53", "55", "57", "58", "F0", "HV",
+    "XX",
+];
+
+/// The classes that say something of the server, even where a trigger met them.
+const SERVER_WIDE: [&str; 4] = ["08", "25", "53", "57"];
+
+pub fn unavailable(error: tokio_postgres::Error) -> Error {
+    // The server's details can quote a whole row.
+    let cause = match (error.as_db_error(), error.source()) {
+        (Some(cause), _) if *cause.code() == SqlState::LOCK_NOT_AVAILABLE => {
+            "another session has locked the table; pg_locks shows which".into()
+        }
+        (Some(cause), _) => cause.message().into(),
+        (None, Some(source)) => format!("{error}: {source}"),
+        (None, None) => error.to_string(),
+    };
+    Error::unavailable(format_args!("PostgreSQL: {cause}"))
+}
+
+/// An error of kind `Config`, with this remedy, if the role lacks a right.
+pub fn denied(error: tokio_postgres::Error, remedy: impl std::fmt::Display) -> Error {
+    match error.code() {
+        Some(&SqlState::INSUFFICIENT_PRIVILEGE | &SqlState::INVALID_SCHEMA_NAME) => {
+            Error::config(format_args!("{}; {remedy}", unavailable(error)))
+        }
+        _ => unavailable(error),
+    }
+}
+
+/// Tells a login that is refused from a server that is down.
+pub fn not_connected(error: tokio_postgres::Error) -> Error {
+    let remedy = match error.code() {
+        Some(&SqlState::INVALID_PASSWORD) => "mend the password in the URL or in PGPASSWORD",
+        Some(&SqlState::INVALID_AUTHORIZATION_SPECIFICATION) => {
+            "check the URL's user and sslmode against the server's roles and pg_hba.conf"
+        }
+        Some(&SqlState::INVALID_CATALOG_NAME) => "create the database, or mend its name in the URL",
+        Some(&SqlState::INSUFFICIENT_PRIVILEGE) => "GRANT CONNECT on the database to the role",
+        // The driver's own refusals, as of a missing password, are those that no I/O caused.
+        None if error.source().is_some_and(|source| !source.is::<std::io::Error>()) => {
+            "mend the URL, or set PGPASSWORD"
+        }
+        _ => return unavailable(error),
+    };
+    Error::config(format_args!("{}; {remedy}", unavailable(error)))
+}
+
+pub fn is_lock_timeout(error: &tokio_postgres::Error) -> bool {
+    error.code() == Some(&SqlState::LOCK_NOT_AVAILABLE)
+}
+
+fn is_wait(cause: &DbError) -> bool {
+    matches!(
+        *cause.code(),
+        SqlState::LOCK_NOT_AVAILABLE
+            | SqlState::T_R_DEADLOCK_DETECTED
+            | SqlState::T_R_SERIALIZATION_FAILURE
+    )
+}
+
+impl Failure {
+    /// For a statement on the user's rows.
+    pub fn of_rows(error: tokio_postgres::Error, schema: &Schema) -> Self {
+        match error.as_db_error().and_then(|cause| row_outcome(cause, schema)) {
+            Some(outcome) => Self::Row(outcome),
+            None => Self::Store(unavailable(error)),
+        }
+    }
+
+    pub fn in_doubt(error: tokio_postgres::Error) -> Self {
+        Self::Store(Error::new(ErrorKind::InDoubt, unavailable(error)))
+    }
+}
+
+/// For any other statement, which no row can be blamed for.
+impl From<tokio_postgres::Error> for Failure {
+    fn from(error: tokio_postgres::Error) -> Self {
+        Self::Store(unavailable(error))
+    }
+}
+
+/// `None` if every row would fail alike.
+fn row_outcome(cause: &DbError, schema: &Schema) -> Option<Outcome> {
+    // An error with a place in our statement came while it was parsed, as a table's lock does.
+    if matches!(cause.position(), Some(ErrorPosition::Original(_))) {
+        return None;
+    }
+    let (code, routine) = (cause.code().code(), cause.routine().unwrap_or_default());
+    let is_among = |classes: &[&str]| classes.iter().any(|class| code.starts_with(class));
+    let is_raised = routine == "exec_stmt_raise";
+    let is_nested = cause.where_().is_some();
+    let why = || Rejection::new(cause.message());
+    let waits = || Outcome::Unavailable(format!("PostgreSQL: {}", cause.message()));
+    Some(match code {
+        _ if is_wait(cause) => Outcome::Busy,
+        "23514" if routine == "ExecFindPartition" => waits(),
+        "23001" | "23503" | "23505" | "23P01" => schema.conflict(why()),
+        "23502" if !is_nested => {
+            let mut fields = schema.fields.iter();
+            let culprit = fields.find(|(_, column)| Some(&*column.name) == cause.column());
+            Outcome::Rejected(culprit.map_or_else(why, |(field, _)| why().at(field.clone())))
+        }
+        // A row policy's check, an identity column, and text that its type cannot parse.
+        "42501" if routine == "ExecWithCheckOptions" => Outcome::Rejected(why()),
+        "428C9" => Outcome::Rejected(why()),
+        "42601" if !is_nested => Outcome::Rejected(why()),
+        _ if is_among(&OUTAGES) => {
+            (is_raised || is_nested && !is_among(&SERVER_WIDE)).then(waits)?
+        }
+        _ if is_raised || is_nested && !is_among(&["22"]) => schema.conflict(why()),
+        _ => Outcome::Rejected(why()),
+    })
+}

@@ -1,0 +1,169 @@
+//! What a patch makes of a row. Flushes and reads both go by it, and so agree.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use super::{Column, ColumnType, Initial, Origin, Schema};
+use crate::{
+    config::OnMissing,
+    model::{Answer, Change, Fence, Name, Patch, Record, Rejection, Value},
+    sink::{
+        Snapshot,
+        snapshot::{Columns, Row},
+    },
+};
+
+#[derive(Default)]
+pub struct RowChange<'a> {
+    pub deletes: bool,
+    pub inserts: bool,
+    /// What to write, in the new row or else the old one.
+    pub cells: Vec<Cell<'a>>,
+    pub answer: Answer,
+}
+
+pub struct Cell<'a> {
+    field: &'a Name,
+    pub column: &'a Column,
+    pub value: Value,
+}
+
+impl Schema {
+    /// The patch's changes to fields.
+    pub(super) fn changes<'a>(
+        &self,
+        patch: &'a Patch,
+    ) -> impl Iterator<Item = (&'a Name, &'a Change)> {
+        patch.fields.iter().filter(|(name, _)| !self.is_spelling(name))
+    }
+
+    /// A key that we made up would later collide with one that the store makes.
+    fn generates_keys(&self) -> bool {
+        self.key.iter().any(|it| matches!(it.origin, Origin::AlwaysIdentity | Origin::Computed))
+    }
+
+    pub fn creates_rows(&self) -> bool {
+        self.on_missing == OnMissing::Create && !self.generates_keys()
+    }
+
+    /// Works out a patch's effect on a row, of which `stored` needs only the [inputs](Self::inputs).
+    ///
+    /// A new row is the columns' constant defaults, and then the patch.
+    pub fn change<'a>(
+        &'a self,
+        stored: Option<Record>,
+        patch: &'a Patch,
+    ) -> Result<RowChange<'a>, Rejection> {
+        let mut row = RowChange { deletes: stored.is_some() && patch.delete, ..Default::default() };
+        let mut kept = stored.filter(|_| !patch.delete);
+        let (mut writes, mut leaves_value) = (false, false);
+        for (field, change) in self.changes(patch) {
+            let (column, here) = (self.column(field)?, |why: Rejection| why.at(field.clone()));
+            let mut value = match (&mut kept, &column.initial) {
+                (Some(kept), _) => kept.fields.remove(field).unwrap_or_default(),
+                (None, Initial::Constant(value)) if self.creates_rows() => value.clone(),
+                (None, _) => Value::Null,
+            };
+            change.fits(&value).map_err(here)?;
+            if change.asks() {
+                if matches!(value, Value::Opaque(_)) {
+                    return Err(here(Rejection::new("the stored value is not a finite number")));
+                }
+                row.answer.note(field, &value);
+            }
+            let is_idle = change.steps().iter().all(|step| match step {
+                Change::Ask(question) => question.left(&value) == Ok(None),
+                Change::Default(_) => !value.is_absent(),
+                _ => false,
+            });
+            change.apply(&mut value);
+            if !is_idle || change.steps().iter().any(|step| !matches!(step, Change::Ask(_))) {
+                writes = true;
+                leaves_value |= !value.is_absent();
+            }
+            // No update holds an opaque value, so that too is what the column has already.
+            if !is_idle && !matches!(value, Value::Opaque(_)) {
+                let value = column.hold(or_empty(value, column, change)).map_err(here)?;
+                row.cells.push(Cell { field, column, value });
+            }
+        }
+        if kept.is_none() {
+            row.inserts = writes && self.inserts(&row.cells, leaves_value, patch)?;
+            row.cells.retain(|_| row.inserts);
+        }
+        Ok(row)
+    }
+
+    /// Whether these cells make a row where there is none.
+    fn inserts(&self, cells: &[Cell], has_value: bool, patch: &Patch) -> Result<bool, Rejection> {
+        if !self.creates_rows() {
+            return match self.on_missing {
+                _ if !has_value => Ok(false),
+                // A take must not be answered from changes that are not stored.
+                OnMissing::Skip if !patch.asks() => Ok(false),
+                OnMissing::Create => Err(Rejection::new(
+                    "the row does not exist, and only the store may generate its key",
+                )),
+                _ => Err(Rejection::new("the row does not exist")),
+            };
+        }
+        let is_null = |column: &Column| match cells.iter().find(|it| it.column.name == column.name)
+        {
+            Some(cell) => cell.value == Value::Null,
+            None => column.initial == Initial::Null && column.origin == Origin::Writer,
+        };
+        match self.fields.iter().find(|(_, column)| column.is_required && is_null(column)) {
+            // Removals alone may stand for a `set` and its `unset`, which leave a row of defaults.
+            lacking if !has_value => Ok(lacking.is_none() && self.has_defaults()),
+            Some((field, _)) if !self.traits.has_before_trigger => Err(Rejection::new(
+                "the row does not exist, and a new one needs a value for this NOT NULL column",
+            )
+            .at(field.clone())),
+            _ => Ok(true),
+        }
+    }
+
+    pub fn snapshot(self: &Arc<Self>, stored: Option<Record>, fence: Fence) -> Snapshot {
+        let row = Some(Row { exists: stored.is_some(), columns: self.clone() });
+        Snapshot { row, ..Snapshot::new(stored.unwrap_or_default(), fence) }
+    }
+}
+
+/// A container that cannot be NULL is left empty.
+fn or_empty(value: Value, column: &Column, change: &Change) -> Value {
+    match value {
+        Value::Null if column.is_required && column.is_container() => {
+            let is_map = matches!(change.steps().last(), Some(Change::Map(_)))
+                || matches!(column.initial, Initial::Constant(Value::Map(_))) && change.is_unset();
+            match is_map && column.kind == ColumnType::Json {
+                true => Value::Map(BTreeMap::new()),
+                false => Value::List(Vec::new()),
+            }
+        }
+        value => value,
+    }
+}
+
+impl Columns for Schema {
+    fn apply(&self, row: &mut Record, exists: bool, patch: &Patch) -> Result<bool, Rejection> {
+        let mut inputs = Record::default();
+        for (field, _) in self.inputs(patch) {
+            inputs.insert(field.clone(), row.get(field.clone()).cloned().unwrap_or_default());
+        }
+        let change = self.change(exists.then_some(inputs), patch)?;
+        if change.deletes {
+            row.fields.clear();
+        }
+        if change.inserts {
+            for (field, column) in self.readable() {
+                if let Initial::Constant(value) = &column.initial {
+                    row.insert(field.clone(), value.clone());
+                }
+            }
+        }
+        for cell in change.cells.into_iter().filter(|cell| cell.column.is_readable()) {
+            row.fields.remove(cell.field);
+            row.insert(cell.field.to_text(), cell.value);
+        }
+        Ok(change.inserts || exists && !change.deletes)
+    }
+}

@@ -1,0 +1,120 @@
+//! A mapped table's columns, as its settings name them.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use super::{Column, Folding, Initial, Origin};
+use crate::{
+    config::{OnMissing, Table},
+    model::{Conflict, Name, Outcome, Patch, Rejection, Text},
+};
+
+/// What a dialect reads from its catalogue.
+#[derive(Default)]
+pub struct Definition {
+    /// None, if there is no such table.
+    pub columns: Vec<Column>,
+    /// The unique indexes. Those that take more keys for equal come first.
+    pub unique: Vec<Vec<IndexPart>>,
+    /// The names of the tables that a foreign key leads to or from.
+    pub linked: Vec<String>,
+    pub traits: Traits,
+}
+
+pub struct IndexPart {
+    pub column: String,
+    /// As SQL spells it.
+    pub collation: Option<String>,
+    pub folding: Option<Folding>,
+}
+
+#[derive(Debug, Default, PartialEq)]
+pub struct Traits {
+    /// A trigger may change a row before its constraints are judged.
+    pub has_before_trigger: bool,
+    pub has_row_security: bool,
+    pub is_partitioned: bool,
+    pub forbids_delete: bool,
+    /// Whom a GRANT must name.
+    pub role: String,
+    /// Changes with any DDL, in a store that counts it.
+    pub version: i64,
+}
+
+#[derive(Debug, Default, PartialEq)]
+pub struct Schema {
+    /// The table's name as SQL spells it.
+    pub name: String,
+    pub key: Vec<Column>,
+    pub fields: BTreeMap<Text, Column>,
+    pub on_missing: OnMissing,
+    /// The configured tables that a foreign key leads to or from.
+    pub linked: Arc<[Text]>,
+    pub traits: Traits,
+}
+
+/// Fields with their columns.
+pub type Inputs<'a> = Vec<(&'a Text, &'a Column)>;
+
+impl Schema {
+    /// Checks the settings against the table. An error says what is wrong with the table.
+    pub(super) fn new(definition: Definition, config: &Table) -> Result<Self, String> {
+        let Definition { mut columns, unique, traits, .. } = definition;
+        if columns.is_empty() {
+            return Err("does not exist".into());
+        }
+        let mut take = |name: &String| {
+            let place = columns.iter().position(|column| column.name == *name);
+            let place = place.ok_or_else(|| format!("has no column {name:?} to spare"));
+            place.map(|place| columns.remove(place))
+        };
+        let mut key = config.key.iter().map(&mut take).collect::<Result<Vec<_>, _>>()?;
+        let renamed = config.columns.iter().map(|(field, name)| Ok((field.into(), take(name)?)));
+        let mut fields = renamed.collect::<Result<BTreeMap<Text, _>, String>>()?;
+        for column in columns {
+            fields.entry(column.name.as_str().into()).or_insert(column);
+        }
+        let is_on_key = |index: &Vec<IndexPart>| {
+            index.iter().all(|part| config.key.contains(&part.column))
+                && config.key.iter().all(|name| index.iter().any(|part| part.column == *name))
+        };
+        let index = unique.into_iter().find(is_on_key);
+        let index = index.ok_or_else(|| format!("has no unique index on exactly {:?}", config.key));
+        for part in index? {
+            if let Some(column) = key.iter_mut().find(|column| column.name == part.column) {
+                column.collation = part.collation;
+                column.folding = part.folding.or(column.folding);
+            }
+        }
+        Ok(Self { key, fields, on_missing: config.on_missing, traits, ..Self::default() })
+    }
+
+    pub fn column(&self, field: &Name) -> Result<&Column, Rejection> {
+        let why = match self.fields.get(&field.to_text()) {
+            Some(column) if matches!(column.origin, Origin::Writer | Origin::Serial) => {
+                return Ok(column);
+            }
+            Some(_) => "the store generates this column's values",
+            None => "the table has no such column outside its key",
+        };
+        Err(Rejection::new(why).at(field.clone()))
+    }
+
+    pub fn readable(&self) -> Inputs<'_> {
+        self.fields.iter().filter(|(_, column)| column.is_readable()).collect()
+    }
+
+    /// The columns whose stored values the patch needs.
+    pub fn inputs(&self, patch: &Patch) -> Inputs<'_> {
+        let changes = patch.fields.iter().filter(|(_, change)| !change.is_constant());
+        changes.filter_map(|(name, _)| self.fields.get_key_value(&name.to_text())).collect()
+    }
+
+    pub(super) fn has_defaults(&self) -> bool {
+        self.fields.values().any(|column| column.initial != Initial::Null)
+    }
+
+    /// The answer for a flush that a constraint between rows, or a trigger, has refused.
+    pub fn conflict(&self, why: Rejection) -> Outcome {
+        Outcome::Conflict(Conflict::new(why, self.linked.clone()))
+    }
+}

@@ -1,0 +1,54 @@
+//! Whose fault an error is: a row's, a table's or the file's.
+
+use rusqlite::{ErrorCode, ffi};
+
+use crate::{Error, model::Rejection};
+
+/// Why one record's write failed.
+pub enum Failure {
+    Rejected(Rejection),
+    /// For what other rows hold.
+    Conflict(Rejection),
+    /// Its table is missing, or a statement on it does not compile. Other tables may be well.
+    Table(Error),
+    /// Its statements may have left something behind, so the batch must start over with more care.
+    NeedsSavepoints,
+    Store(Error),
+}
+
+const CONFLICTS: [i32; 4] = [
+    ffi::SQLITE_CONSTRAINT_FOREIGNKEY,
+    ffi::SQLITE_CONSTRAINT_PRIMARYKEY,
+    ffi::SQLITE_CONSTRAINT_TRIGGER,
+    ffi::SQLITE_CONSTRAINT_UNIQUE,
+];
+
+conversions!(Failure: Rejection => |why| Failure::Rejected(why));
+conversions!(Failure: Error => |error| Failure::Store(error));
+conversions!(Failure: rusqlite::Error => |error| match error.sqlite_error().copied() {
+    Some(cause) if CONFLICTS.contains(&cause.extended_code.get()) => {
+        Failure::Conflict(Rejection::new(error))
+    }
+    Some(ffi::Error {
+        code: ErrorCode::ConstraintViolation | ErrorCode::TooBig | ErrorCode::TypeMismatch,
+        ..
+    }) => Failure::Rejected(Rejection::new(error)),
+    Some(ffi::Error { code: ErrorCode::Unknown, .. }) => Failure::Table(unavailable(error)),
+    _ => Failure::Store(unavailable(error)),
+});
+
+pub fn unavailable(error: impl std::fmt::Display) -> Error {
+    Error::unavailable(format_args!("SQLite: {error}"))
+}
+
+impl Failure {
+    pub fn into_error(self) -> Error {
+        match self {
+            Self::Rejected(why) | Self::Conflict(why) => {
+                Error::invalid(format_args!("the stored record cannot be read: {why}"))
+            }
+            Self::NeedsSavepoints => unavailable("a statement failed"),
+            Self::Table(error) | Self::Store(error) => error,
+        }
+    }
+}

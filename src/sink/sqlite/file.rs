@@ -1,0 +1,114 @@
+//! A connection to the file, and how a call runs on it.
+
+use std::{
+    path::{Path, PathBuf},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use rusqlite::{Connection, ErrorCode, OpenFlags};
+use tokio::sync::Mutex;
+
+use super::unavailable;
+use crate::{
+    Error, Result,
+    sink::{sql, support::blocking},
+};
+
+const SCHEMA: &str = "
+    CREATE TABLE IF NOT EXISTS coalescer_format (version INTEGER NOT NULL);
+    INSERT INTO coalescer_format SELECT 1 WHERE NOT EXISTS (SELECT * FROM coalescer_format);
+    CREATE TABLE IF NOT EXISTS coalescer_fences (
+        writer INTEGER PRIMARY KEY, applied TEXT NOT NULL, seen INTEGER NOT NULL);
+    CREATE TABLE IF NOT EXISTS coalescer_records (
+        tbl TEXT NOT NULL, composite INTEGER NOT NULL, key NOT NULL, fields TEXT NOT NULL,
+        expires_at INTEGER, PRIMARY KEY (tbl, key, composite)) WITHOUT ROWID;
+    CREATE INDEX IF NOT EXISTS coalescer_expiry ON coalescer_records (expires_at)
+        WHERE expires_at IS NOT NULL;";
+
+/// How many of SQLite's steps pass between two looks at whether the caller still waits.
+const STEPS: i32 = 10_000;
+
+pub fn open(path: &Path) -> Result<Connection> {
+    let run = || {
+        // Without URI handling, a file name means just that.
+        let flags = OpenFlags::default() - OpenFlags::SQLITE_OPEN_URI;
+        let db = Connection::open_with_flags(path, flags)?;
+        db.busy_timeout(Duration::from_secs(1))?;
+        db.set_prepared_statement_cache_capacity(64);
+        // A database that others made keeps its journal mode. EXTRA is durable in every mode.
+        if db.pragma_query_value(None, "page_count", |row| row.get::<_, i64>(0))? == 0 {
+            db.pragma_update(None, "journal_mode", "WAL")?;
+        }
+        db.execute_batch(
+            "PRAGMA synchronous = EXTRA; PRAGMA fullfsync = ON; PRAGMA cache_size = -16384;
+             PRAGMA foreign_keys = ON",
+        )?;
+        if !db.table_exists(None, "coalescer_format")? {
+            db.execute_batch(&format!("BEGIN IMMEDIATE; {SCHEMA} COMMIT"))?;
+        }
+        let sql = "SELECT max(version) FROM coalescer_format";
+        db.query_one(sql, [], |row| row.get(0)).map(|version| (db, version))
+    };
+    let (db, version) = run().map_err(|error| match error.sqlite_error_code() {
+        Some(ErrorCode::NotADatabase) => Error::config(format_args!("{}: {error}", path.display())),
+        _ => unavailable(error),
+    })?;
+    sql::check_format(version).map(|()| db)
+}
+
+pub fn warn_of_journal_mode(db: &Connection, path: &Path) -> rusqlite::Result<()> {
+    let mode: String = db.pragma_query_value(None, "journal_mode", |row| row.get(0))?;
+    if mode != "wal" {
+        tracing::warn!(
+            "SQLite: {} has journal_mode = {mode}, so each flush locks its readers out; \
+             run PRAGMA journal_mode = WAL on it once",
+            path.display()
+        );
+    }
+    Ok(())
+}
+
+/// A connection that is opened on first use, and again after an error.
+#[derive(Clone)]
+pub struct Link {
+    path: Arc<PathBuf>,
+    /// Callers wait for it without a thread, and one that gives up leaves the line.
+    connection: Arc<Mutex<Option<Connection>>>,
+}
+
+/// Sets its flag when the call that holds it ends, or is dropped.
+#[derive(Default)]
+struct Waiting(Arc<AtomicBool>);
+
+impl Drop for Waiting {
+    fn drop(&mut self) {
+        self.0.store(true, Relaxed);
+    }
+}
+
+impl Link {
+    pub fn new(path: PathBuf) -> Self {
+        Self { path: path.into(), connection: Arc::default() }
+    }
+
+    /// If the call is dropped, the statement that is running is interrupted.
+    pub async fn run<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&mut Connection) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let mut slot = self.connection.clone().lock_owned().await;
+        let (path, waiting) = (self.path.clone(), Waiting::default());
+        let is_abandoned = waiting.0.clone();
+        blocking(move || {
+            let mut db = slot.take().map_or_else(|| open(&path), Ok)?;
+            let stops = move || is_abandoned.load(Relaxed);
+            db.progress_handler(STEPS, Some(stops)).map_err(unavailable)?;
+            work(&mut db).inspect(|_| *slot = Some(db))
+        })
+        .await
+    }
+}

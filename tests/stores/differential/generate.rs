@@ -1,0 +1,154 @@
+//! Random tables, and updates to them both as ours and as plain SQL.
+
+use coalescer::{Decimal, Key, RecordId, Timestamp, Update, Value};
+use fastrand::Rng;
+
+use super::kinds::{self, Family, Kind};
+
+pub fn pick(rng: &mut Rng, list: &'static str) -> &'static str {
+    rng.choice(Vec::from_iter(list.split('|'))).unwrap()
+}
+
+fn literal(text: &str) -> String {
+    format!("'{}'", text.replace('\'', "''"))
+}
+
+struct Column {
+    name: String,
+    kind: &'static Kind,
+    is_required: bool,
+}
+
+pub struct Table {
+    is_postgres: bool,
+    /// What follows the table's name in `CREATE TABLE`.
+    pub definition: String,
+    keys: &'static str,
+    columns: Vec<Column>,
+}
+
+pub struct Step {
+    pub update: Update,
+    /// Holds for its row.
+    pub condition: String,
+    /// The same, done to the table `twin`.
+    pub sql: String,
+    /// SQL may take it, though it would store something else or the column cannot hold its value.
+    pub may_be_refused: bool,
+}
+
+impl Table {
+    pub fn new(rng: &mut Rng, is_postgres: bool) -> Self {
+        let (kinds, keys) = match is_postgres {
+            true => (kinds::POSTGRES, kinds::POSTGRES_KEYS),
+            false => (kinds::SQLITE, kinds::SQLITE_KEYS),
+        };
+        let (key_type, keys) = *rng.choice(keys).unwrap();
+        let mut definition = format!("(id {key_type}, part int, untouched int DEFAULT 7");
+        let mut columns = Vec::new();
+        for n in 0..rng.usize(2..6) {
+            let (name, kind) = (format!("c{n}"), rng.choice(kinds).unwrap());
+            definition += &format!(", {name} {}", pick(rng, kind.types));
+            let has_default = rng.bool();
+            if has_default {
+                definition += &format!(" DEFAULT {}", pick(rng, kind.defaults));
+            }
+            let is_required = has_default && rng.bool();
+            if is_required {
+                definition += " NOT NULL";
+            }
+            if !kind.checks.is_empty() && rng.u8(..4) == 0 {
+                definition += &format!(" CHECK ({})", pick(rng, kind.checks).replace('@', &name));
+            }
+            columns.push(Column { name, kind, is_required });
+        }
+        Self { is_postgres, definition: definition + ", PRIMARY KEY (part, id))", keys, columns }
+    }
+
+    /// An INSERT of edge values, after the table's name. The table may refuse it.
+    pub fn edge_row(&self, rng: &mut Rng) -> String {
+        let cells = Vec::from_iter(self.columns.iter().map(|it| pick(rng, it.kind.edges)));
+        let key = literal(pick(rng, self.keys));
+        format!("VALUES ({key}, {}, 7, {})", rng.u8(..3), cells.join(", "))
+    }
+
+    pub fn step(&self, rng: &mut Rng) -> Step {
+        let (key, part) = (pick(rng, self.keys), rng.i64(0..3));
+        let mut update = Update::new(RecordId::new("ours", (Key::from(key), part)));
+        let key = literal(key);
+        let condition = format!("id = {key} AND part = {part}");
+        let (mut sql, mut changes, mut may_be_refused) = (String::new(), Vec::new(), false);
+        let deletes = rng.u8(..12) == 0;
+        if deletes {
+            update = update.delete();
+            sql += &format!("DELETE FROM twin WHERE {condition};");
+        }
+        let first = rng.usize(..self.columns.len());
+        let count = if deletes { rng.usize(..2) } else { rng.usize(1..3) };
+        for column in self.columns.iter().skip(first).take(count) {
+            let operand = pick(rng, column.kind.operands);
+            let (changed, expression) =
+                self.change(rng, update, column, operand.trim_start_matches('!'));
+            let is_if_absent = expression.starts_with("coalesce") && !expression.contains(" + ");
+            may_be_refused |= operand.starts_with('!') || is_if_absent;
+            changes.push(format!("{} = {expression}", column.name));
+            update = changed;
+        }
+        if !changes.is_empty() {
+            sql += &format!(
+                "INSERT INTO twin (id, part) VALUES ({key}, {part}) ON CONFLICT DO NOTHING;
+                 UPDATE twin SET {} WHERE {condition};",
+                changes.join(", ")
+            );
+        }
+        Step { update, condition, sql, may_be_refused }
+    }
+
+    fn change(
+        &self,
+        rng: &mut Rng,
+        update: Update,
+        column: &Column,
+        operand: &str,
+    ) -> (Update, String) {
+        let (name, family) = (&*column.name, column.kind.family);
+        let (value, sql): (Value, _) = match family {
+            Family::Float => (operand.parse::<f64>().unwrap().into(), operand.into()),
+            Family::Decimal => (operand.parse::<Decimal>().unwrap().into(), operand.into()),
+            Family::Time if !self.is_postgres => {
+                let spelled = operand.replace('T', " ").replace('Z', "");
+                (operand.parse::<Timestamp>().unwrap().into(), literal(&spelled))
+            }
+            Family::Time => (operand.parse::<Timestamp>().unwrap().into(), literal(operand)),
+            Family::Plain => (operand.into(), literal(operand)),
+            _ => (operand.parse::<i64>().unwrap().into(), operand.into()),
+        };
+        let bound = |postgres, sqlite| match self.is_postgres {
+            true => format!("{postgres}({name}, {sql})"),
+            false => format!("{sqlite}(coalesce({name}, {sql}), {sql})"),
+        };
+        let is_container = matches!(family, Family::List | Family::Json);
+        match (family, rng.u8(..10)) {
+            (_, 0) if !(is_container && column.is_required) => (update.unset(name), "NULL".into()),
+            (Family::List, _) => (update.append(name, [value]), format!("{name}::int[] || {sql}")),
+            (Family::Json, _) => {
+                let sum = format!("coalesce(CAST({name} ->> 'n' AS bigint), 0) + {sql}");
+                let expression = match self.is_postgres {
+                    true => {
+                        format!("jsonb_set(coalesce({name}, '{{}}'), '{{n}}', to_jsonb({sum}))")
+                    }
+                    false => format!("json_set(coalesce({name}, '{{}}'), '$.n', {sum})"),
+                };
+                (update.incr((name, "n"), value), expression)
+            }
+            (_, 1) => (update.set_if_absent(name, value), format!("coalesce({name}, {sql})")),
+            (Family::Plain, _) | (_, 2 | 3) => (update.set(name, value), sql),
+            (_, 4) | (Family::Time, 5 | 6) => (update.min(name, value), bound("least", "min")),
+            (_, 5) | (Family::Time, _) => (update.max(name, value), bound("greatest", "max")),
+            (Family::Decimal, _) if !self.is_postgres => {
+                (update.incr(name, value), format!("round(coalesce({name}, 0) + {sql}, 2)"))
+            }
+            _ => (update.incr(name, value), format!("coalesce({name}, 0) + {sql}")),
+        }
+    }
+}
