@@ -192,3 +192,16 @@ pub fn to_record(message: pb::Record) -> Result<Option<Record>> {
     record.set_expires_at(message.expires_at.map(to_time).transpose()?);
     Ok(Some(record).filter(|record| !record.is_empty()))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_opaque_value_reaches_a_reader_as_it_is() {
+        let mut record = Record::default();
+        let opaque = ["\"infinity\"", "0.123456789012345678901234567891", "{\"$time\":1}"];
+        record.insert("all", Value::List(opaque.map(|json| Value::Opaque(json.into())).into()));
+        assert_eq!(to_record(from_record(Some(record.clone()))), Ok(Some(record)));
+    }
+}

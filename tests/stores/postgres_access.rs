@@ -1,11 +1,15 @@
 //! PostgreSQL's roles, grants and row policies, and the URLs that lead to it.
 
-use coalescer::{Ack, Builder, ErrorKind, RecordId, Update, sink};
+use coalescer::{
+    Ack, Builder, ErrorKind, RecordId, Update,
+    sink::{self, Outcome},
+};
 use serde_json::json;
 
 use crate::{
     common::{servers::*, *},
     postgres::{text, with_schema},
+    postgres_locks::flushes,
     shared::{config, open},
 };
 
@@ -105,9 +109,17 @@ async fn a_role_needs_rights_only_on_the_columns_that_it_uses() {
     coalescer.with_ack(Ack::Durable).write(incr(post(9), 1)).await.unwrap();
     let names_grant = |error: String| error.contains("GRANT INSERT (\"id\", \"n\")");
     until("the remedy", async || coalescer.stats().store_error.is_some_and(names_grant)).await;
-    session.batch_execute("GRANT INSERT (id, n) ON posts TO counter").await.unwrap();
+    let numbered = "ALTER TABLE posts ADD number serial; GRANT INSERT (id, n) ON posts TO counter";
+    session.batch_execute(numbered).await.unwrap();
+    let names_sequence = |error: String| error.contains("posts_number_seq");
+    until("the next cause", async || coalescer.stats().store_error.is_some_and(names_sequence))
+        .await;
+    let sink = sink::connect(&config(&as_counter(&postgres), MAPPING).0).unwrap();
+    let outcomes = sink.write(&flushes([incr(post(8), 1), incr(post(1), 1)])).await;
+    assert!(matches!(outcomes[..], [Outcome::Unavailable(_), Outcome::Applied]), "{outcomes:?}");
+    session.batch_execute("GRANT USAGE ON posts_number_seq TO counter").await.unwrap();
     coalescer.flush().await.unwrap();
-    assert_eq!(text(&session, "SELECT sum(n) FROM posts").await, "2");
+    assert_eq!(text(&session, "SELECT sum(n) FROM posts").await, "3");
 }
 
 #[tokio::test]

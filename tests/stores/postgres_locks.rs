@@ -43,17 +43,19 @@ async fn abandoned_reads_of_a_locked_table_stay_within_the_pool() {
     let (coalescer, _data) = open(&postgres.url(), MAPPING).await;
     let migration = postgres.session().await;
     migration.batch_execute("BEGIN; ALTER TABLE a ADD COLUMN more int").await.unwrap();
-    coalescer.with_ack(Ack::Durable).write(incr(row("a", 1), 1)).await.unwrap();
     for round in 1..=8 {
         let fresh = Read::default().fresh();
         let gets = (0..30).map(|id| timeout(ms(300), coalescer.get_with(row("a", id), &fresh)));
         let write = timeout(ms(5000), coalescer.write(incr(row("b", 1), 1)));
         let (gets, write) = tokio::join!(futures::future::join_all(gets), write);
         assert!(gets.iter().all(|get| !matches!(get, Ok(Ok(_)))));
+        // Once the table is known to be locked, its reads are told so and do not wait.
+        assert!(round < 8 || gets.iter().any(Result::is_ok));
         write.unwrap().unwrap();
         assert_eq!(count(&coalescer, row("b", 1)).await, Some(round));
         assert!(text(&session, BACKENDS).await.parse::<u32>().unwrap() <= 8);
     }
+    coalescer.with_ack(Ack::Durable).write(incr(row("a", 1), 1)).await.unwrap();
     until("the cause", async || {
         coalescer.stats().store_error.is_some_and(|it| it.contains("locked"))
     })
@@ -121,13 +123,19 @@ async fn the_backlog_of_a_locked_table_leaves_room_for_another() {
     let (coalescer, _data) =
         open(&postgres.url(), &format!("max_memory = '2MiB'\n{MAPPING}")).await;
     session.batch_execute("BEGIN; LOCK TABLE a").await.unwrap();
-    let hasty = coalescer.with_ack(Ack::Durable).with_max_wait(ms(50));
+    let hasty = coalescer.with_ack(Ack::Buffered).with_max_wait(ms(500));
     let large = |table, id| Update::new(row(table, id)).set("note", "x".repeat(1000));
-    let results = hasty.write_batch((0..4000).map(|id| large("a", id))).await;
-    assert!(results.iter().any(Result::is_err));
-    for id in 0..20 {
-        coalescer.with_max_wait(ms(2000)).write(large("b", id)).await.unwrap();
-    }
+    let mut id = 0;
+    let refusal = loop {
+        id += 1;
+        if let Err(error) = hasty.write(large("a", id)).await {
+            break error;
+        }
+    };
+    assert!(refusal.retry_after().is_some(), "{refusal}");
+    let others =
+        coalescer.with_max_wait(ms(2000)).write_atomic((0..50).map(|id| large("b", id))).await;
+    assert_eq!(others.unwrap().len(), 50);
 }
 
 const REFUSING: &str = "CREATE FUNCTION judge() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN

@@ -29,7 +29,7 @@ const OUTAGES: [&str; 17] = [
 ];
 
 /// The classes that say something of the server, even where a trigger met them.
-const SERVER_WIDE: [&str; 4] = ["08", "25", "53", "57"];
+const SERVER_WIDE: [&str; 5] = ["08", "25", "53", "57", "58"];
 
 pub fn unavailable(error: tokio_postgres::Error) -> Error {
     // The server's details can quote a whole row.
@@ -131,9 +131,8 @@ fn row_outcome(cause: &DbError, schema: &Schema) -> Option<Outcome> {
         "42501" if routine == "ExecWithCheckOptions" => Outcome::Rejected(why()),
         "428C9" => Outcome::Rejected(why()),
         "42601" if !is_nested => Outcome::Rejected(why()),
-        _ if is_among(&OUTAGES) => {
-            (is_raised || is_nested && !is_among(&SERVER_WIDE)).then(waits)?
-        }
+        // It may be one that only some rows meet, as an insert does a sequence without a grant.
+        _ if is_among(&OUTAGES) => (is_raised || !is_among(&SERVER_WIDE)).then(waits)?,
         _ if is_raised || is_nested && !is_among(&["22"]) => schema.conflict(why()),
         _ => Outcome::Rejected(why()),
     })

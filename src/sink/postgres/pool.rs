@@ -42,7 +42,7 @@ pub struct Pool {
 struct Share {
     slots: Arc<Semaphore>,
     /// Its last wait for a lock timed out, so the next is not worth a connection's time.
-    is_stalled: AtomicBool,
+    is_stalled: Arc<AtomicBool>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -74,7 +74,7 @@ impl Pool {
         let connections = deadpool_postgres::Pool::builder(manager).max_size(size).build();
         let share = |_| Share {
             slots: Arc::new(Semaphore::new(size - size / 4)),
-            is_stalled: AtomicBool::new(false),
+            is_stalled: Arc::default(),
         };
         // The server must let go of our locks should this host vanish in the middle.
         let patience = config.store_timeout.as_millis().max(1);
@@ -158,23 +158,25 @@ impl Drop for Lease<'_> {
     fn drop(&mut self) {
         let unclean = Unclean(self.slot.take());
         if let (Some(_), Ok(runtime)) = (&unclean.0, tokio::runtime::Handle::try_current()) {
-            runtime.spawn(unclean.clean(self.pool.tls.clone()));
+            runtime.spawn(unclean.clean(self.pool.tls.clone(), self.share.is_stalled.clone()));
         }
     }
 }
 
 impl Unclean {
     /// Merely closing it would leave its statement running, while a new one took its place.
-    async fn clean(mut self, tls: MakeRustlsConnect) {
+    async fn clean(mut self, tls: MakeRustlsConnect, is_stalled: Arc<AtomicBool>) {
         let Some(Slot { connection, .. }) = &self.0 else { return };
         let rollback = async {
             let sql = "ROLLBACK; SHOW transaction_read_only";
             let mut rollback = std::pin::pin!(connection.simple_query(sql));
             loop {
-                match timeout(GRACE, &mut rollback).await {
-                    Ok(messages) => return messages,
-                    Err(_) => drop(connection.cancel_token().cancel_query(tls.clone()).await),
+                if let Ok(messages) = timeout(GRACE, &mut rollback).await {
+                    return messages;
                 }
+                // Callers with short deadlines never see the wait for a lock end.
+                is_stalled.store(true, Relaxed);
+                let _ = connection.cancel_token().cancel_query(tls.clone()).await;
             }
         };
         // After a failover, only a new connection can find the primary.

@@ -18,6 +18,7 @@ use super::{
     table::{Edit, Lookup, Table},
 };
 use crate::{
+    Error,
     clock::wall_clock,
     model::{Answer, Fence, Flush, Outcome, Rejection},
     sink::{
@@ -171,7 +172,11 @@ impl<'a> Transaction<'a> {
         if !is_retry {
             lease.note_wait(&rows);
         }
-        rows.map_err(|error| Failure::of_rows(error, schema))
+        rows.map_err(|error| match Failure::of_rows(error, schema) {
+            // This statement is the same for every row.
+            Failure::Row(Outcome::Unavailable(why)) => Failure::Store(Error::unavailable(why)),
+            other => other,
+        })
     }
 
     /// What `lock` gave, for each flush.

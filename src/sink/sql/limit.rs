@@ -52,8 +52,10 @@ impl Limit {
                 if !single.is_finite() || single == 0.0 && number != 0.0 {
                     return Err(out_of_range(format_args!("{number:e}")));
                 }
-                // The store prints the fewest digits that tell one such float from the next.
-                Ok(Value::Float(single.to_string().parse().unwrap_or(number)))
+                // The store prints the fewest digits that tell one such float from the next. It
+                // breaks ties as this printer does, and not as `Display` does.
+                let printed = serde_json::to_string(&single).unwrap_or_default();
+                Ok(Value::Float(printed.parse().unwrap_or(number)))
             }
             Value::Decimal(number) => self.decimal(number).map(Value::Decimal),
             Value::Time(time) => self.time(time).map(Value::Time),

@@ -147,6 +147,8 @@ impl Mapped {
         if !matches!(patch.expiry, Expiry::Keep | Expiry::Never) {
             return Err(Rejection::new("a mapped SQL table has no expiry"));
         }
+        // A dead letter that is retried has not kept this mark.
+        patch.has_defaults = true;
         self.learned.read().as_ref().map_or(Ok(()), |learned| learned.schema.admit(key, patch))
     }
 }

@@ -65,7 +65,7 @@ impl Schema {
             };
             change.fits(&value).map_err(here)?;
             if change.asks() {
-                if matches!(value, Value::Opaque(_)) {
+                if matches!(value, Value::Opaque(_)) && !answers_alike(change, value.clone()) {
                     return Err(here(Rejection::new("the stored value is not a finite number")));
                 }
                 row.answer.note(field, &value);
@@ -126,6 +126,17 @@ impl Schema {
         let row = Some(Row { exists: stored.is_some(), columns: self.clone() });
         Snapshot { row, ..Snapshot::new(stored.unwrap_or_default(), fence) }
     }
+}
+
+/// Whether the questions get the same answers from this value as from none, which is what the
+/// fence keeps for a value that is not a number.
+fn answers_alike(change: &Change, mut stored: Value) -> bool {
+    let mut replayed = Value::Null;
+    change.steps().iter().all(|step| {
+        step.apply(&mut stored);
+        step.apply(&mut replayed);
+        !matches!(step, Change::Ask(_)) || stored == replayed
+    })
 }
 
 /// A container that cannot be NULL is left empty.

@@ -55,6 +55,10 @@ pub fn open(path: &Path) -> Result<Connection> {
     };
     let (db, version) = run().map_err(|error| match error.sqlite_error_code() {
         Some(ErrorCode::NotADatabase) => Error::config(format_args!("{}: {error}", path.display())),
+        Some(ErrorCode::CannotOpen | ErrorCode::ReadOnly) => unavailable(format_args!(
+            "{error}; the directory of {} must exist, and both must be writable",
+            path.display()
+        )),
         _ => unavailable(error),
     })?;
     sql::check_format(version).map(|()| db)

@@ -105,6 +105,12 @@ pub fn read(db: &Connection, schema: &Schema, key: &Key) -> Result<Option<Record
     Address::new(db, schema, key, &none)?.read(db, schema, &schema.readable(), &none)
 }
 
+/// Fails if no row could be found, as under a collation that only the user's program has.
+pub fn check(db: &Connection, schema: &Schema) -> rusqlite::Result<()> {
+    let (select, condition) = (select(schema, schema.key.iter()), condition(schema, " = ?"));
+    db.prepare(&format!("{select} WHERE {condition}")).map(drop)
+}
+
 /// Visits the rows in the order of their keys. One with a NULL in its key is no record.
 pub fn dump(
     db: &Connection,

@@ -120,7 +120,15 @@ impl Sink for SqliteSink {
         let this = self.0.clone();
         let check = move |db: &mut Connection| {
             file::warn_of_journal_mode(db, &this.path).map_err(unavailable)?;
-            sql::report(this.mappings.iter().filter_map(|table| learn(db, table).err()).collect())
+            let check = |table: &Mapped| {
+                mapped::check(db, &*learn(db, table)?).map_err(|error| match error.into() {
+                    Failure::Table(error) => {
+                        Error::config(format_args!("tables.{}: {error}", table.name))
+                    }
+                    other => other.into_error(),
+                })
+            };
+            sql::report(this.mappings.iter().filter_map(|table| check(table).err()).collect())
         };
         self.0.writer.run(check).await
     }

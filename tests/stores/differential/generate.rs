@@ -23,6 +23,7 @@ pub struct Table {
     is_postgres: bool,
     /// What follows the table's name in `CREATE TABLE`.
     pub definition: String,
+    key_type: &'static str,
     keys: &'static str,
     columns: Vec<Column>,
 }
@@ -62,7 +63,13 @@ impl Table {
             }
             columns.push(Column { name, kind, is_required });
         }
-        Self { is_postgres, definition: definition + ", PRIMARY KEY (part, id))", keys, columns }
+        Self {
+            is_postgres,
+            definition: definition + ", PRIMARY KEY (part, id))",
+            key_type,
+            keys,
+            columns,
+        }
     }
 
     /// An INSERT of edge values, after the table's name. The table may refuse it.
@@ -75,7 +82,11 @@ impl Table {
     pub fn step(&self, rng: &mut Rng) -> Step {
         let (key, part) = (pick(rng, self.keys), rng.i64(0..3));
         let mut update = Update::new(RecordId::new("ours", (Key::from(key), part)));
-        let key = literal(key);
+        let key = if self.is_postgres {
+            format!("{}::{}", literal(key), self.key_type)
+        } else {
+            literal(key)
+        };
         let condition = format!("id = {key} AND part = {part}");
         let (mut sql, mut changes, mut may_be_refused) = (String::new(), Vec::new(), false);
         let deletes = rng.u8(..12) == 0;

@@ -21,7 +21,8 @@ pub struct Kind {
     pub checks: &'static str,
     /// What rows hold at first, in SQL.
     pub edges: &'static str,
-    /// Operands as text. Some types refuse some. A `!` marks what SQL would change in silence.
+    /// Operands as text. Some types refuse some. A `!` marks one that we may refuse though SQL
+    /// takes it: SQL would change it in silence, or it fits only a NaN.
     pub operands: &'static str,
 }
 
@@ -44,7 +45,7 @@ pub const POSTGRES_TYPES: &str = "CREATE EXTENSION citext; CREATE TYPE mood AS E
 pub const POSTGRES: &[Kind] = &[
     kind(Family::Integer, ["smallint|int|bigint|credit", "5|100::bigint|'3'|2 * 3|gift()|abs(-4)", "@ >= 0|@ BETWEEN -5 AND 32767", "0|32767|12", "1|-1|7|-20|70000"]),
     kind(Family::Float, ["real|float8", "1.5|'2'|1e2|'Infinity'", "@ > -2", "1234561|0.125|'NaN'|'Infinity'", "1.0|0.25|-3.5"]),
-    kind(Family::Decimal, ["numeric|numeric(8, 2)|numeric(65, 30)|numeric(38, 18)", "0|1.5|'2.25'::numeric|10 / 4.0", "@ >= -1", "999999.99|0.1|'NaN'|1 / 3.00000000000000000000000000000000", "1.5|0.01|-2|150.10|3000000"]),
+    kind(Family::Decimal, ["numeric|numeric(8, 2)|numeric(65, 30)|numeric(38, 18)", "0|1.5|'2.25'::numeric|10 / 4.0", "@ >= -1", "999999.99|0.1|'NaN'|1 / 3.00000000000000000000000000000000", "1.5|0.01|-2|150.10|!3000000"]),
     kind(Family::Time, ["timestamptz|timestamp|timestamptz(0)|timestamp(2)", "'epoch'|'-infinity'|'2026-03-01 00:00Z'", "", "'infinity'|'0001-01-01 00:00Z'|'9999-12-31 23:59:59Z'|'2026-02-01 00:00Z'", TIMES]),
     kind(Family::Plain, ["text|varchar(4)|char(4)|citext|mood|text COLLATE \"C\"", "'a'|'it''s'", "@ <> 'it''s'|@ IN ('a', 'it''s')", "'a'", "a|it's|é\\\"|too long|"]),
     kind(Family::Plain, ["date", "'2026-02-01'|make_date(2026, 2, 1)", "", "'infinity'|'0044-03-15 BC'", "2026-01-02|2026-02-30|!2026-1-2"]),
