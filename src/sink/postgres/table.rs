@@ -118,7 +118,7 @@ impl Table {
     }
 
     /// The planner locks every partition that it cannot rule out, and it sees no keys in JSON. So
-    /// the `known` ones are given once more, as constants. That makes a large batch slow.
+    /// the `known` ones are given once more, as constants.
     pub fn lookup<'a>(&self, known: impl Iterator<Item = &'a Key>) -> Lookup {
         let known = known.filter(|_| self.schema.traits.is_partitioned);
         let known = Vec::from_iter(
@@ -132,8 +132,12 @@ impl Table {
                 let _ = write!(lookup.condition, " COLLATE {collation}");
             } else if !known.is_empty() && !column.is_container() {
                 lookup.keys.push(Untyped::array(known.iter().filter_map(|key| key.get(n))));
-                let _ =
-                    write!(lookup.condition, " AND t.{name} = ANY (${})", lookup.keys.len() + 1);
+                let keys = format!("${}", lookup.keys.len() + 1);
+                // The idle OR keeps the list out of the index scan, which would walk it for each row.
+                let _ = write!(
+                    lookup.condition,
+                    " AND (t.{name} = ANY ({keys}) OR t.{name} = {keys}[1])"
+                );
             }
         }
         lookup
