@@ -31,11 +31,12 @@ pub struct Rule {
 }
 
 pub fn tokens(mut sql: &str) -> Vec<Token> {
+    type Make = fn(&str) -> Token;
     let mut tokens = Vec::new();
     while let Some(first) = sql.chars().next() {
         let run = |holds: fn(char) -> bool| sql.find(|c| !holds(c)).unwrap_or(sql.len());
         let until = |end: &str| sql[2..].find(end).map_or(sql.len(), |at| at + 2 + end.len());
-        let (length, token): (_, Option<fn(&str) -> Token>) = match first {
+        let (length, token): (_, Option<Make>) = match first {
             _ if first.is_whitespace() => (first.len_utf8(), None),
             _ if sql.starts_with("--") => (until("\n"), None),
             _ if sql.starts_with("/*") => (until("*/"), None),
