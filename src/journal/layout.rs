@@ -51,6 +51,7 @@ layouts! {
         8 => List(it),
         9 => Set(it),
         10 => Map(it),
+        11 => Opaque(it),
     }
     enum Expiry { 0 => Keep, 1 => Never, 2 => At(it), 3 => IfNone(it), }
     enum Entries { 0 => None, 1 => One(name, change), 2 => Many(it), }

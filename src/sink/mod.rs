@@ -7,31 +7,22 @@ mod address;
 #[cfg(feature = "aerospike")]
 mod aerospike;
 mod connect;
-#[cfg(feature = "cli")]
-pub(crate) mod direct {
-    #[cfg(feature = "postgres")]
-    pub use super::postgres::direct::Table as PostgresTable;
-    #[cfg(feature = "sled")]
-    pub use super::sled::direct::Records as SledRecords;
-    pub use super::sqlite::direct::Table as SqliteTable;
-    pub use crate::bench::direct::{Direct, FIELD, Writer};
-}
 #[cfg(any(feature = "postgres", feature = "sled", feature = "sqlite"))]
 mod document;
 // Which of their helpers are used depends on the features.
 #[allow(dead_code)]
 mod names;
 #[cfg(feature = "postgres")]
-mod postgres;
+pub(crate) mod postgres;
 #[cfg(feature = "redis")]
 mod redis;
 #[cfg(feature = "sled")]
-mod sled;
+pub(crate) mod sled;
 mod snapshot;
 #[cfg(any(feature = "postgres", feature = "sqlite"))]
 mod sql;
 #[cfg(feature = "sqlite")]
-mod sqlite;
+pub(crate) mod sqlite;
 #[allow(dead_code)]
 pub(crate) mod support;
 

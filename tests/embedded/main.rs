@@ -19,4 +19,5 @@ mod restored;
 mod running;
 mod scenarios;
 mod sqlite;
+mod sqlite_schemas;
 mod takes;

@@ -56,6 +56,10 @@ fn commands(
         Operation::Number { if_absent: Some(first), .. } if record.get(at()).is_none() => {
             vec![new().set(at(), value(first)?)]
         }
+        Operation::Number { add: Some(Amount::Int(by)), .. } if i64::try_from(by).is_err() => {
+            let old = record.int(at()).ok_or_else(|| Rejection::new("not an integer"))?;
+            vec![new().set(at(), value(Amount::Int(by + i128::from(old)))?)]
+        }
         Operation::Number { add, at_least, at_most, .. } => {
             let [add, low, high] =
                 [add, at_least, at_most].map(|amount| amount.map(value).transpose());

@@ -58,7 +58,7 @@ fn a_table_that_is_not_configured_draws_one_warning_beside_mapped_ones_or_is_ref
             format!("{setting}\nsink = 'sqlite://{}'\ntables.posts.key = ['id']", store.display()),
         )
         .unwrap();
-        finish(command(data.path(), &["load", "-", "--json", "--config"]).arg(&config), &input)
+        finish(command(data.path(), &["load", "-", "--json"]).arg("--config").arg(&config), &input)
     };
     let lax = load("");
     assert_eq!((lax.status, lax.err.matches("set strict_tables").count()), (0, 1), "{lax:?}");

@@ -4,8 +4,13 @@
 
 #[cfg(feature = "aerospike")]
 mod aerospike;
+#[cfg(feature = "postgres")]
+mod postgres;
 #[cfg(feature = "redis")]
 mod redis;
+#[cfg(feature = "sled")]
+mod sled;
+mod sqlite;
 
 use std::{ops::Range, sync::Arc};
 
@@ -46,19 +51,17 @@ pub trait Writer: Send {
 pub fn connect(config: &Config, run: u64) -> Result<Arc<dyn Direct>> {
     let url = config.sink.as_ref().and_then(|url| url.expose().split_once("://"));
     Ok(match url.unwrap_or_default() {
-        ("sqlite", path) => Arc::new(sink::direct::SqliteTable::new(path, run)),
+        ("sqlite", path) => Arc::new(sqlite::Table::new(path, run)),
         #[cfg(feature = "aerospike")]
         ("aerospike", rest) => Arc::new(aerospike::Set::new(rest, config, run)?),
         #[cfg(feature = "postgres")]
-        ("postgres" | "postgresql", rest) => {
-            Arc::new(sink::direct::PostgresTable::new(rest, config, run)?)
-        }
+        ("postgres" | "postgresql", rest) => Arc::new(postgres::Table::new(rest, config, run)?),
         #[cfg(feature = "redis")]
         (scheme, rest) if scheme.starts_with("redis") => {
             Arc::new(redis::Keys::new(scheme, rest, config, run)?)
         }
         #[cfg(feature = "sled")]
-        ("sled", path) => Arc::new(sink::direct::SledRecords::new(path, run)?),
+        ("sled", path) => Arc::new(sled::Records::new(path, run)?),
         _ => return Err(Error::config("bench: --sink names no store that this build knows")),
     })
 }

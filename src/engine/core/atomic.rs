@@ -120,7 +120,6 @@ impl Core {
             {
                 let empty = Merged { patch: Patch::default(), updates: 0, first_index: item.index };
                 let merged = plan.records.entry(record.clone()).or_insert(empty);
-                merged.patch.has_defaults = patch.has_defaults;
                 merged
                     .patch
                     .accepts(patch, pass.now.wall)

@@ -16,8 +16,8 @@ use crate::{
 const LONGEST_SLEEP: Micros = 3_600_000_000;
 
 /// Runs until it is aborted, which also aborts the calls under way.
-pub async fn run(engine: Arc<Engine>) {
-    let _vital = Vital(&engine, "flushing task");
+pub(super) async fn run(vital: Vital) {
+    let engine = &vital.0;
     let mut calls = JoinSet::new();
     loop {
         let ((batch, alarm), now) = engine.with(|core, now| (core.poll(now), now));

@@ -23,9 +23,9 @@ impl Drop for Stopped<'_> {
     }
 }
 
-pub fn run(engine: &Engine, log: Box<dyn Log>) {
+pub fn run(engine: &std::sync::Arc<Engine>, log: Box<dyn Log>) {
     let _stopped = Stopped(engine);
-    let _vital = Vital(engine, "journal's thread");
+    let _vital = Vital(engine.clone(), "journal's thread");
     // Declared last, so that the log is free before anyone hears of the end.
     let mut log = log;
     let mut spare = Vec::new();

@@ -184,9 +184,9 @@ impl Drop for Engine {
 }
 
 /// Fails the engine if what holds this ends before the engine is stopping, as in a panic.
-struct Vital<'a>(&'a Engine, &'static str);
+struct Vital(Arc<Engine>, &'static str);
 
-impl Drop for Vital<'_> {
+impl Drop for Vital {
     fn drop(&mut self) {
         let Self(engine, name) = self;
         let message = format_args!(

@@ -74,7 +74,7 @@ impl Running {
         let thread =
             thread.spawn(move || journal::run(&own, Box::new(log))).map_err(Error::unavailable)?;
         let mut tasks = vec![
-            tokio::spawn(driver::run(engine.clone())),
+            tokio::spawn(driver::run(super::Vital(engine.clone(), "flushing task"))),
             tokio::spawn(watch::run(engine.clone())),
         ];
         if engine.host.config.reads.cache > 0 {

@@ -2,6 +2,8 @@
 
 mod count;
 pub mod read;
+#[allow(dead_code, reason = "not every build has a store that holds JSON")]
+pub mod stored;
 mod update;
 mod write;
 

@@ -92,7 +92,6 @@ impl Open {
             (Self::Patch(patch), _) => Arc::make_mut(patch).merge(next, now) as i64,
             _ => {
                 let mut patch = std::mem::take(self).into_patch();
-                patch.has_defaults = next.has_defaults;
                 let growth = patch.merge(next, now) as i64;
                 *self = Self::Patch(Arc::new(patch));
                 growth + PATCH_BYTES as i64
