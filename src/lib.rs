@@ -56,15 +56,10 @@ macro_rules! conversions {
     )+};
 }
 
-#[cfg(feature = "cli")]
-#[doc(hidden)]
-pub mod bench;
 #[cfg(feature = "client")]
 mod client;
 mod clock;
 pub mod config;
-#[cfg(feature = "conformance")]
-pub mod conformance;
 mod engine;
 mod error;
 #[cfg(any(feature = "client", feature = "server"))]
@@ -72,12 +67,11 @@ mod grpc;
 mod handle;
 pub mod hotkeys;
 mod journal;
+mod lab;
 mod layout;
 mod model;
 #[cfg(feature = "server")]
 mod service;
-#[cfg(all(test, feature = "conformance"))]
-mod simulation;
 pub mod sink;
 #[cfg(feature = "cli")]
 #[doc(hidden)]
@@ -96,6 +90,11 @@ pub use engine::{Receipt, Stats};
 pub use error::{Error, ErrorKind, Result};
 pub use handle::{Accepted, Ack, Api, Builder, Coalescer, Read, repair};
 pub use jiff::Timestamp;
+#[cfg(feature = "cli")]
+#[doc(hidden)]
+pub use lab::bench;
+#[cfg(feature = "conformance")]
+pub use lab::conformance;
 pub use model::{DeadLetter, Key, Name, Path, Record, RecordId, Text, Update, Value};
 pub use rust_decimal::Decimal;
 #[cfg(feature = "server")]

@@ -14,7 +14,7 @@ mod reader;
 mod segments;
 mod tail;
 
-#[cfg(feature = "_grpc")]
+#[cfg(any(test, feature = "_grpc"))]
 pub(crate) use codec::Input;
 pub(crate) use codec::Stored;
 pub(crate) use disk::Directory;

@@ -17,11 +17,15 @@ pub enum Opens {
 
 #[derive(Debug)]
 pub struct Group {
-    /// Room for the header, then entries.
+    /// [`HEADER`](Self::HEADER) bytes that the log may fill, then entries.
     pub bytes: Vec<u8>,
     pub position: Position,
     pub opens: Option<Opens>,
     pub ends_checkpoint: bool,
+}
+
+impl Group {
+    pub const HEADER: usize = GROUP_HEADER;
 }
 
 #[derive(Default)]
@@ -55,7 +59,7 @@ impl Tail {
 
     /// Stages the time alone, which is enough to make a group.
     pub fn mark(&mut self, now: Millis) {
-        self.bytes.resize(self.bytes.len().max(GROUP_HEADER), 0);
+        self.bytes.resize(self.bytes.len().max(Group::HEADER), 0);
         self.clock = now;
         Entry::Clock { now, seals: self.seals }.put(&mut self.bytes);
     }

@@ -7,7 +7,7 @@ use std::sync::{
 
 use coalescer::{
     Ack, Coalescer, ErrorKind, Read, RecordId, Update,
-    sink::{Outcome, Rejection},
+    sink::{Conflict, Outcome, Rejection},
 };
 
 use crate::common::{faulty::*, *};
@@ -181,4 +181,52 @@ async fn thousands_of_misfits_in_one_record_take_a_few_store_writes() {
         4,
         "the text, the rejected flush, its cancelling, the rest"
     );
+}
+
+#[tokio::test]
+async fn a_full_buffer_of_rejected_or_orphaned_counters_comes_to_an_end() {
+    let orphan = Outcome::Conflict(Conflict::new(Rejection::new("no parent"), [].into()));
+    for refusal in [Outcome::Rejected(Rejection::new("a check fails")), orphan] {
+        let rig = Rig::new();
+        let coalescer = rig.builder(ms(1)).max_memory(1 << 20).open().await.unwrap();
+        let pause = rig.sink.writes.write().await;
+        let impatient = coalescer.with_ack(Ack::Buffered).with_max_wait(ms(300));
+        let mut keys = 0;
+        while impatient.write(incr(keys, 1)).await.is_ok() {
+            keys += 1;
+        }
+        rig.sink
+            .inject(move |flush| flush.cancels().is_none().then(|| Fault::Answer(refusal.clone())));
+        drop(pause);
+        until("all are dead letters", async || {
+            let ids = Vec::from_iter(coalescer.dead_letters(0, usize::MAX).iter().map(|it| it.id));
+            coalescer.drop_dead_letters(&ids).await.unwrap();
+            coalescer.stats().dead_letters_made == keys as u64
+        })
+        .await;
+    }
+}
+
+#[tokio::test]
+async fn beside_a_stuck_table_a_waiting_update_holds_up_none_that_fit() {
+    let rig = Rig::new();
+    let coalescer = rig.builder(ms(1)).max_memory(1 << 20).open().await.unwrap();
+    let stored = coalescer.with_ack(Ack::Stored);
+    stored.write(row("stuck", -1, 1)).await.unwrap();
+    rig.sink.inject(|flush| down().filter(|_| &*flush.record().table == "stuck"));
+    fill(&coalescer, "stuck", 20_000).await;
+    let mixed = coalescer.write_batch([row("stuck", -2, 60_000), incr(RecordId::new("b", 1), 1)]);
+    let large = coalescer.write(row("b", 2, 200_000));
+    let small = async {
+        stored.write(row("b", 3, 100)).await.unwrap();
+        until("the batch's other part", async || {
+            rig.sink.stored(RecordId::new("b", 1)).await.is_some()
+        })
+        .await;
+    };
+    tokio::select! {
+        biased;
+        results = futures::future::join(mixed, large) => panic!("{results:?}"),
+        () = small => {}
+    }
 }

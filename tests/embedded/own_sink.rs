@@ -56,9 +56,12 @@ fn commands(
         Operation::Number { if_absent: Some(first), .. } if record.get(at()).is_none() => {
             vec![new().set(at(), value(first)?)]
         }
-        Operation::Number { add: Some(Amount::Int(by)), .. } if i64::try_from(by).is_err() => {
-            let old = record.int(at()).ok_or_else(|| Rejection::new("not an integer"))?;
-            vec![new().set(at(), value(Amount::Int(by + i128::from(old)))?)]
+        Operation::Number { add: Some(Amount::Int(by)), at_least, at_most, .. }
+            if let Some(old) = record.int(at()) =>
+        {
+            let bound = |it| if let Some(Amount::Int(bound)) = it { Some(bound) } else { None };
+            let sum = (by + i128::from(old)).max(bound(at_least).unwrap_or(i128::MIN));
+            vec![new().set(at(), value(Amount::Int(sum.min(bound(at_most).unwrap_or(sum))))?)]
         }
         Operation::Number { add, at_least, at_most, .. } => {
             let [add, low, high] =

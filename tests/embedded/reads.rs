@@ -83,3 +83,21 @@ async fn others_writes_show_after_a_refresh_or_to_a_fresh_read_and_cold_records_
     assert!((1000..=2000).contains(&coalescer.stats().cache_bytes));
     until("they cool", async || coalescer.stats().cache_bytes == 0).await;
 }
+
+#[tokio::test]
+async fn a_recovered_flush_that_lands_during_a_shared_read_counts_once() {
+    let rig = Rig::new();
+    let pause = rig.sink.writes.write().await;
+    let coalescer = rig.open(ms(1)).await;
+    coalescer.write(incr("k", 1)).await.unwrap();
+    until("it is sent", async || !rig.sink.batches().is_empty()).await;
+    drop(coalescer);
+    let coalescer = rig.builder(ms(1)).with(|it| it.reads.share = true).open().await.unwrap();
+    let held = rig.sink.before_reads.write().await;
+    let mut read = std::pin::pin!(count(&coalescer, "k"));
+    assert!(futures::poll!(&mut read).is_pending());
+    drop(pause);
+    coalescer.flush().await.unwrap();
+    drop(held);
+    assert_eq!(read.await, Some(1));
+}

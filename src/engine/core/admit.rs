@@ -171,7 +171,7 @@ impl Core {
             None => return refusal,
             Some(Wait::ForUnfolding | Wait::InLine(Cap::Record(_), _)) => false,
             // The call keeps its order, unless that would have it wait for a table that is stuck.
-            Some(Wait::InLine(Cap::Memory(share), _)) => {
+            Some(Wait::InLine(Cap::Memory { share, .. }, _)) => {
                 let oldest = self.schedule.ages.oldest_of(share);
                 !self.schedule.lanes.is_stalled(share, oldest, pass.now.steady)
             }

@@ -178,7 +178,8 @@ impl Core {
                  max_journal to four times that"
             ))));
         }
-        let has_turn = pass.is_called || !line.has_queue(Cap::Memory(share));
+        let queue = self.budgets.cap_for(share, bytes);
+        let has_turn = pass.is_called || !line.has_queue(queue);
         let ahead = if pass.is_called { 0 } else { line.memory_ahead() };
         let letters = self.shares.table(share).map_or(0, |table| self.letters.bytes_of(table));
         if has_turn && self.budgets.ledger().fits(share, letters, bytes, ahead) {
@@ -187,7 +188,7 @@ impl Core {
         if self.budgets.would_hurry_help(bytes) {
             self.hurry();
         }
-        Err(full("pending updates are at max_memory", Wait::InLine(Cap::Memory(share), bytes)))
+        Err(full("pending updates are at max_memory", Wait::InLine(queue, bytes)))
     }
 
     #[inline]
@@ -217,7 +218,7 @@ impl Core {
         let live = self.live_bytes();
         let mut unmet = None;
         self.budgets.call(|ledger, cap, bytes, ahead| match cap {
-            Cap::Memory(share) => {
+            Cap::Memory { share, .. } => {
                 let letters =
                     self.shares.table(share).map_or(0, |table| self.letters.bytes_of(table));
                 let fits = ledger.fits(share, letters, bytes, ahead);

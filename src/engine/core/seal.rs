@@ -6,6 +6,7 @@ use super::{
     Core, Micros, Now,
     records::{Conflicted, Pending, Phase, RecordHash, Slot},
     schedule::{Aside, Call, LaneId, Load, Ruling, Track},
+    shares::Share,
 };
 use crate::{
     Error, Result,
@@ -84,10 +85,15 @@ impl Core {
 
     fn review_conflicts(&mut self) {
         let (ages, records) = (&self.schedule.ages, &self.records);
+        // A share that cannot seal more until its parked flushes are gone must not be waited for.
+        let moves = |&share: &Share| {
+            self.budgets.may_seal(share) || self.budgets.sealed(share) > ages.aside_of(share)
+        };
         let rulings = self.schedule.conflicts.review(
             |tables| {
                 self.shares
                     .of_tables(|table| tables.contains(table))
+                    .filter(moves)
                     .filter_map(|it| ages.oldest_of(it))
                     .min()
             },
@@ -132,6 +138,8 @@ impl Core {
                 Track::Failed
             } else if pending.widened > 0 {
                 Track::Busy
+            } else if pending.underway().is_some() {
+                Track::Again
             } else if weight >= HUGE_BYTES || lanes.is_huge(|| RecordHash::of(&pending.id)) {
                 Track::Huge
             } else {

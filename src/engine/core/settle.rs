@@ -51,7 +51,7 @@ impl Core {
             self.note_size(flush, batch.call.lanes[sending.lane].0.track);
             self.settle_one(sending.slot, outcome, batch.sealed_at, now);
         }
-        self.schedule.lanes.tidy(&batch.call, |share| self.budgets.has_sealed(share));
+        self.schedule.lanes.tidy(&batch.call, |share| self.budgets.sealed(share) > 0);
     }
 
     #[inline]

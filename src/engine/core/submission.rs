@@ -284,6 +284,11 @@ impl Submission {
         !self.waiting.is_empty()
     }
 
+    /// Whether its place in the line tells all that it waits for.
+    pub fn waits_for_one(&self) -> bool {
+        self.waiting.len() == 1 || self.terms.is_atomic
+    }
+
     /// Frees all but the results. The updates that are held back stay refused.
     pub fn stop_waiting(&mut self) {
         (self.waiting, self.folded, self.bytes, self.last_items) = Default::default();

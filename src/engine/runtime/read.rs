@@ -66,6 +66,8 @@ impl Engine {
                 self.locked(|core| (!core.sleepers.is_stopping).then(|| core.capture(id)));
             let mut capture = capture.ok_or_else(|| self.closed())?;
             capture.detach();
+            // A shared read may not ask for the fence of a flush from an earlier start.
+            let is_fresh = is_fresh || capture.writers.len() > 1;
             let snapshot = self.snapshot(id, &capture.writers, is_fresh).await?;
             if let Some(record) =
                 snapshot.and_then(|snapshot| capture.overlay(snapshot, wall_clock()))

@@ -119,3 +119,69 @@ async fn recover<L: Log>(host: Arc<Host>, mut log: L) -> Result<(Core, L)> {
     })
     .await
 }
+
+#[cfg(all(test, feature = "sqlite"))]
+mod tests {
+    use super::*;
+    use crate::{
+        Config, Update,
+        engine::{Submission, Terms},
+        journal::{Entry, Group, Input, Scan, Stored},
+        sink::SqliteSink,
+    };
+
+    /// A log that is not in files. It panics at an entry that holds the word.
+    #[derive(Clone, Default)]
+    struct Remote(Arc<Mutex<Vec<u8>>>);
+
+    impl Log for Remote {
+        fn replay(&mut self, visit: &mut dyn FnMut(Option<Entry<'static>>)) -> Result<Scan> {
+            let bytes = self.0.lock();
+            let mut input = Input::new(&bytes);
+            std::iter::from_fn(|| Entry::take(&mut input).ok())
+                .for_each(|entry| visit(Some(entry)));
+            Ok(Scan::default())
+        }
+
+        fn write(&mut self, group: &mut Group) -> Result<bool> {
+            assert!(!group.bytes.windows(5).any(|word| word == b"panic"));
+            self.0.lock().extend(&group.bytes[Group::HEADER..]);
+            Ok(true)
+        }
+
+        fn reclaim(&mut self) -> Result<()> {
+            Ok(())
+        }
+
+        fn size(&self) -> u64 {
+            0
+        }
+    }
+
+    async fn write(engine: &Engine, key: &str) -> Result<crate::Receipt> {
+        let mut submission = Submission::new(Terms::default(), 1);
+        submission.push(Update::new(key).incr("n", 1), None);
+        engine.offer(&mut submission, false);
+        engine.acknowledge(submission).await.remove(0)
+    }
+
+    #[tokio::test]
+    async fn any_log_will_do_and_a_panic_in_it_fails_the_engine() {
+        let (data, log) = (tempfile::tempdir().unwrap(), Remote::default());
+        let config = Config {
+            data: data.path().into(),
+            window: Duration::from_secs(3600),
+            ..Config::default()
+        };
+        let host = Arc::new(Host::new(config.clone(), Arc::new(SqliteSink::embedded(&config))));
+        let engine = &Running::start(host.clone(), log.clone()).await.unwrap();
+        write(&engine.engine, "k").await.unwrap();
+        assert_eq!(write(&engine.engine, "panic").await.unwrap_err().kind(), ErrorKind::InDoubt);
+        assert!(
+            write(&engine.engine, "k").await.unwrap_err().to_string().contains("journal's thread")
+        );
+
+        let next = Running::start(host, log).await.unwrap();
+        assert_eq!(next.engine.read(&"k".into(), true).await.unwrap().int("n"), Some(1));
+    }
+}

@@ -10,7 +10,7 @@ use crate::{
     engine::core::{Submission, Waiter},
 };
 
-/// Some caps ease with time alone, so their writers look again this often.
+/// Some caps ease with time alone, and a batch can wait for several. Those look again this often.
 const RECHECK: Duration = Duration::from_millis(250);
 
 /// Gives up a place in the line if its writer is dropped.
@@ -42,7 +42,10 @@ impl Engine {
             let mut place = InLine(self, submission.waiter.clone());
             match &place.1 {
                 _ if left.is_zero() => {}
-                Some(waiter) => _ = timeout(left, waiter.called()).await,
+                Some(waiter) if submission.waits_for_one() => {
+                    _ = timeout(left, waiter.called()).await
+                }
+                Some(waiter) => _ = timeout(left.min(RECHECK), waiter.called()).await,
                 None => tokio::time::sleep(left.min(RECHECK)).await,
             }
             place.1 = None;

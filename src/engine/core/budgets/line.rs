@@ -8,7 +8,11 @@ use crate::engine::core::{records::Slot, shares::Share};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Cap {
-    Memory(Share),
+    /// One too large for the reserve queues apart, or it would stop small ones that fit there.
+    Memory {
+        share: Share,
+        is_large: bool,
+    },
     Record(Slot),
     Journal,
 }
@@ -75,7 +79,7 @@ impl Line {
         if self.queues.is_empty() {
             return self.promised;
         }
-        let queues = self.queues.range(..=Cap::Memory(Share::MAX));
+        let queues = self.queues.range(..Cap::Record(0));
         self.promised + queues.filter_map(|(_, queue)| Some(queue.values().next()?.0)).sum::<u64>()
     }
 
@@ -99,7 +103,7 @@ impl Line {
         queues.sort_by_key(|(_, queue)| queue.keys().next().copied());
         let mut ahead = self.promised;
         for (&cap, queue) in queues {
-            let memory = |bytes| if matches!(cap, Cap::Memory(_)) { bytes } else { 0 };
+            let memory = |bytes| if matches!(cap, Cap::Memory { .. }) { bytes } else { 0 };
             let mut together = 0u64;
             while let Some(head) = queue.first_entry() {
                 let bytes = head.get().0;

@@ -118,7 +118,14 @@ impl Budgets {
     }
 
     pub fn is_unused(&self, share: Share) -> bool {
-        self.ledger.shares[share].bytes == 0 && !self.line.has_queue(Cap::Memory(share))
+        let is_awaited = |is_large| self.line.has_queue(Cap::Memory { share, is_large });
+        self.ledger.shares[share].bytes == 0 && !is_awaited(false) && !is_awaited(true)
+    }
+
+    /// What a writer of this many bytes waits for.
+    #[inline]
+    pub fn cap_for(&self, share: Share, bytes: u64) -> Cap {
+        Cap::Memory { share, is_large: bytes > self.ledger.memory.reserve() / 8 }
     }
 
     #[inline]
@@ -151,8 +158,8 @@ impl Budgets {
         self.charge(share, -(weight as i64));
     }
 
-    pub fn has_sealed(&self, share: Share) -> bool {
-        self.ledger.shares[share].sealed > 0
+    pub fn sealed(&self, share: Share) -> u32 {
+        self.ledger.shares[share].sealed
     }
 
     /// Seals that the store does not answer may take half of the reserve.
@@ -220,8 +227,8 @@ mod tests {
     fn waiters_are_called_in_order_and_only_when_they_fit() {
         let mut budgets = budgets();
         budgets.charge(1, 15 << 20);
-        let [large, small] =
-            [1 << 20, 1000].map(|bytes| budgets.line.join(Cap::Memory(1), bytes, None));
+        let [large, small] = [1 << 20, 1000]
+            .map(|bytes| budgets.line.join(Cap::Memory { share: 1, is_large: false }, bytes, None));
         let mut free = |bytes: i64| {
             budgets.charge(1, -bytes);
             budgets.call(|ledger, _, bytes, ahead| ledger.fits(1, 0, bytes, ahead));

@@ -52,6 +52,7 @@ impl Counts {
 pub struct Ages {
     moving: PerShare<Counts>,
     aside: [Counts; 2],
+    aside_by_share: PerShare<u32>,
     /// No stamp so far is this high.
     next: Micros,
     /// Patches stamped before this were hurried, and later ones get no earlier stamp.
@@ -83,10 +84,12 @@ impl Ages {
     pub fn set_aside(&mut self, share: Share, stamp: Micros, why: Aside) {
         self.remove(share, stamp);
         self.aside[why as usize].add(stamp);
+        self.aside_by_share[share] += 1;
     }
 
     pub fn bring_back(&mut self, share: Share, stamp: Micros, why: Aside) {
         self.aside[why as usize].remove(stamp);
+        self.aside_by_share[share] -= 1;
         self.add(share, stamp);
     }
 
@@ -103,6 +106,10 @@ impl Ages {
     /// The oldest of the share's records that are not set aside.
     pub fn oldest_of(&self, share: Share) -> Option<Micros> {
         self.moving[share].oldest()
+    }
+
+    pub fn aside_of(&self, share: Share) -> u32 {
+        self.aside_by_share[share]
     }
 
     pub fn oldest_aside(&self, why: Aside) -> Option<Micros> {

@@ -35,8 +35,10 @@ const HUGE_RECORDS: usize = 4096;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Track {
     Fresh,
-    Busy,
     Huge,
+    /// Sealed already: recovered, in conflict, or a step of a rejection.
+    Again,
+    Busy,
     Failed,
 }
 
@@ -190,8 +192,11 @@ impl Lanes {
                 _ => return None,
             };
             let probes_at = if lane.gate.is_closed() { 0 } else { pool.probes_at };
-            (id.track == Track::Failed || id.track == Track::Busy || may_seal(id.share))
-                .then_some((id, lane, opens_at.max(has_call_at).max(probes_at).max(allowed_at)))
+            (id.track >= Track::Again || may_seal(id.share)).then_some((
+                id,
+                lane,
+                opens_at.max(has_call_at).max(probes_at).max(allowed_at),
+            ))
         })
     }
 

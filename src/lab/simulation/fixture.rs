@@ -54,6 +54,18 @@ fn version_1_opens_whole() {
     assert_opens_whole("v1");
 }
 
+#[test]
+fn version_2_opens_whole() {
+    assert_opens_whole("v2");
+    let (mut instance, _data) = recover("v2", WRITTEN);
+    assert!(!instance.core.writers.earlier.is_empty());
+    let batches = Vec::from_iter((0..9).filter_map(|_| instance.poll(WRITTEN)));
+    let row =
+        batches.iter().flat_map(|batch| &batch.flushes).find(|it| &*it.record().table == "rows");
+    let patch = row.unwrap().patch();
+    assert!(patch.has_defaults && patch.to_string().contains("incr"), "{patch}");
+}
+
 fn assert_opens_whole(version: &str) {
     let (mut instance, _data) = recover(version, WRITTEN);
     let mut store = Store::default();

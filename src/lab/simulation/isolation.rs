@@ -69,6 +69,12 @@ impl Scene {
     /// Does all that can be done at this time.
     fn work(&mut self, steady: Micros) {
         let now = at(steady);
+        for (batch, _) in Vec::from_iter(self.calls.extract_if(.., |(_, end)| *end <= steady)) {
+            let outcomes = batch.flushes.iter().map(|flush| self.answer(flush)).collect();
+            self.unstored
+                .retain(|(record, _)| batch.flushes.iter().all(|flush| flush.record() != record));
+            self.instance.settle(&batch, outcomes, TICK, now);
+        }
         for _ in 0..20 {
             self.instance.journal(now);
             if let Some(batch) = self.instance.poll(now) {
@@ -78,12 +84,6 @@ impl Scene {
                     .any(|flush| matches!(self.trouble(flush), Some(Trouble::Hangs)));
                 self.calls.push((batch, steady + if hangs { 8 * SECOND } else { TICK }));
             }
-        }
-        for (batch, _) in Vec::from_iter(self.calls.extract_if(.., |(_, end)| *end <= steady)) {
-            let outcomes = batch.flushes.iter().map(|flush| self.answer(flush)).collect();
-            self.unstored
-                .retain(|(record, _)| batch.flushes.iter().all(|flush| flush.record() != record));
-            self.instance.settle(&batch, outcomes, TICK, now);
         }
     }
 }
