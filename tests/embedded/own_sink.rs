@@ -122,6 +122,9 @@ impl Sink for Walker {
         let write = |flush: &Flush| {
             fence.check(flush).unwrap_or_else(|| {
                 let record = records.entry(flush.record().clone()).or_default();
+                if record.expires_at().is_some_and(|time| time <= Timestamp::now()) {
+                    *record = Record::default();
+                }
                 let patch = flush
                     .patch()
                     .if_no_expiry()

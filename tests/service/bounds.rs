@@ -25,6 +25,7 @@ async fn large_gets_and_writes_side_by_side_stay_within_the_cap_and_small_ones_p
     }));
     let small = async { assert_eq!(client.get("small").await.unwrap().unwrap().int("n"), Some(1)) };
     tokio::join!(gets, small);
+    assert!(peak() - before <= 64 * 5 / 4 + 16, "gets: from {before} to {} MiB", peak());
     let four = text.repeat(4);
     join_all(
         (0..32).map(async |_| client.write(Update::new("big").set("text", &four)).await.unwrap()),

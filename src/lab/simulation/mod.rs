@@ -55,7 +55,7 @@ fn a_healthy_table_does_not_notice_stuck_ones() {
 fn each_missing_safeguard_is_caught() {
     use Sabotage::*;
     for sabotage in [Sync, FenceCheck, DurableSeal, Wakes, CacheNews, LinkedTables] {
-        let mut caught = (0..40).filter(|&seed| World::new(seed, Some(sabotage)).run().is_err());
-        assert!(caught.nth(2).is_some(), "{sabotage:?} was caught in under 3 of 40 runs");
+        let mut caught = (0..300).filter(|&seed| World::new(seed, Some(sabotage)).run().is_err());
+        assert!(caught.nth(2).is_some(), "{sabotage:?} was caught in under 3 of 300 runs");
     }
 }

@@ -96,15 +96,23 @@ async fn read(
     Ok(Attempt::Reply(reply))
 }
 
-/// Holds a reply's reservation until its body has been sent.
+/// Part of a reply, which the connection keeps until it is sent.
+struct Leaving {
+    bytes: Bytes,
+    _reserved: Arc<Reserved>,
+}
+
+impl AsRef<[u8]> for Leaving {
+    fn as_ref(&self) -> &[u8] {
+        &self.bytes
+    }
+}
+
+/// Holds a reply's reservation until its last byte has been sent.
 pub fn keep_memory(mut response: axum::response::Response) -> axum::response::Response {
     let Some(reserved) = response.extensions_mut().remove::<Arc<Reserved>>() else {
         return response;
     };
-    response.map(|body| {
-        Body::new(body.map_err(move |error| {
-            let _lives_as_long_as_the_body = &reserved;
-            error
-        }))
-    })
+    let leaving = move |bytes| Bytes::from_owner(Leaving { bytes, _reserved: reserved.clone() });
+    response.map(|body| Body::new(body.map_frame(move |frame| frame.map_data(&leaving))))
 }
