@@ -1,5 +1,6 @@
 //! The `coalescer` command.
 
+mod allocator;
 mod args;
 mod array;
 mod bench;
@@ -23,9 +24,10 @@ use coalescer::{ErrorKind, Result};
 type Success = bool;
 
 #[global_allocator]
-static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+static ALLOCATOR: allocator::BySize = allocator::BySize;
 
 fn main() -> ExitCode {
+    allocator::return_large_blocks();
     let args = Args::parse();
     output::start_logging(
         matches!(args.command, Command::Serve(_)),

@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use axum::body::Body;
 use futures::{StreamExt, stream};
-use http_body_util::BodyExt;
+use http_body_util::{BodyStream, StreamBody};
+use hyper::body::Frame;
 use prost::{Message, bytes::Bytes};
 
 use crate::{
@@ -21,8 +22,12 @@ const READS_AT_ONCE: usize = 16;
 const REPLY_BYTES: usize = 64 << 20;
 /// A reply up to this size reserves nothing, so that it never waits behind a large one.
 const SMALL: usize = 64 << 10;
-/// A reply is copied once more on its way out.
+/// A record is held twice while it is encoded.
 const COPIES: usize = 2;
+
+/// A large reply, record by record. It leaves as it is, since joining would copy it twice.
+#[derive(Clone)]
+struct Pieces(Vec<Bytes>);
 
 pub async fn get(
     coalescer: &Coalescer,
@@ -45,9 +50,17 @@ pub async fn get(
         match read(coalescer, &ids, &how, &mut reserved).await? {
             // It waits with nothing in its hands, and reads again.
             Attempt::NeedsRoom(bytes) => wanted = bytes.max(2 * wanted),
-            Attempt::Reply(bytes) => {
-                let mut response = tonic::Response::new(bytes);
-                response.extensions_mut().insert(Arc::new(reserved));
+            Attempt::Reply(records, bytes) if bytes <= SMALL => {
+                return Ok(tonic::Response::new(records.concat()));
+            }
+            Attempt::Reply(records, bytes) => {
+                let header = [&[0][..], &(bytes as u32).to_be_bytes()].concat();
+                let _reserved = Arc::new(reserved);
+                let piece =
+                    |bytes| Bytes::from_owner(Leaving { bytes, _reserved: _reserved.clone() });
+                let pieces = [header].into_iter().chain(records).map(piece).collect();
+                let mut response = tonic::Response::new(Vec::new());
+                response.extensions_mut().insert(Pieces(pieces));
                 return Ok(response);
             }
         }
@@ -55,7 +68,7 @@ pub async fn get(
 }
 
 enum Attempt {
-    Reply(Vec<u8>),
+    Reply(Vec<Vec<u8>>, usize),
     NeedsRoom(usize),
 }
 
@@ -91,14 +104,12 @@ async fn read(
             }
         }
     }
-    let mut reply = Vec::with_capacity(bytes);
-    replies.into_iter().for_each(|one| reply.extend(one));
-    Ok(Attempt::Reply(reply))
+    Ok(Attempt::Reply(replies, bytes))
 }
 
-/// Part of a reply, which the connection keeps until it is sent.
+/// Part of a reply, which holds its reservation until the connection has sent it.
 struct Leaving {
-    bytes: Bytes,
+    bytes: Vec<u8>,
     _reserved: Arc<Reserved>,
 }
 
@@ -108,11 +119,11 @@ impl AsRef<[u8]> for Leaving {
     }
 }
 
-/// Holds a reply's reservation until its last byte has been sent.
-pub fn keep_memory(mut response: axum::response::Response) -> axum::response::Response {
-    let Some(reserved) = response.extensions_mut().remove::<Arc<Reserved>>() else {
-        return response;
-    };
-    let leaving = move |bytes| Bytes::from_owner(Leaving { bytes, _reserved: reserved.clone() });
-    response.map(|body| Body::new(body.map_frame(move |frame| frame.map_data(&leaving))))
+/// Puts a large reply in the place of the empty message that stands for it.
+pub fn send_pieces(mut response: axum::response::Response) -> axum::response::Response {
+    let Some(Pieces(pieces)) = response.extensions_mut().remove() else { return response };
+    response.map(|body| {
+        let pieces = stream::iter(pieces).map(|piece| Ok(Frame::data(piece)));
+        Body::new(StreamBody::new(pieces.chain(BodyStream::new(body).skip(1))))
+    })
 }

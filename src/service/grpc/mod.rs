@@ -138,7 +138,7 @@ impl Api {
             )
             .await
         };
-        get::keep_memory(response.map(Body::new))
+        get::send_pieces(response.map(Body::new))
     }
 
     async fn call(&self, name: &str, request: Request<Bytes>) -> Result<Response<Vec<u8>>> {

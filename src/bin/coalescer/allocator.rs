@@ -1,0 +1,58 @@
+//! Small blocks come from mimalloc, for its speed, and large ones from the system.
+//!
+//! Where one thread frees another's block, mimalloc may keep it for a hundred more allocations.
+//! With records of 1 MiB, that alone passed the bound on memory.
+#![allow(unsafe_code, reason = "an allocator cannot be written without")]
+
+use std::alloc::{GlobalAlloc, Layout, System};
+
+use mimalloc::MiMalloc;
+
+/// From here on, mimalloc gives each block a page of its own.
+const LARGE: usize = 64 << 10;
+
+/// Has the system take back the largest blocks at once. Left alone, glibc raises these two limits
+/// as it goes, and then keeps tens of MiB for each thread.
+pub fn return_large_blocks() {
+    // SAFETY: it only sets two numbers, before there is a second thread.
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    unsafe {
+        libc::mallopt(libc::M_MMAP_THRESHOLD, 2 << 20);
+        libc::mallopt(libc::M_TRIM_THRESHOLD, 4 << 20);
+    }
+}
+
+pub struct BySize;
+
+// SAFETY: every call goes unchanged to the allocator that the block's size picks, and callers give
+// a block's size again when they free or resize it. A block that changes sides is copied.
+unsafe impl GlobalAlloc for BySize {
+    #[inline]
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        unsafe { if layout.size() < LARGE { MiMalloc.alloc(layout) } else { System.alloc(layout) } }
+    }
+
+    #[inline]
+    unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
+        match layout.size() < LARGE {
+            true => unsafe { MiMalloc.dealloc(block, layout) },
+            false => unsafe { System.dealloc(block, layout) },
+        }
+    }
+
+    #[inline]
+    unsafe fn realloc(&self, block: *mut u8, layout: Layout, size: usize) -> *mut u8 {
+        match (layout.size() < LARGE, size < LARGE) {
+            (true, true) => unsafe { MiMalloc.realloc(block, layout, size) },
+            (false, false) => unsafe { System.realloc(block, layout, size) },
+            _ => unsafe {
+                let moved = self.alloc(Layout::from_size_align_unchecked(size, layout.align()));
+                if !moved.is_null() {
+                    moved.copy_from_nonoverlapping(block, layout.size().min(size));
+                    self.dealloc(block, layout);
+                }
+                moved
+            },
+        }
+    }
+}
