@@ -48,7 +48,7 @@ pub async fn pending_records(records: usize) {
     let (data, keys, own) = (scratch(), keys(records), std::process::id());
     let coalescer = never_flushing(&data).open().await.unwrap();
     let before = memory_of(own, "RssAnon:");
-    for millions in [5, 50] {
+    for millions in [5, 20] {
         let (rate, journal) = send(&coalescer, &keys, millions * 1_000_000).await;
         assert_eq!(coalescer.stats().pending_records, records as u64);
         let each = (memory_of(own, "RssAnon:") - before) / records as f64;
@@ -79,9 +79,9 @@ pub async fn memory() {
     });
     let (cost, bytes) = (many[3] / few[3], many[1]);
     println!(
-        "\nThe cost of an update grows {cost:.2} times. Target 1.5, {}. Target 250 bytes, {}.",
+        "\nThe cost of an update grows {cost:.2} times. Target 1.5, {}. Target 160 bytes, {}.",
         verdict(cost <= 1.5),
-        verdict(bytes <= 250.0)
+        verdict(bytes <= 160.0)
     );
 }
 

@@ -37,7 +37,7 @@ pub async fn total(target: &Target, keys: &[Key]) -> usize {
     let mut sum = 0;
     for key in keys {
         sum += target
-            .get(&key.into())
+            .get(key.into())
             .await
             .unwrap()
             .and_then(|record| record.int("likes"))

@@ -9,6 +9,8 @@ mod busy;
 mod common;
 mod footprint;
 mod load;
+mod lock;
+mod mixed;
 mod peers;
 mod report;
 mod speed;
@@ -25,6 +27,8 @@ async fn main() {
     let sections = [
         ("embedded", speed::embedded().boxed_local()),
         ("service", speed::service().boxed_local()),
+        ("mixed", mixed::mixed().boxed_local()),
+        ("lock", lock::share().boxed_local()),
         ("latency", speed::latency().boxed_local()),
         ("stores", stores::against_direct().boxed_local()),
         ("drain", stores::drain().boxed_local()),

@@ -27,13 +27,17 @@ pub fn bare_log(update_bytes: usize, per_sync: usize) -> (f64, Vec<Duration>) {
     ((times.len() * per_sync) as f64 / started.elapsed().as_secs_f64(), times)
 }
 
-/// `INCR` on one key from 64 connections, with `appendfsync always`, by Redis's own benchmark.
-pub fn redis_incr(pipeline: usize) -> f64 {
-    let (redis, requests) = (Redis::start(&[]), if pipeline > 1 { 4_000_000 } else { 200_000 });
-    let args =
-        format!("-h 127.0.0.1 -p {} -c 64 -P {pipeline} -n {requests} --csv INCR hot", redis.port);
+/// `INCR` on random keys from 64 connections, with `appendfsync always`, by Redis's own benchmark.
+pub fn redis_incr(keys: usize, pipeline: usize) -> f64 {
+    let (redis, requests) = (Redis::start(&[]), if pipeline > 1 { 2_000_000 } else { 100_000 });
+    let (port, key) = (redis.port, if keys > 1 { "k__rand_int__" } else { "hot" });
+    let args = format!(
+        "-h 127.0.0.1 -p {port} -c 64 -P {pipeline} -n {requests} -r {keys} --csv INCR {key}"
+    );
     let output = Command::new("redis-benchmark").args(args.split(' ')).output().unwrap();
-    assert!(redis.run::<u64>("GET hot") >= requests);
+    let names = redis.run::<Vec<String>>("KEYS *").join(" ");
+    let counts = redis.run::<Vec<u64>>(&format!("MGET {names}"));
+    assert!(counts.len() == keys && counts.iter().sum::<u64>() >= requests);
     String::from_utf8(output.stdout)
         .unwrap()
         .lines()

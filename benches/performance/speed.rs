@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use coalescer::{Coalescer, Server, bench::Percentiles};
 
 use crate::{
-    common::{HOUR, servers::scratch, service::Service},
+    common::{HOUR, command, json, servers::scratch, service::Service},
     load::{self, RUN, keys, like},
     peers::{bare_log, redis_incr},
     report::{Table, median, verdict},
@@ -44,7 +44,7 @@ pub async fn embedded() {
     let bytes = update_bytes().await;
     println!("An update takes {bytes} bytes in the journal.\n");
     let mut table = Table::new();
-    let rates = median(async || (embedded_rate(1, 64, 100).await, redis_incr(100))).await;
+    let rates = median(async || (embedded_rate(1, 64, 100).await, redis_incr(1, 100))).await;
     table.row("One record, 64 tasks, batches of 100", "Redis pipelined by 100", rates, Some(3.0));
     let cases = [
         (
@@ -73,24 +73,37 @@ pub async fn embedded() {
     table.chart("embedded");
 }
 
+/// The real `coalescer load` of a file, from its start until all is stored.
+fn load_rate() -> f64 {
+    const LINES: usize = 4_000_000;
+    let (data, line) = (scratch(), r#"{"key":"post:42","incr":{"likes":1}}"#);
+    let file = data.path().join("likes.jsonl");
+    std::fs::write(&file, format!("{line}\n").repeat(LINES)).unwrap();
+    std::fs::File::open(&file).unwrap().sync_all().unwrap();
+    let started = Instant::now();
+    assert_eq!(command::run(data.path(), &["load", file.to_str().unwrap()]).status, 0);
+    let rate = LINES as f64 / started.elapsed().as_secs_f64();
+    assert_eq!(json(&command::run(data.path(), &["get", "post:42"]).out)["fields"]["likes"], LINES);
+    rate
+}
+
 pub async fn service() {
     let mut table = Table::new();
     let cases = [
-        ("One record, 64 callers, batches of 100", 100, "Redis pipelined by 100", 1.5),
-        ("One record, 64 callers, single updates", 1, "Redis unpipelined", 1.0),
+        ("One record, 64 callers, batches of 100", 1, 100, "Redis pipelined by 100", 3.0),
+        ("1,000 records, 64 callers, batches of 100", 1000, 100, "the same, on 1,000 keys", 2.0),
+        ("One record, 64 callers, single updates", 1, 1, "Redis unpipelined", 2.0),
     ];
-    for (name, batch, peer, target) in cases {
+    for (name, records, batch, peer, target) in cases {
         let own = async || {
             let service = Service::start("");
-            load::rate(service.client().into(), 1, 64, batch).await
+            load::rate(service.client().into(), records, 64, batch).await
         };
-        table.row(
-            name,
-            peer,
-            median(async || (own().await, redis_incr(batch))).await,
-            Some(target),
-        );
+        let rates = median(async || (own().await, redis_incr(records, batch))).await;
+        table.row(name, peer, rates, Some(target));
     }
+    let rates = median(async || (load_rate(), redis_incr(1, 100))).await;
+    table.row("`load` of one record's increments", "Redis pipelined by 100", rates, Some(4.0));
     table.chart("service");
 }
 

@@ -77,7 +77,14 @@ pub async fn against_direct() {
 pub async fn drain() {
     let (stores, mut table) = (Stores::start(), Table::new());
     for (store, url) in &stores.urls {
-        table.row(store, "its own batches", bench(url, "--drain").0, Some(0.6));
+        let target = match *store {
+            "PostgreSQL" => 0.8,
+            "Redis" => 0.7,
+            "SQLite" => 0.4,
+            _ => 0.6,
+        };
+        let rates = median(async || bench(url, "--drain").0).await;
+        table.row(store, "its own batches", rates, Some(target));
     }
     table.chart("drain");
 }

@@ -70,7 +70,7 @@ impl Coalescer {
     }
 
     #[inline]
-    fn engine(&self) -> &Arc<Engine> {
+    pub(crate) fn engine(&self) -> &Arc<Engine> {
         &self.inner.running.engine
     }
 

@@ -14,7 +14,8 @@ use super::{Answer, Patch, RecordId, Rejection, Text};
 pub struct FlushId {
     /// New with each start of an instance, and below 2⁶³.
     pub writer: u64,
-    /// Counts the writer's flushes from 1, without gaps. A record's flushes come in its order.
+    /// Counts the writer's flushes from 1, without gaps. A record's next flush gets its number only
+    /// once the store has answered for its last.
     pub sequence: u64,
 }
 

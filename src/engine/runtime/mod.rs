@@ -92,6 +92,11 @@ impl Engine {
         output
     }
 
+    #[cfg(feature = "cli")]
+    pub fn is_locked(&self) -> bool {
+        self.core.is_locked()
+    }
+
     /// Stops for good, so that nothing is acknowledged that nobody would store.
     fn fail(&self, error: Error) {
         if self.locked(|core| core.sleepers.is_stopping) || self.failure.set(error.clone()).is_err()

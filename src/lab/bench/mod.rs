@@ -130,6 +130,11 @@ async fn both_sides(
     })
 }
 
+/// Whether anyone holds the engine's lock at this moment.
+pub fn is_locked(coalescer: &crate::Coalescer) -> bool {
+    coalescer.engine().is_locked()
+}
+
 /// Setting `stop` ends the load early. What it wrote is removed all the same.
 pub async fn run(mut config: Config, load: &Load, stop: &Arc<AtomicBool>) -> Result<Report> {
     load.validate()?;

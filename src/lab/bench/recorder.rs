@@ -53,6 +53,18 @@ impl Sink for Recorder {
         self.sink.prepare(record, patch)
     }
 
+    async fn relearn(&self, table: &str) -> bool {
+        self.sink.relearn(table).await
+    }
+
+    fn respell(&self, record: &RecordId, patch: &mut Patch) -> Option<RecordId> {
+        self.sink.respell(record, patch)
+    }
+
+    fn has_defaults(&self, table: &str) -> bool {
+        self.sink.has_defaults(table)
+    }
+
     fn node(&self, record: &RecordId) -> u64 {
         self.sink.node(record)
     }

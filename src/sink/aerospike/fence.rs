@@ -1,6 +1,7 @@
 //! The fence: a map bin from each writer to `[second, sequence]` of its last flush of the record.
 //!
-//! A record's flushes come in order, so the last stands for all before it. A third item holds the
+//! A record's next flush is numbered only once its last is settled. So the last stands for all
+//! before it, and the highest sequence of its batch does as well as its own. A third item holds the
 //! answer to that flush's takes.
 
 use std::collections::BTreeMap;

@@ -3,6 +3,7 @@
 mod batch;
 mod cluster;
 mod codes;
+mod counters;
 mod fence;
 mod limits;
 mod native;

@@ -10,13 +10,14 @@ use super::{
     batch::Answer,
     cluster::Cluster,
     codes::Verdict,
+    counters::Counters,
     fence, native, place,
     rewrite::{self, Found, Rules},
 };
 use crate::{
     Result,
     clock::wall_clock,
-    model::{Expiry, Flush, Millis, Outcome, Rejection},
+    model::{Expiry, Flush, Outcome, Rejection},
 };
 
 struct Job<'a> {
@@ -32,8 +33,13 @@ impl AerospikeSink {
         let cluster = self.cluster().await?;
         cluster.refresh_in_background();
         reject_expiries(cluster, &mut jobs).await;
-        self.write_natively(cluster, &mut jobs, false).await;
-        self.write_natively(cluster, &mut jobs, true).await;
+        let mut counters = Counters::new(&self.settings.section.fence_bin, flushes, wall_clock());
+        let first = |job: &Job<'_>| {
+            let counted = counters.write(job.flush, &job.key, || self.policy(job.flush.record()));
+            counted.or_else(|| self.native(job, false))
+        };
+        self.write_natively(cluster, &mut jobs, first).await;
+        self.write_natively(cluster, &mut jobs, |job| self.native(job, true)).await;
         self.rewrite(cluster, &mut jobs).await;
         Ok(jobs.into_iter().filter_map(|job| job.outcome).collect())
     }
@@ -42,11 +48,10 @@ impl AerospikeSink {
     /// integers are added, and no expiry where one is set only if there is none.
     fn native(
         &self,
-        flush: &Flush,
-        key: &Key,
+        Job { flush, key, .. }: &Job<'_>,
         is_second_try: bool,
-        now: Millis,
     ) -> Option<BatchOperation> {
+        let now = wall_clock();
         let (patch, fence_bin) = (flush.patch(), &self.settings.section.fence_bin);
         if patch.delete || patch.is_empty() || patch.is_expired(now) || patch.has_lapsed(now) {
             return None;
@@ -74,12 +79,14 @@ impl AerospikeSink {
         Some(BatchOperation::write(&policy, key.clone(), operations))
     }
 
-    async fn write_natively(&self, cluster: &Cluster, jobs: &mut [Job<'_>], is_second_try: bool) {
-        let now = wall_clock();
+    async fn write_natively(
+        &self,
+        cluster: &Cluster,
+        jobs: &mut [Job<'_>],
+        mut row: impl FnMut(&Job<'_>) -> Option<BatchOperation>,
+    ) {
         let open = jobs.iter_mut().filter(|job| job.outcome.is_none());
-        let (rows, sent): (Vec<_>, Vec<_>) = open
-            .filter_map(|job| Some((self.native(job.flush, &job.key, is_second_try, now)?, job)))
-            .unzip();
+        let (rows, sent): (Vec<_>, Vec<_>) = open.filter_map(|job| Some((row(job)?, job))).unzip();
         let answers = cluster.send(&self.settings.batch, rows).await;
         for ((verdict, record), job) in answers.into_iter().zip(sent) {
             let size = |name| match record.as_ref()?.bins.get(name)? {

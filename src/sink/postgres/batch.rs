@@ -73,7 +73,10 @@ impl Search<'_> {
                     return Err(crate::Error::unavailable(error));
                 }
                 Err(failure) => {
-                    self.lease.batch_execute("ROLLBACK").await.map_err(unavailable)?;
+                    // Once a column has a new type, a trigger's old plans fail for as long as they are kept.
+                    let may_be_stale = matches!(failure, Failure::Row(Outcome::Unavailable(_)));
+                    let undo = if may_be_stale { "ROLLBACK; DISCARD PLANS" } else { "ROLLBACK" };
+                    self.lease.batch_execute(undo).await.map_err(unavailable)?;
                     self.undone(&mut part, failure);
                 }
             }

@@ -1,4 +1,4 @@
-//! Values to and from columns. They travel as JSON, which the server checks against each type.
+//! Values to and from the JSON form of each column type.
 
 use std::fmt::Write;
 
@@ -23,6 +23,8 @@ pub fn to_json(kind: &ColumnType, value: &Value) -> String {
         (ColumnType::Decimal(_), Value::Decimal(number)) => number.to_string(),
         (ColumnType::Time, Value::Time(time)) => format!("\"{time}\""),
         (ColumnType::Bytes, Value::Bytes(bytes)) => format!(r#""\\x{}""#, hex::encode(bytes)),
+        // It was read as JSON, or written here.
+        (ColumnType::Json, Value::Opaque(json)) => json.to_string(),
         _ => plain_json(&Json(value)),
     }
 }

@@ -7,6 +7,7 @@ mod failure;
 mod own;
 mod pool;
 mod read;
+mod rows;
 mod table;
 mod transaction;
 mod url;

@@ -7,6 +7,7 @@ use super::{
     failure::unavailable,
     own::parse_fence,
     pool::{Lease, Purpose},
+    rows::Rows,
     table::Table,
 };
 use crate::{Error, RecordId, Result, model::Patch, sink::Snapshot};
@@ -21,15 +22,16 @@ pub async fn read(
     let (schema, lookup) = (&table.schema, table.lookup([&id.key].into_iter()));
     let cells: String =
         schema.readable().iter().map(|(_, it)| format!(", {}", cells::select(it))).collect();
-    let key = format!("[{}}}]", table.key_json(id, &Patch::default())?);
+    let mut key = Rows::new(&schema.key, &[]);
+    key.push(&table.key(id, &Patch::default())?);
     let writers = Vec::from_iter(writers.iter().map(|&writer| writer as i64));
-    let mut parameters = lookup.parameters(&key);
+    let mut parameters = lookup.parameters();
+    let relation = key.relation(&mut parameters);
     parameters.push((&writers, Type::INT8_ARRAY));
     let sql = format!(
-        "SELECT fence.*, found.* FROM {}
+        "SELECT fence.*, found.* FROM {relation}
          LEFT JOIN LATERAL (SELECT true {cells} FROM {} AS t WHERE {} LIMIT 1) AS found ON true,
          (SELECT array_agg(writer), array_agg(applied) FROM coalescer_fences WHERE writer = ANY (${})) AS fence",
-        table.values(&[]),
         schema.name,
         lookup.condition,
         parameters.len()

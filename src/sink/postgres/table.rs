@@ -1,4 +1,4 @@
-//! The default table and a mapped one, behind one face: rows of JSON cells, found by key.
+//! The default table and a mapped one, behind one face: rows of cells, found by key.
 
 use std::{
     fmt::Write,
@@ -6,9 +6,12 @@ use std::{
 };
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use tokio_postgres::types::{ToSql, Type};
+use tokio_postgres::types::Type;
 
-use super::cells::{self, Untyped};
+use super::{
+    cells::{self, Untyped},
+    rows::Parameters,
+};
 use crate::{
     model::{
         Answer, Fence, Flush, Key, Millis, Outcome, Patch, Record, RecordId, Rejection, Text,
@@ -59,12 +62,12 @@ pub struct Table {
     is_mapped: bool,
 }
 
-/// What a flush does to its row, with each cell as JSON.
+/// What a flush does to its row.
 pub struct Edit<'a> {
     pub deletes: bool,
     pub inserts: bool,
     pub columns: Vec<&'a Column>,
-    pub cells: Vec<String>,
+    pub cells: Vec<Value>,
     pub answer: Answer,
 }
 
@@ -72,14 +75,13 @@ pub struct Edit<'a> {
 pub struct Lookup {
     /// Holds where a row of `t` has the key of a row of `v`.
     pub condition: String,
-    /// The parameters from `$2` on.
+    /// The first parameters of each statement.
     keys: Vec<Untyped>,
 }
 
 impl Lookup {
-    pub fn parameters<'a>(&'a self, rows: &'a String) -> Vec<(&'a (dyn ToSql + Sync), Type)> {
-        let keys = self.keys.iter().map(|keys| (keys as _, Type::UNKNOWN));
-        [(rows as _, Type::TEXT)].into_iter().chain(keys).collect()
+    pub fn parameters(&self) -> Parameters<'_> {
+        self.keys.iter().map(|keys| (keys as _, Type::UNKNOWN)).collect()
     }
 }
 
@@ -92,32 +94,16 @@ impl Table {
         Self { schema, is_mapped: true }
     }
 
-    /// The start of a row's JSON object, with its key as `k0`, `k1` and so on.
-    pub fn key_json(&self, id: &RecordId, patch: &Patch) -> Result<String, Rejection> {
-        if !self.is_mapped {
-            let (key, kind) = spell_key(&id.key);
-            let [key, table] =
-                [&*key, &id.table].map(|text| serde_json::to_string(text).unwrap_or_default());
-            return Ok(format!(r#"{{"k0":{key},"k1":{table},"k2":"{kind}""#));
+    /// The values of the key's columns.
+    pub fn key(&self, id: &RecordId, patch: &Patch) -> Result<Vec<Value>, Rejection> {
+        if self.is_mapped {
+            return self.schema.key_values(&id.key, patch);
         }
-        let parts = self.schema.key.iter().zip(self.schema.key_values(&id.key, patch)?);
-        let part = |(n, (column, value)): (usize, (&Column, Value))| {
-            let opening = if n == 0 { '{' } else { ',' };
-            format!("{opening}\"k{n}\":{}", cells::to_json(&column.kind, &value))
-        };
-        Ok(parts.enumerate().map(part).collect())
+        let (key, kind) = spell_key(&id.key);
+        Ok(vec![key.into(), (*id.table).into(), kind.into()])
     }
 
-    /// The rows of the parameter `$1` as `v`: the key, then these columns as `c0`, `c1` and so on.
-    pub fn values(&self, columns: &[&Column]) -> String {
-        let keys =
-            self.schema.key.iter().enumerate().map(|(n, it)| format!("k{n} {}", it.sql_type));
-        let cells = columns.iter().enumerate().map(|(n, it)| format!("c{n} {}", it.sql_type));
-        let all = Vec::from_iter(keys.chain(cells)).join(", ");
-        format!("ROWS FROM (json_to_recordset($1::json) AS ({all})) WITH ORDINALITY AS v")
-    }
-
-    /// The planner locks every partition that it cannot rule out, and it sees no keys in JSON. So
+    /// The planner locks every partition that it cannot rule out, and it sees no keys in `v`. So
     /// the `known` ones are given once more, as constants.
     pub fn lookup<'a>(&self, known: impl Iterator<Item = &'a Key>) -> Lookup {
         let known = known.filter(|_| self.schema.traits.is_partitioned);
@@ -132,7 +118,7 @@ impl Table {
                 let _ = write!(lookup.condition, " COLLATE {collation}");
             } else if !known.is_empty() && !column.is_container() {
                 lookup.keys.push(Untyped::array(known.iter().filter_map(|key| key.get(n))));
-                let keys = format!("${}", lookup.keys.len() + 1);
+                let keys = format!("${}", lookup.keys.len());
                 // The idle OR keeps the list out of the index scan, which would walk it for each row.
                 let _ = write!(
                     lookup.condition,
@@ -217,9 +203,8 @@ impl Table {
             record
         });
         let change = schema.change(stored, patch).map_err(Outcome::Rejected)?;
-        let cells = change.cells.iter();
         let (columns, cells): (Vec<_>, _) =
-            cells.map(|it| (it.column, cells::to_json(&it.column.kind, &it.value))).unzip();
+            change.cells.into_iter().map(|it| (it.column, it.value)).unzip();
         let inserted = || schema.key.iter().chain(columns.iter().copied());
         if change.inserts && !inserted().all(|column| column.rights.insert) {
             return Err(waits(schema.grant("INSERT", inserted())));
@@ -237,10 +222,10 @@ impl Table {
         let (new, answer) = Document::patched(stored.map(Self::document).as_ref(), flush, now)?;
         let deletes = stored.is_some() && new.is_none();
         let inserts = stored.is_none() && new.is_some();
-        let expiry = |deadline: Option<Millis>| {
-            deadline.map_or("null".into(), |at| format!("\"{}\"", timestamp(at)))
-        };
-        let cells = new.map_or(Vec::new(), |new| vec![expiry(new.expires_at), new.fields]);
+        let cells = new.map_or(Vec::new(), |Document { fields, expires_at }| {
+            let expiry = expires_at.map_or(Value::Null, |at| Value::Time(timestamp(at)));
+            vec![expiry, Value::Opaque(fields.into())]
+        });
         let columns = self.schema.fields.values().take(cells.len()).collect();
         Ok(Edit { deletes, inserts, columns, cells, answer })
     }

@@ -3,22 +3,20 @@
 //! Rows are locked without waiting and inserted in key order, and the fence is locked last, so
 //! instances cannot deadlock.
 
-use std::{
-    collections::{BTreeMap, HashSet},
-    fmt::Write,
-};
+use std::{collections::HashSet, ptr::from_ref};
 
-use tokio_postgres::{Row, types::Type};
+use tokio_postgres::{Row, error::SqlState, types::Type};
 
 use super::{
     cells,
     failure::Failure,
     own::{LOCK_FENCE, READ_FENCE, WRITE_FENCE, fence},
     pool::{Lease, Purpose, pipeline},
+    rows::Rows,
     table::{Edit, Lookup, Table},
 };
 use crate::{
-    Error,
+    Error, Value,
     clock::wall_clock,
     model::{Answer, Fence, Flush, Outcome, Rejection},
     sink::{
@@ -35,31 +33,21 @@ enum Verb {
     Insert,
 }
 
-/// The rows of one statement, as the inside of a JSON array.
-#[derive(Default)]
-struct Rows<'a> {
-    columns: Vec<&'a Column>,
-    json: String,
-    count: u64,
-}
-
-#[derive(Default)]
-struct Statements<'a>(BTreeMap<(Verb, Vec<&'a str>), Rows<'a>>);
+/// One for each verb and choice of columns.
+struct Statements<'a>(Vec<(Verb, Rows<'a>)>);
 
 impl<'a> Statements<'a> {
-    fn add(&mut self, key: &str, edit: &Edit<'a>) {
-        let mut add = |verb, columns: &[&'a Column], cells: &[String]| {
-            let names = columns.iter().map(|column| &*column.name).collect();
-            let rows = self
-                .0
-                .entry((verb, names))
-                .or_insert_with(|| Rows { columns: columns.into(), ..Rows::default() });
-            rows.json.extend([if rows.count == 0 { "" } else { "," }, key]);
-            for (n, cell) in cells.iter().enumerate() {
-                let _ = write!(rows.json, ",\"c{n}\":{cell}");
-            }
-            rows.json.push('}');
-            rows.count += 1;
+    fn add(&mut self, table: &'a Table, key: &[Value], edit: &Edit<'a>) {
+        let mut add = |verb, columns: &[&'a Column], cells: &[Value]| {
+            let is_same = |(own, rows): &(Verb, Rows<'_>)| {
+                *own == verb
+                    && rows.columns().map(from_ref).eq(columns.iter().copied().map(from_ref))
+            };
+            let place = self.0.iter().rposition(is_same).unwrap_or_else(|| {
+                self.0.push((verb, Rows::new(&table.schema.key, columns)));
+                self.0.len() - 1
+            });
+            self.0[place].1.push(key.iter().chain(cells));
         };
         if edit.deletes {
             add(Verb::Delete, &[], &[]);
@@ -98,13 +86,16 @@ impl<'a> Transaction<'a> {
     pub async fn run(&self) -> Result<Vec<Outcome>, Failure> {
         let Self { lease, table, flushes, .. } = *self;
         let key = |flush: &Flush| {
-            (!flush.patch().is_empty()).then(|| table.key_json(flush.record(), flush.patch()))
+            (!flush.patch().is_empty()).then(|| table.key(flush.record(), flush.patch()))
         };
         let keys = Vec::from_iter(flushes.iter().map(key));
-        let sought = keys.iter().enumerate();
-        let (places, sought): (Vec<_>, Vec<_>) = sought
-            .filter_map(|(place, key)| Some((place, &**key.as_ref()?.as_ref().ok()?)))
-            .unzip();
+        let (mut places, mut sought) = (Vec::new(), Rows::new(&table.schema.key, &[]));
+        for (place, key) in keys.iter().enumerate() {
+            if let Some(Ok(key)) = key {
+                places.push(place);
+                sought.push(key);
+            }
+        }
         let inputs = table.inputs(flushes);
         let writers = Vec::from_iter(writers(flushes).into_iter().map(|it| it as i64));
 
@@ -116,8 +107,8 @@ impl<'a> Transaction<'a> {
         );
         let ((), before, rows) = (begun?, before?, rows?);
 
-        let (now, mut statements) = (wall_clock(), Statements::default());
-        let mut plan = |flush, key: Option<Result<String, Rejection>>, found| {
+        let (now, mut statements) = (wall_clock(), Statements(Vec::new()));
+        let mut plan = |flush, key: Option<Result<Vec<Value>, Rejection>>, found| {
             before.check(flush).map_or(Ok(()), Err)?;
             let Some(key) = key.transpose().map_err(Outcome::Rejected)? else {
                 return Ok(Answer::default());
@@ -128,13 +119,16 @@ impl<'a> Transaction<'a> {
                 Found::Cells(cells) => Some(cells),
             };
             let edit = table.edit(flush, &inputs, stored.as_deref(), now)?;
-            statements.add(&key, &edit);
+            statements.add(table, &key, &edit);
             Ok(edit.answer)
         };
         let located = flushes.iter().zip(keys).zip(self.found(&rows, &places)?);
         let plans = Vec::from_iter(located.map(|((flush, key), found)| plan(flush, key, found)));
 
-        let changes = statements.0.iter().map(|((verb, _), rows)| self.change(*verb, rows));
+        statements.0.sort_by_cached_key(|(verb, rows)| {
+            (*verb, Vec::from_iter(rows.columns().map(|it| &it.name)))
+        });
+        let changes = statements.0.iter().map(|(verb, rows)| self.change(*verb, rows));
         let changes = Vec::from_iter(changes);
         let (hasty, changed, patient, fence) = futures::join!(
             lease.batch_execute("SET LOCAL lock_timeout = '50ms'"),
@@ -150,10 +144,12 @@ impl<'a> Transaction<'a> {
 
     /// For each key that has a row: its place in the list, then, if we could lock the row, its
     /// name and its cells. It skips locked rows, so any wait is for a table.
-    async fn lock(&self, inputs: &Inputs<'_>, keys: &[&str]) -> Result<Vec<Row>, Failure> {
+    async fn lock(&self, inputs: &Inputs<'_>, keys: &Rows<'_>) -> Result<Vec<Row>, Failure> {
         let Self { lease, table, lookup, is_retry, .. } = self;
         let (schema, condition) = (&table.schema, &lookup.condition);
-        let (name, values, row_name) = (&schema.name, table.values(&[]), table.row_name());
+        let mut parameters = lookup.parameters();
+        let (name, values, row_name) =
+            (&schema.name, keys.relation(&mut parameters), table.row_name());
         let cells: String =
             inputs.iter().map(|(_, column)| format!(", {}", cells::select(column))).collect();
         let locked =
@@ -164,11 +160,10 @@ impl<'a> Transaction<'a> {
              LEFT JOIN LATERAL (SELECT {row_name} {cells} FROM {name} AS t WHERE {condition}
                  FOR NO KEY UPDATE {locked}) AS locked ON true"
         );
-        if keys.is_empty() {
+        if keys.count == 0 {
             return Ok(Vec::new());
         }
-        let json = format!("[{}}}]", keys.join("},"));
-        let rows = lease.query_typed(&sql, &lookup.parameters(&json)).await;
+        let rows = lease.query_typed(&sql, &parameters).await;
         if !is_retry {
             lease.note_wait(&rows);
         }
@@ -201,10 +196,9 @@ impl<'a> Transaction<'a> {
     async fn change(&self, verb: Verb, rows: &Rows<'_>) -> Result<(), Failure> {
         let Self { lease, table, lookup, .. } = self;
         let (schema, condition) = (&table.schema, &lookup.condition);
-        let (name, values) = (&schema.name, table.values(&rows.columns));
-        let json = format!("[{}]", rows.json);
-        let mut parameters = lookup.parameters(&json);
-        let columns = rows.columns.iter().map(|column| quote(&column.name)).enumerate();
+        let mut parameters = if verb == Verb::Insert { Vec::new() } else { lookup.parameters() };
+        let (name, values) = (&schema.name, rows.relation(&mut parameters));
+        let columns = rows.columns().map(|column| quote(&column.name)).enumerate();
         let sql = match verb {
             Verb::Delete => format!("DELETE FROM {name} AS t USING {values} WHERE {condition}"),
             Verb::Update => {
@@ -213,20 +207,27 @@ impl<'a> Transaction<'a> {
                 format!("UPDATE {name} AS t SET {changes} FROM {values} WHERE {condition}")
             }
             Verb::Insert => {
-                parameters.truncate(1);
                 let key = Vec::from_iter(schema.key.iter().map(|it| quote(&it.name))).join(", ");
                 let parts = Vec::from_iter((0..schema.key.len()).map(|n| format!("k{n}")));
                 let parts = parts.join(", ");
                 let (names, cells): (String, String) =
                     columns.map(|(n, it)| (format!(", {it}"), format!(", c{n}"))).unzip();
+                // The clause costs each row another search of the index, so only a retry has it.
+                let rival = format!("ON CONFLICT ({key}) DO NOTHING");
+                let rival = if self.is_retry { &*rival } else { "" };
                 format!(
                     "INSERT INTO {name} ({key}{names}) SELECT {parts}{cells} FROM {values}
-                     ORDER BY {parts} ON CONFLICT ({key}) DO NOTHING"
+                     ORDER BY {parts} {rival}"
                 )
             }
         };
         let count = lease.execute_typed(&sql, &parameters).await;
-        let count = count.map_err(|error| Failure::of_rows(error, schema))?;
+        let count = count.map_err(|error| match error.code() {
+            Some(&SqlState::UNIQUE_VIOLATION) if verb == Verb::Insert && !self.is_retry => {
+                Failure::Short
+            }
+            _ => Failure::of_rows(error, schema),
+        })?;
         if count == rows.count { Ok(()) } else { Err(Failure::Short) }
     }
 

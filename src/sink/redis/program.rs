@@ -16,7 +16,7 @@ use crate::{
 };
 
 /// Lua passes at most 8,000 values to one call.
-const CHUNK: usize = 1000;
+pub const CHUNK: usize = 1000;
 
 /// A field, or an entry of its map.
 pub type Unit = (Name, Option<Name>);

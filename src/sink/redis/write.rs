@@ -8,7 +8,7 @@ use redis::Value;
 use super::{
     RedisSink, keys,
     node::{Failure, Lane},
-    program::{Knowledge, Program},
+    program::{CHUNK, Knowledge, Program},
     reply, script,
 };
 use crate::{
@@ -39,10 +39,13 @@ impl RedisSink {
     pub(super) async fn write_all(&self, flushes: &[Flush]) -> Vec<Outcome> {
         let mut jobs = Vec::from_iter(flushes.iter().map(|flush| self.job(flush)));
         for _ in 0..ROUNDS {
+            let mut open = Vec::from_iter(jobs.iter_mut().filter(|job| job.outcome.is_none()));
+            let call_of = |job: &Job<'_>| (job.slot, job.flush.id().writer);
+            open.sort_by_key(|job| call_of(job));
             let mut by_node = BTreeMap::<u16, Calls<'_, '_>>::new();
-            for job in jobs.iter_mut().filter(|job| job.outcome.is_none()) {
-                let calls = by_node.entry(self.nodes.owner(job.slot)).or_default();
-                calls.entry((job.slot, job.flush.id().writer)).or_default().push(job);
+            while let Some(call) = open.last().map(|job| call_of(job)) {
+                let those = open.split_off(open.partition_point(|job| call_of(job) < call));
+                by_node.entry(self.nodes.owner(call.0)).or_default().insert(call, those);
             }
             join_all(by_node.into_iter().map(|(node, calls)| self.send(node, calls))).await;
         }
@@ -76,11 +79,10 @@ impl RedisSink {
         let prefix = self.fence_prefix(slot);
         let mut call = script::call(&script::WRITE, &prefix, &[writer]);
         jobs.sort_by_key(|job| (job.counter.is_none(), job.flush.id().sequence));
-        call.arg(jobs.iter().filter(|job| job.counter.is_some()).count());
+        add_counters(&mut call, jobs);
         jobs.retain_mut(|job| {
             let (flush, sequence) = (job.flush, job.flush.id().sequence);
-            if let Some((field, by)) = job.counter {
-                call.arg(sequence).arg(&job.key[..]).arg(field).arg(by);
+            if job.counter.is_some() {
                 return true;
             }
             let shape = self.shapes.of(&flush.record().table);
@@ -145,6 +147,23 @@ impl RedisSink {
                     job.settle(remark.and_then(|remark| remark.get(1)).map_or(&[], reply::items));
             }
         }
+    }
+}
+
+/// Adds the counters, which come first among the jobs. Neighbours name their field and their first
+/// sequence once, since each argument costs the script a string.
+fn add_counters(call: &mut redis::Cmd, jobs: &[&mut Job<'_>]) {
+    let counters = &jobs[..jobs.partition_point(|job| job.counter.is_some())];
+    let runs = counters.chunk_by(|a, b| {
+        a.flush.id().sequence + 1 == b.flush.id().sequence
+            && a.counter.zip(b.counter).is_some_and(|(a, b)| a.0 == b.0)
+    });
+    let runs = Vec::from_iter(runs.flat_map(|run| run.chunks(CHUNK)));
+    call.arg(runs.len());
+    for run in runs {
+        call.arg(run.len()).arg(run[0].flush.id().sequence).arg(run[0].counter.map(|it| it.0));
+        run.iter().for_each(|job| _ = call.arg(&job.key[..]));
+        run.iter().for_each(|job| _ = call.arg(job.counter.map(|(_, by)| by)));
     }
 }
 

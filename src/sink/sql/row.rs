@@ -17,11 +17,11 @@ pub struct RowChange<'a> {
     pub deletes: bool,
     pub inserts: bool,
     /// What to write, in the new row or else the old one.
-    pub cells: Vec<Cell<'a>>,
+    pub cells: Vec<NewCell<'a>>,
     pub answer: Answer,
 }
 
-pub struct Cell<'a> {
+pub struct NewCell<'a> {
     field: &'a Name,
     pub column: &'a Column,
     pub value: Value,
@@ -83,7 +83,7 @@ impl Schema {
             // No update holds an opaque value, so that too is what the column has already.
             if !is_idle && !matches!(value, Value::Opaque(_)) {
                 let value = column.hold(or_empty(value, column, change)).map_err(here)?;
-                row.cells.push(Cell { field, column, value });
+                row.cells.push(NewCell { field, column, value });
             }
         }
         if kept.is_none() {
@@ -94,7 +94,12 @@ impl Schema {
     }
 
     /// Whether these cells make a row where there is none.
-    fn inserts(&self, cells: &[Cell], has_value: bool, patch: &Patch) -> Result<bool, Rejection> {
+    fn inserts(
+        &self,
+        cells: &[NewCell],
+        has_value: bool,
+        patch: &Patch,
+    ) -> Result<bool, Rejection> {
         if !self.creates_rows() {
             return match self.on_missing {
                 _ if !has_value => Ok(false),

@@ -54,14 +54,15 @@ fn transact(
     for flushes in flushes.chunk_by(|a, b| a.record().table == b.record().table) {
         let mapped = flushes.first().and_then(|flush| mappings.get(&flush.record().table));
         let schema = mapped.map(|mapped| catalogue::schema(&db, mapped, version));
+        let mut rows = schema.as_ref().map(|it| it.as_ref().map(|it| mapped::Rows::new(&db, it)));
         for flush in flushes {
             if let Some(outcome) = fence.check(flush) {
                 outcomes.push(outcome);
                 continue;
             }
-            let written = match &schema {
+            let written = match &mut rows {
                 _ if flush.patch().is_empty() => Ok(Default::default()),
-                Some(Ok(schema)) => mapped::write(&db, schema, flush, uses_savepoints),
+                Some(Ok(rows)) => rows.write(flush, uses_savepoints),
                 Some(Err(error)) => Err(Failure::Table(error.clone())),
                 None => documents.write(flush, now),
             };

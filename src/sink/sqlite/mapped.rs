@@ -1,20 +1,32 @@
 //! Rows of a table that the user already has.
 
-use std::ops::ControlFlow;
+use std::{mem::take, ops::ControlFlow};
 
-use rusqlite::{Connection, ErrorCode, params_from_iter, types::Value as Cell};
+use rusqlite::{CachedStatement, Connection, ErrorCode, params_from_iter, types::Value as Cell};
 
 use super::{Failure, cells};
 use crate::{
     model::{Answer, Flush, Key, Patch, Record, Rejection, Value},
-    sink::sql::{Column, ColumnType, Inputs, NO_ROW_CHANGED, Schema, quote},
+    sink::sql::{Column, ColumnType, Inputs, NO_ROW_CHANGED, NewCell, RowChange, Schema, quote},
 };
 
-/// One row's address: the condition and the values that find it.
-struct Address {
-    condition: String,
-    key: Vec<Cell>,
+#[derive(Clone, Copy, PartialEq)]
+enum Verb {
+    Select,
+    Delete,
+    Insert,
+    Update,
 }
+
+/// One table, with the statements that this transaction has used on it.
+pub struct Rows<'a> {
+    db: &'a Connection,
+    schema: &'a Schema,
+    statements: Vec<(Verb, Vec<&'a Column>, CachedStatement<'a>)>,
+}
+
+/// Past this many, statements go back to the connection's cache.
+const STATEMENTS: usize = 16;
 
 /// Each column's quoted name, with the same text before and after it.
 fn list<'a>(
@@ -48,46 +60,38 @@ fn condition(schema: &Schema, time_test: &str) -> String {
     condition
 }
 
-impl Address {
-    fn new(db: &Connection, schema: &Schema, key: &Key, patch: &Patch) -> Result<Self, Failure> {
-        let values = schema.key_values(key, patch)?;
-        let has_time = values.iter().any(|value| matches!(value, Value::Time(_)));
-        let stored = if has_time { Self::stored_spelling(db, schema, &values)? } else { None };
-        let cells = schema.key.iter().zip(values).map(|(column, it)| cells::to_cell(column, it));
-        Ok(Self {
-            condition: condition(schema, " = ?"),
-            key: stored.unwrap_or_else(|| cells.collect()),
-        })
-    }
+/// The key as its row spells it. Times are text, and not everyone writes them alike.
+fn stored_spelling(
+    db: &Connection,
+    schema: &Schema,
+    key: &[Value],
+) -> rusqlite::Result<Option<Vec<Cell>>> {
+    let choices = schema.key.iter().zip(key).flat_map(|(column, value)| match value {
+        Value::Time(time) => cells::spellings(*time).map(Cell::Text).into(),
+        other => vec![cells::to_cell(column, other.clone())],
+    });
+    let among = format!(" IN ({})", ["?"; cells::SPELLINGS].join(", "));
+    let (select, condition) = (select(schema, schema.key.iter()), condition(schema, &among));
+    let mut select = db.prepare_cached(&format!("{select} WHERE {condition}"))?;
+    let mut rows = select.query(params_from_iter(choices))?;
+    rows.next()?.map(|row| (0..key.len()).map(|index| row.get(index)).collect()).transpose()
+}
 
-    /// The key as its row spells it. Times are text, and not everyone writes them alike.
-    fn stored_spelling(
-        db: &Connection,
-        schema: &Schema,
-        key: &[Value],
-    ) -> rusqlite::Result<Option<Vec<Cell>>> {
-        let choices = schema.key.iter().zip(key).flat_map(|(column, value)| match value {
-            Value::Time(time) => cells::spellings(*time).map(Cell::Text).into(),
-            other => vec![cells::to_cell(column, other.clone())],
-        });
-        let among = format!(" IN ({})", ["?"; cells::SPELLINGS].join(", "));
-        let (select, condition) = (select(schema, schema.key.iter()), condition(schema, &among));
-        let mut select = db.prepare_cached(&format!("{select} WHERE {condition}"))?;
-        let mut rows = select.query(params_from_iter(choices))?;
-        rows.next()?.map(|row| (0..key.len()).map(|index| row.get(index)).collect()).transpose()
-    }
-
-    fn read(
-        &self,
-        db: &Connection,
-        schema: &Schema,
-        fields: &Inputs<'_>,
-        patch: &Patch,
-    ) -> Result<Option<Record>, Failure> {
-        let select = select(schema, fields.iter().map(|(_, column)| *column));
-        let mut select = db.prepare_cached(&format!("{select} WHERE {}", self.condition))?;
-        let mut rows = select.query(params_from_iter(&self.key))?;
-        Ok(rows.next()?.map(|row| record(row, fields, patch)).transpose()?)
+/// Its parameters are the values that it writes, and then the key.
+fn sql(schema: &Schema, verb: Verb, columns: &[&Column]) -> String {
+    let (table, condition, columns) = (&schema.name, condition(schema, " = ?"), columns.iter());
+    match verb {
+        Verb::Select => format!("{} WHERE {condition}", select(schema, columns.copied())),
+        Verb::Delete => format!("DELETE FROM {table} WHERE {condition}"),
+        Verb::Insert => {
+            let marks = vec!["?"; columns.len() + schema.key.len()].join(", ");
+            let columns = list(columns.copied().chain(&schema.key), ["", ""], ", ");
+            format!("INSERT INTO {table} ({columns}) VALUES ({marks})")
+        }
+        Verb::Update => {
+            let changes = list(columns.copied(), ["", " = ?"], ", ");
+            format!("UPDATE {table} SET {changes} WHERE {condition}")
+        }
     }
 }
 
@@ -101,8 +105,8 @@ fn record(row: &rusqlite::Row, fields: &Inputs<'_>, patch: &Patch) -> rusqlite::
 }
 
 pub fn read(db: &Connection, schema: &Schema, key: &Key) -> Result<Option<Record>, Failure> {
-    let none = Patch::default();
-    Address::new(db, schema, key, &none)?.read(db, schema, &schema.readable(), &none)
+    let (mut rows, none) = (Rows::new(db, schema), Patch::default());
+    rows.read(&rows.key_cells(key, &none)?, &schema.readable(), &none)
 }
 
 /// Fails if no row could be found, as under a collation that only the user's program has.
@@ -136,62 +140,103 @@ pub fn dump(
     Ok(ControlFlow::Continue(()))
 }
 
-/// Without a savepoint, a statement that fails takes the transaction with it.
-pub fn write(
-    db: &Connection,
-    schema: &Schema,
-    flush: &Flush,
-    uses_savepoint: bool,
-) -> Result<Answer, Failure> {
-    let patch = flush.patch();
-    let address = Address::new(db, schema, &flush.record().key, patch)?;
-    let change = schema.change(address.read(db, schema, &schema.inputs(patch), patch)?, patch)?;
-    let (columns, mut cells): (Vec<_>, Vec<_>) =
-        change.cells.into_iter().map(|it| (it.column, cells::to_cell(it.column, it.value))).unzip();
-    cells.extend_from_slice(&address.key);
-    let (table, condition) = (&schema.name, &address.condition);
-    let statements = || {
-        if change.deletes {
-            change_row(db, &format!("DELETE FROM {table} WHERE {condition}"), &address.key)?;
-        }
-        let sql = if change.inserts {
-            let columns = list(columns.into_iter().chain(&schema.key), ["", ""], ", ");
-            let marks = vec!["?"; cells.len()].join(", ");
-            format!("INSERT INTO {table} ({columns}) VALUES ({marks})")
-        } else if columns.is_empty() {
-            return Ok(());
-        } else {
-            format!("UPDATE {table} SET {} WHERE {condition}", list(columns, ["", " = ?"], ", "))
-        };
-        change_row(db, &sql, &cells)
-    };
-    if !uses_savepoint {
-        return statements().map(|()| change.answer).map_err(|failure| match failure {
-            Failure::Store(error) => Failure::Store(error),
-            _ => Failure::NeedsSavepoints,
-        });
+impl<'a> Rows<'a> {
+    pub fn new(db: &'a Connection, schema: &'a Schema) -> Self {
+        Self { db, schema, statements: Vec::new() }
     }
-    db.prepare_cached("SAVEPOINT row")?.execute([])?;
-    let written = statements();
-    if !db.is_autocommit() {
-        if written.is_err() {
-            db.execute_batch("ROLLBACK TO row")?;
-        }
-        db.prepare_cached("RELEASE row")?.execute([])?;
-    }
-    written.map(|()| change.answer)
-}
 
-fn change_row(db: &Connection, sql: &str, cells: &[Cell]) -> Result<(), Failure> {
-    match db.prepare_cached(sql)?.execute(params_from_iter(cells)) {
-        Ok(0) => Err(Rejection::new(NO_ROW_CHANGED).into()),
-        Ok(_) => Ok(()),
-        // The statement is sound, so a function in a trigger or an index failed on this row's data.
-        Err(error)
-            if error.sqlite_error_code() == Some(ErrorCode::Unknown) && db.prepare(sql).is_ok() =>
-        {
-            Err(Rejection::new(error).into())
+    fn statement(
+        &mut self,
+        verb: Verb,
+        columns: impl Iterator<Item = &'a Column> + Clone,
+    ) -> rusqlite::Result<&mut CachedStatement<'a>> {
+        let places = columns.clone().map(std::ptr::from_ref);
+        let known = self.statements.iter().position(|(own, those, _)| {
+            *own == verb && places.clone().eq(those.iter().copied().map(std::ptr::from_ref))
+        });
+        if known.is_none() {
+            self.statements.truncate(STATEMENTS);
+            let columns = Vec::from_iter(columns);
+            let statement = self.db.prepare_cached(&sql(self.schema, verb, &columns))?;
+            self.statements.insert(0, (verb, columns, statement));
         }
-        Err(error) => Err(error.into()),
+        Ok(&mut self.statements[known.unwrap_or(0)].2)
+    }
+
+    /// The values that find the key's row.
+    fn key_cells(&self, key: &Key, patch: &Patch) -> Result<Vec<Cell>, Failure> {
+        let values = self.schema.key_values(key, patch)?;
+        if values.iter().any(|value| matches!(value, Value::Time(_)))
+            && let Some(stored) = stored_spelling(self.db, self.schema, &values)?
+        {
+            return Ok(stored);
+        }
+        let columns = self.schema.key.iter();
+        Ok(values.into_iter().zip(columns).map(|(it, column)| cells::to_cell(column, it)).collect())
+    }
+
+    fn read(
+        &mut self,
+        key: &[Cell],
+        fields: &Inputs<'a>,
+        patch: &Patch,
+    ) -> Result<Option<Record>, Failure> {
+        let select = self.statement(Verb::Select, fields.iter().map(|(_, column)| *column))?;
+        let mut rows = select.query(params_from_iter(key))?;
+        Ok(rows.next()?.map(|row| record(row, fields, patch)).transpose()?)
+    }
+
+    /// Without a savepoint, a statement that fails takes the transaction with it.
+    pub fn write(&mut self, flush: &'a Flush, uses_savepoint: bool) -> Result<Answer, Failure> {
+        let (db, schema, patch) = (self.db, self.schema, flush.patch());
+        let key = self.key_cells(&flush.record().key, patch)?;
+        let mut change = schema.change(self.read(&key, &schema.inputs(patch), patch)?, patch)?;
+        if !uses_savepoint {
+            return match self.change(&mut change, &key) {
+                Ok(()) => Ok(change.answer),
+                Err(Failure::Store(error)) => Err(Failure::Store(error)),
+                Err(_) => Err(Failure::NeedsSavepoints),
+            };
+        }
+        db.prepare_cached("SAVEPOINT row")?.execute([])?;
+        let written = self.change(&mut change, &key);
+        if !db.is_autocommit() {
+            if written.is_err() {
+                db.execute_batch("ROLLBACK TO row")?;
+            }
+            db.prepare_cached("RELEASE row")?.execute([])?;
+        }
+        written.map(|()| change.answer)
+    }
+
+    fn change(&mut self, change: &mut RowChange<'a>, key: &[Cell]) -> Result<(), Failure> {
+        if change.deletes {
+            self.run(Verb::Delete, &mut [], key)?;
+        }
+        match change.inserts {
+            true => self.run(Verb::Insert, &mut change.cells, key),
+            false if change.cells.is_empty() => Ok(()),
+            false => self.run(Verb::Update, &mut change.cells, key),
+        }
+    }
+
+    fn run(&mut self, verb: Verb, new: &mut [NewCell<'a>], key: &[Cell]) -> Result<(), Failure> {
+        let (db, schema) = (self.db, self.schema);
+        let statement = self.statement(verb, new.iter().map(|it| it.column))?;
+        let values = new.iter_mut().map(|it| cells::to_cell(it.column, take(&mut it.value)));
+        let written = statement.execute(params_from_iter(values.chain(key.iter().cloned())));
+        let sql = || sql(schema, verb, &Vec::from_iter(new.iter().map(|it| it.column)));
+        match written {
+            Ok(0) => Err(Rejection::new(NO_ROW_CHANGED).into()),
+            Ok(_) => Ok(()),
+            // The statement is sound, so a function in a trigger or an index failed on this row's data.
+            Err(error)
+                if error.sqlite_error_code() == Some(ErrorCode::Unknown)
+                    && db.prepare(&sql()).is_ok() =>
+            {
+                Err(Rejection::new(error).into())
+            }
+            Err(error) => Err(error.into()),
+        }
     }
 }

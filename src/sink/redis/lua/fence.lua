@@ -50,19 +50,34 @@ local function covers(mark, sequence)
   return i > 0 and sequence <= mark.lasts[i], i
 end
 
+---Whether it holds none of these sequences.
 ---@param mark Mark
----@param sequence number
-local function insert(mark, sequence)
+---@param first number
+---@param last number
+---@return boolean
+local function is_free(mark, first, last)
+  local _, i = covers(mark, last)
+  return i == 0 or mark.lasts[i] < first
+end
+
+---Adds a range that is free, or empty.
+---@param mark Mark
+---@param first number
+---@param last number
+local function insert(mark, first, last)
+  if last < first then
+    return
+  end
   local firsts, lasts = mark.firsts, mark.lasts
-  local _, i = covers(mark, sequence)
-  if lasts[i] == sequence - 1 then
-    lasts[i] = sequence
+  local _, i = covers(mark, first)
+  if lasts[i] == first - 1 then
+    lasts[i] = last
   else
     i = i + 1
-    table.insert(firsts, i, sequence)
-    table.insert(lasts, i, sequence)
+    table.insert(firsts, i, first)
+    table.insert(lasts, i, last)
   end
-  if firsts[i + 1] == sequence + 1 then
+  if firsts[i + 1] == last + 1 then
     table.remove(firsts, i + 1)
     table.remove(lasts, i)
   end

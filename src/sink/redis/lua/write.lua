@@ -43,7 +43,7 @@ local function write_flush(mark, stop)
     if covers(other, cancelled) then
       return { 'late' }
     end
-    insert(other, cancelled)
+    insert(other, cancelled, cancelled)
     save_mark(cancelled_key, other)
   elseif position < stop then
     local is_planned, plan, deadline = pcall(plan_flush, stop)
@@ -60,7 +60,7 @@ local function write_flush(mark, stop)
     end
     reply = most and { 'members', most }
   end
-  insert(mark, sequence)
+  insert(mark, sequence, sequence)
   for released in releases:gmatch('%d+') do
     mark.answers[released] = nil
   end
@@ -68,43 +68,42 @@ local function write_flush(mark, stop)
   return reply
 end
 
----One increment of a hash that has no other keys is one command, which fails whole.
+---Flushes with consecutive sequences that each add to the same field of a hash. One that has no
+---other keys takes one command, which fails whole. Any other is sent back, to come with a plan.
 ---@param mark Mark
 ---@param replies Reply
----@return integer count
-local function write_counters(mark, replies)
-  local count, attempt = take_count(), redis.pcall
-  for first = 1, count, 1000 do
-    local last, indexes = math.min(first + 999, count), {}
-    for i = 1, last - first + 1 do
-      indexes[i] = '{' .. args[position + 4 * i - 2] .. '}~types'
-    end
-    local are_plain = attempt('EXISTS', unpack(indexes)) == 0
-    for i = first, last do
-      local at = position
-      local sequence, range = tonumber(args[at + 1]) or 0, #mark.lasts
-      local is_next = mark.lasts[range] == sequence - 1
-      position = at + 4
-      if is_next or not covers(mark, sequence) then
-        local is_plain = are_plain or attempt('EXISTS', indexes[i - first + 1]) == 0
-        if not is_plain or type(attempt('HINCRBY', args[at + 2], args[at + 3], args[at + 4])) ~= 'number' then
-          replies[#replies + 1] = { i, { 'plan' } }
-        elseif is_next then
-          mark.lasts[range] = sequence
-        else
-          insert(mark, sequence)
-        end
-      end
+---@param number integer how many flushes came before
+---@return integer number
+local function write_counters(mark, replies, number)
+  local count, first, field = take_count(), take_count(), take()
+  local attempt, argv, at, indexes = redis.pcall, args, position, {}
+  position = at + 2 * count
+  for i = 1, count do
+    indexes[i] = '{' .. argv[at + i] .. '}~types'
+  end
+  local is_new = is_free(mark, first, first + count - 1)
+  local are_plain, unnoted = is_new and attempt('EXISTS', unpack(indexes)) == 0, first
+  for i = 1, count do
+    local is_known = not is_new and covers(mark, first + i - 1)
+    local is_plain = are_plain or not is_known and attempt('EXISTS', indexes[i]) == 0
+    if not is_plain or type(attempt('HINCRBY', argv[at + i], field, argv[at + count + i])) ~= 'number' then
+      replies[#replies + 1] = not is_known and { number + i, { 'plan' } } or nil
+      insert(mark, unnoted, first + i - 2)
+      unnoted = first + i
     end
   end
-  return count
+  insert(mark, unnoted, first + count - 1)
+  return number + count
 end
 
 local mark, replies = load_mark(KEYS[2]), {}
 if #args == 0 then
   return replies
 end
-local number = write_counters(mark, replies)
+local number = 0
+for _ = 1, take_count() do
+  number = write_counters(mark, replies, number)
+end
 while position < #args do
   local count = take_count()
   local stop = position + count
