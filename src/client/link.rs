@@ -14,7 +14,7 @@ use tonic::{Request, Status, client::Grpc, codegen::http::uri::PathAndQuery};
 
 use super::instance::{SILENCE, Wire};
 use crate::{
-    Ack, Error, ErrorKind, Receipt, RecordId, Result,
+    Ack, Error, ErrorKind, Receipt, Result,
     clock::random,
     grpc::{
         codec::Raw, error::from_status, pb, request::read_response, update::from_ack,
@@ -35,7 +35,7 @@ const UNANSWERED_A_RECORD: usize = 256;
 pub enum Sharing {
     Any,
     /// It waits for the store, so only with calls that wait for the same record.
-    Of(RecordId),
+    Of(u64),
     None,
 }
 
@@ -162,22 +162,22 @@ impl Link {
     pub async fn send(&self, call: Call) -> Answer {
         // Apart from the stream, which it would hold up, or end if it is over the service's limit.
         if call.bytes.len() > REQUEST_BYTES {
-            let (mut grpc, request) =
-                (self.grpc.clone(), Request::new(self.producer.request(call, 0)));
-            grpc.ready().await.map_err(|error| Failure::Unsent(Error::unavailable(error)))?;
-            return match grpc
-                .unary(request, PathAndQuery::from_static("/coalescer.v1.Coalescer/Write"), Raw)
-                .await
-                .map_err(|status| from_status(&status))
-            {
-                Ok(response) => Ok(read_response(response.get_ref()).unwrap_or_default().1),
-                Err(Ok(verdict)) => Err(Failure::Refused(verdict)),
-                Err(Err(cause)) => Err(Failure::Unanswered(cause)),
-            };
+            return Box::pin(self.send_alone(call)).await;
         }
         let (reply, answer) = oneshot::channel();
         self.queue.send((call, reply)).map_err(|_| Failure::Refused(Error::closed()))?;
         answer.await.unwrap_or_else(|_| Err(Failure::Unanswered(Error::closed())))
+    }
+
+    async fn send_alone(&self, call: Call) -> Answer {
+        let (mut grpc, request) = (self.grpc.clone(), Request::new(self.producer.request(call, 0)));
+        grpc.ready().await.map_err(|error| Failure::Unsent(Error::unavailable(error)))?;
+        let path = PathAndQuery::from_static("/coalescer.v1.Coalescer/Write");
+        match grpc.unary(request, path, Raw).await.map_err(|status| from_status(&status)) {
+            Ok(response) => Ok(read_response(response.get_ref()).unwrap_or_default().1),
+            Err(Ok(verdict)) => Err(Failure::Refused(verdict)),
+            Err(Err(cause)) => Err(Failure::Unanswered(cause)),
+        }
     }
 }
 
@@ -188,7 +188,7 @@ struct Carrier {
     /// By request, whom it is shared with, and its callers with their numbers of updates.
     unanswered: HashMap<u64, (Sharing, Vec<(usize, Reply)>)>,
     /// For each record, its unanswered requests, and the calls that wait behind them.
-    records: HashMap<RecordId, (usize, Vec<Queued>)>,
+    records: HashMap<u64, (usize, Vec<Queued>)>,
 }
 
 impl Carrier {
@@ -261,7 +261,7 @@ impl Carrier {
         let mut queued = self.queued.drain(..).peekable();
         while let Some((mut call, reply)) = queued.next() {
             if let Sharing::Of(record) = &call.sharing {
-                let (unanswered, behind) = self.records.entry(record.clone()).or_default();
+                let (unanswered, behind) = self.records.entry(*record).or_default();
                 if *unanswered >= UNANSWERED_A_RECORD {
                     if behind.len() == behind.capacity() {
                         behind.retain(|(_, reply)| !reply.is_closed());

@@ -15,7 +15,7 @@ use std::{
 
 use futures::future::{join_all, try_join_all};
 
-use self::{instance::Instance, write::Open};
+use self::{instance::Instance, write::Share};
 use crate::{
     Ack, DeadLetter, Error, ErrorKind, Read, Receipt, Record, RecordId, Result, Stats, Update,
     Value, config,
@@ -137,17 +137,18 @@ impl Client {
     fn divide(
         &self,
         updates: impl IntoIterator<Item = Update>,
-    ) -> (Vec<Result<Receipt>>, Vec<Vec<Open>>) {
+    ) -> (Vec<Result<Receipt>>, Vec<Share>) {
         let updates = updates.into_iter();
         let mut results = Vec::with_capacity(updates.size_hint().0);
-        let share = || Vec::with_capacity(results.capacity() / self.instances.len());
+        let share = || Share::new(results.capacity() / self.instances.len());
         let mut shares = Vec::from_iter(std::iter::repeat_with(share).take(self.instances.len()));
-        for (place, update) in updates.enumerate() {
-            results.push(self.check(&update).map(|()| {
-                shares[self.route(&update.record)].push(Open::new(place, update));
-                Receipt::default()
-            }));
-        }
+        updates.for_each(|update| {
+            let checked = self.check(&update);
+            if checked.is_ok() {
+                shares[self.route(&update.record)].push(results.len(), &update);
+            }
+            results.push(checked.map(|()| Receipt::default()));
+        });
         (results, shares)
     }
 
@@ -156,14 +157,18 @@ impl Client {
         &self,
         updates: impl IntoIterator<Item = Update>,
     ) -> Vec<Result<Receipt>> {
-        let (mut results, shares) = self.divide(updates);
-        let mut deliveries = Vec::with_capacity(shares.len());
-        for (instance, share) in self.instances.iter().zip(shares) {
-            deliveries.push(self.deliver(instance, share, false));
-        }
-        for (place, result) in join_all(deliveries).await.into_iter().flatten() {
-            results[place] = result;
-        }
+        let (mut results, mut shares) = self.divide(updates);
+        let noted = match (&*self.instances, shares.pop()) {
+            ([only], Some(share)) => self.deliver(only, share, false).await,
+            (_, last) => {
+                let mut deliveries = Vec::new();
+                for (instance, share) in self.instances.iter().zip(shares.into_iter().chain(last)) {
+                    deliveries.push(self.deliver(instance, share, false));
+                }
+                join_all(deliveries).await.concat()
+            }
+        };
+        noted.into_iter().for_each(|(place, result)| results[place] = result);
         results
     }
 
@@ -183,10 +188,13 @@ impl Client {
                 )));
             }
         }
-        let open = updates.into_iter().map(|(place, update)| Open::new(place, update)).collect();
-        let mut results = self.deliver(&self.instances[instance], open, true).await;
-        results.sort_unstable_by_key(|(place, _)| *place);
-        results.into_iter().map(|(_, result)| result).collect()
+        let mut share = Share::new(updates.len());
+        let mut receipts = vec![Receipt::default(); updates.len()];
+        updates.into_iter().for_each(|(place, update)| share.push(place, &update));
+        for (place, result) in self.deliver(&self.instances[instance], share, true).await {
+            receipts[place] = result?;
+        }
+        Ok(receipts)
     }
 
     /// Subtracts `amount` from a field if at least that much is left, and says whether it did.

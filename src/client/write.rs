@@ -1,6 +1,6 @@
 //! Sends a caller's updates to one instance, and resends them until each has a definite result.
 
-use std::{collections::HashMap, time::Duration};
+use std::{collections::HashMap, hash::BuildHasher, ops::Range, time::Duration};
 
 use tokio::time::Instant;
 
@@ -9,27 +9,68 @@ use super::{
     instance::{Instance, Outage},
     link::{Call, Failure, REQUEST_BYTES, REQUEST_UPDATES, Sharing},
 };
-use crate::{Ack, Error, ErrorKind, Receipt, Result, Update, grpc::request::write_update};
+use crate::{
+    Ack, Error, ErrorKind, Receipt, Result, Update,
+    grpc::request::{add_update, write_update},
+};
 
-pub type Results = Vec<(usize, Result<Receipt>)>;
+/// One instance's share of a call's updates.
+pub struct Share {
+    bytes: Vec<u8>,
+    open: Vec<Open>,
+}
 
 /// An update without a definite result.
-pub struct Open {
+struct Open {
     /// In its caller's batch.
     place: usize,
-    update: Update,
+    /// In its share.
+    bytes: Range<usize>,
+    /// A hash. Two records that share one merely wait for each other.
+    record: u64,
+    has_id: bool,
+    asks: bool,
     sequence: u64,
     /// Some copy of it may have been accepted, or may yet be.
     is_in_doubt: bool,
     cause: Option<Error>,
 }
 
-impl Open {
-    #[inline]
-    pub fn new(place: usize, update: Update) -> Self {
-        Self { place, update, sequence: 0, is_in_doubt: false, cause: None }
+impl Share {
+    pub fn new(updates: usize) -> Self {
+        Self { bytes: Vec::with_capacity(32 * updates), open: Vec::with_capacity(updates) }
     }
 
+    /// Takes a valid update.
+    #[inline]
+    pub fn push(&mut self, place: usize, update: &Update) {
+        let start = self.bytes.len();
+        write_update(update, &mut self.bytes);
+        self.open.push(Open {
+            place,
+            bytes: start..self.bytes.len(),
+            record: foldhash::fast::FixedState::default().hash_one(&update.record),
+            has_id: update.id.is_some(),
+            asks: update.is_returning || update.patch.asks(),
+            sequence: 0,
+            is_in_doubt: false,
+            cause: None,
+        });
+    }
+}
+
+/// A share on its way. Each result that is not a plain success is noted, with its place.
+struct Delivery<'a> {
+    client: &'a Client,
+    instance: &'a Instance,
+    bytes: Vec<u8>,
+    is_atomic: bool,
+    results: Results,
+}
+
+pub type Results = Vec<(usize, Result<Receipt>)>;
+
+impl Open {
     fn given_up(mut self) -> (usize, Result<Receipt>) {
         let cause = self.cause.take().unwrap_or_else(Error::closed);
         (self.place, Err(self.last_word(cause)))
@@ -40,7 +81,7 @@ impl Open {
             // The client's own resend is no duplicate to its caller.
             Ok(receipt) => {
                 return Some(Ok(Receipt {
-                    duplicate: receipt.duplicate && self.update.id.is_some(),
+                    duplicate: receipt.duplicate && self.has_id,
                     ..receipt
                 }));
             }
@@ -69,45 +110,42 @@ impl Open {
 }
 
 impl Client {
-    /// The updates are valid. They go a request at a time, which keeps their order.
+    /// The updates go a request at a time, which keeps their order.
     pub(super) async fn deliver(
         &self,
         instance: &Instance,
-        mut open: Vec<Open>,
+        share: Share,
         is_atomic: bool,
     ) -> Results {
-        let (mut results, mut room) = (Vec::with_capacity(open.len()), Outage::default());
-
+        let (Share { bytes, mut open }, mut room) = (share, Outage::default());
+        let mut delivery =
+            Delivery { client: self, instance, bytes, is_atomic, results: Vec::new() };
         loop {
-            let (held, is_gone) = self.pass(instance, open, is_atomic, &mut results).await;
+            let (held, is_gone) = delivery.pass(open).await;
             if held.is_empty()
                 || is_gone
-                || !room.pause(self.max_wait.unwrap_or(Duration::MAX)).await
+                || !Box::pin(room.pause(self.max_wait.unwrap_or(Duration::MAX))).await
             {
-                results.extend(held.into_iter().map(Open::given_up));
-                return results;
+                delivery.results.extend(held.into_iter().map(Open::given_up));
+                return delivery.results;
             }
             open = held;
         }
     }
+}
 
+impl Delivery<'_> {
     /// Tries each update, but lets none overtake one of its record that is held back. Returns
     /// those without a result, and whether the instance is given up on.
-    async fn pass(
-        &self,
-        instance: &Instance,
-        mut rest: Vec<Open>,
-        is_atomic: bool,
-        results: &mut Results,
-    ) -> (Vec<Open>, bool) {
+    async fn pass(&mut self, mut rest: Vec<Open>) -> (Vec<Open>, bool) {
         let mut held = Vec::new();
         while !rest.is_empty() {
             let mut weight = 0;
             let fits = |it: &&Open| {
-                weight += it.update.record.weight() + it.update.patch.weight();
+                weight += it.bytes.len();
                 weight < REQUEST_BYTES / 2
             };
-            let count = if is_atomic {
+            let count = if self.is_atomic {
                 rest.len()
             } else {
                 rest.iter().take(REQUEST_UPDATES).take_while(fits).count().max(1)
@@ -117,9 +155,12 @@ impl Client {
             } else {
                 rest.drain(..count).collect()
             };
-            let is_gone = !self.settle(instance, &mut open, is_atomic, results).await;
+            let is_gone = !self.settle(&mut open).await;
+            if open.is_empty() {
+                continue;
+            }
             let causes = HashMap::<_, _>::from_iter(
-                open.iter().filter_map(|it| Some((&it.update.record, it.cause.as_ref()?))),
+                open.iter().filter_map(|it| Some((it.record, it.cause.as_ref()?))),
             );
             let for_all =
                 causes.values().find(|cause| is_gone || cause.kind() == ErrorKind::BufferFull);
@@ -128,7 +169,7 @@ impl Client {
             });
             if !causes.is_empty() {
                 held.extend(rest.extract_if(.., |it| {
-                    it.cause = for_all.as_ref().or(causes.get(&it.update.record).copied()).cloned();
+                    it.cause = for_all.as_ref().or(causes.get(&it.record).copied()).cloned();
                     it.cause.is_some()
                 }));
             }
@@ -142,15 +183,9 @@ impl Client {
     }
 
     /// Sends until all that is left in `open` was refused for lack of room. `false` says that it gave up.
-    async fn settle(
-        &self,
-        instance: &Instance,
-        open: &mut Vec<Open>,
-        is_atomic: bool,
-        results: &mut Results,
-    ) -> bool {
-        let awaits_store = self.ack == Ack::Stored
-            || open.iter().any(|it| it.update.is_returning || it.update.patch.asks());
+    async fn settle(&mut self, open: &mut Vec<Open>) -> bool {
+        let (Client { ack, max_wait, .. }, instance) = (self.client, self.instance);
+        let awaits_store = *ack == Ack::Stored || open.iter().any(|it| it.asks);
         let link = &instance.links[usize::from(awaits_store)];
         let (mut numbers, mut first_sent, mut outage) = (None, Instant::now(), Outage::default());
         loop {
@@ -161,15 +196,15 @@ impl Client {
                 open.iter_mut().zip(first..).for_each(|(it, sequence)| it.sequence = sequence);
                 first_sent = Instant::now();
             }
-            let mut bytes = Vec::with_capacity(64 + 40 * open.len());
-            open.iter().for_each(|it| write_update(&it.update, it.sequence, &mut bytes));
-            let record = &open[0].update.record;
+            let mut bytes =
+                Vec::with_capacity(64 + open.iter().map(|it| it.bytes.len() + 8).sum::<usize>());
+            open.iter()
+                .for_each(|it| add_update(&self.bytes[it.bytes.clone()], it.sequence, &mut bytes));
+            let record = open[0].record;
             let sharing = match awaits_store {
-                _ if is_atomic || is_resend => Sharing::None,
+                _ if self.is_atomic || is_resend => Sharing::None,
                 false => Sharing::Any,
-                true if open.iter().all(|it| it.update.record == *record) => {
-                    Sharing::Of(record.clone())
-                }
+                true if open.iter().all(|it| it.record == record) => Sharing::Of(record),
                 true => Sharing::None,
             };
             let (count, first_sequence, resent_after) =
@@ -178,8 +213,8 @@ impl Client {
                 bytes,
                 count,
                 first_sequence,
-                ack: self.ack,
-                is_atomic,
+                ack: *ack,
+                is_atomic: self.is_atomic,
                 sharing,
                 resent_after,
             };
@@ -189,6 +224,7 @@ impl Client {
             };
             open.retain_mut(|it| {
                 let result = match (answers.next(), &failure) {
+                    (Some(Ok(Receipt { duplicate: false, reply: None })), _) => return false,
                     (Some(answer), _) => answer,
                     (None, Some(Failure::Refused(verdict))) => Err(verdict.clone()),
                     (None, Some(Failure::Unsent(cause) | Failure::Unanswered(cause))) => {
@@ -200,16 +236,15 @@ impl Client {
                         Err(Error::new(ErrorKind::InDoubt, "the service gave no result"))
                     }
                 };
-                it.judge(result).map(|result| results.push((it.place, result))).is_none()
+                it.judge(result).map(|result| self.results.push((it.place, result))).is_none()
             });
             let is_full = open.iter().all(|it| it.cause.as_ref().is_some_and(Error::is_full));
             if is_full && open.iter().all(|it| !it.is_in_doubt) {
                 return true;
             }
             // A refusal would not be the truth about an update in doubt, so that goes on for longer.
-            let for_room =
-                if is_full { self.max_wait.unwrap_or(Duration::MAX) } else { Duration::ZERO };
-            if !outage.pause(instance.retry_for.max(for_room)).await {
+            let for_room = if is_full { max_wait.unwrap_or(Duration::MAX) } else { Duration::ZERO };
+            if !Box::pin(outage.pause(instance.retry_for.max(for_room))).await {
                 return false;
             }
         }

@@ -45,7 +45,7 @@ pub enum PlainKey<'a> {
 }
 
 impl Sent<'_> {
-    #[inline]
+    #[inline(always)]
     pub fn into_update(self) -> Result<Update> {
         let (table, key, field, by) = match self {
             Self::Count { table, key, field, by } => (table, key, field, by),
@@ -55,10 +55,8 @@ impl Sent<'_> {
             PlainKey::Text(text) => Key::from(text),
             PlainKey::Int(number) => Key::Int(number),
         };
-        let mut update =
-            Update::new(if table.is_empty() { key.into() } else { RecordId::new(table, key) });
-        update.patch = Patch::counting(field.into(), by);
-        Ok(update)
+        let record = if table.is_empty() { key.into() } else { RecordId::new(table, key) };
+        Ok(Update::of(record, Patch::counting(field.into(), by)))
     }
 }
 
@@ -122,34 +120,39 @@ pub fn read_request(bytes: &[u8]) -> Result<Request<'_>> {
     Ok(request)
 }
 
-/// Adds a valid update to a request. Requests that are joined end to end are one request.
+/// Encodes a valid update, without a sequence number.
 #[inline]
-pub fn write_update(update: &Update, sequence: u64, out: &mut Vec<u8>) {
+pub fn write_update(update: &Update, out: &mut Vec<u8>) {
     let RecordId { table, key } = &update.record;
     let is_plain = update.id.is_none()
         && update.lifetime.is_none()
         && !update.is_returning
         && matches!(key, Key::Text(_) | Key::Int(_));
+    let Some((crate::Name::Text(field), by)) = update.patch.as_count().filter(|_| is_plain) else {
+        // A vector never runs out of room.
+        let _ = from_update(update).encode(out);
+        return;
+    };
+    if &**table != RecordId::DEFAULT_TABLE {
+        wire::put_bytes(1, table.as_bytes(), out);
+    }
+    wire::put_nested(2, out, |out| match key {
+        Key::Int(number) => wire::put_number(2, wire::zigzag(*number), out),
+        Key::Text(text) => wire::put_bytes(1, text.as_bytes(), out),
+        _ => {}
+    });
+    wire::put_nested(15, out, |out| {
+        wire::put_bytes(1, field.as_bytes(), out);
+        wire::put_nested(3, out, |out| wire::put_number(1, wire::zigzag(by), out));
+    });
+}
+
+/// Adds an encoded update to a request. Requests that are joined end to end are one request.
+#[inline]
+pub fn add_update(update: &[u8], sequence: u64, out: &mut Vec<u8>) {
     wire::put_nested(1, out, |out| {
-        let Some((crate::Name::Text(field), by)) = update.patch.as_count().filter(|_| is_plain)
-        else {
-            // A vector never runs out of room.
-            let _ = pb::Update { sequence, ..from_update(update) }.encode(out);
-            return;
-        };
-        if &**table != RecordId::DEFAULT_TABLE {
-            wire::put_bytes(1, table.as_bytes(), out);
-        }
-        wire::put_nested(2, out, |out| match key {
-            Key::Int(number) => wire::put_number(2, wire::zigzag(*number), out),
-            Key::Text(text) => wire::put_bytes(1, text.as_bytes(), out),
-            _ => {}
-        });
+        out.extend_from_slice(update);
         wire::put_number(4, sequence, out);
-        wire::put_nested(15, out, |out| {
-            wire::put_bytes(1, field.as_bytes(), out);
-            wire::put_nested(3, out, |out| wire::put_number(1, wire::zigzag(by), out));
-        });
     });
 }
 
@@ -197,9 +200,11 @@ mod tests {
             Update::new(0).incr("a", 1).incr("b", 1.5),
         ];
         let mut bytes = Vec::new();
-        (1..)
-            .zip(&updates)
-            .for_each(|(sequence, update)| write_update(update, sequence, &mut bytes));
+        for (sequence, update) in (1..).zip(&updates) {
+            let mut encoded = Vec::new();
+            write_update(update, &mut encoded);
+            add_update(&encoded, sequence, &mut bytes);
+        }
         let own = |bytes: &[u8]| {
             let Request { sequences, updates, .. } = read_request(bytes).ok()?;
             Some(Vec::from_iter(

@@ -1,6 +1,6 @@
 //! Protobuf's fields, read and written without building a message.
 
-use prost::encoding::{decode_varint, encode_varint};
+use prost::encoding::decode_varint;
 
 pub enum Field<'a> {
     Number(u64),
@@ -9,19 +9,33 @@ pub enum Field<'a> {
     Fixed,
 }
 
-#[inline]
+#[inline(always)]
 fn varint(bytes: &mut &[u8]) -> Option<u64> {
     match **bytes {
         [byte @ ..128, ref rest @ ..] => {
             *bytes = rest;
             Some(byte.into())
         }
-        _ => decode_varint(bytes).ok(),
+        _ => long_varint(bytes),
     }
 }
 
+#[inline(never)]
+fn long_varint(bytes: &mut &[u8]) -> Option<u64> {
+    decode_varint(bytes).ok()
+}
+
+#[inline(always)]
+fn put_varint(mut number: u64, out: &mut Vec<u8>) {
+    while number > 127 {
+        out.push(number as u8 | 128);
+        number >>= 7;
+    }
+    out.push(number as u8);
+}
+
 /// Takes the first field, with its tag. `None` is for one that is malformed, or a group.
-#[inline]
+#[inline(always)]
 pub fn take<'a>(bytes: &mut &'a [u8]) -> Option<(u64, Field<'a>)> {
     let key = varint(bytes)?;
     let field = match key & 7 {
@@ -38,20 +52,20 @@ pub fn take<'a>(bytes: &mut &'a [u8]) -> Option<(u64, Field<'a>)> {
 }
 
 /// The message's one field, if it has no other.
-#[inline]
+#[inline(always)]
 pub fn only(mut bytes: &[u8]) -> Option<(u64, Field<'_>)> {
     take(&mut bytes).filter(|_| bytes.is_empty())
 }
 
 /// Tags are below 16.
-#[inline]
+#[inline(always)]
 pub fn put_number(tag: u8, number: u64, out: &mut Vec<u8>) {
     out.push(tag << 3);
-    encode_varint(number, out);
+    put_varint(number, out);
 }
 
 /// Writes a field of what `content` adds.
-#[inline]
+#[inline(always)]
 pub fn put_nested(tag: u8, out: &mut Vec<u8>, content: impl FnOnce(&mut Vec<u8>)) {
     out.extend([tag << 3 | 2, 0]);
     let start = out.len();
@@ -60,25 +74,25 @@ pub fn put_nested(tag: u8, out: &mut Vec<u8>, content: impl FnOnce(&mut Vec<u8>)
         len @ ..128 => out[start - 1] = len as u8,
         len => {
             let mut long = Vec::new();
-            encode_varint(len as u64, &mut long);
+            put_varint(len as u64, &mut long);
             out.splice(start - 1..start, long);
         }
     }
 }
 
-#[inline]
+#[inline(always)]
 pub fn put_bytes(tag: u8, bytes: &[u8], out: &mut Vec<u8>) {
     out.push(tag << 3 | 2);
-    encode_varint(bytes.len() as u64, out);
+    put_varint(bytes.len() as u64, out);
     out.extend_from_slice(bytes);
 }
 
-#[inline]
+#[inline(always)]
 pub fn zigzag(number: i64) -> u64 {
     (number << 1 ^ number >> 63) as u64
 }
 
-#[inline]
+#[inline(always)]
 pub fn unzigzag(number: u64) -> i64 {
     (number >> 1) as i64 ^ -((number & 1) as i64)
 }

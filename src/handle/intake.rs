@@ -64,23 +64,24 @@ impl Intake {
         sampler: &mut Sampler,
         now: impl Fn() -> Millis,
     ) -> Option<Unsure> {
-        while let Some(update) = updates.next() {
-            let mut update = match update {
+        loop {
+            // An update is large, so it stays where it is unless it becomes an item.
+            let mut next = updates.next();
+            let update = match next.as_mut()? {
                 Ok(update) => update,
                 Err(error) => {
-                    submission.refuse(error);
+                    submission.refuse(error.clone());
                     continue;
                 }
             };
-            if let Err(error) = self.check(&mut update, &now) {
+            if let Err(error) = self.check(update, &now) {
                 submission.refuse(error);
-            } else if self.prepare(&mut update).is_ok() {
+            } else if self.prepare(update).is_ok() {
                 self.add(update, submission, sampler);
             } else {
-                return Some(Unsure([Ok(update)].into_iter().chain(updates).collect()));
+                return Some(Unsure(next.into_iter().chain(updates).collect()));
             }
         }
-        None
     }
 
     /// Goes on with the rest. If it `may_ask`, the sink learns anew once for each table that it
@@ -115,7 +116,7 @@ impl Intake {
                 prepared = self.prepare(&mut update);
             }
             match prepared {
-                Ok(()) => self.add(update, submission, sampler),
+                Ok(()) => self.add(&mut update, submission, sampler),
                 Err(why) => submission.refuse(why.into()),
             }
         }
@@ -175,10 +176,10 @@ impl Intake {
     }
 
     #[inline]
-    fn add(&self, mut update: Update, submission: &mut Submission, sampler: &mut Sampler) {
+    fn add(&self, update: &mut Update, submission: &mut Submission, sampler: &mut Sampler) {
         let respelled = self.sink.respell(&update.record, &mut update.patch);
         let alias = respelled.map(|record| std::mem::replace(&mut update.record, record));
-        sampler.see(submission.results.len(), &update);
+        sampler.see(submission.results.len(), update);
         submission.push(update, alias);
     }
 

@@ -52,10 +52,15 @@ impl Update {
     /// An empty update of a record: a key in the default table, or a [`RecordId`].
     #[inline]
     pub fn new(record: impl Into<RecordId>) -> Self {
+        Self::of(record.into(), Patch::default())
+    }
+
+    #[inline(always)]
+    pub(crate) fn of(record: RecordId, patch: Patch) -> Self {
         Self {
-            record: record.into(),
+            record,
             id: None,
-            patch: Patch::default(),
+            patch,
             lifetime: None,
             mistake: None,
             is_returning: false,

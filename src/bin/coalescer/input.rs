@@ -10,7 +10,7 @@ use coalescer::{Error, ErrorKind, Result, Update};
 
 use crate::array::{self, Items};
 
-const BATCH_LINES: usize = 2048;
+const BATCH_LINES: usize = 4096;
 const BATCH_BYTES: usize = 1 << 20;
 /// With room for a byte order mark and CRLF.
 const LINE_BYTES: usize = Update::MAX_BYTES + 5;
@@ -36,11 +36,27 @@ pub struct Input {
     failure: Option<Error>,
 }
 
+/// Each with its line number. Blank lines are left out.
 #[derive(Default)]
 pub struct Lines {
-    /// Each with its line number. Blank lines are left out.
-    pub updates: Vec<(u64, Result<Update>)>,
+    pub updates: Vec<(u64, Update)>,
+    pub mistakes: Vec<(u64, Error)>,
     pub bytes: usize,
+}
+
+impl Lines {
+    #[inline(always)]
+    fn add(&mut self, line: u64, parsed: Option<Result<Update>>) {
+        match parsed {
+            Some(Ok(update)) => self.updates.push((line, update)),
+            Some(Err(error)) => self.mistakes.push((line, error)),
+            None => {}
+        }
+    }
+
+    fn len(&self) -> usize {
+        self.updates.len() + self.mistakes.len()
+    }
 }
 
 impl Input {
@@ -92,7 +108,7 @@ impl Input {
         let number =
             |error: Error| Error::new(error.kind(), format_args!("item {}: {error}", items.count));
         lines.bytes += item.len;
-        lines.updates.extend(parse(bytes).map(|update| (item.line, update.map_err(number))));
+        lines.add(item.line, parse(bytes).map(|update| update.map_err(number)));
         Ok(true)
     }
 
@@ -115,7 +131,7 @@ impl Input {
         }
         self.line += 1;
         lines.bytes += len;
-        lines.updates.extend(parse(bytes).map(|update| (self.line, update)));
+        lines.add(self.line, parse(bytes));
         Ok(len > 0)
     }
 
@@ -137,6 +153,7 @@ impl Input {
 }
 
 /// `None` for a blank line.
+#[inline(always)]
 fn parse(bytes: &[u8]) -> Option<Result<Update>> {
     let invalid = |cause: &dyn std::fmt::Display| Some(Err(Error::new(ErrorKind::Invalid, cause)));
     if bytes.len() == LINE_BYTES && !bytes.ends_with(b"\n") {
@@ -159,7 +176,8 @@ impl Iterator for Input {
 
     /// A batch ends early when no more has arrived, so that a slow pipe's lines do not wait.
     fn next(&mut self) -> Option<Result<Lines>> {
-        let (mut lines, mut bytes) = (Lines::default(), Vec::new());
+        let mut lines = Lines { updates: Vec::with_capacity(BATCH_LINES), ..Lines::default() };
+        let mut bytes = Vec::new();
         while self.failure.is_none() {
             let has_more = self.read(&mut lines, &mut bytes).unwrap_or_else(|error| {
                 let message = format_args!("{}:{}: {error}", self.name, self.line + 1);
@@ -167,13 +185,13 @@ impl Iterator for Input {
                 false
             });
             let goes_on = match &self.format {
-                Format::Doubtful(_) if has_more && lines.updates.len() < FOREIGN_LINES => true,
-                Format::Doubtful(Some(first)) if lines.updates.len() > 1 => {
+                Format::Doubtful(_) if has_more && lines.len() < FOREIGN_LINES => true,
+                Format::Doubtful(Some(first)) if lines.len() > 1 => {
                     return Some(Err(self.wrong_format(first)));
                 }
-                _ if lines.updates.len() >= BATCH_LINES || lines.bytes >= BATCH_BYTES => false,
+                _ if lines.len() >= BATCH_LINES || lines.bytes >= BATCH_BYTES => false,
                 Format::Items(_) => has_more && self.reader.buffer().contains(&b'}'),
-                _ => has_more && self.reader.buffer().contains(&b'\n'),
+                _ => has_more && (self.len.is_some() || self.reader.buffer().contains(&b'\n')),
             };
             if !goes_on {
                 break;

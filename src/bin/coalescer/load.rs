@@ -8,7 +8,7 @@ use serde::Serialize;
 
 use crate::{
     Success,
-    input::Input,
+    input::{Input, Lines},
     output::{note, print},
     target,
 };
@@ -113,8 +113,9 @@ impl Load {
         while let Some(lines) = batches.recv().await {
             match lines {
                 Ok(lines) => {
-                    self.send(lines.updates).await.map_err(|error| self.incomplete(error))?;
-                    self.bar.inc(lines.bytes as u64);
+                    let bytes = lines.bytes;
+                    self.send(lines).await.map_err(|error| self.incomplete(error))?;
+                    self.bar.inc(bytes as u64);
                     self.bar.set_message(format!("{} accepted", self.counts.accepted));
                 }
                 Err(error) => unread = Err(error),
@@ -143,15 +144,10 @@ impl Load {
         )
     }
 
-    async fn send(&mut self, lines: Vec<(u64, Result<Update>)>) -> Result<()> {
-        let end = lines.last().map_or(self.next_line, |(line, _)| line + 1);
-        let (mut waiting, mut reports) = (Vec::new(), Vec::new());
-        for (line, update) in lines {
-            match update {
-                Ok(update) => waiting.push((line, update)),
-                Err(error) => reports.push((line, error)),
-            }
-        }
+    async fn send(&mut self, lines: Lines) -> Result<()> {
+        let Lines { updates: mut waiting, mistakes: mut reports, .. } = lines;
+        let last = waiting.last().map(|it| it.0).max(reports.last().map(|it| it.0));
+        let end = last.map_or(self.next_line, |line| line + 1);
         let (target, timeout) = (self.target.clone(), self.timeout);
         let outcome = target
             .patiently(timeout, self.offer(&mut waiting, &mut reports), |_| ())

@@ -11,7 +11,7 @@ use console::{Alignment, Term, pad_str, truncate_str};
 
 use crate::{
     Success,
-    input::Input,
+    input::{Input, Lines},
     output::{note, print, printable},
     target,
 };
@@ -125,11 +125,13 @@ pub fn analyze(config: &Config, path: &Path, rate: NonZeroU32, json: bool) -> Re
     let (input, mut analysis, mut refused) = (Input::open(path)?, Analysis::new(config, rate), 0);
     let name = input.name.clone();
     for lines in input {
-        for (line, update) in lines?.updates {
-            if let Err(error) = update.and_then(|update| analysis.add(update)) {
-                note(format_args!("{name}:{line}: {error}"));
-                refused += 1;
-            }
+        let Lines { updates, mut mistakes, .. } = lines?;
+        let refusal = |(line, update)| Some((line, analysis.add(update).err()?));
+        mistakes.extend(updates.into_iter().filter_map(refusal));
+        mistakes.sort_by_key(|(line, _)| *line);
+        for (line, error) in mistakes {
+            note(format_args!("{name}:{line}: {error}"));
+            refused += 1;
         }
     }
     let Findings { updates, records, store_writes, top, .. } = analysis.findings();

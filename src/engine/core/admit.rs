@@ -95,6 +95,7 @@ impl Core {
     fn admit_each(&mut self, submission: &mut Submission, pass: &mut Pass) {
         let mut items = std::mem::take(&mut submission.waiting);
         let mut must_unfold = false;
+        self.records.read_ahead(items.iter().map(|item| item.hash));
         items.retain_mut(|item| {
             let verdict = self
                 .admit(item, submission, pass)
@@ -247,7 +248,7 @@ impl Core {
         }
         let slot = target.slot.unwrap_or_else(|| {
             self.budgets.charge(target.share, Pending::overhead(record) as i64);
-            self.records.insert(target.hash, Pending::new(record.clone(), target.share))
+            self.records.insert(Pending::new(record.clone(), target.hash, target.share))
         });
         let pending = &mut self.records[slot];
         let due = pending.due;

@@ -138,7 +138,7 @@ impl Replay {
         // Its share is found once it is known to stay.
         records
             .find_hashed(hash, &record)
-            .unwrap_or_else(|| records.insert(hash, Pending::new(record, 0)))
+            .unwrap_or_else(|| records.insert(Pending::new(record, hash, 0)))
     }
 
     fn entry(&mut self, entry: Entry<'static>) {

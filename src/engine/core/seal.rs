@@ -4,7 +4,7 @@ use std::borrow::Cow;
 
 use super::{
     Core, Micros, Now,
-    records::{Conflicted, Pending, Phase, RecordHash, Slot},
+    records::{Conflicted, Pending, Phase, Slot},
     schedule::{Aside, Call, LaneId, Load, Ruling, Track},
     shares::Share,
 };
@@ -140,7 +140,7 @@ impl Core {
                 Track::Busy
             } else if pending.underway().is_some() {
                 Track::Again
-            } else if weight >= HUGE_BYTES || lanes.is_huge(|| RecordHash::of(&pending.id)) {
+            } else if weight >= HUGE_BYTES || lanes.is_huge(pending.hash) {
                 Track::Huge
             } else {
                 Track::Fresh

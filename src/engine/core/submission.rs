@@ -134,15 +134,15 @@ impl Submission {
         self.results.push(Err(error));
     }
 
-    /// Adds an update that has passed every check that needs no lock. `alias` is another spelling
+    /// Takes an update that has passed every check that needs no lock. `alias` is another spelling
     /// of its record, under which its id may be known.
     #[inline]
-    pub fn push(&mut self, mut update: Update, alias: Option<RecordId>) {
+    pub fn push(&mut self, update: &mut Update, alias: Option<RecordId>) {
         let index = self.results.len();
         self.results.push(Ok(Receipt::default()));
-        let Some(hash) = self.fold(&update, index) else { return };
+        let Some(hash) = self.fold(update, index) else { return };
         let identity = (update.id.is_some() || update.patch.asks())
-            .then(|| self.identify(&mut update, alias, index));
+            .then(|| self.identify(update, alias, index));
         if self.waiting.len() == self.waiting.capacity() {
             self.waiting.reserve_exact(self.results.capacity() - index);
         }
@@ -150,7 +150,7 @@ impl Submission {
         self.waiting.push(Item {
             index,
             updates: 1,
-            update,
+            update: std::mem::replace(update, Update::new(0)),
             hash,
             weight,
             identity,

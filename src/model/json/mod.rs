@@ -1,6 +1,7 @@
 //! The JSON forms of updates, values, keys, records and patches.
 
 mod count;
+mod counter;
 pub mod read;
 #[allow(dead_code, reason = "not every build has a store that holds JSON")]
 pub mod stored;

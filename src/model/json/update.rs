@@ -12,6 +12,13 @@ pub fn update(line: &str) -> Result<Update> {
     if line.len() > limits::UPDATE_BYTES {
         return Err(Error::invalid("the update is over the limit of 16 MiB"));
     }
+    match super::counter::read(line) {
+        Some(update) => update.validate().map(|()| update),
+        None => read_any(line),
+    }
+}
+
+pub(super) fn read_any(line: &str) -> Result<Update> {
     if line.len() * limits::MAP_VALUES > limits::VALUES
         && super::count_values(line.as_bytes()) > limits::VALUES
     {

@@ -7,6 +7,7 @@ mod failure;
 mod fence;
 mod file;
 mod mapped;
+mod queue;
 mod records;
 
 use std::{
@@ -17,12 +18,11 @@ use std::{
 
 use rusqlite::Connection;
 
-use self::failure::Failure;
+use self::{failure::Failure, queue::Queue};
 pub(crate) use self::{failure::unavailable, file::Link};
 use super::{
     Flush, Outcome, Patch, Rejection, Sink, Snapshot, async_trait,
     sql::{self, Mapped, Mappings, Schema},
-    support::failed,
 };
 use crate::{Config, Error, Record, RecordId, Result, clock::wall_clock};
 
@@ -33,7 +33,8 @@ pub struct SqliteSink(Arc<Database>);
 struct Database {
     path: PathBuf,
     name: String,
-    mappings: Mappings,
+    mappings: Arc<Mappings>,
+    queue: Queue,
     writer: Link,
     /// Reads have their own, so that they do not wait for a flush.
     reader: Link,
@@ -54,7 +55,8 @@ impl SqliteSink {
 
     fn named(name: String, path: PathBuf, config: &Config) -> Self {
         let (writer, reader) = (Link::new(path.clone()), Link::new(path.clone()));
-        Self(Arc::new(Database { path, name, mappings: Mappings::new(config), writer, reader }))
+        let (mappings, queue) = (Mappings::new(config).into(), Queue::default());
+        Self(Arc::new(Database { path, name, mappings, queue, writer, reader }))
     }
 
     /// Visits every document and then every row of the mapped tables, each ordered by table and
@@ -106,9 +108,7 @@ impl Sink for SqliteSink {
     }
 
     async fn write(&self, flushes: &[Flush]) -> Vec<Outcome> {
-        let (this, batch) = (self.0.clone(), flushes.to_vec());
-        let outcomes = self.0.writer.run(move |db| batch::write(db, &this.mappings, &batch)).await;
-        outcomes.unwrap_or_else(|error| failed(&error, flushes))
+        self.0.queue.write(flushes, &self.0.writer, &self.0.mappings).await
     }
 
     async fn read(&self, record: &RecordId, writers: &[u64]) -> Result<Snapshot> {

@@ -40,6 +40,8 @@ impl RecordHash {
     }
 }
 
+/// About as many records as stay in the processor's cache.
+const CACHED: usize = 8192;
 const IN_USE: &str = "a slot is kept only while its record is";
 
 /// Records by id and by slot. The index holds slots alone, so each key is stored once.
@@ -62,7 +64,8 @@ impl Records {
 
     /// Adds a record that is not here yet.
     #[inline]
-    pub fn insert(&mut self, hash: RecordHash, pending: Pending) -> Slot {
+    pub fn insert(&mut self, pending: Pending) -> Slot {
+        let hash = pending.hash;
         let slot = self.slots.insert(pending);
         self.index.insert_unique(hash.spread(), (slot, hash), |(_, hash)| hash.spread());
         slot
@@ -71,14 +74,23 @@ impl Records {
     #[inline]
     pub fn remove(&mut self, slot: Slot) -> Pending {
         let pending = self.slots.remove(slot).expect(IN_USE);
-        let hash = RecordHash::of(&pending.id);
-        if let Ok(entry) = self.index.find_entry(hash.spread(), |entry| entry.0 == slot) {
+        if let Ok(entry) = self.index.find_entry(pending.hash.spread(), |entry| entry.0 == slot) {
             entry.remove();
         }
         if self.slots.is_empty() && self.slots.end() > 1 << 16 {
             *self = Self::default();
         }
         pending
+    }
+
+    /// Brings the index entries of these hashes into the processor's cache. In a loop this short
+    /// the misses overlap, and one by one they are most of the time under the lock.
+    #[inline]
+    pub fn read_ahead(&self, hashes: impl Iterator<Item = RecordHash>) {
+        if self.index.len() > CACHED {
+            let slots = hashes.filter_map(|hash| self.index.find(hash.spread(), |it| it.1 == hash));
+            std::hint::black_box(slots.filter_map(|&(slot, _)| Some(self.get(slot)?.share)).max());
+        }
     }
 
     #[inline]

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Open, Ticket};
+use super::{Open, RecordHash, Ticket};
 use crate::{
     engine::core::{Micros, shares::Share},
     model::{Flush, Millis, Patch, RecordId, Rejection},
@@ -21,6 +21,7 @@ pub enum Phase {
 
 pub struct Pending {
     pub id: RecordId,
+    pub hash: RecordHash,
     pub share: Share,
     pub open: Open,
     pub open_weight: u32,
@@ -105,9 +106,10 @@ impl Underway {
 
 impl Pending {
     #[inline]
-    pub fn new(id: RecordId, share: Share) -> Self {
+    pub fn new(id: RecordId, hash: RecordHash, share: Share) -> Self {
         Self {
             id,
+            hash,
             share,
             open: Open::Empty,
             open_weight: 0,

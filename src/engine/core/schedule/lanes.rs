@@ -130,8 +130,8 @@ impl Lanes {
     }
 
     #[inline]
-    pub fn is_huge(&self, hash: impl FnOnce() -> RecordHash) -> bool {
-        !self.huge.is_empty() && self.huge.contains(&hash())
+    pub fn is_huge(&self, hash: RecordHash) -> bool {
+        !self.huge.is_empty() && self.huge.contains(&hash)
     }
 
     pub fn set_huge(&mut self, hash: RecordHash, is_huge: bool) {
