@@ -60,8 +60,8 @@ impl Core {
             submission.waiter = Some(self.budgets.line.join(cap, bytes, place));
         }
         if !will_wait || !submission.is_held_back() {
-            self.sleepers.callers +=
-                usize::from(!submission.terms.is_buffered && !submission.terms.wants_stored);
+            let awaits_journal = !submission.terms.is_buffered && !submission.terms.wants_stored;
+            self.sleepers.callers += if awaits_journal { submission.results.len() } else { 0 };
             self.totals.refused +=
                 submission.results.iter().filter(|result| result.is_err()).count() as u64;
         }
@@ -95,7 +95,6 @@ impl Core {
     fn admit_each(&mut self, submission: &mut Submission, pass: &mut Pass) {
         let mut items = std::mem::take(&mut submission.waiting);
         let mut must_unfold = false;
-        self.records.read_ahead(items.iter().map(|item| item.hash));
         items.retain_mut(|item| {
             let verdict = self
                 .admit(item, submission, pass)

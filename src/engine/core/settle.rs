@@ -47,7 +47,6 @@ impl Core {
             since,
             now.steady,
         );
-        self.records.read_ahead(batch.sendings.iter().map(|it| self.records[it.slot].hash));
         for ((sending, flush), outcome) in batch.sendings.iter().zip(&batch.flushes).zip(outcomes) {
             self.note_size(flush, batch.call.lanes[sending.lane].0.track);
             self.settle_one(sending.slot, outcome, batch.sealed_at, now);

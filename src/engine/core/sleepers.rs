@@ -4,11 +4,12 @@ use super::Micros;
 
 #[derive(Default)]
 pub struct Sleepers {
-    /// Calls that wait for the staged group to be durable.
+    /// Updates that wait for the staged group to be durable. Calls would be a poor count, since a
+    /// client packs its callers anew each time.
     pub callers: usize,
     /// The journal's thread is to write what is staged, and end.
     pub is_stopping: bool,
-    /// While the journal's thread sleeps: how many such calls it waits for.
+    /// While the journal's thread sleeps: how many such updates it waits for.
     journal_awaits: Option<usize>,
     /// When the driver wakes by itself.
     alarm: Micros,

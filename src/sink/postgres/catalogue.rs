@@ -215,7 +215,7 @@ async fn define(lease: &Lease<'_>, name: &str) -> Result<Definition, Error> {
             is_partitioned: table.try_get("is_partitioned")?,
             forbids_delete: !table.try_get("may_delete")?,
             role: table.try_get("role")?,
-            version: 0,
+            ..Traits::default()
         },
     })
 }

@@ -14,12 +14,15 @@ use super::{
 use crate::{
     clock::wall_clock,
     config::Kind,
-    model::{Answer, Change, Entries, Expiry, Flush, Millis, Outcome, Rejection},
+    model::{Answer, Change, Entries, Expiry, Flush, Millis, Name, Outcome, Rejection},
 };
 
 /// A flush may need a redirection, a plan, a container's type, a stored value and its write. After
 /// that it is contended.
 const ROUNDS: usize = 7;
+/// MessagePack's marks for what has a length of 32 bits.
+const STRING: u8 = 0xdb;
+const ARRAY: u8 = 0xdd;
 
 struct Job<'a> {
     flush: &'a Flush,
@@ -60,9 +63,7 @@ impl RedisSink {
             && keys::is_braceless(&key)
             && self.shapes.of(&flush.record().table).kind == Kind::Hash;
         let counter = match &patch.fields {
-            Entries::One(crate::Name::Text(field), Change::Add(by)) if is_plain => {
-                Some((&**field, *by))
-            }
+            Entries::One(Name::Text(field), Change::Add(by)) if is_plain => Some((&**field, *by)),
             _ => None,
         };
         let (known, answer) = Default::default();
@@ -150,8 +151,8 @@ impl RedisSink {
     }
 }
 
-/// Adds the counters, which come first among the jobs. Neighbours name their field and their first
-/// sequence once, since each argument costs the script a string.
+/// Adds the counters, which come first among the jobs. Each argument costs Redis an object, so
+/// neighbours name their field once, and their keys and amounts go as two MessagePack lists.
 fn add_counters(call: &mut redis::Cmd, jobs: &[&mut Job<'_>]) {
     let counters = &jobs[..jobs.partition_point(|job| job.counter.is_some())];
     let runs = counters.chunk_by(|a, b| {
@@ -161,10 +162,25 @@ fn add_counters(call: &mut redis::Cmd, jobs: &[&mut Job<'_>]) {
     let runs = Vec::from_iter(runs.flat_map(|run| run.chunks(CHUNK)));
     call.arg(runs.len());
     for run in runs {
-        call.arg(run.len()).arg(run[0].flush.id().sequence).arg(run[0].counter.map(|it| it.0));
-        run.iter().for_each(|job| _ = call.arg(&job.key[..]));
-        run.iter().for_each(|job| _ = call.arg(job.counter.map(|(_, by)| by)));
+        let mut lists = Vec::with_capacity(48 * run.len());
+        add_head(ARRAY, run.len(), &mut lists);
+        run.iter().for_each(|job| add_string(&job.key, &mut lists));
+        add_head(ARRAY, run.len(), &mut lists);
+        let amounts =
+            run.iter().filter_map(|job| job.counter).map(|(_, by)| Name::Int(by).to_text());
+        amounts.for_each(|by| add_string(by.as_bytes(), &mut lists));
+        call.arg(run[0].flush.id().sequence).arg(run[0].counter.map(|it| it.0)).arg(&lists[..]);
     }
+}
+
+fn add_head(kind: u8, len: usize, out: &mut Vec<u8>) {
+    out.push(kind);
+    out.extend((len as u32).to_be_bytes());
+}
+
+fn add_string(bytes: &[u8], out: &mut Vec<u8>) {
+    add_head(STRING, bytes.len(), out);
+    out.extend(bytes);
 }
 
 impl Job<'_> {

@@ -31,6 +31,8 @@ pub struct IndexPart {
 pub struct Traits {
     /// A trigger may change a row before its constraints are judged.
     pub has_before_trigger: bool,
+    /// Of any kind. Only SQLite tells.
+    pub has_triggers: bool,
     pub has_row_security: bool,
     pub is_partitioned: bool,
     pub forbids_delete: bool,

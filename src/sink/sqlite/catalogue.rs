@@ -143,12 +143,14 @@ fn define(db: &Connection, table: &str, version: i64) -> rusqlite::Result<Defini
     let sql = "SELECT sql FROM sqlite_schema WHERE type = 'table' AND name = ? COLLATE NOCASE";
     let created: Option<String> = db.query_one(sql, [table], |row| row.get(0)).optional()?;
     let rules = check::rules_in_table(&created.unwrap_or_default());
+    let sql = "SELECT 1 FROM sqlite_schema WHERE type = 'trigger' AND tbl_name = ? COLLATE NOCASE";
+    let has_triggers = db.prepare_cached(sql)?.exists([table])?;
     Ok(Definition {
         columns: rows(db, COLUMNS, table, |row| column(db, table, row, &rules))?,
         unique: unique_indexes(db, table)?,
         linked: rows(db, LINKED, table, |row| row.get(0))?,
         // SQLite's triggers cannot change the row that is written.
-        traits: Traits { version, ..Traits::default() },
+        traits: Traits { version, has_triggers, ..Traits::default() },
     })
 }
 

@@ -6,8 +6,10 @@ use rusqlite::{CachedStatement, Connection, ErrorCode, params_from_iter, types::
 
 use super::{Failure, cells};
 use crate::{
-    model::{Answer, Flush, Key, Patch, Record, Rejection, Value},
-    sink::sql::{Column, ColumnType, Inputs, NO_ROW_CHANGED, NewCell, RowChange, Schema, quote},
+    model::{Answer, Flush, Key, Name, Patch, Record, Rejection, Value},
+    sink::sql::{
+        Column, ColumnType, Initial, Inputs, NO_ROW_CHANGED, NewCell, RowChange, Schema, quote,
+    },
 };
 
 #[derive(Clone, Copy, PartialEq)]
@@ -16,6 +18,8 @@ enum Verb {
     Delete,
     Insert,
     Update,
+    /// Adds to a column of integers, or else inserts its row.
+    Count,
 }
 
 /// One table, with the statements that this transaction has used on it.
@@ -23,6 +27,8 @@ pub struct Rows<'a> {
     db: &'a Connection,
     schema: &'a Schema,
     statements: Vec<(Verb, Vec<&'a Column>, CachedStatement<'a>)>,
+    /// Whether an increment may go without a read.
+    counts: bool,
 }
 
 /// Past this many, statements go back to the connection's cache.
@@ -88,6 +94,27 @@ fn sql(schema: &Schema, verb: Verb, columns: &[&Column]) -> String {
             let columns = list(columns.copied().chain(&schema.key), ["", ""], ", ");
             format!("INSERT INTO {table} ({columns}) VALUES ({marks})")
         }
+        // SQLite makes a float of a sum that overflows.
+        Verb::Count => {
+            let n = list(columns.clone().copied(), ["", ""], "");
+            let insert =
+                sql(schema, Verb::Insert, columns.as_slice()).replacen(' ', " OR ABORT ", 1);
+            let collated = |it: &Column| {
+                format!(
+                    "{} COLLATE {}",
+                    quote(&it.name),
+                    it.collation.as_deref().unwrap_or("BINARY")
+                )
+            };
+            let key = match &schema.key[..] {
+                [only] if only.kind == ColumnType::Integer => quote(&only.name),
+                key => Vec::from_iter(key.iter().map(collated)).join(", "),
+            };
+            format!(
+                "{insert} ON CONFLICT ({key}) DO UPDATE SET {n} = {n} + :by
+                 WHERE typeof({n}) = 'integer' AND typeof({n} + :by) = 'integer'"
+            )
+        }
         Verb::Update => {
             let changes = list(columns.copied(), ["", " = ?"], ", ");
             format!("UPDATE {table} SET {changes} WHERE {condition}")
@@ -142,7 +169,13 @@ pub fn dump(
 
 impl<'a> Rows<'a> {
     pub fn new(db: &'a Connection, schema: &'a Schema) -> Self {
-        Self { db, schema, statements: Vec::new() }
+        // An upsert first tries to insert, which triggers would see, and which can use up a rowid.
+        let is_rowid =
+            |it: &Column| it.initial == Initial::Varies && it.kind == ColumnType::Integer;
+        let counts = schema.creates_rows()
+            && !schema.traits.has_triggers
+            && !schema.fields.values().any(is_rowid);
+        Self { db, schema, statements: Vec::new(), counts }
     }
 
     fn statement(
@@ -190,6 +223,11 @@ impl<'a> Rows<'a> {
     pub fn write(&mut self, flush: &'a Flush, uses_savepoint: bool) -> Result<Answer, Failure> {
         let (db, schema, patch) = (self.db, self.schema, flush.patch());
         let key = self.key_cells(&flush.record().key, patch)?;
+        if let Some((field, by)) = patch.as_count().filter(|_| self.counts)
+            && self.count(&key, field, by)?
+        {
+            return Ok(Answer::default());
+        }
         let mut change = schema.change(self.read(&key, &schema.inputs(patch), patch)?, patch)?;
         if !uses_savepoint {
             return match self.change(&mut change, &key) {
@@ -207,6 +245,29 @@ impl<'a> Rows<'a> {
             db.prepare_cached("RELEASE row")?.execute([])?;
         }
         written.map(|()| change.answer)
+    }
+
+    /// Says whether one statement did it. If not, nothing has changed, and a read will tell why.
+    fn count(&mut self, key: &[Cell], field: &Name, by: i64) -> Result<bool, Failure> {
+        let column = self.schema.column(field)?;
+        let first = match (&column.kind, &column.initial) {
+            (ColumnType::Integer, Initial::Null) => Some(by),
+            (ColumnType::Integer, Initial::Constant(Value::Int(start))) => start.checked_add(by),
+            _ => None,
+        };
+        let Some([first, by]) = first.map(|first| [first, by].map(Cell::Integer)) else {
+            return Ok(false);
+        };
+        let cells = params_from_iter([&first].into_iter().chain(key).chain([&by]));
+        let upsert = self.statement(Verb::Count, [column].into_iter());
+        match upsert.and_then(|upsert| upsert.execute(cells)).map_err(Failure::from) {
+            Ok(rows) => Ok(rows == 1),
+            Err(Failure::Store(error)) => Err(Failure::Store(error)),
+            Err(_) => {
+                self.counts = false;
+                Ok(false)
+            }
+        }
     }
 
     fn change(&mut self, change: &mut RowChange<'a>, key: &[Cell]) -> Result<(), Failure> {

@@ -40,8 +40,6 @@ impl RecordHash {
     }
 }
 
-/// About as many records as stay in the processor's cache.
-const CACHED: usize = 8192;
 const IN_USE: &str = "a slot is kept only while its record is";
 
 /// Records by id and by slot. The index holds slots alone, so each key is stored once.
@@ -81,16 +79,6 @@ impl Records {
             *self = Self::default();
         }
         pending
-    }
-
-    /// Brings the index entries of these hashes into the processor's cache. In a loop this short
-    /// the misses overlap, and one by one they are most of the time under the lock.
-    #[inline]
-    pub fn read_ahead(&self, hashes: impl Iterator<Item = RecordHash>) {
-        if self.index.len() > CACHED {
-            let slots = hashes.filter_map(|hash| self.index.find(hash.spread(), |it| it.1 == hash));
-            std::hint::black_box(slots.filter_map(|&(slot, _)| Some(self.get(slot)?.share)).max());
-        }
     }
 
     #[inline]

@@ -75,18 +75,17 @@ end
 ---@param number integer how many flushes came before
 ---@return integer number
 local function write_counters(mark, replies, number)
-  local count, first, field = take_count(), take_count(), take()
-  local attempt, argv, at, indexes = redis.pcall, args, position, {}
-  position = at + 2 * count
+  local first, field, keys, amounts = take_count(), take(), cmsgpack.unpack(take())
+  local count, attempt, indexes = #keys, redis.pcall, {}
   for i = 1, count do
-    indexes[i] = '{' .. argv[at + i] .. '}~types'
+    indexes[i] = '{' .. keys[i] .. '}~types'
   end
   local is_new = is_free(mark, first, first + count - 1)
   local are_plain, unnoted = is_new and attempt('EXISTS', unpack(indexes)) == 0, first
   for i = 1, count do
     local is_known = not is_new and covers(mark, first + i - 1)
     local is_plain = are_plain or not is_known and attempt('EXISTS', indexes[i]) == 0
-    if not is_plain or type(attempt('HINCRBY', argv[at + i], field, argv[at + count + i])) ~= 'number' then
+    if not is_plain or type(attempt('HINCRBY', keys[i], field, amounts[i])) ~= 'number' then
       replies[#replies + 1] = not is_known and { number + i, { 'plan' } } or nil
       insert(mark, unnoted, first + i - 2)
       unnoted = first + i
