@@ -95,7 +95,7 @@ pub use jiff::Timestamp;
 pub use lab::bench;
 #[cfg(feature = "conformance")]
 pub use lab::conformance;
-pub use model::{DeadLetter, Key, Name, Path, Record, RecordId, Text, Update, Value};
+pub use model::{Bound, DeadLetter, Key, Name, Path, Record, RecordId, Side, Text, Update, Value};
 pub use rust_decimal::Decimal;
 #[cfg(feature = "server")]
 pub use service::Server;

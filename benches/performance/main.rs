@@ -8,6 +8,7 @@ mod busy;
 #[path = "../../tests/common/mod.rs"]
 mod common;
 mod footprint;
+mod limits;
 mod load;
 mod lock;
 mod mixed;
@@ -33,6 +34,7 @@ async fn main() {
         ("stores", stores::against_direct().boxed_local()),
         ("drain", stores::drain().boxed_local()),
         ("takes", stores::takes().boxed_local()),
+        ("limits", limits::limits().boxed_local()),
         ("busy", busy::neighbours().boxed_local()),
         ("recovery", footprint::recovery().boxed_local()),
         ("memory", footprint::memory().boxed_local()),

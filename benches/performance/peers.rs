@@ -30,24 +30,21 @@ pub fn bare_log(update_bytes: usize, per_sync: usize) -> (f64, Vec<Duration>) {
 /// `INCR` on random keys from 64 connections, with `appendfsync always`, by Redis's own benchmark.
 pub fn redis_incr(keys: usize, pipeline: usize) -> f64 {
     let (redis, requests) = (Redis::start(&[]), if pipeline > 1 { 2_000_000 } else { 100_000 });
-    let (port, key) = (redis.port, if keys > 1 { "k__rand_int__" } else { "hot" });
-    let args = format!(
-        "-h 127.0.0.1 -p {port} -c 64 -P {pipeline} -n {requests} -r {keys} --csv INCR {key}"
-    );
-    let output = Command::new("redis-benchmark").args(args.split(' ')).output().unwrap();
+    let key = if keys > 1 { "k__rand_int__" } else { "hot" };
+    let rate =
+        redis_benchmark(&redis, &format!("-c 64 -P {pipeline} -n {requests} -r {keys} INCR {key}"));
     let names = redis.run::<Vec<String>>("KEYS *").join(" ");
     let counts = redis.run::<Vec<u64>>(&format!("MGET {names}"));
     assert!(counts.len() == keys && counts.iter().sum::<u64>() >= requests);
-    String::from_utf8(output.stdout)
-        .unwrap()
-        .lines()
-        .last()
-        .unwrap()
-        .split('"')
-        .nth(3)
-        .unwrap()
-        .parse()
-        .unwrap()
+    rate
+}
+
+/// Requests a second.
+pub fn redis_benchmark(redis: &Redis, args: &str) -> f64 {
+    let args = format!("-h 127.0.0.1 -p {} --csv {args}", redis.port);
+    let output = Command::new("redis-benchmark").args(args.split(' ')).output().unwrap();
+    let csv = String::from_utf8(output.stdout).unwrap();
+    csv.lines().last().unwrap().split('"').nth(3).unwrap().parse().unwrap()
 }
 
 /// The usual cure: 64 writers increment in Redis, and a timer moves the sums to PostgreSQL. A

@@ -57,11 +57,7 @@ fn tls(files: &Tls) -> Result<ClientTlsConfig> {
 
 impl Instance {
     pub fn new(server: &str, settings: &config::Client) -> Result<Self> {
-        let (scheme, address) = server
-            .trim()
-            .trim_end_matches('/')
-            .split_once("://")
-            .unwrap_or(("http", server.trim()));
+        let (scheme, address) = crate::model::route::split(server);
         let is_secure = scheme == "https" || settings.tls != Tls::default();
         let endpoint = Endpoint::from_shared(format!(
             "{}://{address}",

@@ -2,7 +2,6 @@
 
 mod instance;
 mod link;
-mod route;
 mod write;
 
 use std::{
@@ -25,6 +24,7 @@ use crate::{
     },
     handle::only,
     hotkeys::Top,
+    model::route,
 };
 
 /// A client of one or more running services. Clones are cheap and share its connections.

@@ -19,7 +19,7 @@ pub use reads::Reads;
 pub use secret::Secret;
 use serde::Deserialize;
 pub use service::{Client, Service, Tls};
-pub use table::{Kind, OnMissing, OnReject, Table};
+pub use table::{Answers, Kind, OnMissing, OnReject, Table};
 
 use crate::{Error, Result};
 
@@ -38,6 +38,11 @@ pub struct Config {
     pub allow_restored: bool,
     /// Refuses an update to a table that has no `[tables.NAME]`.
     pub strict_tables: bool,
+    /// Who answers limits, takes and `returning`.
+    pub answers: Answers,
+    /// Bytes of memory for the copies that local answers are given from.
+    #[serde(deserialize_with = "bytes")]
+    pub max_copies: u64,
     /// How long a record's updates gather.
     #[serde(with = "humantime_serde")]
     pub window: Duration,
@@ -104,6 +109,8 @@ impl Default for Config {
             change_store: false,
             allow_restored: false,
             strict_tables: false,
+            answers: Answers::Store,
+            max_copies: 32 << 20,
             window: Duration::from_millis(100),
             max_window: Duration::from_secs(5),
             eager: false,
@@ -160,6 +167,7 @@ impl Config {
             (longest <= Some(LONGEST), "window, max_window and store_timeout are at most a day"),
             (self.max_memory >= 4096, "max_memory is at least 4KiB"),
             (self.max_journal >= 16384, "max_journal is at least 16KiB"),
+            (self.max_copies >= 4096, "max_copies is at least 4KiB"),
             (self.pool_size > 0, "pool_size is at least 1"),
             (is_period(self.monitor.period), "monitor.period is from 10ms to a day"),
             (is_period(self.reads.refresh), "reads.refresh is from 10ms to a day"),

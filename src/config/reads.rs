@@ -17,6 +17,7 @@ pub struct Reads {
     /// Reads a second at which a record enters the cache.
     pub cache_rate: f64,
     /// How often a cached record is read again. It is never served at more than twice this age.
+    /// Local answers see other programs' changes within this time too.
     #[serde(with = "humantime_serde")]
     pub refresh: Duration,
 }

@@ -52,6 +52,10 @@ pub struct Service {
     pub listen: SocketAddr,
     /// The address of metrics, probes and the status page.
     pub http: SocketAddr,
+    /// All instances, as clients name them. With these, another's records are refused.
+    pub instances: Vec<String>,
+    /// Which of `instances` this one is.
+    pub advertise: Option<String>,
     /// Bearer tokens that may write and read records.
     pub write_tokens: Vec<Secret>,
     /// Bearer tokens that may do everything.
@@ -85,6 +89,8 @@ impl Default for Service {
         Self {
             listen: (Ipv4Addr::LOCALHOST, 7420).into(),
             http: (Ipv4Addr::LOCALHOST, 7421).into(),
+            instances: Vec::new(),
+            advertise: None,
             write_tokens: Vec::new(),
             admin_tokens: Vec::new(),
             monitor_tokens: Vec::new(),

@@ -18,6 +18,9 @@ pub struct Table {
     /// Sends a quiet record's first update at once.
     #[serde(skip_serializing)]
     pub eager: Option<bool>,
+    /// Who answers limits, takes and `returning`.
+    #[serde(skip_serializing)]
+    pub answers: Option<Answers>,
     /// How much of a rejected patch becomes a dead letter.
     #[serde(skip_serializing)]
     pub on_reject: Option<OnReject>,
@@ -57,6 +60,19 @@ pub struct Table {
     /// Aerospike: stores the key with the record.
     #[serde(skip_serializing)]
     pub send_key: bool,
+}
+
+/// Who answers limits, takes and `returning`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Answers {
+    /// The store, which is exact for any number of writers.
+    #[default]
+    Store,
+    /// This instance, from its copy of the record. That is as quick as a plain write, and exact
+    /// while nobody else changes the limited fields.
+    Local,
 }
 
 /// How much of a rejected patch becomes a dead letter.

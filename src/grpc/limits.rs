@@ -33,6 +33,7 @@ pub enum Shape {
     List,
     Members,
     Map,
+    /// An entry of a map, or a limit's bound.
     Entry,
 }
 
@@ -62,6 +63,7 @@ impl Count {
                     (1, Some(Op))
                 }
                 (Op, 3..=5 | 7 | 8 | 12) | (Entry, 2) => (0, Some(Value)),
+                (Op, 13 | 14) => (0, Some(Entry)),
                 (Op, 9) | (Value, 8) => (0, Some(List)),
                 (Op, 10 | 11) => (0, Some(Members)),
                 (Value, 9) => (limits::MAP_VALUES, Some(Members)),

@@ -34,7 +34,8 @@ stats! {
     accepted, duplicates, refused, store_writes, busy, unavailable, in_doubt, rejected,
     dead_letters_made, takes_granted, takes_denied, reads, store_reads, hot_records, large_records,
     cache_bytes, dead_letters, pending_records, widened_records, memory_bytes, max_memory_bytes,
-    journal_bytes, max_journal_bytes, open_breakers, in_flight, in_flight_limit;
+    journal_bytes, max_journal_bytes, open_breakers, in_flight, in_flight_limit,
+    outside_changes, copy_bytes;
     record_wait, buffer_wait, oldest_age, id_horizon;
     store_error, journal_error
 }
@@ -91,10 +92,14 @@ pub fn to_top(message: pb::GetTopResponse) -> Result<Top> {
 }
 
 pub fn from_letter(letter: DeadLetter) -> pb::DeadLetter {
-    // Without the flag, clients of format version 1 can read it.
-    let patch = Patch { has_defaults: false, ..letter.patch };
-    let mut patch_journal = Vec::new();
-    patch.put(&mut patch_journal);
+    let encoded = |patch: &Patch| {
+        let mut bytes = Vec::new();
+        patch.put(&mut bytes);
+        bytes
+    };
+    // Without questions and the flag, clients of format version 1 can read it.
+    let patch = letter.patch;
+    let plain = Patch { has_defaults: false, ..patch.clone().unasked().unwrap_or_default() };
     pb::DeadLetter {
         id: letter.id,
         time: Some(from_time(letter.time)),
@@ -102,19 +107,22 @@ pub fn from_letter(letter: DeadLetter) -> pb::DeadLetter {
         field: letter.field.as_deref().map(Into::into),
         reason: letter.reason,
         patch_json: patch.to_string(),
-        patch_journal,
+        patch_journal: encoded(&plain),
+        limited_patch_journal: if patch.asks() { encoded(&patch) } else { Vec::new() },
     }
 }
 
 pub fn to_letter(message: pb::DeadLetter) -> Result<DeadLetter> {
     let unreadable =
         |_| Error::config("a dead letter is in a later release's form; upgrade the client");
+    let limited = Some(&message.limited_patch_journal).filter(|bytes| !bytes.is_empty());
+    let patch = Patch::take(&mut Input::new(limited.unwrap_or(&message.patch_journal)));
     Ok(DeadLetter {
         id: message.id,
         time: to_time(message.time.unwrap_or_default())?,
         record: to_id(message.record.unwrap_or_default())?,
         field: message.field.map(Into::into),
-        patch: Patch::take(&mut Input::new(&message.patch_journal)).map_err(unreadable)?,
+        patch: patch.map_err(unreadable)?,
         reason: message.reason,
     })
 }

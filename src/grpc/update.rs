@@ -4,12 +4,12 @@ use std::time::Duration;
 
 use super::{
     error,
-    pb::{self, op::Kind, update::Expiry},
+    pb::{self, bound, op::Kind, update::Expiry},
     value::*,
 };
 use crate::{
-    Ack, Error, Name, Path, Receipt, Result, Update,
-    model::{Lifetime, Millis, Number, Op, Rejection, Reply, timestamp},
+    Ack, Bound, Error, Name, Path, Receipt, Result, Side, Update,
+    model::{Edge, Lifetime, Limit, Millis, Number, Op, Rejection, Reply, timestamp},
 };
 
 pub fn from_ack(ack: Ack) -> i32 {
@@ -43,7 +43,6 @@ pub fn from_update(update: &Update) -> pb::Update {
             Op::Incr(by) => Kind::Incr(number(by)),
             Op::Min(bound) => Kind::Min(number(bound)),
             Op::Max(bound) => Kind::Max(number(bound)),
-            Op::Take(amount) => Kind::Take(number(amount)),
             Op::Append(items, keep_last) => Kind::Append(pb::Append {
                 items: items.iter().map(from_value).collect(),
                 keep_last,
@@ -54,6 +53,25 @@ pub fn from_update(update: &Update) -> pb::Update {
         let rest = path[1..].iter().copied().map(from_name).collect();
         ops.push(pb::Op { field: (*path[0].to_text()).into(), path: rest, kind: Some(kind) });
     });
+    // Limits are operations, so that a service that does not know them refuses the update.
+    for question in update.patch.questions() {
+        if let (Some((_, amount)), [only]) = (question.as_take(&update.patch), &mut ops[..]) {
+            only.kind = Some(Kind::Take(number(amount)));
+            continue;
+        }
+        ops.extend(question.limits.iter().map(|Limit { field, side, edge }| {
+            let kind = Some(match edge {
+                Edge::Number(bound) => bound::Kind::Value(number(*bound)),
+                Edge::Field(other) => bound::Kind::Field((*other.to_text()).into()),
+            });
+            let side = if *side == Side::AtMost { Kind::AtMost } else { Kind::AtLeast };
+            pb::Op {
+                field: (*field.to_text()).into(),
+                path: Vec::new(),
+                kind: Some(side(pb::Bound { kind })),
+            }
+        }));
+    }
     let duration = |millis: Millis| from_duration(Duration::from_millis(millis as u64));
     pb::Update {
         table: from_table(&update.record.table),
@@ -104,7 +122,17 @@ fn operation(
         field: field.into(),
         rest: rest.into_iter().map(to_name).collect::<Result<_, _>>()?,
     };
+    let to_bound = |pb::Bound { kind }| match kind {
+        _ if !path.rest.is_empty() => {
+            Err(Rejection::new("a limit is on a field, not inside its maps"))
+        }
+        Some(bound::Kind::Field(other)) => Ok(Bound::field(other)),
+        Some(bound::Kind::Value(value)) => to_value(value).map(Bound::Value),
+        None => Err(Rejection::new("expected a bound")),
+    };
     Ok(match kind {
+        Some(Kind::AtMost(bound)) => update.at_most(field, to_bound(bound)?),
+        Some(Kind::AtLeast(bound)) => update.at_least(field, to_bound(bound)?),
         Some(Kind::Incr(by)) => update.incr(path, to_value(by)?),
         Some(Kind::Set(value)) => update.set(path, to_value(value)?),
         Some(Kind::SetIfAbsent(value)) => update.set_if_absent(path, to_value(value)?),
@@ -133,6 +161,10 @@ pub fn from_result(result: &Result<Receipt>) -> pb::Result {
     match result {
         Ok(receipt) => {
             (message.duplicate, message.granted) = (receipt.duplicate, receipt.granted());
+            message.failed_limit = receipt.failed_limit().map(|(field, side)| pb::FailedLimit {
+                field: field.into(),
+                at_most: side == Side::AtMost,
+            });
             message
                 .values
                 .extend(receipt.values().map(|(field, value)| (field.into(), from_value(value))));
@@ -143,7 +175,8 @@ pub fn from_result(result: &Result<Receipt>) -> pb::Result {
 }
 
 #[inline]
-pub fn to_result(pb::Result { error, duplicate, granted, values }: pb::Result) -> Result<Receipt> {
+pub fn to_result(result: pb::Result) -> Result<Receipt> {
+    let pb::Result { error, duplicate, granted, values, failed_limit } = result;
     if let Some(error) = error {
         return Err(error::from_message(&error));
     }
@@ -152,9 +185,11 @@ pub fn to_result(pb::Result { error, duplicate, granted, values }: pb::Result) -
     }
     let values =
         values.into_iter().filter_map(|(field, value)| Some((field.into(), to_value(value).ok()?)));
+    let side = |at_most| if at_most { Side::AtMost } else { Side::AtLeast };
+    let failed = failed_limit.map(|limit| (limit.field.into(), side(limit.at_most)));
     Ok(Receipt {
         duplicate,
-        reply: Some(Box::new(Reply { granted, values: values.collect(), rejection: None })),
+        reply: Some(Box::new(Reply { granted, failed, values: values.collect(), rejection: None })),
     })
 }
 
@@ -182,6 +217,8 @@ mod tests {
             r#"{"key":"k","append":{"l":[1],"c":{"items":[],"keep_last":2}},"add":{"s":["a",1]},"remove":{"r":[2]},"expire_at":5}"#,
             r#"{"key":"k","ops":[{"path":["m",8457,"v"],"incr":1},{"path":["m","x"],"unset":true}]}"#,
             r#"{"key":"k","take":{"stock":{"$decimal":"1.5"}}}"#,
+            r#"{"key":"k","take":{"a":1,"b":2},"ttl":1}"#,
+            r#"{"key":"k","incr":{"a":-1},"limit":{"a":{"at_least":0.0,"at_most":{"field":"b"}}}}"#,
             &deep,
         ];
         let set = Update::new(1).set("s", Value::Set([1.into(), "1".into()].into()));

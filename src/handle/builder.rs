@@ -101,7 +101,7 @@ impl Builder {
         config.validate()?;
         let layouts = Layouts::new(&config)?;
         let sink = layouts.guard(sink.map_or_else(|| sink::connect(&config), Ok)?);
-        let intake = Arc::new(Intake::new(&config, sink.clone(), layouts));
+        let intake = Arc::new(Intake::new(&config, sink.clone(), layouts)?);
         let data = config.data.clone();
         let host = match recorder {
             Some(recorder) => metrics::with_local_recorder(&*recorder, || Host::new(config, sink)),

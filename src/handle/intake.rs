@@ -1,11 +1,17 @@
 //! Every check of an update that needs neither the lock nor what is pending.
 
-use std::{collections::HashSet, sync::Arc, time::Duration};
+use std::{
+    collections::{HashMap, HashSet},
+    sync::Arc,
+    time::Duration,
+};
 
 use parking_lot::Mutex;
 
+use super::routing::Routing;
 use crate::{
     Config, Error, RecordId, Result, Text, Update,
+    config::Answers,
     engine::Submission,
     hotkeys::Sampler,
     layout::Layouts,
@@ -22,7 +28,10 @@ pub struct Intake {
     pub sink: Arc<dyn Sink>,
     pub layouts: Layouts,
     strangers: Strangers,
-    tables: HashSet<String, foldhash::fast::RandomState>,
+    /// Those of the configuration, each with who answers for it.
+    tables: HashMap<String, Answers, foldhash::fast::RandomState>,
+    answers: Answers,
+    routing: Option<Routing>,
 }
 
 /// What becomes of a table that has no `[tables.NAME]`.
@@ -44,7 +53,7 @@ impl Unsure {
 }
 
 impl Intake {
-    pub fn new(config: &Config, sink: Arc<dyn Sink>, layouts: Layouts) -> Self {
+    pub fn new(config: &Config, sink: Arc<dyn Sink>, layouts: Layouts) -> Result<Self> {
         let strangers = if config.strict_tables {
             Strangers::Refused
         } else if config.tables.values().any(|table| !table.key.is_empty()) {
@@ -52,7 +61,22 @@ impl Intake {
         } else {
             Strangers::Accepted
         };
-        Self { sink, layouts, strangers, tables: config.tables.keys().cloned().collect() }
+        let (answers, routing) = (config.answers, Routing::new(&config.service)?);
+        let tables =
+            config.tables.iter().map(|(name, it)| (name.clone(), it.answers.unwrap_or(answers)));
+        Ok(Self { sink, layouts, strangers, tables: tables.collect(), answers, routing })
+    }
+
+    #[inline]
+    pub fn check_owner(&self, record: &RecordId) -> Result<()> {
+        self.routing.as_ref().map_or(Ok(()), |routing| routing.check(record))
+    }
+
+    /// Whether the update has a question that this instance is to answer.
+    #[inline]
+    fn asks_locally(&self, update: &Update) -> bool {
+        let answers = || *self.tables.get(&*update.record.table).unwrap_or(&self.answers);
+        update.patch.asks() && answers() == Answers::Local
     }
 
     /// Checks updates and adds them to the submission, up to the first that the sink refuses.
@@ -131,8 +155,18 @@ impl Intake {
         update.validate()?;
         update.check_size()?;
         self.check_table(&update.record.table)?;
-        update.add_questions()?;
+        self.check_owner(&update.record)?;
+        update.add_shows()?;
         self.layouts.lay_out(update, &*self.sink)?;
+        if update.parts.is_some()
+            && update.patch.questions().iter().any(|question| !question.limits.is_empty())
+            && !self.asks_locally(update)
+        {
+            return Err(Error::invalid(
+                "limit: this update reaches the records of a split field too, and the store judges \
+                 each record apart; set answers = \"local\" on the table",
+            ));
+        }
         if update.patch.as_count().is_none() {
             update.patch.has_defaults = self.sink.has_defaults(&update.record.table);
         }
@@ -147,7 +181,7 @@ impl Intake {
     fn check_table(&self, table: &Text) -> Result<()> {
         match &self.strangers {
             Strangers::Accepted => {}
-            _ if self.tables.contains(&**table) => {}
+            _ if self.tables.contains_key(&**table) => {}
             Strangers::Refused => {
                 return Err(Error::invalid(format_args!(
                     "table: {table:?} has no [tables.NAME] in the configuration, and strict_tables is on"
@@ -180,7 +214,8 @@ impl Intake {
         let respelled = self.sink.respell(&update.record, &mut update.patch);
         let alias = respelled.map(|record| std::mem::replace(&mut update.record, record));
         sampler.see(submission.results.len(), update);
-        submission.push(update, alias);
+        let asks_locally = self.asks_locally(update);
+        submission.push(update, alias, asks_locally);
     }
 
     /// Gives a record and its patch the store's spelling.

@@ -69,12 +69,12 @@ impl Coalescer {
         self.journaled().await.and(outcome)
     }
 
-    /// Its takes are left out: their callers were told that they failed.
+    /// Its updates with limits are left out: their callers were told that they failed.
     async fn retry_letter(&self, id: u64) -> Result<()> {
         let (engine, intake) = (self.engine(), &self.inner.intake);
         let DeadLetter { mut record, patch, .. } =
             engine.with(|core, _| core.letters.get(id).cloned())?;
-        let mut patch = patch.unasked();
+        let mut patch = patch.unasked()?;
         let mut spelled = intake.spell(&mut record, &mut patch);
         if spelled.is_err() && intake.relearn(&record.table).await {
             spelled = intake.spell(&mut record, &mut patch);

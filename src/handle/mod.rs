@@ -7,6 +7,7 @@ mod letters;
 mod read;
 pub mod repair;
 mod room;
+mod routing;
 mod write;
 
 use std::{sync::Arc, time::Duration};

@@ -44,6 +44,7 @@ impl Coalescer {
     ) -> Result<Option<Record>> {
         let (mut id, intake) = (record.into(), &self.inner.intake);
         id.validate()?;
+        intake.check_owner(&id)?;
         intake.spell(&mut id, &mut Patch::default())?;
         let own = self.engine().read(&id, how.is_fresh).await?;
         let read_part = |mut part: RecordId| async move {

@@ -85,7 +85,7 @@ impl Coalescer {
 
     /// Subtracts `amount` from a field if at least that much is left, and says whether it did.
     ///
-    /// The store decides. To make a retry safe, [`write`](Self::write) an [`Update::take`] with an id.
+    /// To make a retry safe, [`write`](Self::write) an [`Update::take`] with an id.
     pub async fn take(
         &self,
         record: impl Into<RecordId>,
@@ -96,6 +96,8 @@ impl Coalescer {
     }
 
     /// Accepts all of the updates or none. Their records still reach the store one by one.
+    ///
+    /// On tables with local answers they can have limits. If one fails, none is granted.
     pub async fn write_atomic(
         &self,
         updates: impl IntoIterator<Item = Update>,

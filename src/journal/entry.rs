@@ -46,6 +46,8 @@ pub enum Entry<'a> {
     Reply(IdHash, Cow<'a, Reply>),
     /// The latest starts. A fence that is past one of them shows that the journal is an old copy.
     Runs(Vec<Run>),
+    /// What a producer's updates were told from a local copy, by sequence number.
+    Replies(Text, Vec<(u64, Reply)>),
 }
 
 /// The flush ids that one start has given out.

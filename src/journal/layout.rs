@@ -1,6 +1,8 @@
 //! The form of everything that the journal holds. Released journals are read by it, so a tag
 //! keeps its meaning for good, and anything new needs a new format version.
 
+use std::borrow::Cow;
+
 use jiff::Timestamp;
 use rust_decimal::Decimal;
 
@@ -9,8 +11,8 @@ use super::{
     codec::{Decoded, Input, Stored, Unreadable, forms, layouts, put_counted},
 };
 use crate::model::{
-    Append, Arithmetic, Change, DeadLetter, Entries, Expiry, FlushId, Key, Name, Number, Patch,
-    Question, Ranges, RecordId, Rejection, Reply, Start, Text, Value,
+    Append, Arithmetic, Change, DeadLetter, Edge, Entries, Expiry, FlushId, Key, Limit, Name,
+    Number, Patch, Question, Ranges, RecordId, Rejection, Reply, Side, Start, Text, Value,
 };
 
 layouts! {
@@ -28,6 +30,7 @@ layouts! {
         10 => CheckpointEnd,
         11 => Reply(hash, reply),
         12 => Runs(runs),
+        13 => Replies(producer, replies),
     }
     struct Carried<'_> { record, open, flush }
     struct CarriedFlush<'_> { id, patch, doubt_since, rejected, parts }
@@ -35,7 +38,6 @@ layouts! {
     struct Store { name, mappings }
     struct FlushId { writer, sequence }
     struct DeadLetter { id, time, record, field, patch, reason }
-    struct Reply { granted, values, rejection }
     struct RecordId { table, key }
     enum Key { 0 => Int(it), 1 => Text(it), 2 => Bytes(it), 3 => Composite(it), }
     enum Name { 0 => Int(it), 1 => Text(it), }
@@ -64,10 +66,12 @@ layouts! {
         5 => Members(it),
         6 => Map(it),
         7 => Steps(it),
-        8 => Ask(it),
     }
     struct Append { items, keep_last }
-    struct Question { asker, take, shows }
+    struct Question { asker, limits, shows, change, after }
+    struct Limit { field, side, edge }
+    enum Side { 0 => AtLeast, 1 => AtMost, }
+    enum Edge { 0 => Number(it), 1 => Field(it), }
     struct Arithmetic { add, low, high, start }
     enum Start { 0 => Zero, 1 => High, 2 => Low, }
     enum Number { 0 => Int(it), 1 => Float(it), 2 => Decimal(it), 3 => Time(it), }
@@ -75,25 +79,57 @@ layouts! {
 
 const DELETES: u8 = 1;
 const HAS_DEFAULTS: u8 = 2;
+const ASKS: u8 = 4;
+const NAMES_ITS_LIMIT: u8 = 2;
 
 forms! {
     [] Text: |text, out| put_counted(text.as_bytes(), out), |input| input.text().map(Into::into);
-    [] Patch: |Patch { delete, fields, questions, expiry, lapsed, has_defaults }, out| {
-        out.push(if *delete { DELETES } else { 0 } | if *has_defaults { HAS_DEFAULTS } else { 0 });
+    [] Patch: |patch @ Patch { delete, fields, asked, expiry, lapsed, has_defaults }, out| {
+        let flag = |is_set: bool, flag| if is_set { flag } else { 0 };
+        out.push(flag(*delete, DELETES) | flag(*has_defaults, HAS_DEFAULTS) | flag(asked.is_some(), ASKS));
         fields.put(out);
-        questions.put(out);
+        Cow::Borrowed(patch.questions()).put(out);
         expiry.put(out);
         lapsed.put(out)
-    }, |input| match u8::take(input)? {
-        flags if flags & !(DELETES | HAS_DEFAULTS) != 0 => Err(Unreadable::UnknownTag),
-        flags => Ok(Patch {
-            delete: flags & DELETES != 0,
-            has_defaults: flags & HAS_DEFAULTS != 0,
-            fields: Stored::take(input)?,
-            questions: Stored::take(input)?,
-            expiry: Stored::take(input)?,
-            lapsed: Stored::take(input)?,
-        }),
+    }, |input| {
+        let flags = u8::take(input)?;
+        if flags & !(DELETES | HAS_DEFAULTS | ASKS) != 0 {
+            return Err(Unreadable::UnknownTag);
+        }
+        let start = input.bytes;
+        let mut patch = match Entries::take(input) {
+            Err(Unreadable::UnknownTag) if flags & ASKS == 0 => {
+                input.bytes = start;
+                super::takes::read(input)?
+            }
+            fields => {
+                let mut patch = Patch { fields: fields?, ..Patch::default() };
+                Vec::take(input)?.into_iter().for_each(|question| patch.push_question(question));
+                patch
+            }
+        };
+        (patch.delete, patch.has_defaults) = (flags & DELETES != 0, flags & HAS_DEFAULTS != 0);
+        (patch.expiry, patch.lapsed) = Stored::take(input)?;
+        Ok(patch)
+    };
+    [] Reply: |Reply { granted, failed, values, rejection }, out| {
+        match failed {
+            Some(failed) => {
+                out.push(NAMES_ITS_LIMIT);
+                failed.put(out)
+            }
+            None => granted.put(out),
+        }
+        values.put(out);
+        rejection.put(out)
+    }, |input| {
+        let (granted, failed) = match u8::take(input)? {
+            0 => (None, None),
+            1 => (Some(bool::take(input)?), None),
+            NAMES_ITS_LIMIT => (Some(false), Some(Stored::take(input)?)),
+            _ => return Err(Unreadable::UnknownTag),
+        };
+        Ok(Reply { granted, failed, values: Stored::take(input)?, rejection: Stored::take(input)? })
     };
     [] Decimal: |number, out| (number.mantissa(), number.scale()).put(out), |input| {
         let (mantissa, scale) = Stored::take(input)?;
@@ -103,7 +139,7 @@ forms! {
         let (second, nanosecond) = Stored::take(input)?;
         Timestamp::new(second, nanosecond).map_err(|_| Unreadable::Malformed)
     };
-    [] Ranges: |ranges, out| std::borrow::Cow::Borrowed(ranges.as_slice()).put(out), |input| {
+    [] Ranges: |ranges, out| Cow::Borrowed(ranges.as_slice()).put(out), |input| {
         let mut ranges = Ranges::default();
         Vec::take(input)?.into_iter().for_each(|(first, last)| ranges.insert(first, last));
         Ok(ranges)

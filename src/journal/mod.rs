@@ -13,6 +13,7 @@ mod log;
 mod reader;
 mod segments;
 mod tail;
+mod takes;
 
 #[cfg(any(test, feature = "_grpc"))]
 pub(crate) use codec::Input;

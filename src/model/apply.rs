@@ -32,7 +32,6 @@ impl Change {
         }
         match (self, value) {
             (Self::Put(_) | Self::Default(_), _) | (Self::Append(_), Value::List(_)) => Ok(()),
-            (Self::Ask(question), _) => question.left(value).map(drop),
             (Self::Members(_), Value::Set(_)) => Ok(()),
             (Self::Members(_), Value::List(items)) if as_set(items).is_some() => Ok(()),
             (Self::Map(changes), Value::Map(entries)) => changes.fit(entries),
@@ -64,7 +63,6 @@ impl Change {
             (Self::Map(_), old) if old.is_absent() => Some(Value::Map(BTreeMap::new())),
             (Self::Default(new), old) if old.is_absent() => Some(new.clone()),
             (Self::Put(new), _) => Some(new.clone()),
-            (Self::Ask(question), old) => question.left(old).ok().flatten(),
             (_, old) => self.arithmetic().and_then(|arithmetic| arithmetic.apply(old).ok()),
         };
         if let Some(prepared) = prepared {
@@ -98,15 +96,10 @@ impl Change {
         growth
     }
 
-    /// The constant that this change leaves where there was nothing. Questions stay, after one.
+    /// The constant that this change leaves where there was nothing.
     pub fn folded(self) -> Self {
         if self.is_constant() {
             return self;
-        }
-        if self.asks() {
-            let mut folded = Self::UNSET;
-            folded.merge(self);
-            return folded;
         }
         let mut value = Value::Null;
         self.apply(&mut value);

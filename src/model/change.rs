@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, VecDeque};
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Arithmetic, Entries, Name, Number, Question, Value,
+    Arithmetic, Entries, Name, Number, Value,
     value::{ITEM_BYTES, SET_BYTES, member_weight},
 };
 
@@ -22,10 +22,8 @@ pub enum Change {
     /// Set members, each to be added (`true`) or removed.
     Members(BTreeMap<Name, bool>),
     Map(Box<Entries>),
-    /// Changes in order, around a `Default` or an `Ask` whose effect only the store can know.
+    /// Changes in order, around a `Default` whose effect only the store can know.
     Steps(Vec<Change>),
-    /// Always one of a field's own `Steps`.
-    Ask(Box<Question>),
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -75,7 +73,6 @@ impl Change {
             Self::Members(members) => members.values().any(|&added| added),
             Self::Map(entries) => entries.iter().any(|(_, change)| change.leaves_value()),
             Self::Steps(steps) => steps.last().is_some_and(Self::leaves_value),
-            Self::Ask(_) => false,
         }
     }
 
@@ -83,7 +80,7 @@ impl Change {
     pub fn kind(&self) -> &'static str {
         match self {
             Self::Put(value) | Self::Default(value) => value.kind(),
-            Self::Add(_) | Self::Number(_) | Self::Ask(_) => "a number",
+            Self::Add(_) | Self::Number(_) => "a number",
             Self::Append(_) => "a list",
             Self::Members(_) => "a set",
             Self::Map(_) => "a map",
@@ -98,7 +95,6 @@ impl Change {
             Self::Add(_) => 0,
             Self::Put(value) | Self::Default(value) => value.weight(),
             Self::Number(_) => size_of::<Arithmetic>() + 16,
-            Self::Ask(_) => size_of::<Question>() + 16,
             Self::Append(append) => 64 + append.items.iter().map(Value::item_weight).sum::<usize>(),
             Self::Members(members) => SET_BYTES + members.keys().map(member_weight).sum::<usize>(),
             Self::Map(entries) => 80 + entries.weight(),

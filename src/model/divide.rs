@@ -1,8 +1,8 @@
 //! Parting what the store refused from the rest of a patch.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
-use super::{Change, Expiry, Name, Patch, Record, Rejection, Value};
+use super::{Change, Expiry, Name, Patch, Question, Record, Rejection, Value};
 
 /// Above this many fields, the rest of a patch goes in halves, lest each further fault resend all.
 const FEW: usize = 16;
@@ -14,6 +14,17 @@ pub struct Division {
     pub dead: Vec<(Patch, Rejection)>,
     /// To be sent in order.
     pub parts: Vec<Patch>,
+}
+
+/// As few patches as do what these do.
+fn in_order(pieces: impl IntoIterator<Item = Patch>) -> Vec<Patch> {
+    let mut parts = Vec::<Patch>::new();
+    for piece in pieces.into_iter().filter(|piece| !piece.is_empty()) {
+        if parts.last_mut().is_none_or(|last| last.follow_with(piece.clone()).is_err()) {
+            parts.push(piece);
+        }
+    }
+    parts
 }
 
 impl Patch {
@@ -38,6 +49,9 @@ impl Patch {
     /// bring back a record that expired between two of them.
     pub(crate) fn divide(&self, mut why: Rejection) -> Division {
         let others = why.take_others();
+        if self.asks() {
+            return self.divide_sequence(why);
+        }
         if self.lapsed.is_some() || self.fields.is_empty() {
             return Division {
                 dead: vec![(Self { lapsed: None, ..self.clone() }, why)],
@@ -62,6 +76,39 @@ impl Patch {
         Division { dead, parts }
     }
 
+    /// Plain changes to fields that no question involves go apart first. Then the questions that
+    /// involve the field at fault are lost, each as a whole, and all else is tried without them.
+    fn divide_sequence(&self, why: Rejection) -> Division {
+        let involved = BTreeSet::from_iter(self.questions().iter().flat_map(Question::involves));
+        let only = |piece: &Self, wanted: bool| {
+            let fields = piece.fields.iter().filter(|(name, _)| involved.contains(name) == wanted);
+            piece.part(piece.delete && !wanted, &Vec::from_iter(fields), piece.expiry)
+        };
+        let plain = || [self].into_iter().chain(self.questions().iter().map(|it| &it.after));
+        let apart = in_order(plain().map(|piece| only(piece, false)));
+        if apart.iter().any(|part| !part.fields.is_empty()) && !self.questions()[0].change.delete {
+            let mut rest = only(self, true);
+            for question in self.questions() {
+                rest.push_question(Question {
+                    after: only(&question.after, true),
+                    ..question.clone()
+                });
+            }
+            return Division { dead: Vec::new(), parts: [apart, vec![rest]].concat() };
+        }
+        let culprit = why.field().map(Name::Text).filter(|field| involved.contains(field));
+        let (mut lost, mut pieces) = (Self::default(), vec![self.own_changes()]);
+        for question in self.questions() {
+            let (alone, mut kept) =
+                (Question { after: Self::default(), ..question.clone() }, Self::default());
+            let is_lost =
+                culprit.as_ref().is_none_or(|field| alone.involves().any(|it| it == field));
+            if is_lost { &mut lost } else { &mut kept }.push_question(alone);
+            pieces.extend([kept, question.after.clone()]);
+        }
+        Division { dead: vec![(lost, why)], parts: in_order(pieces) }
+    }
+
     fn halves(&self, fields: Vec<Field<'_>>) -> Vec<Self> {
         let (mut removals, mut rest): (Vec<_>, Vec<_>) =
             fields.into_iter().partition(|(_, change)| change.is_unset());
@@ -78,7 +125,7 @@ impl Patch {
         Self {
             delete,
             fields: fields.iter().map(|&(name, change)| (name.clone(), change.clone())).collect(),
-            questions: fields.iter().map(|(_, change)| change.questions().count() as u16).sum(),
+            asked: None,
             expiry,
             lapsed: None,
             has_defaults: self.has_defaults,

@@ -7,9 +7,10 @@ pub const ID_BYTES: usize = 1024;
 pub const UPDATE_BYTES: usize = 16 << 20;
 /// Levels of a path and of the value at its end, together.
 pub const DEPTH: usize = 64;
-/// Takes, and looks at new values, that wait in one patch.
-pub const QUESTIONS: u16 = 4096;
-pub const RETURNED_FIELDS: u16 = 64;
+/// Updates with limits or `returning` that wait in one patch.
+pub const QUESTIONS: usize = 4096;
+pub const RETURNED_FIELDS: usize = 64;
+pub const LIMITS: usize = 64;
 /// In one update as JSON, or one request to the service.
 pub const VALUES: usize = 2_000_000;
 /// A map or a set counts as this many more, for the memory that it takes.

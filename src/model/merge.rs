@@ -1,15 +1,10 @@
 //! How two changes to one place become one: `apply(merge(a, b), v) == apply(b, apply(a, v))`.
 
 use super::{
-    Arithmetic, Change, Entries, Number, Rejection, Value,
+    Change, Entries, Rejection, Value,
     apply::Growth,
     value::{ITEM_BYTES, member_weight},
 };
-
-/// Changes nothing, and mixes with the same kinds of number as `amount` does.
-fn zero_of(amount: Number) -> Change {
-    Change::Number(Box::new(Arithmetic::incr(amount.zero().unwrap_or(amount))))
-}
 
 impl Change {
     /// Whether `next` can follow this change.
@@ -24,18 +19,6 @@ impl Change {
     fn accepts_other(&self, next: &Self) -> Result<(), Rejection> {
         match (self, next) {
             (Self::Put(value), _) => next.fits(value),
-            (Self::Steps(steps), _) if self.asks() => {
-                // What the field is used as shows in the last step that changes it.
-                let is_look =
-                    |step: &&Self| matches!(step, Self::Ask(asked) if asked.take.is_none());
-                steps.iter().rfind(|step| !is_look(step)).map_or(Ok(()), |last| last.accepts(next))
-            }
-            (_, Self::Ask(question)) => {
-                question.take.map_or(Ok(()), |amount| self.accepts(&zero_of(amount)))
-            }
-            (Self::Ask(question), _) => {
-                question.take.map_or(Ok(()), |amount| zero_of(amount).accepts(next))
-            }
             (_, Self::Steps(steps)) => {
                 let mut trial = self.clone();
                 steps.iter().try_for_each(|step| {
@@ -74,9 +57,6 @@ impl Change {
     fn merge_other(&mut self, next: Self) -> Growth {
         if matches!(next, Self::Default(_)) && self.leaves_value() {
             return 0;
-        }
-        if self.asks() || next.asks() {
-            return self.merge_among_questions(next);
         }
         match (&mut *self, next) {
             (_, next @ Self::Put(_)) => self.replace(next),
@@ -124,28 +104,6 @@ impl Change {
                 }
             }
         }
-    }
-
-    /// Nothing merges across a question.
-    fn merge_among_questions(&mut self, next: Self) -> Growth {
-        let mut growth = 0;
-        if !matches!(self, Self::Steps(_)) {
-            *self = Self::Steps(vec![std::mem::replace(self, Self::UNSET)]);
-            growth += ITEM_BYTES as Growth;
-        }
-        let Self::Steps(steps) = self else { return growth };
-        for next in if let Self::Steps(later) = next { later } else { vec![next] } {
-            let stands_alone = |step: &Self| matches!(step, Self::Ask(_) | Self::Default(_));
-            growth += match steps.last_mut() {
-                Some(last) if !stands_alone(last) && !stands_alone(&next) => last.merge(next),
-                _ => {
-                    let weight = ITEM_BYTES + next.weight();
-                    steps.push(next);
-                    weight as Growth
-                }
-            };
-        }
-        growth
     }
 
     fn replace(&mut self, change: Self) -> Growth {

@@ -1,5 +1,7 @@
 //! Values, updates, patches and their merge. Nothing here does I/O or reads a clock.
 
+mod admission;
+mod answer;
 mod apply;
 mod change;
 mod divide;
@@ -9,6 +11,7 @@ mod flush;
 pub(crate) mod json;
 mod key;
 mod letter;
+mod limit;
 pub(crate) mod limits;
 mod merge;
 mod name;
@@ -19,10 +22,13 @@ mod question;
 mod ranges;
 mod record;
 mod rejection;
+pub(crate) mod route;
+mod sequence;
 mod update;
 mod value;
 mod walk;
 
+pub use answer::Answer;
 pub(crate) use change::{Append, Change};
 pub(crate) use divide::Division;
 pub(crate) use entries::Entries;
@@ -32,12 +38,13 @@ pub(crate) use fence::Mark;
 pub use flush::{Conflict, Flush, FlushId, Outcome};
 pub use key::{Key, RecordId};
 pub use letter::DeadLetter;
+pub use limit::{Bound, Side};
+pub(crate) use limit::{Edge, Limit};
 pub use name::{Name, Path, Text};
 pub(crate) use number::{Arithmetic, Number, Start};
 pub(crate) use ops::Op;
 pub(crate) use patch::Expiry;
 pub use patch::Patch;
-pub use question::Answer;
 pub(crate) use question::{Asker, Question, Reply};
 pub(crate) use ranges::Ranges;
 pub use record::Record;

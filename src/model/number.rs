@@ -1,5 +1,7 @@
 //! Any run of `incr`, `min` and `max` is one *add, then clamp*.
 
+use std::cmp::Ordering;
+
 use jiff::Timestamp;
 use rust_decimal::Decimal;
 use serde::{Deserialize, Serialize};
@@ -77,18 +79,31 @@ impl Number {
         Ok(if b > a { b } else { a })
     }
 
-    /// What is left of `stock`, unless it is less than this amount.
-    pub fn take_from(self, stock: Self) -> Result<Option<Value>, Rejection> {
-        if stock.widen(self)? < self.widen(stock)? {
-            return Ok(None);
+    /// A float compares with a decimal as the digits that it prints.
+    #[inline]
+    pub fn compare(self, other: Self) -> Result<Ordering, Rejection> {
+        match (self, other) {
+            (Self::Int(a), Self::Int(b)) => Ok(a.cmp(&b)),
+            (Self::Float(_), Self::Decimal(_)) => other.compare(self).map(Ordering::reverse),
+            (Self::Decimal(a), Self::Float(b)) => match b.to_string().parse::<Decimal>() {
+                Ok(b) => Ok(a.cmp(&b)),
+                Err(_) => Ok(f64::try_from(a).unwrap_or(0.0).total_cmp(&b)),
+            },
+            _ => Ok(self.widen(other)?.partial_cmp(&other.widen(self)?).unwrap_or(Ordering::Equal)),
         }
-        let negated = match self {
-            Self::Int(amount) => Self::Int(-amount),
+    }
+
+    pub fn negated(self) -> Self {
+        match self {
+            Self::Int(amount) => Self::Int(amount.saturating_neg()),
             Self::Float(amount) => Self::Float(-amount),
             Self::Decimal(amount) => Self::Decimal(-amount),
             time @ Self::Time(_) => time,
-        };
-        stock.add(negated)?.to_value().map(Some)
+        }
+    }
+
+    pub fn is_positive(self) -> bool {
+        self.zero().is_some_and(|zero| self > zero)
     }
 
     pub fn is_zero(self) -> bool {
@@ -170,6 +185,12 @@ impl Arithmetic {
             (Start::Low, Some(bound), _) | (Start::High, _, Some(bound)) => Ok(bound),
             _ => self.eval(Number::Int(0)),
         }
+    }
+
+    /// The result for a field's number, or for none.
+    #[inline]
+    pub fn result(&self, number: Option<Number>) -> Result<Number, Rejection> {
+        number.map_or_else(|| self.initial(), |number| self.eval(number))
     }
 
     pub fn apply(&self, value: &Value) -> Result<Value, Rejection> {

@@ -14,11 +14,10 @@ pub enum Op<'a> {
     Append(&'a VecDeque<Value>, Option<u64>),
     Add(Vec<&'a Name>),
     Remove(Vec<&'a Name>),
-    Take(Number),
 }
 
 impl Patch {
-    /// Visits the operations in order. Where a path has several, they are meant as one step.
+    /// Visits its own operations in order. Where a path has several, they are meant as one step.
     pub(crate) fn each_op<'a>(&'a self, mut visit: impl FnMut(&[&'a Name], Op<'a>)) {
         walk(&self.fields, &mut Vec::new(), &mut visit);
     }
@@ -61,7 +60,6 @@ fn walk<'a>(
                     }
                 }
                 Change::Map(entries) => walk(entries, path, visit),
-                Change::Ask(asked) => asked.take.into_iter().for_each(|n| visit(path, Op::Take(n))),
                 Change::Steps(_) => {}
             }
         }

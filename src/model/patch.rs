@@ -6,8 +6,8 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Answer, Change, Entries, Millis, Name, Record, Rejection, Text, Value, apply::Growth, json,
-    limits,
+    Answer, Change, Entries, Millis, Name, Question, Record, Rejection, Text, Value, apply::Growth,
+    json, sequence::Questions,
 };
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -20,7 +20,7 @@ pub enum Expiry {
 }
 
 impl Expiry {
-    fn then(self, next: Self) -> Self {
+    pub(crate) fn then(self, next: Self) -> Self {
         match (self, next) {
             (_, Self::Keep) | (Self::At(_) | Self::IfNone(_), Self::IfNone(_)) => self,
             (Self::Never, Self::IfNone(deadline)) => Self::At(deadline),
@@ -36,8 +36,8 @@ pub struct Patch {
     /// `has_defaults`.
     pub(crate) delete: bool,
     pub(crate) fields: Entries,
-    /// How many questions the fields hold.
-    pub(crate) questions: u16,
+    /// The updates that need an answer, and all that followed them. They come after `fields`.
+    pub(crate) asked: Option<Box<Questions>>,
     pub(crate) expiry: Expiry,
     /// What to apply instead if the stored record has no expiry. It exists once a pending
     /// `IfNone` deadline has passed: only the store knows whether that deadline ever held.
@@ -62,7 +62,9 @@ impl Patch {
     #[inline]
     pub(crate) fn as_count(&self) -> Option<(&Name, i64)> {
         match &self.fields {
-            Entries::One(field, Change::Add(by)) if !self.delete && self.is_timeless() => {
+            Entries::One(field, Change::Add(by))
+                if !self.delete && self.is_timeless() && !self.asks() =>
+            {
                 Some((field, *by))
             }
             _ => None,
@@ -77,7 +79,12 @@ impl Patch {
 
     /// Whether applying it changes nothing.
     pub fn is_empty(&self) -> bool {
-        !self.delete && self.fields.is_empty() && self.expiry == Expiry::Keep
+        !self.delete && self.fields.is_empty() && self.expiry == Expiry::Keep && !self.asks()
+    }
+
+    /// Without its questions, and what follows them.
+    pub(crate) fn own_changes(&self) -> Self {
+        Self { fields: self.fields.clone(), asked: None, lapsed: self.lapsed.clone(), ..*self }
     }
 
     /// Applies the patch to the stored record at the time `now`, whole or not at all.
@@ -87,9 +94,12 @@ impl Patch {
     pub fn apply(&self, record: &mut Record, now: Timestamp) -> Result<Answer, Rejection> {
         let now = now.as_millisecond();
         record.expire(now);
+        if self.asks() {
+            let (plain, answer) = self.decide(record)?;
+            return plain.apply_at(record, now).map(|()| answer);
+        }
         let patch = self.lapsed.as_deref().filter(|_| record.deadline.is_none()).unwrap_or(self);
-        let answer = patch.answer(record);
-        patch.apply_at(record, now).map(|()| answer)
+        patch.apply_at(record, now).map(|()| Answer::default())
     }
 
     fn apply_at(&self, record: &mut Record, now: Millis) -> Result<(), Rejection> {
@@ -120,22 +130,12 @@ impl Patch {
         self.lapsed.is_some() || matches!(self.expiry, Expiry::IfNone(deadline) if deadline <= now)
     }
 
-    /// Whether `next` has to wait for this patch to be sealed: merging would discard a question,
-    /// or make too many.
-    #[inline]
-    pub(crate) fn holds_back(&self, next: &Self, now: Millis) -> bool {
-        if !self.asks() {
-            return next.asks() && !next.delete && self.has_lapsed(now);
-        }
-        next.delete
-            || self.is_expired(now)
-            || self.has_lapsed(now)
-            || self.questions.saturating_add(next.questions) > limits::QUESTIONS
-    }
-
     /// Whether `next`, accepted at `now`, can merge. `next` has no `lapsed` branch.
     #[inline]
     pub(crate) fn accepts(&self, next: &Self, now: Millis) -> Result<(), Rejection> {
+        if self.asks() || next.asks() {
+            return self.accepts_in_sequence(next, now);
+        }
         if next.delete {
             return Ok(());
         }
@@ -155,6 +155,9 @@ impl Patch {
     /// Merges a patch that this one [accepts](Self::accepts), and returns its growth in weight.
     #[inline]
     pub(crate) fn merge(&mut self, next: Self, now: Millis) -> Growth {
+        if self.asks() || next.asks() {
+            return self.merge_in_sequence(next, now);
+        }
         let mut growth = 0;
         if next.delete || self.is_expired(now) {
             growth -= self.weight() as Growth;
@@ -167,7 +170,6 @@ impl Patch {
             growth += lapsed.merge(next.clone(), now);
         }
         self.expiry = self.expiry.then(next.expiry);
-        self.questions = self.questions.saturating_add(next.questions);
         self.has_defaults |= next.has_defaults;
         growth + self.fields.merge(next.fields, self.delete && !self.has_defaults)
     }
@@ -175,7 +177,8 @@ impl Patch {
     /// The heap that this patch takes, estimated.
     #[inline]
     pub(crate) fn weight(&self) -> usize {
-        self.fields.weight() + self.lapsed.as_ref().map_or(0, |p| size_of::<Self>() + p.weight())
+        let lapsed = self.lapsed.as_ref().map_or(0, |patch| size_of::<Self>() + patch.weight());
+        self.fields.weight() + lapsed + self.questions().iter().map(Question::weight).sum::<usize>()
     }
 
     /// Its size in the journal.
@@ -186,8 +189,9 @@ impl Patch {
 
     /// The patch's only field, if it does nothing else.
     pub(crate) fn sole_field(&self) -> Option<Text> {
-        let (name, _) = self.fields.iter().next()?;
-        (self.fields.len() == 1 && !self.delete).then(|| name.to_text())
+        let mut names = self.pieces().flat_map(|piece| piece.fields.iter()).map(|(name, _)| name);
+        let first = names.next()?;
+        (names.all(|name| name == first) && !self.starts_anew()).then(|| first.to_text())
     }
 }
 

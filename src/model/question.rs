@@ -1,168 +1,132 @@
-//! Updates that need an answer: a `take`, or a look at a number's new value.
-//!
-//! Questions stay in order among a field's steps. The store gives back only what each such field
-//! held before the flush, and replaying the steps from there gives every caller's reply.
-
-use std::{collections::BTreeMap, fmt};
+//! An update that needs an answer: it has limits, or wants to see its new values.
 
 use serde::{Deserialize, Serialize};
 
-use super::{Change, Name, Number, Patch, Record, Rejection, Text, Value, json};
+use super::{Change, Entries, Limit, Name, Number, Patch, Rejection, Side, Text, Value};
 
 /// Names the update that asked: the hash of its id, or a random stand-in.
 pub type Asker = [u8; 16];
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Question {
     pub asker: Asker,
-    /// Subtracted if that much is left.
-    pub take: Option<Number>,
-    /// The reply includes the value after this step.
-    pub shows: bool,
-}
-
-impl Question {
-    /// What a granted take leaves, or `None` if nothing is taken.
-    pub fn left(&self, value: &Value) -> Result<Option<Value>, Rejection> {
-        match self.take {
-            Some(amount) if !value.is_absent() => amount.take_from(Number::of(value)?),
-            _ => Ok(None),
-        }
-    }
+    pub limits: Vec<Limit>,
+    /// The fields whose values the reply includes.
+    pub shows: Vec<Name>,
+    /// What the update does if all of its limits hold.
+    pub change: Patch,
+    /// The plain updates that were accepted between it and the next question, merged.
+    pub after: Patch,
 }
 
 /// What one caller is told.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Reply {
     pub granted: Option<bool>,
+    /// The first limit that did not hold.
+    pub failed: Option<(Text, Side)>,
     pub values: Vec<(Text, Value)>,
     /// Why the store refused the update for good.
     pub rejection: Option<String>,
 }
 
 impl Reply {
+    pub fn verdict(is_granted: bool) -> Self {
+        Self { granted: Some(is_granted), ..Self::default() }
+    }
+
+    pub fn is_denial(&self) -> bool {
+        self.granted == Some(false)
+    }
+
     /// Adds what another part of a divided patch had to say.
     pub fn absorb(&mut self, other: Self) {
         self.granted = self.granted.or(other.granted);
+        self.failed = self.failed.take().or(other.failed);
         self.rejection = self.rejection.take().or(other.rejection);
         self.values.retain(|(field, _)| other.values.iter().all(|(newer, _)| newer != field));
         self.values.extend(other.values);
     }
-}
 
-/// What the store must tell, and remember, for a flush's takes to be answered.
-///
-/// [`Patch::apply`] gives it and [`Fence::insert`](super::Fence::insert) keeps it. It is empty
-/// for most flushes.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Answer(pub(crate) Record);
-
-impl Answer {
-    /// Notes what a field that is asked about held before the flush.
-    pub(crate) fn note(&mut self, field: &Name, value: &Value) {
-        // Anything else is replaced or rejected before a question meets it.
-        if Number::of(value).is_ok() {
-            self.0.fields.insert(field.clone(), value.clone());
-        }
-    }
-
-    /// Reads the form that `Display` gives.
-    pub(crate) fn parse(text: &str) -> Option<Self> {
-        let field = |(name, json)| Some((Name::Text(name), json::read::value(json, 1).ok()?));
-        let fields = json::read::document(text).ok()?.into_iter().map(field);
-        Some(Self(Record { fields: fields.collect::<Option<_>>()?, deadline: None }))
+    /// No less than its names, values and text take in the journal.
+    pub fn bytes(&self) -> usize {
+        let values = self.values.iter().map(|(field, _)| 24 + field.len()).sum::<usize>();
+        let failed = self.failed.as_ref().map_or(0, |(field, _)| field.len());
+        values + failed + self.rejection.as_ref().map_or(0, String::len)
     }
 }
 
-/// As a JSON object.
-impl fmt::Display for Answer {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&json::to_string(&self.0))
-    }
+fn number(value: &Value) -> Result<Option<Number>, Rejection> {
+    (!value.is_absent()).then(|| Number::of(value)).transpose()
 }
 
-impl Change {
-    pub fn questions(&self) -> impl DoubleEndedIterator<Item = &Question> {
-        self.steps().iter().filter_map(|step| match step {
-            Self::Ask(question) => Some(&**question),
-            _ => None,
-        })
+impl Question {
+    /// The fields whose values its reply depends on.
+    pub fn reads(&self) -> impl Iterator<Item = &Name> {
+        self.limits.iter().flat_map(Limit::fields).chain(&self.shows)
     }
 
-    pub fn asks(&self) -> bool {
-        self.questions().next_back().is_some()
-    }
-}
-
-impl Patch {
-    pub(crate) fn asks(&self) -> bool {
-        self.questions > 0
+    /// The fields that it reads or changes.
+    pub fn involves(&self) -> impl Iterator<Item = &Name> {
+        self.reads().chain(self.change.fields.iter().map(|(name, _)| name))
     }
 
-    /// The fields whose value before the patch the store must tell, for takes and `returning`.
-    pub fn asked_fields(&self) -> impl Iterator<Item = &Name> {
-        self.fields.iter().filter(|(_, change)| change.asks()).map(|(name, _)| name)
-    }
-
-    pub(crate) fn askers(&self) -> impl Iterator<Item = Asker> {
-        self.fields.iter().flat_map(|(_, change)| change.questions()).map(|asked| asked.asker)
-    }
-
-    /// Visits the questions of a patch that is one update.
-    pub(crate) fn each_question(&mut self, mut visit: impl FnMut(&mut Question)) {
-        self.fields.each_mut(|_, change| {
-            let Change::Steps(steps) = change else { return };
-            for step in steps {
-                if let Change::Ask(question) = step {
-                    visit(question);
-                }
-            }
-        });
-    }
-
-    /// What to give [`Fence::insert`](super::Fence::insert), from the record as it was before the
-    /// patch. Only the [asked fields](Self::asked_fields) need be there.
-    pub fn answer(&self, record: &Record) -> Answer {
-        let mut answer = Answer::default();
-        if self.asks() && !self.delete {
-            for (field, _) in self.fields.iter().filter(|(_, change)| change.asks()) {
-                answer.note(field, record.fields.get(field).unwrap_or(&Value::Null));
+    /// The reply to an update that makes `change`. `before` gives a field's value until then,
+    /// or after the delete if the update has one.
+    #[inline]
+    pub fn judge<'a>(
+        &self,
+        change: &Patch,
+        before: impl Fn(&Name) -> &'a Value,
+    ) -> Result<Reply, Rejection> {
+        let after = |name: &Name| {
+            let (step, old) = (change.fields.get(name), before(name));
+            let new = match (step, step.and_then(Change::arithmetic)) {
+                (None, _) => number(old),
+                // It stays wide, so that a sum past every integer is simply over its limit.
+                (_, Some(arithmetic)) => number(old).and_then(|it| arithmetic.result(it)).map(Some),
+                (Some(step), None) => step.fits(old).and_then(|()| {
+                    let mut new = old.clone();
+                    step.apply(&mut new);
+                    number(&new)
+                }),
+            };
+            new.map_err(|why| why.at(name.clone()))
+        };
+        let mut reply = Reply { granted: self.limits.first().map(|_| true), ..Reply::default() };
+        for limit in &self.limits {
+            if !limit.holds(after)? {
+                reply.granted = Some(false);
+                reply.failed = Some((limit.field.to_text(), limit.side));
+                break;
             }
         }
-        answer
-    }
-
-    pub(crate) fn replies(&self, answer: &Answer) -> BTreeMap<Asker, Reply> {
-        let mut replies = BTreeMap::<_, Reply>::new();
-        for (field, change) in self.fields.iter().filter(|(_, change)| change.asks()) {
-            let mut value = answer.0.fields.get(field).cloned().unwrap_or_default();
-            for step in change.steps() {
-                let Change::Ask(question) = step else {
-                    step.apply(&mut value);
-                    continue;
-                };
-                let (reply, left) =
-                    (replies.entry(question.asker).or_default(), question.left(&value));
-                reply.granted = question.take.map(|_| matches!(left, Ok(Some(_))));
-                value = left.ok().flatten().unwrap_or(value);
-                if question.shows {
-                    reply.values.push((field.to_text(), value.clone()));
-                }
-            }
+        for name in &self.shows {
+            let value = match reply.is_denial() {
+                true if change.delete => break,
+                true => before(name).clone(),
+                false => after(name)?
+                    .map_or(Ok(Value::Null), Number::to_value)
+                    .map_err(|why| why.at(name.clone()))?,
+            };
+            reply.values.push((name.to_text(), value));
         }
-        replies
+        Ok(reply)
     }
 
-    /// The patch without its questions, for when their callers have been told of a rejection.
-    pub(crate) fn unasked(mut self) -> Self {
-        let mut fields = Vec::new();
-        self.fields.drain(|name, mut change| {
-            if let Change::Steps(steps) = &mut change {
-                steps.retain(|step| !matches!(step, Change::Ask(_)));
-            }
-            fields.extend((!change.steps().is_empty()).then_some((name, change)));
-        });
-        (self.fields, self.questions) = (fields.into_iter().collect(), 0);
-        self
+    /// The field and the amount, if this with `change` is what a take alone makes.
+    pub fn as_take<'a>(&self, change: &'a Patch) -> Option<(&'a Name, Number)> {
+        let Entries::One(field, step) = &change.fields else { return None };
+        let step = step.arithmetic().filter(|it| it.low.is_none() && it.high.is_none())?;
+        let amount = step.add?.negated();
+        let is_alone = !change.delete && change.is_timeless();
+        let is_take = self.limits == [Limit::not_negative(field.clone())] && amount.is_positive();
+        (is_alone && is_take && amount.to_value().is_ok()).then_some((field, amount))
+    }
+
+    pub fn weight(&self) -> usize {
+        let limits = self.limits.iter().map(Limit::weight).sum::<usize>();
+        let shows = self.shows.iter().map(|name| size_of::<Name>() + name.weight()).sum::<usize>();
+        size_of::<Self>() + limits + shows + self.change.weight() + self.after.weight()
     }
 }

@@ -5,10 +5,10 @@ use std::{collections::BTreeMap, time::Duration};
 use jiff::Timestamp;
 
 use super::{
-    Append, Arithmetic, Change, Entries, Expiry, Millis, Name, Number, Patch, Path, Question,
-    RecordId, Rejection, Text, Value, json, limits,
+    Append, Arithmetic, Bound, Change, Entries, Limit, Millis, Name, Number, Patch, Path, RecordId,
+    Rejection, Side, Text, Value, json, limits,
 };
-use crate::{Error, Result};
+use crate::Result;
 
 /// An expiry as callers give it, before acceptance turns it into a deadline.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -36,10 +36,12 @@ pub(crate) enum Lifetime {
 pub struct Update {
     pub(crate) record: RecordId,
     pub(crate) id: Option<Text>,
+    /// Until it is [posed](Self::pose), its changes stand beside its question, and not in it.
     pub(crate) patch: Patch,
     pub(crate) lifetime: Option<Lifetime>,
     pub(crate) mistake: Option<Rejection>,
     pub(crate) is_returning: bool,
+    pub(crate) is_posed: bool,
     /// What it does to the records over which its table splits fields.
     #[expect(clippy::box_collection, reason = "it is rare, and updates are moved a lot")]
     pub(crate) parts: Option<Box<Vec<Update>>>,
@@ -64,6 +66,7 @@ impl Update {
             lifetime: None,
             mistake: None,
             is_returning: false,
+            is_posed: false,
             parts: None,
         }
     }
@@ -140,27 +143,55 @@ impl Update {
         self.change(path.into(), arithmetic(&bound.into(), Arithmetic::max))
     }
 
-    /// Subtracts `amount` from a field if at least that much is left. It stands alone in its
-    /// update. The write waits for the store, and [`Receipt::granted`](crate::Receipt::granted)
-    /// tells what it decided.
-    pub fn take(mut self, field: impl Into<Path>, amount: impl Into<Value>) -> Self {
+    /// Applies the whole update only if the field is at most this afterwards. A field without a
+    /// value counts as 0. [`Receipt::granted`](crate::Receipt::granted) tells whether it applied.
+    ///
+    /// The write waits for the store, unless the table has [local answers](crate::config::Answers).
+    pub fn at_most(self, field: impl Into<Text>, bound: impl Into<Bound>) -> Self {
+        self.limit(Limit::new(field.into(), Side::AtMost, bound.into()))
+    }
+
+    /// Like [`at_most`](Self::at_most), from below.
+    pub fn at_least(self, field: impl Into<Text>, bound: impl Into<Bound>) -> Self {
+        self.limit(Limit::new(field.into(), Side::AtLeast, bound.into()))
+    }
+
+    pub(crate) fn limit(mut self, limit: Result<Limit, Rejection>) -> Self {
+        let limits = &mut self.patch.question_mut().limits;
+        match limit {
+            Ok(_) if limits.len() == limits::LIMITS => {
+                self.mistaken(Rejection::new(format_args!("more than {} limits", limits::LIMITS)))
+            }
+            Ok(limit) => {
+                limits.reserve_exact(1);
+                limits.push(limit);
+                self
+            }
+            Err(mistake) => self.mistaken(mistake),
+        }
+    }
+
+    /// Subtracts `amount` from a field if at least that much is left: an [`incr`](Self::incr) by
+    /// its negative, with [`at_least`](Self::at_least) 0.
+    pub fn take(self, field: impl Into<Path>, amount: impl Into<Value>) -> Self {
         let (path, amount) = (field.into(), amount.into());
-        let change = amount.validate(0).and(Number::of(&amount)).and_then(|amount| {
+        let by = amount.validate(0).and(Number::of(&amount)).and_then(|amount| {
             if !path.rest.is_empty() {
                 return Err(Rejection::new("take works on a field, not inside its maps"));
             }
-            if !amount.zero().is_some_and(|zero| amount > zero) {
+            if !amount.is_positive() {
                 return Err(Rejection::new("expected a number above 0 to take"));
             }
-            let question = Question { asker: [0; 16], take: Some(amount), shows: false };
-            Ok(Change::Steps(vec![Change::Ask(Box::new(question))]))
+            amount.negated().to_value()
         });
-        self.patch.questions = 1;
-        self.change(path, change)
+        match by {
+            Ok(by) => self.limit(Ok(Limit::not_negative(path.field.clone()))).incr(path, by),
+            Err(mistake) => self.change(path, Err(mistake)),
+        }
     }
 
     /// Asks for the new value of each field that it changes with `incr`, `min`, `max` or `take`,
-    /// as it was right after this very update. The write waits for the store.
+    /// as it was right after this very update. It waits as [`at_most`](Self::at_most) does.
     pub fn returning(mut self) -> Self {
         self.is_returning = true;
         self
@@ -278,105 +309,6 @@ impl Update {
     fn mistaken(mut self, mistake: Rejection) -> Self {
         self.mistake.get_or_insert(mistake);
         self
-    }
-
-    /// Checks what can be checked without knowing the store or what is pending.
-    #[inline]
-    pub(crate) fn validate(&self) -> Result<()> {
-        if let Some(mistake) = &self.mistake {
-            return Err(mistake.clone().into());
-        }
-        if self.id.as_ref().is_some_and(|id| !(1..=limits::ID_BYTES).contains(&id.len())) {
-            return Err(Error::invalid(format_args!(
-                "id: expected 1 to {} bytes",
-                limits::ID_BYTES
-            )));
-        }
-        if self.patch.asks()
-            && (self.patch.fields.len() > 1 || self.patch.delete || self.lifetime.is_some())
-        {
-            return Err(Error::invalid("take: it stands alone in its update, on one field"));
-        }
-        self.record.validate()
-    }
-
-    #[inline]
-    pub(crate) fn check_size(&self) -> Result<()> {
-        // Weight is never below encoded size, so only a heavy update needs measuring.
-        if self.patch.weight() > limits::UPDATE_BYTES
-            && self.patch.encoded_bytes() > limits::UPDATE_BYTES
-        {
-            return Err(Error::invalid("the update is over the limit of 16 MiB"));
-        }
-        Ok(())
-    }
-
-    /// Takes in `next` if both only increment the same counter, and gives the amount that it added.
-    #[inline]
-    pub(crate) fn add_count(&mut self, next: &Self) -> Option<i64> {
-        let is_plain = |it: &Self| it.id.is_none() && it.parts.is_none() && it.lifetime.is_none();
-        let (field, by) = next.patch.as_count().filter(|_| is_plain(next) && is_plain(self))?;
-        self.patch.as_count().filter(|(own, _)| *own == field)?;
-        let Entries::One(_, Change::Add(sum)) = &mut self.patch.fields else { return None };
-        *sum = sum.checked_add(by)?;
-        Some(by)
-    }
-
-    /// Itself, and its parts.
-    #[inline]
-    pub(crate) fn pieces(&self) -> impl Iterator<Item = &Self> {
-        [self].into_iter().chain(self.parts.iter().flat_map(|parts| parts.iter()))
-    }
-
-    /// Turns a wish for new values into questions. It follows [`validate`](Self::validate).
-    #[inline]
-    pub(crate) fn add_questions(&mut self) -> Result<()> {
-        if !std::mem::take(&mut self.is_returning) {
-            return Ok(());
-        }
-        self.patch.each_question(|question| question.shows = true);
-        self.patch.fields.each_mut(|_, change| {
-            if change.arithmetic().is_some() {
-                let question = Question { asker: [0; 16], take: None, shows: true };
-                change.merge(Change::Ask(Box::new(question)));
-                self.patch.questions = self.patch.questions.saturating_add(1);
-            }
-        });
-        match self.patch.questions {
-            1..=limits::RETURNED_FIELDS => Ok(()),
-            _ => Err(Error::invalid(format_args!(
-                "returning: expected incr, min, max or take on 1 to {} fields",
-                limits::RETURNED_FIELDS
-            ))),
-        }
-    }
-
-    /// Gives the patch its deadline, as of acceptance at `now`, and its normal form.
-    #[inline]
-    pub(crate) fn resolve(&mut self, now: Millis) {
-        let after = |ttl| now.saturating_add(ttl).min(Timestamp::MAX.as_millisecond());
-        match self.lifetime {
-            None => {}
-            Some(Lifetime::Never) => self.patch.expiry = Expiry::Never,
-            Some(Lifetime::For(ttl)) => self.patch.expiry = Expiry::At(after(ttl)),
-            Some(Lifetime::ForIfNone(ttl)) => self.patch.expiry = Expiry::IfNone(after(ttl)),
-            Some(Lifetime::Until(deadline)) => self.patch.expiry = Expiry::At(deadline),
-        }
-        if self.patch.delete {
-            let given = std::mem::take(&mut self.patch);
-            self.patch.merge(given, now);
-        }
-        if let Some(parts) = &mut self.parts {
-            parts.iter_mut().for_each(|part| part.resolve(now));
-        }
-    }
-
-    /// The patch of this update alone, had it been accepted at `now`. For testing a sink.
-    pub fn into_patch(mut self, now: Timestamp) -> Result<Patch> {
-        self.validate()?;
-        self.add_questions()?;
-        self.resolve(now.as_millisecond());
-        Ok(self.patch)
     }
 }
 

@@ -43,8 +43,8 @@ pub enum Operation<'a> {
     AddMember(&'a Name),
     /// Removes a member from a set.
     RemoveMember(&'a Name),
-    /// Subtracts this much if at least that much is left. See [`Patch::answer`].
-    Take(Amount),
+    /// Stands for the updates that need an answer. [`Patch::decide`] gives a patch without any.
+    Undecided,
 }
 
 /// A number of an [`Operation`].
@@ -96,6 +96,7 @@ impl Patch {
     /// operation that it does not know must reject the flush.
     pub fn walk<'a>(&'a self, mut visit: impl FnMut(&[&'a Name], Operation<'a>)) {
         walk(&self.fields, &mut Vec::new(), &mut visit);
+        self.asked_fields().for_each(|field| visit(&[field], Operation::Undecided));
     }
 
     /// What it does to the expiry.
@@ -151,9 +152,6 @@ fn walk<'a>(
                     }
                 }
                 Change::Map(entries) => walk(entries, path, visit),
-                Change::Ask(asked) => {
-                    asked.take.into_iter().for_each(|it| visit(path, Operation::Take(amount(it))))
-                }
                 Change::Steps(_) => {}
             }
         }

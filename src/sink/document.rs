@@ -1,11 +1,14 @@
 //! A record as one JSON object, as the default table holds it.
 
-use std::{collections::BTreeMap, io};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    io,
+};
 
 use serde::Serialize;
 
 use crate::model::{
-    Answer, Flush, Millis, Name, Record, Rejection, Value,
+    Answer, Flush, Millis, Name, Patch, Record, Rejection, Value,
     json::{Json, read, stored},
     timestamp,
 };
@@ -25,6 +28,23 @@ impl Document {
         Ok(record)
     }
 
+    fn decide(
+        old: Option<&Self>,
+        patch: &Patch,
+        now: Millis,
+    ) -> Result<(Patch, Answer), Rejection> {
+        let (asked, mut record) = (BTreeSet::from_iter(patch.asked_fields()), Record::default());
+        let is_live = |old: &&Self| old.expires_at.is_none_or(|deadline| deadline > now);
+        if let Some(old) = old.filter(is_live).filter(|_| !patch.starts_anew()) {
+            for (name, json) in read::document(&old.fields)? {
+                if asked.contains(&Name::Text(name.clone())) {
+                    record.insert(name, stored::value(json, 1));
+                }
+            }
+        }
+        patch.decide(&record)
+    }
+
     /// The document after a patch, or `None` if its row is to go. What the patch does not
     /// name keeps its very text.
     pub fn patched(
@@ -38,7 +58,11 @@ impl Document {
             Kept(&'a read::RawValue),
             Changed(Json<'a, Value>),
         }
-        let (patch, mut record, mut kept) = (flush.patch(), Record::default(), BTreeMap::new());
+        let decided = flush.patch().asks().then(|| Self::decide(old, flush.patch(), now));
+        let (decided, answer) = decided.transpose()?.unzip();
+        let (patch, answer) =
+            (decided.as_ref().unwrap_or(flush.patch()), answer.unwrap_or_default());
+        let (mut record, mut kept) = (Record::default(), BTreeMap::new());
         if let Some(old) = old.filter(|_| !patch.delete) {
             record.deadline = old.expires_at;
             for (name, json) in read::document(&old.fields)? {
@@ -55,7 +79,7 @@ impl Document {
                 record.fields.insert(name, value);
             }
         }
-        let answer = patch.apply(&mut record, timestamp(now))?;
+        patch.apply(&mut record, timestamp(now))?;
         if record.is_empty() && record.deadline.is_none() {
             flush.report_size(0, 0);
             return Ok((None, answer));

@@ -30,6 +30,9 @@ pub(super) struct Row {
 pub(super) trait Columns: Debug + Send + Sync + RefUnwindSafe {
     /// Changes the row, whole or not at all, and says whether it exists afterwards.
     fn apply(&self, row: &mut Record, exists: bool, patch: &Patch) -> Result<bool, Rejection>;
+
+    /// What a new row starts with, or `None` if none may be made.
+    fn blank(&self) -> Option<Record>;
 }
 
 impl Snapshot {
@@ -41,6 +44,11 @@ impl Snapshot {
     /// Whether the store has no such record.
     pub(crate) fn is_missing(&self) -> bool {
         self.row.as_ref().map_or(self.record.is_empty(), |row| !row.exists)
+    }
+
+    /// What a new record starts with, or `None` if the store would make none.
+    pub(crate) fn blank(&self) -> Option<Record> {
+        self.row.as_ref().map_or(Some(Record::default()), |row| row.columns.blank())
     }
 
     /// Changes the record as the store will when it gets this patch, whole or not at all.

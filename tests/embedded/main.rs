@@ -12,6 +12,8 @@ mod input;
 mod isolation;
 mod journal;
 mod letters;
+mod limits;
+mod local_answers;
 mod own_sink;
 mod reads;
 mod relations;

@@ -78,7 +78,6 @@ fn commands(
         }
         Operation::AddMember(member) => vec![new().add(at(), [member.clone()])],
         Operation::RemoveMember(member) => vec![new().remove(at(), [member.clone()])],
-        Operation::Take(amount) => vec![new().take(at(), value(amount)?)],
         _ => return Err(Rejection::new("an unknown operation")),
     })
 }
@@ -134,10 +133,11 @@ impl Sink for Walker {
                 for field in patch.asked_fields().map(Name::to_text) {
                     asked.insert(field.clone(), record.get(field).cloned().unwrap_or_default());
                 }
-                match changed(record.clone(), patch).map(|new| *record = new) {
-                    Ok(()) => fence.insert(flush, patch.answer(&asked)),
-                    Err(why) => Outcome::Rejected(why),
-                }
+                let stored = patch.decide(&asked).and_then(|(plain, answer)| {
+                    *record = changed(record.clone(), &plain)?;
+                    Ok(answer)
+                });
+                stored.map_or_else(Outcome::Rejected, |answer| fence.insert(flush, answer))
             })
         };
         let outcomes = flushes.iter().map(write).collect();

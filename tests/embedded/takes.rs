@@ -77,13 +77,13 @@ async fn returning_gives_each_caller_the_value_after_its_own_update() {
 }
 
 #[tokio::test]
-async fn a_take_from_text_is_rejected_and_one_with_company_refused() {
+async fn a_take_from_text_is_rejected_and_one_of_nothing_refused() {
     let rig = Rig::new();
     let coalescer = rig.open(HOUR).await;
     coalescer.write(Update::new("item").set("n", "many")).await.unwrap();
     coalescer.flush().await.unwrap();
     assert_eq!(coalescer.write(take(1)).await.unwrap_err().kind(), ErrorKind::Rejected);
-    for update in [take(0), take(-1), take(1).incr("other", 1), take(1).ttl(HOUR)] {
+    for update in [take(0), take(-1), take(1).incr("n", 1)] {
         assert_eq!(coalescer.write(update).await.unwrap_err().kind(), ErrorKind::Invalid);
     }
 }

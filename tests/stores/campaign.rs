@@ -7,7 +7,7 @@ use std::sync::{
     atomic::{AtomicBool, Ordering::Relaxed},
 };
 
-use coalescer::{Client, Decimal, Update, config};
+use coalescer::{Bound, Client, Decimal, ErrorKind, RecordId, Update, config};
 use serde_json::json;
 use tokio::task::block_in_place;
 
@@ -19,14 +19,17 @@ use crate::{
 const WRITERS: usize = 4;
 const RECORDS: usize = 20;
 
-/// Gives its rounds, and how many of its takes were granted.
+/// The table with local answers, and one without.
+const JUDGED: [&str; 2] = ["local", "records"];
+
+/// Gives its rounds, and how many of its takes were granted, and of its charges in each table.
 async fn write(
     client: Client,
     prefix: String,
     writer: usize,
     is_over: Arc<AtomicBool>,
-) -> (i64, i64) {
-    let (mut rounds, mut granted) = (0, 0);
+) -> (i64, i64, [i64; 2]) {
+    let (mut rounds, mut granted, mut charged) = (0, 0, [0; 2]);
     while !is_over.load(Relaxed) {
         let update = |n: usize| match incr(format!("{prefix}:{n}"), 1) {
             update if n.is_multiple_of(2) => update,
@@ -43,10 +46,26 @@ async fn write(
                 client.write(Update::new(&prefix).take("n", 2)).await.unwrap().granted().unwrap(),
             );
         }
+        // Each round adds 1 to the budget, and tries to spend 3.
+        for (table, charged) in JUDGED.into_iter().zip(&mut charged) {
+            let update = || Update::new(format!("{prefix}:budget")).table(table);
+            client.write(update().incr("budget", 1)).await.unwrap();
+            let charge =
+                update().incr("n", 3).incr("calls", 1).at_most("n", Bound::field("budget"));
+            *charged += i64::from(loop {
+                // A new start has no copy, and cannot read one while the store is down.
+                match client.write(charge.clone()).await {
+                    Err(error) if error.kind() == ErrorKind::Unavailable => {
+                        tokio::time::sleep(ms(50)).await
+                    }
+                    result => break result.unwrap().granted().unwrap(),
+                }
+            });
+        }
         rounds += 1;
         tokio::time::sleep(ms(3)).await;
     }
-    (rounds, granted)
+    (rounds, granted, charged)
 }
 
 async fn campaign(
@@ -57,7 +76,9 @@ async fn campaign(
 ) {
     let kills = std::env::var("COALESCER_KILLS").map_or(24, |kills| kills.parse().unwrap());
     let mut service = block_in_place(|| {
-        Service::start(&format!("sink = '{url}'\nwindow = '5ms'\nmax_window = '200ms'\n{toml}"))
+        Service::start(&format!(
+            "sink = '{url}'\nwindow = '5ms'\nmax_window = '200ms'\n{toml}\n[tables.local]\nanswers = 'local'"
+        ))
     });
     let (front, mut settings) = (Proxy::start(0, service.port).await, config::Client::default());
     (settings.servers, settings.retry_for) =
@@ -82,24 +103,34 @@ async fn campaign(
     client.flush().await.unwrap();
 
     assert_eq!(client.dead_letters(0, 1).await.unwrap(), []);
-    let found = async |key: String| loop {
+    let found = async |id: RecordId| loop {
         // The store's client may still hold a connection that was cut.
-        if let Ok(record) = client.get(&key).await {
-            break json(&record.unwrap().to_json(&key.into()))["fields"].take();
+        if let Ok(record) = client.get(&id).await {
+            break json(&record.unwrap().to_json(&id))["fields"].take();
         }
     };
-    let total: i64 = ends.iter().map(|(rounds, _)| rounds).sum();
+    let total: i64 = ends.iter().map(|(rounds, ..)| rounds).sum();
     let last = serde_json::Map::from_iter(
-        ends.iter().enumerate().map(|(n, (rounds, _))| (n.to_string(), json!(rounds - 1))),
+        ends.iter().enumerate().map(|(n, (rounds, ..))| (n.to_string(), json!(rounds - 1))),
     );
     for n in 0..RECORDS {
         let whole = json!({"n": total, "sum": {"$decimal": total.to_string()}, "last": last});
         assert_eq!(
-            found(format!("{prefix}:{n}")).await,
+            found(format!("{prefix}:{n}").into()).await,
             if n.is_multiple_of(2) { json!({"n": total}) } else { whole }
         );
     }
-    assert_eq!((ends[0].1, found(prefix).await), (ends[0].0 / 2, json!({"n": ends[0].0 % 2})));
+    for (place, table) in JUDGED.into_iter().enumerate() {
+        // No limit was passed, and no room was denied.
+        let calls: i64 = ends.iter().map(|(.., charged)| charged[place]).sum();
+        let whole = json!({"budget": total, "n": total / 3 * 3, "calls": total / 3});
+        let id = RecordId::new(table, format!("{prefix}:budget"));
+        assert_eq!((calls, found(id).await), (total / 3, whole), "{table}");
+    }
+    assert_eq!(
+        (ends[0].1, found(prefix.into()).await),
+        (ends[0].0 / 2, json!({"n": ends[0].0 % 2}))
+    );
     let cuts: u32 = proxies.iter().map(Proxy::cuts).sum();
     println!(
         "{url}: {kills} kills, {} and {cuts} replies of the service and the store cut, {} updates, all exact",

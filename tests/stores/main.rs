@@ -10,6 +10,7 @@ mod common;
 mod differential;
 mod formats;
 mod instances;
+mod limits;
 mod postgres;
 mod postgres_access;
 mod postgres_locks;

@@ -4,7 +4,7 @@ use std::{net::SocketAddr, num::NonZeroU32, path::PathBuf, time::Duration};
 
 use bytesize::ByteSize;
 use clap::{Parser, Subcommand, builder::BoolishValueParser};
-use coalescer::{Config, RecordId, Result};
+use coalescer::{Config, RecordId, Result, config::Answers};
 
 /// Journals updates, merges them per record, and stores each exactly once.
 #[derive(Parser)]
@@ -80,6 +80,12 @@ pub struct Serve {
     /// The address of metrics, probes and the status page [default: 127.0.0.1:7421]
     #[arg(long, env = "COALESCER_HTTP", value_name = "IP:PORT")]
     pub http: Option<SocketAddr>,
+    /// All instances, as clients name them; another's records are then refused
+    #[arg(long, env = "COALESCER_INSTANCES", value_name = "HOST:PORT,…", value_delimiter = ',')]
+    pub instances: Vec<String>,
+    /// Which of the instances this one is
+    #[arg(long, env = "COALESCER_ADVERTISE", value_name = "HOST:PORT")]
+    pub advertise: Option<String>,
     /// How long it goes on storing after SIGTERM [default: 20s]
     #[arg(long, env = "COALESCER_DRAIN_TIMEOUT", value_name = "TIME", value_parser = humantime::parse_duration)]
     pub drain_timeout: Option<Duration>,
@@ -205,6 +211,9 @@ pub struct Options {
     /// Refuse updates to tables that the configuration does not name
     #[arg(long, global = true)]
     strict_tables: bool,
+    /// Who answers limits, takes and returning [default: store]
+    #[arg(long, global = true, env = "COALESCER_ANSWERS", value_name = "WHO", value_parser = ["store", "local"])]
+    answers: Option<String>,
     /// How long a record's updates gather [default: 100ms]
     #[arg(long, global = true, env = "COALESCER_WINDOW", value_name = "TIME", value_parser = humantime::parse_duration)]
     window: Option<Duration>,
@@ -244,6 +253,8 @@ impl Options {
         config.strict_tables |= self.strict_tables;
         set(&mut config.data, self.data);
         set(&mut config.sink, self.sink.map(coalescer::config::Secret::from));
+        let answers = |who: String| if who == "local" { Answers::Local } else { Answers::Store };
+        set(&mut config.answers, self.answers.map(answers));
         set(&mut config.window, self.window);
         set(&mut config.max_window, self.max_window);
         set(&mut config.eager, self.eager);

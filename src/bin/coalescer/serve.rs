@@ -15,6 +15,8 @@ pub async fn run(mut config: Config, flags: Serve) -> Result<Success> {
     };
     set(&mut service.listen, flags.listen);
     set(&mut service.http, flags.http);
+    set(&mut service.instances, Some(flags.instances).filter(|all| !all.is_empty()));
+    set(&mut service.advertise, flags.advertise);
     set(&mut service.drain_timeout, flags.drain_timeout);
     set(&mut service.write_tokens, tokens(flags.write_token));
     set(&mut service.admin_tokens, tokens(flags.admin_token));

@@ -6,6 +6,7 @@ use super::{
     Core, Now, Receipt, Submission,
     budgets::Cap,
     duplicates::second,
+    local::Judged,
     records::{self, Claim, Pending, Phase, RecordHash, Slot},
     room::{Refusal, Target, Wait},
     submission::Item,
@@ -30,6 +31,8 @@ pub struct Pass {
     /// None of its sequence numbers can be a duplicate.
     pub has_new_numbers: bool,
     accepted: u64,
+    /// The places of the updates that got their replies in it.
+    pub told: Vec<usize>,
     /// What the first update that was held back waits for.
     wait: Option<Wait>,
     /// Holds back, or refuses, all updates from here on.
@@ -44,6 +47,7 @@ impl Core {
     pub fn submit(&mut self, submission: &mut Submission, will_wait: bool, now: Now) {
         self.duplicates.expire(EXPIRY_STEPS + submission.waiting.len(), now);
         let waiter = submission.waiter.take();
+        submission.reads.clear();
         let mut pass = self.begin(submission, now);
         pass.is_called = waiter.as_ref().is_some_and(|waiter| self.budgets.line.leave(waiter));
 
@@ -86,6 +90,7 @@ impl Core {
             is_called: false,
             has_new_numbers,
             accepted: 0,
+            told: Vec::new(),
             wait: None,
             rest,
             records: BTreeMap::new(),
@@ -128,6 +133,31 @@ impl Core {
         if let Some(refusal) = pass.rest.as_ref().or_else(|| pass.records.get(&item.hash)) {
             return Err(refusal.clone());
         }
+        let Some(question) = item.local_question() else {
+            return self.accept(item, submission, pass).map(|()| Receipt::default());
+        };
+        let copy = self.copy_for(item, question, submission, pass.now)?;
+        let Judged { reply, renews } = Judged::new(copy, question, &item.update.patch, pass.now)?;
+        if reply.is_denial() {
+            self.check_room(std::iter::empty(), item.ids().count(), pass)?;
+            self.note_accepted(item, pass);
+        } else {
+            if renews {
+                self.renew(item, pass)?;
+            }
+            self.accept(item, submission, pass)?;
+        }
+        Ok(self.tell(item, reply, pass))
+    }
+
+    /// Checks the caps, and then stages and merges all of the item.
+    #[inline(always)]
+    fn accept(
+        &mut self,
+        item: &mut Item,
+        submission: &mut Submission,
+        pass: &mut Pass,
+    ) -> Result<(), Refusal> {
         let Update { record, patch, parts, .. } = &item.update;
         let target = self.check_record(record, item.hash, patch, item.weight, pass)?;
         let mut targets = Vec::new();
@@ -158,7 +188,7 @@ impl Core {
             (submission.terms.wants_stored || asker.is_some()).then(|| records::fields(patch));
         let slot = self.merge(&target, record, std::mem::take(patch), item.updates, pass.now);
         submission.claims.extend(self.claim(slot, item.index, fields, asker));
-        Ok(Receipt::default())
+        Ok(())
     }
 
     /// Decides which later updates of the call a refusal holds back too.
@@ -169,7 +199,7 @@ impl Core {
         }
         let holds_all = match refusal.wait {
             None => return refusal,
-            Some(Wait::ForUnfolding | Wait::InLine(Cap::Record(_), _)) => false,
+            Some(Wait::ForUnfolding | Wait::ForCopy | Wait::InLine(Cap::Record(_), _)) => false,
             // The call keeps its order, unless that would have it wait for a table that is stuck.
             Some(Wait::InLine(Cap::Memory { share, .. }, _)) => {
                 let oldest = self.schedule.ages.oldest_of(share);
@@ -218,6 +248,15 @@ impl Core {
         if pass.accepted > 0 || producers.knows(&origin.producer) && self.closed.is_none() {
             producers.add(&origin.producer, origin.floor, &accepted, now);
         }
+        if !pass.told.is_empty() {
+            let reply = |&index: &usize| {
+                let reply = submission.results[index].as_ref().ok()?.reply.as_deref()?;
+                Some((origin.sequences[index], reply.clone()))
+            };
+            let replies = Vec::from_iter(pass.told.iter().filter_map(reply));
+            producers.keep_replies(&origin.producer, &replies);
+            self.staging.tail.push(now, &Entry::Replies(origin.producer.clone(), replies));
+        }
     }
 
     /// Follows the record's open patch, for a caller who waits for these fields to be stored.
@@ -245,6 +284,7 @@ impl Core {
         if patch.is_empty() {
             return None;
         }
+        self.copies.apply(record, target.hash, &patch, now.wall);
         let slot = target.slot.unwrap_or_else(|| {
             self.budgets.charge(target.share, Pending::overhead(record) as i64);
             self.records.insert(Pending::new(record.clone(), target.hash, target.share))

@@ -3,20 +3,22 @@
 
 use std::{
     borrow::Cow,
-    collections::{BTreeMap, HashSet},
+    collections::{BTreeMap, BTreeSet, HashSet},
 };
 
 use super::{
-    Core, Receipt, Submission,
+    Core, LocalCopy, Now, Submission,
     admit::Pass,
+    local::Judged,
     records::{self, RecordHash},
     resend::Duplicate,
     room::Refusal,
+    submission::Item,
 };
 use crate::{
     Error, Result,
     journal::Entry,
-    model::{Patch, RecordId, Update},
+    model::{Patch, RecordId, Reply, Update},
 };
 
 /// A batch's updates to one record.
@@ -33,6 +35,12 @@ struct Plan {
     /// One for each item.
     duplicates: Vec<Option<Duplicate>>,
     new_ids: usize,
+    /// The copies of the records that are judged, with the batch so far in them.
+    copies: BTreeMap<RecordId, LocalCopy>,
+    /// By their updates' places.
+    replies: BTreeMap<usize, Reply>,
+    /// A limit has failed, so nothing applies.
+    is_denied: bool,
 }
 
 fn blame(index: usize, refusal: impl Into<Refusal>) -> Refusal {
@@ -47,7 +55,11 @@ impl Core {
         submission: &mut Submission,
         pass: &mut Pass,
     ) -> Result<(), Refusal> {
-        let plan = self.plan(submission, pass)?;
+        let mut plan = self.find_duplicates(submission, pass)?;
+        let items = std::mem::take(&mut submission.waiting);
+        let planned = self.plan(&items, &mut plan, submission, pass);
+        submission.waiting = items;
+        planned?;
         let mut targets = Vec::new();
         for (record, Merged { patch, first_index, .. }) in &plan.records {
             let target = self.check_record(
@@ -77,10 +89,16 @@ impl Core {
                 continue;
             }
             self.note_accepted(&item, pass);
-            submission.results[item.index] = Ok(Receipt::default());
-            for Update { record, patch, .. } in
-                item.update.pieces().filter(|_| submission.terms.wants_stored)
-            {
+            let reply = match plan.replies.remove(&item.index) {
+                reply if plan.is_denied => {
+                    reply.filter(Reply::is_denial).or(Some(Reply::verdict(false)))
+                }
+                reply => reply,
+            };
+            let receipt = reply.map(|reply| self.tell(&item, reply, pass));
+            submission.results[item.index] = Ok(receipt.unwrap_or_default());
+            let waits_for_store = submission.terms.wants_stored && !plan.is_denied;
+            for Update { record, patch, .. } in item.update.pieces().filter(|_| waits_for_store) {
                 let slot = self.records.find(record);
                 submission.claims.extend(self.claim(
                     slot,
@@ -93,7 +111,7 @@ impl Core {
         Ok(())
     }
 
-    fn plan(&self, submission: &Submission, pass: &Pass) -> Result<Plan, Refusal> {
+    fn find_duplicates(&self, submission: &Submission, pass: &Pass) -> Result<Plan, Refusal> {
         for (index, result) in submission.results.iter().enumerate() {
             if let Some(error) = result.as_ref().err().filter(|error| !error.is_full()) {
                 return Err(blame(index, error.clone()));
@@ -105,30 +123,84 @@ impl Core {
             if item.update.patch.asks() {
                 return Err(blame(
                     item.index,
-                    Error::invalid("take and returning cannot be part of an atomic batch"),
+                    Error::invalid(
+                        "in an atomic batch, limits, takes and returning need answers = \"local\" on \
+                         their table, since the store judges each record apart",
+                    ),
                 ));
             }
             let repeated = || item.ids().find(|id| ids.contains(id)).map(Duplicate::ById);
             let duplicate = self.find_duplicate(item, submission, pass)?.or_else(repeated);
             plan.duplicates.push(duplicate);
-            if duplicate.is_some() {
-                continue;
-            }
-            ids.extend(item.ids());
-            for Update { record, patch, .. } in
-                item.update.pieces().filter(|it| !it.patch.is_empty())
-            {
-                let empty = Merged { patch: Patch::default(), updates: 0, first_index: item.index };
-                let merged = plan.records.entry(record.clone()).or_insert(empty);
-                merged
-                    .patch
-                    .accepts(patch, pass.now.wall)
-                    .map_err(|why| blame(item.index, Error::from(why)))?;
-                merged.patch.merge(patch.clone(), pass.now.wall);
-                merged.updates += 1;
+            if duplicate.is_none() {
+                ids.extend(item.ids());
             }
         }
         plan.new_ids = ids.len();
         Ok(plan)
+    }
+
+    fn plan(
+        &mut self,
+        items: &[Item],
+        plan: &mut Plan,
+        submission: &mut Submission,
+        pass: &Pass,
+    ) -> Result<(), Refusal> {
+        let new = items.iter().zip(&plan.duplicates).filter(|(_, duplicate)| duplicate.is_none());
+        let new = Vec::from_iter(new.map(|(item, _)| item));
+        let judged = || new.iter().filter_map(|item| Some((item, item.local_question()?)));
+        if !self.copies.could_hold(BTreeSet::from_iter(judged().map(|(item, _)| item.hash)).len()) {
+            return Err(
+                Error::invalid("the batch needs more local copies than max_copies holds").into()
+            );
+        }
+        // All are looked up, so that those which are missing are read side by side.
+        let mut lack = Ok(());
+        for (item, question) in judged() {
+            let copy = self.copy_for(item, question, submission, pass.now);
+            let keep = |copy: &LocalCopy| {
+                _ = plan.copies.entry(item.update.record.clone()).or_insert_with(|| copy.clone())
+            };
+            lack = lack.and(copy.map(keep).map_err(|refusal| blame(item.index, refusal)));
+        }
+        lack?;
+        for item in new {
+            plan.add(item, pass.now).map_err(|error| blame(item.index, error))?;
+            if plan.is_denied {
+                plan.records.clear();
+                break;
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Plan {
+    fn add(&mut self, item: &Item, now: Now) -> Result<()> {
+        let Update { record, patch, .. } = &item.update;
+        if let Some((question, copy)) = item.local_question().zip(self.copies.get(record)) {
+            let Judged { reply, renews } = Judged::new(copy, question, patch, now)?;
+            self.is_denied = reply.is_denial();
+            self.replies.insert(item.index, reply);
+            if self.is_denied {
+                return Ok(());
+            }
+            if renews {
+                self.merge(record, &Patch::deletion(), item.index, now)?;
+            }
+        }
+        let mut pieces = item.update.pieces().filter(|it| !it.patch.is_empty());
+        pieces.try_for_each(|piece| self.merge(&piece.record, &piece.patch, item.index, now))
+    }
+
+    fn merge(&mut self, record: &RecordId, patch: &Patch, index: usize, now: Now) -> Result<()> {
+        let empty = Merged { patch: Patch::default(), updates: 0, first_index: index };
+        let merged = self.records.entry(record.clone()).or_insert(empty);
+        merged.patch.accepts(patch, now.wall)?;
+        merged.patch.merge(patch.clone(), now.wall);
+        merged.updates += 1;
+        self.copies.get_mut(record).into_iter().for_each(|copy| copy.apply(patch, now.wall));
+        Ok(())
     }
 }

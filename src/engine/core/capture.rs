@@ -29,14 +29,16 @@ pub struct Capture {
 
 impl Core {
     pub fn capture(&mut self, record: &RecordId) -> Capture {
+        let slot = self.records.find(record);
+        let underway = slot.and_then(|slot| self.records[slot].underway());
         let mut capture = Capture {
-            writers: vec![self.writers.of(self.sink.shard(record))],
+            writers: self.writers.that_reach(self.sink.shard(record), underway),
             sealed: None,
             open: None,
             versions: Vec::new(),
             rules: self.settings.rules(&record.table),
         };
-        let Some(slot) = self.records.find(record) else { return capture };
+        let Some(slot) = slot else { return capture };
         let pending = &mut self.records[slot];
         let tickets = [pending.underway_ticket(), pending.open_ticket()];
         capture
@@ -45,9 +47,6 @@ impl Core {
         if let Some(underway) = pending.underway() {
             let cancel = underway.rejected.is_some().then(|| underway.flush.id());
             capture.sealed = Some((underway.original().clone(), cancel, underway.parts.clone()));
-            capture.writers.extend([underway.original().id().writer, underway.flush.id().writer]);
-            capture.writers.sort_unstable();
-            capture.writers.dedup();
         }
         let [_, open_ticket] = tickets;
         capture.open = open_ticket.map(|ticket| (pending.open.clone(), ticket));

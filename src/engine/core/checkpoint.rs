@@ -129,11 +129,11 @@ impl Core {
             if let Some(reply) = ids.reply(&hash) {
                 tail.push(now.wall, &Entry::Reply(hash, Cow::Borrowed(reply)));
             }
-        } else if let Some((name, entry)) =
+        } else if let Some((name, entries)) =
             self.duplicates.producers.after(cursor.after_producer.as_ref())
         {
             cursor.after_producer = Some(name);
-            tail.push(now.wall, &entry);
+            entries.iter().for_each(|entry| tail.push(now.wall, entry));
         } else if let Some(letter) = self.letters.after(cursor.after_letter).next() {
             cursor.after_letter = letter.id;
             tail.push(now.wall, &Entry::Letter(Cow::Borrowed(letter)));

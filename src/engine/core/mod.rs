@@ -6,6 +6,7 @@
 //! | Step | Does |
 //! |---|---|
 //! | [`admit`], [`atomic`], [`resend`] | accepts an update, skips it, refuses it, or has it wait for [`room`] |
+//! | [`local`] | answers an update's limits from a copy of its record |
 //! | [`seal`] | turns the records that are due into a batch of flushes |
 //! | [`settle`], [`reject`] | acts on the store's answer to each |
 //! | [`checkpoint`], [`replay`] | writes all that is pending to the journal, and reads it back |
@@ -16,6 +17,7 @@ mod admit;
 mod atomic;
 mod capture;
 mod checkpoint;
+mod local;
 mod reject;
 mod replay;
 mod resend;
@@ -25,8 +27,10 @@ mod settle;
 mod stats;
 
 mod budgets;
+mod copies;
 mod duplicates;
 mod letters;
+mod receipt;
 mod records;
 mod schedule;
 mod settings;
@@ -41,7 +45,9 @@ use std::sync::Arc;
 pub(crate) use budgets::Waiter;
 #[cfg(test)]
 pub(crate) use capture::Capture;
+pub(crate) use copies::LocalCopy;
 pub(crate) use duplicates::Origin;
+pub use receipt::Receipt;
 #[cfg(test)]
 pub(crate) use records::Claim;
 pub(crate) use replay::{Recovered, recover};
@@ -49,12 +55,11 @@ pub(crate) use schedule::Rate;
 pub(crate) use seal::Batch;
 pub(crate) use settings::{Settings, micros};
 pub use stats::Stats;
-pub use submission::Receipt;
 pub(crate) use submission::{Submission, Terms};
 pub(crate) use writers::Earlier;
 
 use self::{
-    budgets::Budgets, duplicates::Duplicates, letters::Letters, records::Records,
+    budgets::Budgets, copies::Copies, duplicates::Duplicates, letters::Letters, records::Records,
     schedule::Schedule, shares::Shares, sleepers::Sleepers, staging::Staging, writers::Writers,
 };
 use crate::{Error, model::Millis, sink::Sink};
@@ -76,6 +81,7 @@ pub(crate) struct Core {
     records: Records,
     shares: Shares,
     pub budgets: Budgets,
+    copies: Copies,
     duplicates: Duplicates,
     pub letters: Letters,
     schedule: Schedule,
@@ -101,6 +107,7 @@ impl Core {
             records: Records::default(),
             shares: Shares::default(),
             budgets: Budgets::new(&settings),
+            copies: Copies::new(&settings),
             duplicates: Duplicates::new(&settings),
             letters: Letters::new(settings.max_letters),
             schedule: Schedule::new(&settings, seed),

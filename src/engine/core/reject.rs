@@ -81,6 +81,7 @@ impl Core {
             return self.hold_for_letters(slot);
         }
         for letter in letters {
+            self.copies.discard(&record, self.records[slot].hash);
             if let Some(ticket) = self.records[slot].underway().and_then(|it| it.ticket.as_ref()) {
                 ticket.lose(&letter, takes_everything || letter.patch.delete);
             }

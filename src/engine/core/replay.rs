@@ -198,6 +198,9 @@ impl Replay {
                 self.core.letters.skip_ids_to(last_letter);
             }
             Entry::Runs(runs) => self.core.writers.earlier = Earlier::new(runs),
+            Entry::Replies(producer, replies) => {
+                self.core.duplicates.producers.keep_replies(&producer, &replies)
+            }
             Entry::CheckpointEnd => {}
         }
     }

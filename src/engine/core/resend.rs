@@ -48,13 +48,21 @@ impl Core {
         now: Now,
     ) -> Result<Receipt> {
         self.totals.duplicates += 1;
-        let mut receipt = Receipt { duplicate: true, reply: None };
         let id = if let Duplicate::ById(id) = duplicate { Some(id) } else { item.ids().next() };
-        if let Some(asker) = id.filter(|_| item.update.patch.asks()) {
-            receipt.reply = self.duplicates.ids.reply(&asker).cloned().map(Box::new);
-            let Some(claim) = self.follow_question(item, asker) else { return receipt.answered() };
-            submission.claims.push(claim);
-        } else if submission.terms.wants_stored {
+        let origin =
+            submission.terms.origin.as_ref().filter(|_| matches!(duplicate, Duplicate::ByNumber));
+        let numbered = origin.and_then(|it| self.duplicates.producers.reply(it, item.index));
+        let reply = numbered.or_else(|| self.duplicates.ids.reply(&id?).cloned());
+        let mut receipt = Receipt { duplicate: true, reply: reply.map(Box::new) };
+        if item.update.patch.asks() || item.local_question().is_some() {
+            if let Some(claim) = id.and_then(|asker| self.follow_question(item, asker)) {
+                submission.claims.push(claim);
+                return Ok(receipt);
+            }
+            receipt = receipt.answered()?;
+        }
+        let may_be_pending = !item.update.patch.asks() && receipt.granted() != Some(false);
+        if submission.terms.wants_stored && may_be_pending {
             let born = id
                 .and_then(|id| self.duplicates.ids.born(&id))
                 .map(|second| Millis::from(second) * 1000);

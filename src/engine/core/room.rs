@@ -27,6 +27,7 @@ pub enum Wait {
     /// For this many bytes.
     InLine(Cap, u64),
     ForTime,
+    ForCopy,
     ForUnfolding,
 }
 
@@ -110,7 +111,7 @@ impl Core {
             let open = open.patch();
             if open.holds_back(patch, now.wall) {
                 return Err(record_full(
-                    "its pending takes must be answered first",
+                    "its pending limits must be answered first",
                     slot,
                     A_WHOLE_RECORD,
                 ));

@@ -119,6 +119,9 @@ impl Core {
             self.reply(slot, flush.patch().replies(&answer), now);
             self.writers.answered(flush.id(), self.sink.shard(flush.record()));
         }
+        if let Some(underway) = self.records[slot].underway() {
+            self.copies.landed(underway.original());
+        }
         self.totals.store_writes += 1;
         self.set_widened(slot, self.records[slot].widened.saturating_sub(1));
         self.advance(slot, was_rejected, now);
@@ -127,8 +130,7 @@ impl Core {
     /// Journals what the callers who asked are to be told.
     pub(super) fn reply(&mut self, slot: Slot, replies: BTreeMap<Asker, Reply>, now: Now) {
         for (&asker, reply) in &replies {
-            self.totals.takes_granted += u64::from(reply.granted == Some(true));
-            self.totals.takes_denied += u64::from(reply.granted == Some(false));
+            self.totals.count_reply(reply);
             if self.duplicates.ids.keep_reply(asker, reply) {
                 self.staging.tail.push(now.wall, &Entry::Reply(asker, Cow::Borrowed(reply)));
             }

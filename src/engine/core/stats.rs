@@ -5,7 +5,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::{Core, Now, records::Pending, schedule::Aside};
-use crate::RecordId;
+use crate::{RecordId, model::Reply};
 
 /// Totals since the start, and the present state.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -30,10 +30,14 @@ pub struct Stats {
     pub rejected: u64,
     /// Dead letters made.
     pub dead_letters_made: u64,
-    /// Takes granted.
+    /// Updates with limits, takes included, that were granted.
     pub takes_granted: u64,
-    /// Takes that found too little.
+    /// Those of which a limit failed.
     pub takes_denied: u64,
+    /// How often another writer was seen to have changed a field that local answers judge.
+    pub outside_changes: u64,
+    /// Memory of the copies that local answers are given from.
+    pub copy_bytes: u64,
     /// Reads of a record.
     pub reads: u64,
     /// Reads that went to the store, refreshes of the cache included.
@@ -79,6 +83,11 @@ pub struct Stats {
 }
 
 impl Stats {
+    pub(super) fn count_reply(&mut self, reply: &Reply) {
+        self.takes_granted += u64::from(reply.granted == Some(true));
+        self.takes_denied += u64::from(reply.is_denial());
+    }
+
     /// Two engines or instances taken as one.
     pub(crate) fn join(self, other: Self) -> Self {
         macro_rules! joined {
@@ -97,7 +106,7 @@ impl Stats {
             dead_letters_made, takes_granted, takes_denied, reads, store_reads, record_wait,
             buffer_wait, hot_records, large_records, cache_bytes, dead_letters, pending_records,
             widened_records, memory_bytes, max_memory_bytes, journal_bytes, max_journal_bytes,
-            open_breakers, in_flight, in_flight_limit
+            open_breakers, in_flight, in_flight_limit, outside_changes, copy_bytes
         }
     }
 }
@@ -108,6 +117,7 @@ impl Core {
         let ages = &self.schedule.ages;
         let oldest = ages.oldest().into_iter().chain(ages.oldest_aside(Aside::Letters)).min();
         let mut stats = Stats {
+            copy_bytes: self.copies.weight(),
             dead_letters: self.letters.len() as u64,
             memory_bytes: self.budgets.memory(),
             max_memory_bytes: self.settings.max_memory,

@@ -3,55 +3,18 @@
 use std::{borrow::Cow, ops::Range};
 
 use hashbrown::HashTable;
+use tokio::sync::watch::Receiver;
 
 use super::{
-    Origin, Waiter,
+    Origin, Receipt, Waiter,
     duplicates::hash_id,
     records::{Claim, RecordHash},
 };
 use crate::{
     Error, ErrorKind, Result,
     journal::{Entry, IdHash, Position, Stored},
-    model::{Asker, Millis, Patch, RecordId, Reply, Text, Update, Value},
+    model::{Asker, Millis, Patch, Question, RecordId, Text, Update},
 };
-
-/// What became of an update that was not refused.
-#[derive(Clone, Debug, Default, PartialEq)]
-#[non_exhaustive]
-pub struct Receipt {
-    /// It had been accepted before, so it was skipped.
-    pub duplicate: bool,
-    pub(crate) reply: Option<Box<Reply>>,
-}
-
-impl Receipt {
-    /// Whether its [take](Update::take) was granted, or `None` if it had none.
-    pub fn granted(&self) -> Option<bool> {
-        self.reply.as_ref()?.granted
-    }
-
-    /// A field's value right after it, if it was [returning](Update::returning).
-    pub fn value(&self, field: &str) -> Option<&Value> {
-        self.values().find(|(name, _)| *name == field).map(|(_, value)| value)
-    }
-
-    /// All such fields, with their values.
-    pub fn values(&self) -> impl Iterator<Item = (&str, &Value)> {
-        self.reply.iter().flat_map(|reply| &reply.values).map(|(name, value)| (&**name, value))
-    }
-
-    /// The result for an update that asked, once nothing more is to come.
-    pub(crate) fn answered(self) -> Result<Self> {
-        match self.reply.as_ref().map(|reply| &reply.rejection) {
-            Some(None) => Ok(self),
-            Some(Some(why)) => Err(Error::new(ErrorKind::Rejected, why)),
-            None => Err(Error::new(
-                ErrorKind::InDoubt,
-                "it was accepted, but its answer is no longer known",
-            )),
-        }
-    }
-}
 
 /// What holds for all updates of a call.
 #[derive(Clone, Default)]
@@ -82,7 +45,10 @@ pub struct Item {
 pub struct Identity {
     /// Its id's hash, under each spelling of its key.
     pub ids: [Option<IdHash>; 2],
+    /// For a question that the store is to answer.
     pub asker: Option<Asker>,
+    /// One that is answered from a local copy, whereupon the update is a plain one.
+    pub question: Option<Question>,
 }
 
 /// An increment that was folded into the item at `leader`.
@@ -106,9 +72,18 @@ pub struct Submission {
     pub position: Position,
     /// Its place in the line for room. Without one, only time makes the room that it lacks.
     pub waiter: Option<Waiter>,
+    /// The records to read for their local copies, each with the writers whose fences are needed.
+    pub to_read: Vec<(RecordId, Vec<u64>)>,
+    /// Each is closed when a read that it waits for has ended.
+    pub reads: Vec<Receiver<()>>,
 }
 
 impl Item {
+    #[inline]
+    pub fn local_question(&self) -> Option<&Question> {
+        self.identity.as_ref()?.question.as_ref()
+    }
+
     #[inline]
     pub fn ids(&self) -> impl Iterator<Item = IdHash> {
         self.identity.iter().flat_map(|identity| identity.ids).flatten()
@@ -127,6 +102,8 @@ impl Submission {
             claims: Vec::new(),
             position: 0,
             waiter: None,
+            to_read: Vec::new(),
+            reads: Vec::new(),
         }
     }
 
@@ -137,12 +114,12 @@ impl Submission {
     /// Takes an update that has passed every check that needs no lock. `alias` is another spelling
     /// of its record, under which its id may be known.
     #[inline]
-    pub fn push(&mut self, update: &mut Update, alias: Option<RecordId>) {
+    pub fn push(&mut self, update: &mut Update, alias: Option<RecordId>, asks_locally: bool) {
         let index = self.results.len();
         self.results.push(Ok(Receipt::default()));
         let Some(hash) = self.fold(update, index) else { return };
         let identity = (update.id.is_some() || update.patch.asks())
-            .then(|| self.identify(update, alias, index));
+            .then(|| self.identify(update, alias, index, asks_locally));
         if self.waiting.len() == self.waiting.capacity() {
             self.waiting.reserve_exact(self.results.capacity() - index);
         }
@@ -183,7 +160,8 @@ impl Submission {
             };
             earlier = last_items.find(hash.spread(), is_own).map(|&(place, _)| place);
         }
-        let Some(item) = earlier.map(|place| &mut waiting[place]) else { return Some(hash) };
+        let earlier = earlier.map(|place| &mut waiting[place]);
+        let Some(item) = earlier.filter(|item| item.identity.is_none()) else { return Some(hash) };
         let Some(by) = item.update.add_count(update) else { return Some(hash) };
         item.updates += 1;
         folded.push(Folded { index, leader: item.index, by });
@@ -195,22 +173,27 @@ impl Submission {
         update: &mut Update,
         alias: Option<RecordId>,
         index: usize,
+        asks_locally: bool,
     ) -> Box<Identity> {
-        // A resend needs the answer, and answers are kept by id.
+        let question = asks_locally.then(|| update.patch.take_questions().pop()).flatten();
+        // A resend needs the answer, and the store's answers are kept by id.
         let numbered = |origin: &Origin| {
             Text::from(format!("\0{}\0{}", origin.producer, origin.sequences[index]))
         };
-        let id = update.id.take().or_else(|| self.terms.origin.as_ref().map(numbered));
+        let id = update
+            .id
+            .take()
+            .or_else(|| self.terms.origin.as_ref().filter(|_| !asks_locally).map(numbered));
         let mut hash =
             |record: Option<&RecordId>| Some(hash_id(record?, id.as_ref()?, &mut self.bytes));
         let ids = [hash(Some(&update.record)), hash(alias.as_ref())];
         let asker =
             update.patch.asks().then(|| ids[0].unwrap_or_else(|| fastrand::u128(..).to_le_bytes()));
         if let Some(asker) = asker {
-            update.patch.each_question(|question| question.asker = asker);
+            update.pose(asker);
         }
         update.id = id;
-        Box::new(Identity { ids, asker })
+        Box::new(Identity { ids, asker, question })
     }
 
     /// Fixes the deadlines as of acceptance at `now`, and encodes the journal's entries.

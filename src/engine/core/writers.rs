@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 
+use super::records::Underway;
 use crate::{
     journal::Run,
     model::{Fence, FlushId},
@@ -33,6 +34,16 @@ impl Writers {
     #[inline]
     pub fn of(&self, shard: u16) -> u64 {
         self.run.writer ^ u64::from(shard)
+    }
+
+    /// The writers whose flushes of a record can land from now on.
+    pub fn that_reach(&self, shard: u16, underway: Option<&Underway>) -> Vec<u64> {
+        let flushes = underway.into_iter().flat_map(|it| [it.original(), &it.flush]);
+        let mut writers = Vec::from_iter(flushes.map(|flush| flush.id().writer));
+        writers.push(self.of(shard));
+        writers.sort_unstable();
+        writers.dedup();
+        writers
     }
 
     #[inline]

@@ -11,7 +11,7 @@ type Labelled = (&'static str, fn(&Stats) -> u64);
 
 /// Each with its help, the name of its label, and its series.
 #[rustfmt::skip]
-const COUNTERS: [(&str, &str, &str, &[Labelled]); 7] = [
+const COUNTERS: [(&str, &str, &str, &[Labelled]); 8] = [
     ("coalescer_updates_total", "Updates, by what became of them.", "result",
         &[("accepted", |s| s.accepted), ("duplicate", |s| s.duplicates), ("refused", |s| s.refused)]),
     ("coalescer_flushes_total", "Flushes sent, by the store's answer.", "outcome",
@@ -19,9 +19,10 @@ const COUNTERS: [(&str, &str, &str, &[Labelled]); 7] = [
           ("in_doubt", |s| s.in_doubt), ("rejected", |s| s.rejected)]),
     ("coalescer_backpressure_seconds_total", "Time that writers have waited for room.", "cap",
         &[("record", |s| s.record_wait.as_secs()), ("buffer", |s| s.buffer_wait.as_secs())]),
-    ("coalescer_takes_total", "Takes, by their answer.", "answer",
+    ("coalescer_takes_total", "Updates with limits, takes included, by their answer.", "answer",
         &[("granted", |s| s.takes_granted), ("denied", |s| s.takes_denied)]),
     ("coalescer_dead_letters_made_total", "Dead letters made.", "", &[("", |s| s.dead_letters_made)]),
+    ("coalescer_outside_changes_total", "Changes by other writers to fields that local answers judge.", "", &[("", |s| s.outside_changes)]),
     ("coalescer_reads_total", "Reads of a record.", "", &[("", |s| s.reads)]),
     ("coalescer_store_reads_total", "Reads that went to the store.", "", &[("", |s| s.store_reads)]),
 ];
@@ -29,7 +30,7 @@ const COUNTERS: [(&str, &str, &str, &[Labelled]); 7] = [
 type Reading = fn(&Stats) -> f64;
 
 #[rustfmt::skip]
-const GAUGES: [(&str, &str, Reading); 16] = [
+const GAUGES: [(&str, &str, Reading); 17] = [
     ("coalescer_oldest_unstored_age_seconds", "Age of the oldest unstored update.", |s| s.oldest_age.as_secs_f64()),
     ("coalescer_pending_records", "Records with something unstored.", |s| s.pending_records as f64),
     ("coalescer_memory_bytes", "Memory of pending records and dead letters.", |s| s.memory_bytes as f64),
@@ -45,6 +46,7 @@ const GAUGES: [(&str, &str, Reading); 16] = [
     ("coalescer_id_horizon_seconds", "How long an update's id is really remembered.", |s| s.id_horizon.as_secs_f64()),
     ("coalescer_hot_records", "Records past a threshold of traffic.", |s| s.hot_records as f64),
     ("coalescer_large_records", "Records past a threshold of size, up to 100.", |s| s.large_records as f64),
+    ("coalescer_copy_bytes", "Memory of the copies for local answers.", |s| s.copy_bytes as f64),
     ("coalescer_cache_bytes", "Memory of the read cache.", |s| s.cache_bytes as f64),
 ];
 

@@ -19,27 +19,30 @@ use super::{
 use crate::{
     Error, Record, RecordId, Result,
     clock::wall_clock,
-    config,
-    engine::core::{Now, Settings, Stats},
+    config::{self, OnMissing},
+    engine::core::{LocalCopy, Micros, Now, Settings, Stats},
     model::{Flush, Outcome},
     sink::Snapshot,
 };
 
 /// Store reads that one round of refreshes has under way.
 const REFRESHES_AT_ONCE: usize = 16;
+const WARNING_PAUSE: Micros = 10_000_000;
 
 pub struct Reads {
     /// There is none unless reads are shared or cached.
     cache: Option<Mutex<Cache>>,
     reads: AtomicU64,
     store_reads: AtomicU64,
+    /// In which period an outside change was last warned of.
+    warned: AtomicU64,
 }
 
 impl Reads {
     pub fn new(settings: &config::Reads) -> Self {
         let cache =
             (settings.share || settings.cache > 0).then(|| Mutex::new(Cache::new(settings)));
-        Self { cache, reads: 0.into(), store_reads: 0.into() }
+        Self { cache, reads: 0.into(), store_reads: 0.into(), warned: 0.into() }
     }
 
     pub fn answered(&self, flushes: &[Flush], outcomes: &[Outcome], settings: &Settings, now: Now) {
@@ -135,6 +138,24 @@ async fn read_for_all(engine: Arc<Engine>, record: RecordId, result: Sender<Ende
     let weighed = weighed.map(|(weight, snapshot)| (snapshot, weight));
     let snapshot = cache.lock().finish(&record, weighed, &host.settings, host.clock.now());
     result.send_replace(Some(failure.map_or(Ok(snapshot), Err)));
+}
+
+/// Reads a record for local answers.
+pub async fn read_copy(engine: Arc<Engine>, record: RecordId, writers: Vec<u64>) {
+    let host = &engine.host;
+    engine.reads.store_reads.fetch_add(1, Relaxed);
+    let creates = host.settings.rules(&record.table).on_missing == OnMissing::Create;
+    let read = from_store(host, &record, &writers).await;
+    let read = read.map(|snapshot| (LocalCopy::new(&snapshot, creates), snapshot.fence));
+    let changed = engine.with(|core, now| core.copy_was_read(&record, read, now));
+    let period = 1 + host.clock.now().steady / WARNING_PAUSE;
+    if let Some(field) = changed.filter(|_| engine.reads.warned.swap(period, Relaxed) != period) {
+        tracing::warn!(
+            table = ?record.table, key = ?record.key, %field,
+            "another writer has changed a field that local answers judge, so its limit may be passed; \
+             send all its updates to this instance, or set answers = \"store\""
+        );
+    }
 }
 
 /// Keeps the cached records fresh, until it is aborted.

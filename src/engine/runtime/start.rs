@@ -158,9 +158,9 @@ mod tests {
         }
     }
 
-    async fn write(engine: &Engine, key: &str) -> Result<crate::Receipt> {
+    async fn write(engine: &Arc<Engine>, key: &str) -> Result<crate::Receipt> {
         let mut submission = Submission::new(Terms::default(), 1);
-        submission.push(Update::new(key).incr("n", 1), None);
+        submission.push(&mut Update::new(key).incr("n", 1), None, false);
         engine.offer(&mut submission, false);
         engine.acknowledge(submission).await.remove(0)
     }

@@ -1,10 +1,10 @@
 //! Offers a call's updates to the core, and waits for room and for the acknowledgement.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use tokio::time::{Instant, timeout};
 
-use super::Engine;
+use super::{Engine, read::read_copy};
 use crate::{
     Error, ErrorKind, Receipt, Result,
     engine::core::{Submission, Waiter},
@@ -27,14 +27,17 @@ impl Drop for InLine<'_> {
 impl Engine {
     /// One try. If it `will_wait` and is held back, go on with [`wait_for_room`](Self::wait_for_room) at once.
     #[inline]
-    pub fn offer(&self, submission: &mut Submission, will_wait: bool) {
+    pub fn offer(self: &Arc<Self>, submission: &mut Submission, will_wait: bool) {
         let now = self.host.clock.now();
         submission.encode(now.wall);
         self.locked(|core| core.submit(submission, will_wait, now));
+        for (record, writers) in submission.to_read.drain(..) {
+            self.host.runtime.spawn(read_copy(self.clone(), record, writers));
+        }
     }
 
     /// Ends when every update is judged, or `max_wait` is over.
-    pub async fn wait_for_room(&self, submission: &mut Submission, max_wait: Duration) {
+    pub async fn wait_for_room(self: &Arc<Self>, submission: &mut Submission, max_wait: Duration) {
         let started = Instant::now();
         loop {
             let paused = Instant::now();
@@ -42,6 +45,10 @@ impl Engine {
             let mut place = InLine(self, submission.waiter.clone());
             match &place.1 {
                 _ if left.is_zero() => {}
+                _ if !submission.reads.is_empty() => {
+                    let ends = submission.reads.iter_mut().map(|read| read.changed());
+                    _ = timeout(left.min(RECHECK), futures::future::join_all(ends)).await
+                }
                 Some(waiter) if submission.waits_for_one() => {
                     _ = timeout(left, waiter.called()).await
                 }

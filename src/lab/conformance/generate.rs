@@ -3,7 +3,7 @@
 use fastrand::Rng;
 
 use super::naive::{Operation, Script};
-use crate::{Decimal, Name, Value, model::timestamp};
+use crate::{Bound, Decimal, Name, Side, Value, model::timestamp};
 
 /// A field's name says what it holds, so that updates to it fit one another.
 const FIELDS: [&str; 9] = ["int", "big", "float", "decimal", "time", "list", "set", "any", "map"];
@@ -25,6 +25,19 @@ pub fn script(rng: &mut Rng, misfits: bool) -> Script {
         {
             script.operations.push((path, operation(rng, &kind.to_text())));
         }
+    }
+    script
+}
+
+/// Gives an update a limit or two, on fields that hold numbers.
+pub fn limit(mut script: Script, rng: &mut Rng) -> Script {
+    for _ in 0..rng.usize(1..3) {
+        let field = ["int", "decimal", "float"][rng.usize(..3)];
+        let bound = match rng.bool() {
+            true if field != "int" => Bound::field("int"),
+            _ => Bound::Value(value(rng, field)),
+        };
+        script.limits.push((field, if rng.bool() { Side::AtMost } else { Side::AtLeast }, bound));
     }
     script
 }

@@ -19,7 +19,7 @@ fn ttl(rng: &mut Rng, now: i64) -> Option<Ttl> {
 }
 
 /// Gives how many updates were compared.
-fn run(seed: u64, misfits: bool) -> usize {
+fn run(seed: u64, misfits: bool, limits: bool) -> usize {
     let (rng, id) = (&mut Rng::with_seed(seed), RecordId::from("r"));
     let mut stored = Record::default();
     for _ in 0..rng.usize(..12) {
@@ -28,12 +28,22 @@ fn run(seed: u64, misfits: bool) -> usize {
     // An expiry that only the store knows is judged at landing, so it lies before or after all.
     stored.deadline = [None, None, Some(0), Some(1_000_000)][rng.usize(..4)];
     let (mut expected, mut patch, mut weight, mut now) = (stored.clone(), Patch::default(), 0, 1);
-    let mut compared = 0;
+    let (mut compared, mut failures) = (0, Vec::new());
     for _ in 0..rng.usize(1..40) {
         now += rng.i64(0..3);
         let mut script = generate::script(rng, misfits);
         script.ttl = ttl(rng, now);
-        let next = script.to_update(&id).into_patch(timestamp(now)).unwrap();
+        if limits && rng.bool() {
+            script = generate::limit(script, rng);
+        }
+        let mut next = script.to_update(&id).into_patch(timestamp(now)).unwrap();
+        if patch.holds_back(&next, now) {
+            continue;
+        }
+        if next.asks() {
+            next.question_mut().asker = [failures.len() as u8; 16];
+            failures.push(script.failed_limit(&expected, now).map(|(it, side)| (it.into(), side)));
+        }
         if let Err(why) = patch.accepts(&next, now) {
             assert!(misfits, "seed {seed}: {why}");
             continue;
@@ -47,11 +57,10 @@ fn run(seed: u64, misfits: bool) -> usize {
         let landing = now + rng.i64(0..3);
         let (mut merged, mut naive) = (stored.clone(), expected.clone());
         naive.expire(landing);
-        assert_eq!(
-            patch.apply(&mut merged, timestamp(landing)).map(drop),
-            Ok(()),
-            "seed {seed}: {patch:?}"
-        );
+        let told =
+            patch.apply(&mut merged, timestamp(landing)).map(|answer| patch.replies(&answer));
+        let told = told.map(|replies| Vec::from_iter(replies.into_values().map(|it| it.failed)));
+        assert_eq!(told.as_ref(), Ok(&failures), "seed {seed}: {patch:?}");
         assert_eq!(merged, naive, "seed {seed}: {patch:?}");
         compared += 1;
     }
@@ -60,12 +69,17 @@ fn run(seed: u64, misfits: bool) -> usize {
 
 #[test]
 fn a_merged_patch_equals_its_updates_one_by_one() {
-    assert!((0..2000).map(|seed| run(seed, false)).sum::<usize>() > 30_000);
+    assert!((0..2000).map(|seed| run(seed, false, false)).sum::<usize>() > 30_000);
+}
+
+#[test]
+fn limits_are_judged_as_one_by_one() {
+    assert!((0..2000).map(|seed| run(seed, false, true)).sum::<usize>() > 10_000);
 }
 
 #[test]
 fn the_law_holds_among_refused_misfits() {
-    assert!((0..2000).map(|seed| run(seed, true)).sum::<usize>() > 5_000);
+    assert!((0..2000).map(|seed| run(seed, true, false)).sum::<usize>() > 5_000);
 }
 
 #[test]

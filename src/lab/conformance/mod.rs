@@ -15,6 +15,7 @@
 pub(crate) mod generate;
 #[cfg(test)]
 mod law;
+mod limits;
 pub(crate) mod naive;
 mod writer;
 
@@ -40,6 +41,7 @@ pub async fn check(sink: &dyn Sink) {
     a_cancelled_flush_stays_out(Writer::new(sink)).await;
     expiries_are_set_kept_and_honoured(Writer::new(sink)).await;
     takes_are_answered_in_order_and_again_on_a_resend(Writer::new(sink), Writer::new(sink)).await;
+    limits::match_the_naive_interpreter(Writer::new(sink)).await;
 }
 
 /// Stores differ in whether they tell a set from a sorted list, and a name from its digits. Equal

@@ -8,7 +8,7 @@ use std::{
 };
 
 use crate::{
-    Decimal, Name, Path, Record, RecordId, Update, Value,
+    Bound, Decimal, Name, Path, Record, RecordId, Side, Update, Value,
     model::{Millis, timestamp},
 };
 
@@ -41,6 +41,7 @@ pub struct Script {
     pub delete: bool,
     pub operations: Vec<(Vec<Name>, Operation)>,
     pub ttl: Option<Ttl>,
+    pub limits: Vec<(&'static str, Side, Bound)>,
 }
 
 impl Script {
@@ -53,6 +54,11 @@ impl Script {
             Some(Ttl::IfNone(ttl)) => update.ttl_if_none(Duration::from_millis(ttl as u64)),
             Some(Ttl::Until(deadline)) => update.expire_at(timestamp(deadline)),
         };
+        let update =
+            self.limits.iter().cloned().fold(update, |update, (field, side, bound)| match side {
+                Side::AtLeast => update.at_least(field, bound),
+                Side::AtMost => update.at_most(field, bound),
+            });
         self.operations.iter().cloned().fold(update, |update, (names, operation)| {
             let Some(path) = Path::from_names(names) else { return update };
             match operation {
@@ -72,6 +78,31 @@ impl Script {
 
     /// The record after this update at the time `now`, or `None` if it does not fit.
     pub fn run(&self, record: &Record, now: Millis) -> Option<Record> {
+        let after = self.run_unlimited(record, now)?;
+        Some(if self.failed_limit(record, now).is_some() { record.clone() } else { after })
+    }
+
+    /// The first limit that stops it.
+    pub fn failed_limit(&self, record: &Record, now: Millis) -> Option<(&'static str, Side)> {
+        self.limits.first()?;
+        let after = self.run_unlimited(record, now)?;
+        let fails = |(field, side, bound): &&(&str, Side, Bound)| {
+            let bound = match bound {
+                Bound::Value(value) => Some(value),
+                Bound::Field(other) => after.get(other.clone()),
+            };
+            let value = after.get(*field).cloned().unwrap_or(Value::Int(0));
+            let Some((value, bound)) = bound.and_then(|bound| alike(value, bound.clone())) else {
+                return false;
+            };
+            let sorted = ordered(value.clone(), bound.clone());
+            sorted
+                .is_some_and(|(low, high)| bound != if *side == Side::AtMost { high } else { low })
+        };
+        self.limits.iter().find(fails).map(|&(field, side, _)| (field, side))
+    }
+
+    fn run_unlimited(&self, record: &Record, now: Millis) -> Option<Record> {
         let is_gone = self.delete || record.deadline.is_some_and(|deadline| deadline <= now);
         let mut record = if is_gone { Record::default() } else { record.clone() };
         for (path, operation) in &self.operations {

@@ -3,7 +3,7 @@
 use crate::{
     RecordId, Timestamp, Update,
     clock::{random, wall_clock},
-    model::json,
+    model::{Question, json},
     sink::{Flush, FlushId, Outcome, Patch, Sink, Snapshot},
 };
 
@@ -34,8 +34,13 @@ impl<'a> Writer<'a> {
         for (asker, update) in (0u128..).zip(updates) {
             record = update.record().clone();
             let mut patch = update.into_patch(Timestamp::now()).unwrap();
-            patch.each_question(|question| question.asker = asker.to_be_bytes());
-            self.sink.prepare(&mut record, &mut patch).unwrap();
+            // A sink prepares an update's changes before they are moved into its question.
+            let mut question = patch.take_questions().pop();
+            let changes = question.as_mut().map_or(&mut patch, |question| &mut question.change);
+            self.sink.prepare(&mut record, changes).unwrap();
+            if let Some(question) = question {
+                patch.push_question(Question { asker: asker.to_be_bytes(), ..question });
+            }
             merged.accepts(&patch, wall_clock()).unwrap();
             merged.merge(patch, wall_clock());
         }

@@ -10,7 +10,7 @@ use super::{
     store::Store,
 };
 use crate::{
-    ErrorKind,
+    ErrorKind, Receipt,
     engine::{
         Submission, Terms,
         core::{Claim, Now},
@@ -79,7 +79,7 @@ impl Callers {
         instance.offer(submission, will_wait, now);
         let results = &submission.results;
         let is_new =
-            |result: &crate::Result<crate::Receipt>| result.as_ref().is_ok_and(|it| !it.duplicate);
+            |result: &crate::Result<Receipt>| result.as_ref().is_ok_and(|it| !it.duplicate);
         if submission.terms.is_atomic
             && results.iter().any(is_new)
             && results.iter().any(Result::is_err)
@@ -90,7 +90,11 @@ impl Callers {
             requests.iter().zip(results).zip(is_judged).filter(|(_, it)| !**it)
         {
             *is_judged = !result.as_ref().is_err_and(crate::Error::is_full);
-            model.judge(request, result, submission.position, now)?;
+            model.judge(request, result, (submission.position, submission.terms.is_atomic), now)?;
+        }
+        let new = Vec::from_iter(results.iter().filter(|result| is_new(result)).flatten());
+        if submission.terms.is_atomic && new.iter().any(|it| it.granted() == Some(false)) {
+            model.check_denial(new.len())?;
         }
         self.claims
             .extend(submission.claims.drain(..).map(|claim| (requests[claim.index].number, claim)));
@@ -134,7 +138,10 @@ impl Callers {
             match claim.stored().now_or_never().filter(|(_, position)| *position <= instance.synced)
             {
                 None => self.claims.push((number, claim)),
-                Some((Ok(Some(reply)), _)) => model.check_answer(number, reply.granted)?,
+                Some((Ok(Some(reply)), _)) => model.check_answer(
+                    number,
+                    &Receipt { duplicate: false, reply: Some(reply.into()) },
+                )?,
                 Some((Ok(None), _)) if claim.asker.is_none() => {
                     model.check_stored(number, store)?
                 }

@@ -2,17 +2,24 @@
 
 use std::sync::Arc;
 
-use super::{disk::SimulatedDisk, store::Layout};
+use fastrand::Rng;
+
+use super::{
+    Verdict,
+    disk::SimulatedDisk,
+    store::{Layout, Store},
+};
 use crate::{
-    Config, Result, Update,
+    Config, Error, RecordId, Result, Update,
     engine::{
         Submission, Terms,
-        core::{Batch, Core, Micros, Now, Settings, recover},
+        core::{Batch, Core, LocalCopy, Micros, Now, Settings, recover},
     },
     handle::Intake,
     hotkeys::Detection,
     journal::{Group, Log, Position, Segments},
     layout::Layouts,
+    sink::Snapshot,
 };
 
 pub fn at(steady: Micros) -> Now {
@@ -31,6 +38,8 @@ pub struct Instance {
     pub alarm: Micros,
     /// A planted fault: a change wakes nobody.
     pub loses_wakes: bool,
+    /// The reads for local copies, each with what the store has given by now.
+    reads: Vec<(RecordId, Vec<u64>, Option<Result<Snapshot>>)>,
 }
 
 impl Instance {
@@ -39,11 +48,13 @@ impl Instance {
     }
 
     pub fn on(mut log: Segments, config: &Config, seed: u64, now: Now) -> Result<Self> {
-        let settings = Settings::new(config, "simulated".into());
+        let mut settings = Settings::new(config, "simulated".into());
+        // No run is long enough to fill this, so every resend can be told from a new update.
+        settings.max_producer_bytes = 1 << 20;
         let mut core = recover(&mut log, settings, Arc::new(Layout), seed, now)?.checked(false)?;
         core.write_base(&mut log, now)?;
         Ok(Self {
-            intake: Intake::new(config, Arc::new(Layout), Layouts::new(config)?),
+            intake: Intake::new(config, Arc::new(Layout), Layouts::new(config)?)?,
             synced: core.staging.tail.position(),
             core,
             log,
@@ -51,6 +62,7 @@ impl Instance {
             is_journal_awake: true,
             alarm: 0,
             loses_wakes: false,
+            reads: Vec::new(),
         })
     }
 
@@ -85,6 +97,38 @@ impl Instance {
     pub fn offer(&mut self, submission: &mut Submission, will_wait: bool, now: Now) {
         submission.encode(now.wall);
         self.with(|core| core.submit(submission, will_wait, now));
+        self.reads
+            .extend(submission.to_read.drain(..).map(|(record, writers)| (record, writers, None)));
+    }
+
+    /// One step of a read for a local copy. Nobody else writes, so no outside change may show.
+    pub fn read_copy(
+        &mut self,
+        store: &Store,
+        has_fence: bool,
+        rng: &mut Rng,
+        now: Now,
+    ) -> Verdict {
+        let chosen = rng.usize(..self.reads.len().max(1));
+        match self.reads.get_mut(chosen) {
+            None => {}
+            Some((_, _, read @ None)) if store.is_down => {
+                *read = Some(Err(Error::unavailable("down")))
+            }
+            Some((record, writers, read @ None)) => {
+                let mut snapshot = store.snapshot(record);
+                snapshot.fence.writers.retain(|writer, _| has_fence && writers.contains(writer));
+                *read = Some(Ok(snapshot));
+            }
+            Some(_) => {
+                let (record, _, read) = self.reads.swap_remove(chosen);
+                let read = read.unwrap().map(|it| (LocalCopy::new(&it, true), it.fence));
+                if let Some(field) = self.with(|core| core.copy_was_read(&record, read, now)) {
+                    return Err(format!("the copy of {record} has gone wrong at {field}"));
+                }
+            }
+        }
+        Ok(())
     }
 
     pub fn write(&mut self, update: Update, now: Now) -> Submission {

@@ -29,6 +29,8 @@ enum Sabotage {
     CacheNews,
     /// A conflict does not name the parent's table.
     LinkedTables,
+    /// A local copy is read without the fence.
+    CopyFence,
 }
 
 fn seeds() -> std::ops::Range<u64> {
@@ -54,7 +56,7 @@ fn a_healthy_table_does_not_notice_stuck_ones() {
 #[test]
 fn each_missing_safeguard_is_caught() {
     use Sabotage::*;
-    for sabotage in [Sync, FenceCheck, DurableSeal, Wakes, CacheNews, LinkedTables] {
+    for sabotage in [Sync, FenceCheck, DurableSeal, Wakes, CacheNews, LinkedTables, CopyFence] {
         let mut caught = (0..300).filter(|&seed| World::new(seed, Some(sabotage)).run().is_err());
         assert!(caught.nth(2).is_some(), "{sabotage:?} was caught in under 3 of 300 runs");
     }

@@ -9,7 +9,7 @@ use super::{
     store::{CHILD, PARENT, POISON, Store},
 };
 use crate::{
-    DeadLetter, ErrorKind, Receipt, Record, RecordId, Update, Value,
+    DeadLetter, ErrorKind, Receipt, Record, RecordId, Side, Update, Value,
     conformance::{
         generate,
         naive::{Operation, Script, Ttl},
@@ -22,6 +22,8 @@ use crate::{
 
 /// Records of this table get every operation, and the store rejects none of it.
 pub const MIXED: &str = "mixed";
+/// The same, with local answers.
+pub const LOCAL: &str = "local";
 /// Records of these get counters alone, some of which the store rejects. A total is then the
 /// stored value plus the dead letters.
 pub const BY_FIELD: &str = "by_field";
@@ -46,6 +48,8 @@ pub struct Request {
     pub accepted_at: Millis,
     /// Where the journal must be before the caller is told. `None` once it has been.
     pub unacknowledged: Option<Position>,
+    /// A limit failed in its atomic batch.
+    pub is_void: bool,
 }
 
 fn script<'a>(operations: impl IntoIterator<Item = (&'a str, Operation)>) -> Script {
@@ -59,6 +63,7 @@ fn mixed(rng: &mut Rng) -> Script {
     match rng.u8(..12) {
         0..3 => return script([(STOCK, Operation::Take(rng.i64(1..4)))]),
         3..5 => return script([(STOCK, Operation::Incr(rng.i64(1..6).into()))]),
+        6..9 => return generate::limit(any, rng),
         5 => any.operations.push((
             vec!["bulk".into()],
             Operation::Append(vec!["x".repeat(rng.usize(..900)).into()], Some(3)),
@@ -72,8 +77,9 @@ impl Request {
     pub fn new(rng: &mut Rng, keys: i64, model: &Model) -> Self {
         let count = |field| (field, Operation::Incr(Value::Int(1)));
         let mut key = rng.i64(0..keys).into();
-        let (table, script) = match rng.u8(..16) {
+        let (table, script) = match rng.u8(..20) {
             0..7 => (MIXED, mixed(rng)),
+            16.. => (LOCAL, mixed(rng)),
             7..11 => {
                 let counters = Vec::from_iter(
                     COUNTERS.into_iter().filter(|&name| name == "a" || rng.u8(..4) == 0),
@@ -108,7 +114,27 @@ impl Request {
             }
         };
         let record = RecordId { table: table.into(), key };
-        Self { record, script, number: 0, uses_id: false, accepted_at: 0, unacknowledged: None }
+        Self {
+            record,
+            script,
+            number: 0,
+            uses_id: false,
+            accepted_at: 0,
+            unacknowledged: None,
+            is_void: false,
+        }
+    }
+
+    /// Whether its limits or its take would hold by themselves, with the limit that would not.
+    fn verdict(&self, before: &Record) -> (Option<bool>, Option<(&'static str, Side)>) {
+        let failed = match self.script.operations[..] {
+            [(_, Operation::Take(amount))] => {
+                Some((STOCK, Side::AtLeast)).filter(|_| before.int(STOCK) < Some(amount))
+            }
+            _ if self.script.limits.is_empty() => return (None, None),
+            _ => self.script.failed_limit(before, self.accepted_at),
+        };
+        (Some(failed.is_none()), failed)
     }
 
     pub fn update(&self) -> Update {
@@ -143,7 +169,7 @@ impl Model {
         &mut self,
         request: &Request,
         result: &crate::Result<Receipt>,
-        position: Position,
+        (position, is_atomic): (Position, bool),
         now: Now,
     ) -> Verdict {
         let is_known = self.place(request.number).is_some();
@@ -151,22 +177,40 @@ impl Model {
             (Ok(receipt), Some(original)) if receipt.duplicate => {
                 self.accepted.push(Request { unacknowledged: None, ..original })
             }
-            (Ok(receipt), _) if receipt.duplicate && is_known => {
-                return receipt
-                    .granted()
-                    .map_or(Ok(()), |it| self.check_answer(request.number, Some(it)));
-            }
+            (Ok(receipt), _) if receipt.duplicate && is_known => {}
             (Ok(receipt), _) if !receipt.duplicate && !is_known => {
                 self.accepted.push(Request {
                     accepted_at: now.wall,
                     unacknowledged: Some(position),
+                    is_void: is_atomic && receipt.granted() == Some(false),
                     ..request.clone()
                 });
             }
             (Err(error), _) if !is_known && error.kind() != ErrorKind::InDoubt => {}
             (other, _) => return Err(format!("{request:?} got {other:?}")),
         }
-        Ok(())
+        let Ok(receipt) = result else { return Ok(()) };
+        let is_void = self.place(request.number).is_some_and(|it| self.accepted[it].is_void);
+        // The store's answer comes later.
+        match receipt.reply.is_some() || &*request.record.table == LOCAL || is_void {
+            true => self.check_answer(request.number, receipt),
+            false => Ok(()),
+        }
+    }
+
+    /// The last `count` updates were a batch that was denied, so one of them must fail its limit.
+    pub fn check_denial(&self, count: usize) -> Verdict {
+        let mut records = BTreeMap::new();
+        let batch = &self.accepted[self.accepted.len() - count..];
+        let fails = |request: &Request| {
+            let stored = || self.states(&request.record, usize::MAX).remove(0);
+            let record = records.entry(request.record.clone()).or_insert_with(stored);
+            let (granted, _) = request.verdict(record);
+            *record = request.script.run(record, request.accepted_at).unwrap();
+            granted == Some(false)
+        };
+        let is_right = batch.iter().all(|it| it.is_void) && batch.iter().any(fails);
+        is_right.then_some(()).ok_or_else(|| format!("{batch:?} was denied"))
     }
 
     pub fn acknowledge(&mut self, synced: Position) {
@@ -190,7 +234,11 @@ impl Model {
         for (index, request) in
             self.accepted.iter().enumerate().filter(|(_, it)| it.record == *record)
         {
-            let next = request.script.run(&states[states.len() - 1], request.accepted_at).unwrap();
+            let last = &states[states.len() - 1];
+            let next = match request.is_void {
+                true => last.clone(),
+                false => request.script.run(last, request.accepted_at).unwrap(),
+            };
             if index < from {
                 states.clear();
             }
@@ -204,21 +252,25 @@ impl Model {
         self.states(&record, usize::MAX)[0] == store.snapshot(&record).record
     }
 
-    /// A take is granted exactly where it changed the stock, in the order accepted.
-    pub fn check_answer(&self, number: u64, granted: Option<bool>) -> Verdict {
+    /// An answer is the naive interpreter's, in the order accepted.
+    pub fn check_answer(&self, number: u64, receipt: &Receipt) -> Verdict {
         let index = self.place(number).unwrap();
-        let states = self.states(&self.accepted[index].record, index);
-        let is_right = granted == Some(states[0].get(STOCK) != states[1].get(STOCK));
-        is_right
-            .then_some(())
-            .ok_or_else(|| format!("{:?} was answered {granted:?}", self.accepted[index]))
+        let request = &self.accepted[index];
+        let is_right = match request.is_void {
+            true => receipt.granted() == Some(false),
+            false => {
+                let before = &self.states(&request.record, index)[0];
+                (receipt.granted(), receipt.failed_limit()) == request.verdict(before)
+            }
+        };
+        is_right.then_some(()).ok_or_else(|| format!("{request:?} was answered {receipt:?}"))
     }
 
     /// The store holds an update that was acknowledged as stored.
     pub fn check_stored(&self, number: u64, store: &Store) -> Verdict {
         let index = self.place(number).unwrap();
         let record = &self.accepted[index].record;
-        let is_right = &*record.table != MIXED
+        let is_right = ![MIXED, LOCAL].contains(&&*record.table)
             || self.states(record, index + 1).contains(&store.snapshot(record).record);
         is_right.then_some(()).ok_or_else(|| format!("{:?} is not stored", self.accepted[index]))
     }

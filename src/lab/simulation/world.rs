@@ -9,13 +9,13 @@ use super::{
     callers::{Callers, Manner},
     disk::SimulatedDisk,
     instance::{Instance, at},
-    model::{BY_RECORD, MEMBERS, MIXED, Model, Request, SPLIT},
+    model::{BY_RECORD, LOCAL, MEMBERS, MIXED, Model, Request, SPLIT},
     reads::Reads,
     store::{PARENT, Store},
 };
 use crate::{
     Config, DeadLetter, RecordId,
-    config::OnReject,
+    config::{Answers, OnReject},
     engine::core::{Batch, Micros, Now},
     model::Millis,
     sink::Outcome,
@@ -64,6 +64,8 @@ fn config(rng: &mut Rng) -> Config {
     config.tables.entry(BY_RECORD.into()).or_default().on_reject = Some(OnReject::Record);
     config.tables.entry(SPLIT.into()).or_default().split = [(MEMBERS.into(), 3)].into();
     config.tables.entry(PARENT.into()).or_default().window = Some(Duration::from_millis(300));
+    config.tables.entry(LOCAL.into()).or_default().answers = Some(Answers::Local);
+    config.max_copies = [8 << 10, 1 << 20][rng.usize(..2)];
     config.reads.cache = [0, 1000, 1 << 20][rng.usize(..3)];
     config.reads.cache_rate = 0.0;
     config.reads.refresh = Duration::from_millis(rng.u64(10..400));
@@ -116,7 +118,7 @@ impl World {
             self.steady += self.rng.u64(..2000);
             let now = self.now();
             self.sent.retain(|(_, at)| now.wall < at + 1000 * RESEND_SECONDS);
-            match self.rng.u8(..100) {
+            match self.rng.u8(..108) {
                 0..20 => self.write()?,
                 20..25 => self.go_on(true)?,
                 25..48 => self.journal()?,
@@ -130,7 +132,8 @@ impl World {
                 )?,
                 94..96 => self.resend()?,
                 96 => self.retry_letter(),
-                _ => self.fault(),
+                97..100 => self.fault(),
+                _ => self.read_copy()?,
             }
             if self.disk.0.lock().is_dead() {
                 self.restart()?;
@@ -177,6 +180,11 @@ impl World {
         let now = self.now();
         self.callers.go_on(may_leave, &mut self.rng, &mut self.instance, &mut self.model, now)?;
         self.callers.answer(&self.instance, &self.model, &self.store)
+    }
+
+    fn read_copy(&mut self) -> Verdict {
+        let (has_fence, now) = (self.sabotage != Some(Sabotage::CopyFence), self.now());
+        self.instance.read_copy(&self.store, has_fence, &mut self.rng, now)
     }
 
     fn retry_letter(&mut self) {
@@ -305,7 +313,11 @@ impl World {
         let overhead = 1200 * (stats.pending_records + stats.dead_letters);
         let has_too_many_letters =
             core.letters.weight() > core.settings.max_letters && stats.dead_letters > 1;
-        if stats.memory_bytes > stats.max_memory_bytes + overhead || has_too_many_letters {
+        let has_too_many_copies = stats.copy_bytes > self.config.max_copies;
+        if stats.memory_bytes > stats.max_memory_bytes + overhead
+            || has_too_many_letters
+            || has_too_many_copies
+        {
             return Err(format!("over a cap: {stats:?}"));
         }
         Ok(())
@@ -333,6 +345,7 @@ impl World {
             };
             self.journal()?;
             self.flush();
+            self.read_copy()?;
             self.go_on(false)?;
         }
         Err(format!("it does not drain: {:?}", self.instance.core.stats(self.now())))

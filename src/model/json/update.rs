@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::read::{self, RawValue, array, expected, object};
 use crate::{
     Error, Result,
-    model::{Name, Path, Rejection, Update, Value, limits},
+    model::{Bound, Limit, Name, Path, Rejection, Side, Text, Update, Value, limits},
 };
 
 pub fn update(line: &str) -> Result<Update> {
@@ -86,6 +86,9 @@ fn member(update: Update, member: &str, json: &RawValue) -> Result<Option<Update
         "unset" => array(json)?
             .into_iter()
             .try_fold(update, |update, field| Ok(update.unset(read::text(field)?)))?,
+        "limit" => object(json)?.into_iter().try_fold(update, |update, (field, json)| {
+            limits_of(update, &field, json).map_err(|why| why.at(field))
+        })?,
         "ops" => array(json)?.into_iter().try_fold(update, op)?,
         _ if OPERATIONS.contains(&member) => {
             object(json)?.into_iter().try_fold(update, |update, (field, json)| {
@@ -112,6 +115,25 @@ const OPERATIONS: [&str; 13] = [
     "map_incr",
     "map_unset",
 ];
+
+fn limits_of(mut update: Update, field: &Text, json: &RawValue) -> Result<Update, Rejection> {
+    let sides = object(json)?;
+    let mut unused = vec![Side::AtLeast, Side::AtMost];
+    let misfit = || Rejection::new("expected at_most, at_least or both, each once");
+    for (name, json) in &sides {
+        let side =
+            unused.extract_if(.., |side| side.name() == &**name).next().ok_or_else(misfit)?;
+        let bound = match read::value(json, 1)? {
+            Value::Map(map) => match (map.get(&"field".into()), map.len()) {
+                (Some(Value::Text(other)), 1) => Bound::field(other),
+                _ => return Err(Rejection::new(r#"expected a number, or {"field": NAME}"#)),
+            },
+            value => Bound::Value(value),
+        };
+        update = update.limit(Limit::new(field.clone(), side, bound));
+    }
+    if sides.is_empty() { Err(misfit()) } else { Ok(update) }
+}
 
 fn seconds(json: &RawValue) -> Result<Duration, Rejection> {
     let seconds = json.get().parse().ok().and_then(|n| Duration::try_from_secs_f64(n).ok());

@@ -1,11 +1,14 @@
 //! The model's types as JSON.
 
+use std::collections::BTreeMap;
+
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::{Serialize, Serializer, ser::SerializeMap};
 
 use super::{TAGS, read};
 use crate::model::{
-    DeadLetter, Expiry, Key, Name, Number, Op, Patch, Record, RecordId, Value, timestamp,
+    DeadLetter, Edge, Expiry, Key, Limit, Name, Number, Op, Patch, Question, Record, RecordId,
+    Text, Value, timestamp,
 };
 
 /// Serializes its content in the documented JSON form, where the derived form is for storage.
@@ -120,7 +123,6 @@ impl Serialize for PathOp<'_> {
             Op::SetIfAbsent(value) => map.serialize_entry("set_if_absent", &Json(*value)),
             Op::Unset => map.serialize_entry("unset", &true),
             Op::Incr(number) => map.serialize_entry("incr", &Json(number)),
-            Op::Take(number) => map.serialize_entry("take", &Json(number)),
             Op::Min(number) => map.serialize_entry("min", &Json(number)),
             Op::Max(number) => map.serialize_entry("max", &Json(number)),
             Op::Append(items, cap) => match (items.iter().map(Json).collect(), *cap) {
@@ -138,18 +140,71 @@ impl Serialize for PathOp<'_> {
     }
 }
 
-impl Serialize for Json<'_, Patch> {
+/// A patch's operations, among which an update with limits stands as a whole.
+#[derive(Serialize)]
+#[serde(untagged)]
+enum Step<'a> {
+    Plain(PathOp<'a>),
+    Take {
+        path: [Json<'a, Name>; 1],
+        take: serde_json::Value,
+    },
+    Limited {
+        limit: BTreeMap<Text, BTreeMap<&'static str, Json<'a, Edge>>>,
+        update: Json<'a, Patch>,
+    },
+}
+
+impl<'a> Step<'a> {
+    fn limited(question: &'a Question) -> Self {
+        if let Some((field, amount)) = question.as_take(&question.change) {
+            let take = serde_json::to_value(Json(&amount)).unwrap_or_default();
+            return Self::Take { path: [Json(field)], take };
+        }
+        let mut limit = BTreeMap::<_, BTreeMap<_, _>>::new();
+        for Limit { field, side, edge } in &question.limits {
+            limit.entry(field.to_text()).or_default().insert(side.name(), Json(edge));
+        }
+        Self::Limited { limit, update: Json(&question.change) }
+    }
+}
+
+impl Serialize for Json<'_, Edge> {
     fn serialize<S: Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
-        let patch = self.0;
-        let mut ops = Vec::new();
-        patch.each_op(|path, op| ops.push(PathOp(path.iter().copied().map(Json).collect(), op)));
+        match self.0 {
+            Edge::Number(number) => Json(number).serialize(out),
+            Edge::Field(name) => tagged(out, "field", Json(name)),
+        }
+    }
+}
+
+impl<'a> Serialize for Json<'a, Patch> {
+    fn serialize<S: Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
+        let (mut ops, mut deletes, mut expiry) = (Vec::new(), false, Expiry::Keep);
+        let mut add = |piece: &'a Patch, ops: &mut Vec<Step<'a>>| {
+            if piece.delete {
+                ops.clear();
+            }
+            (deletes, expiry) = (deletes || piece.delete, expiry.then(piece.expiry));
+            piece.each_op(|path, op| {
+                ops.push(Step::Plain(PathOp(path.iter().copied().map(Json).collect(), op)))
+            });
+        };
+        add(self.0, &mut ops);
+        for question in self.0.questions() {
+            match question.limits[..] {
+                [] => add(&question.change, &mut ops),
+                _ => ops.push(Step::limited(question)),
+            }
+            add(&question.after, &mut ops);
+        }
         let mut map = out.serialize_map(None)?;
-        if patch.delete {
+        if deletes {
             map.serialize_entry("delete", &true)?;
         }
         map.serialize_entry("ops", &ops)?;
-        match patch.expiry {
-            Expiry::Never if !patch.delete => map.serialize_entry("ttl", &())?,
+        match expiry {
+            Expiry::Never if !deletes => map.serialize_entry("ttl", &())?,
             Expiry::Keep | Expiry::Never => {}
             Expiry::At(at) => map.serialize_entry("expire_at", &timestamp(at).to_string())?,
             Expiry::IfNone(at) => {

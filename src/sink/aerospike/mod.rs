@@ -115,16 +115,18 @@ impl Sink for AerospikeSink {
         if let Key::Composite(_) = record.key {
             record.key = record.key.to_string().into();
         }
-        patch.fields.try_for_each(|name, _| {
-            let why = match &*name.to_text() {
-                bin if bin == self.settings.section.fence_bin => "the fence has this name",
-                bin if !(1..=15).contains(&bin.len()) || bin.contains('\0') => {
-                    "a bin's name has 1 to 15 bytes, and no NUL"
-                }
-                _ => return Ok(()),
-            };
-            Err(Rejection::new(why).at(name.clone()))
-        })?;
+        patch.fields.iter().map(|(name, _)| name).chain(patch.asked_fields()).try_for_each(
+            |name| {
+                let why = match &*name.to_text() {
+                    bin if bin == self.settings.section.fence_bin => "the fence has this name",
+                    bin if !(1..=15).contains(&bin.len()) || bin.contains('\0') => {
+                        "a bin's name has 1 to 15 bytes, and no NUL"
+                    }
+                    _ => return Ok(()),
+                };
+                Err(Rejection::new(why).at(name.clone()))
+            },
+        )?;
         let check = |limits: &Limits| limits.check(&record.table, patch);
         self.cluster.get().map_or_else(|| check(&Limits::default()), |it| it.limits(check))
     }

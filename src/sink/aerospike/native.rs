@@ -69,7 +69,6 @@ impl Plan {
             _ if self.operations.len() > MOST_OPERATIONS || self.nested > MOST_NESTED => {
                 return None;
             }
-            Change::Ask(_) => return None,
             Change::Steps(steps) => {
                 return steps.iter().try_for_each(|step| self.change(place, step));
             }

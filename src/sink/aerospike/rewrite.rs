@@ -1,6 +1,6 @@
-//! A flush as a read and then a conditional write: for deletes, takes, and what a guard stopped.
+//! A flush as a read and then a conditional write: for deletes, limits, and what a guard stopped.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use aerospike::{
     BatchWritePolicy, Bin, CITRUSLEAF_EPOCH_UNIX_SECS, Expiration, GenerationPolicy,
@@ -29,6 +29,13 @@ pub const FOREIGN_TYPE: &str = "it holds a type that this change would not keep"
 /// The server keeps a record through the second that its expiry names.
 pub fn expiration(deadline: Millis, now: Millis) -> Expiration {
     Expiration::Seconds((deadline / 1000 - now / 1000).clamp(1, LONGEST_TTL_SECONDS) as u32)
+}
+
+/// The bins whose stored values the patch depends on.
+pub fn inputs(patch: &Patch) -> BTreeSet<&Name> {
+    let changes = patch.pieces().flat_map(|piece| piece.fields.iter());
+    let changed = changes.filter(|(_, change)| !change.is_constant()).map(|(name, _)| name);
+    changed.chain(patch.asked_fields()).filter(|_| !patch.delete).collect()
 }
 
 /// A record as it was read.
@@ -78,8 +85,9 @@ impl Found {
     /// For a record of which only the patch's inputs were read. Stand-ins take the place of the
     /// bins that it replaces, and one under the fence's name, which no field has, of all others.
     pub fn with_unread_bins(mut self, patch: &Patch, fence_bin: &str) -> Self {
-        let replaced = patch.fields.iter().filter(|(_, change)| change.is_constant());
-        let names = replaced.map(|(name, _)| name.clone()).chain([fence_bin.into()]);
+        let (read, changes) = (inputs(patch), patch.pieces().flat_map(|piece| piece.fields.iter()));
+        let replaced = changes.map(|(name, _)| name).filter(|name| !read.contains(name));
+        let names = replaced.cloned().chain([fence_bin.into()]);
         self.bins.extend(names.map(|name| (name, Stored::Bool(true))));
         Self { is_gone: false, deadline: self.expires, ..self }
     }
@@ -95,11 +103,11 @@ impl Found {
     /// Holds while the fence and the bins that the patch reads stay as they are. `None` if it
     /// depends on more than integers.
     fn inputs_are_unchanged(&self, patch: &Patch, fence_bin: &str) -> Option<Expression> {
-        if patch.expiry != Expiry::Keep || patch.fields.len() > 64 {
+        let inputs = inputs(patch);
+        if patch.pieces().any(|piece| piece.expiry != Expiry::Keep) || inputs.len() > 64 {
             return None;
         }
-        let inputs = patch.fields.iter().filter(|(_, change)| !change.is_constant());
-        let tests = inputs.map(|(name, _)| match (self.bins.get(name), &*name.to_text()) {
+        let tests = inputs.into_iter().map(|name| match (self.bins.get(name), &*name.to_text()) {
             (None, bin) => Some(equals(exp::bin_type(bin), particle::NONE)),
             (Some(Stored::Int(number)), bin) => Some(equals(exp::int_bin(bin), *number)),
             _ => None,
@@ -144,14 +152,20 @@ impl Found {
         if let Some(outcome) = self.fence.check(flush) {
             return Ok((Vec::new(), outcome));
         }
-        let (patch, names) = (flush.patch(), Vec::from_iter(self.bins.keys().cloned()));
+        let was_alive = self.deadline.map_or(!self.is_gone, |deadline| deadline > now);
+        let (given, names) = (flush.patch(), Vec::from_iter(self.bins.keys().cloned()));
+        let start = |field: &Name| {
+            let bin = self.bins.get(field).filter(|_| was_alive && !given.starts_anew());
+            Ok(bin.map_or(Value::Null, |bin| decode(bin.clone(), &mut true)))
+        };
+        let (decided, answer) = given.asks().then(|| given.decide_from(start)).transpose()?.unzip();
+        let (patch, answer) = (decided.as_ref().unwrap_or(given), answer.unwrap_or_default());
         if patch.fields.len() > MOST_BINS {
             return Err(Rejection::new(format_args!(
                 "Aerospike writes at most {MOST_BINS} bins at once"
             )));
         }
-        let inputs_are_unchanged = self.inputs_are_unchanged(patch, rules.fence_bin);
-        let was_alive = self.deadline.map_or(!self.is_gone, |deadline| deadline > now);
+        let inputs_are_unchanged = self.inputs_are_unchanged(given, rules.fence_bin);
         if !patch.delete {
             let sizes = self.bins.values().map(size);
             let (bytes, members) = sizes.fold((0, 0), |all, bin| (all.0 + bin.0, all.1.max(bin.1)));
@@ -159,7 +173,7 @@ impl Found {
         }
         let (mut record, mut in_place) =
             self.take_fields(patch, was_alive && !patch.has_lapsed(now))?;
-        let answer = patch.apply(&mut record, timestamp(now))?;
+        patch.apply(&mut record, timestamp(now))?;
         let is_gone = record.is_empty() && record.deadline.is_none();
         policy.expiration = match (record.deadline, patch.expiry) {
             _ if is_gone && rules.allows_ttl => Expiration::Seconds(FENCE_KEPT_SECONDS as u32),
@@ -189,7 +203,7 @@ impl Found {
         }
         let fence = self.fence_bin.with(flush, &answer, is_gone, now);
         let outcome = self.fence.insert(flush, answer);
-        if is_gone && rules.plain_delete && patch.delete && !patch.asks() {
+        if is_gone && rules.plain_delete && patch.delete && !given.asks() {
             return Ok((Vec::from_iter(self.generation.map(|_| operations::delete())), outcome));
         }
         let put = |name: &str, value| operations::put(&Bin::new(name, value));

@@ -53,7 +53,8 @@ impl AerospikeSink {
     ) -> Option<BatchOperation> {
         let now = wall_clock();
         let (patch, fence_bin) = (flush.patch(), &self.settings.section.fence_bin);
-        if patch.delete || patch.is_empty() || patch.is_expired(now) || patch.has_lapsed(now) {
+        let needs_read = patch.delete || patch.asks() || patch.is_empty();
+        if needs_read || patch.is_expired(now) || patch.has_lapsed(now) {
             return None;
         }
         let meets_floats = is_second_try || matches!(patch.expiry, Expiry::IfNone(_));
@@ -126,8 +127,7 @@ impl AerospikeSink {
         let fence_bin = &self.settings.section.fence_bin;
         let needed = |flush: &Flush| {
             let patch = flush.patch();
-            let read = patch.fields.iter().filter(|(_, it)| !patch.delete && !it.is_constant());
-            let names = read.map(|(name, _)| name.to_text().to_string());
+            let names = rewrite::inputs(patch).into_iter().map(|name| name.to_text().to_string());
             Bins::Some(names.chain([fence_bin.clone()]).collect())
         };
         let wanted = Vec::from_iter(jobs.iter().map(|job| {
@@ -189,7 +189,11 @@ impl AerospikeSink {
 
 /// An expiry may have been accepted while the limits were unknown, or were others.
 async fn reject_expiries(cluster: &Cluster, jobs: &mut [Job<'_>]) {
-    let refusal = |flush: &Flush| cluster.limits(|it| it.check_expiry(flush.patch())).err();
+    let refusal = |flush: &Flush| {
+        cluster
+            .limits(|it| flush.patch().pieces().try_for_each(|piece| it.check_expiry(piece)))
+            .err()
+    };
     if jobs.iter().any(|job| refusal(job.flush).is_some()) {
         cluster.relearn().await;
         jobs.iter_mut().for_each(|job| job.outcome = refusal(job.flush).map(Outcome::Rejected));

@@ -66,10 +66,10 @@ pub fn from_json(kind: &ColumnType, cell: Option<&str>) -> Value {
     typed().unwrap_or_else(|| Value::Opaque(text.into()))
 }
 
-/// As much of a cell as this change needs, so that the rest is written back as it was.
-pub fn to_change(kind: &ColumnType, cell: Option<&str>, change: &Change) -> Value {
+/// As much of a cell as these changes need, so that the rest is written back as it was.
+pub fn to_change(kind: &ColumnType, cell: Option<&str>, changes: &[&Change]) -> Value {
     match cell.filter(|_| matches!(kind, ColumnType::Json | ColumnType::Array(_))).map(read::raw) {
-        Some(Ok(json)) => stored::to_change(json, &[change], 1),
+        Some(Ok(json)) => stored::to_change(json, changes, 1),
         _ => from_json(kind, cell),
     }
 }

@@ -142,8 +142,7 @@ impl Table {
     pub fn inputs(&self, flushes: &[Flush]) -> Inputs<'_> {
         let is_read = |field: &Text| {
             let field = field.clone().into();
-            let mut changes = flushes.iter().filter_map(|flush| flush.patch().fields.get(&field));
-            changes.any(|change| !change.is_constant())
+            flushes.iter().any(|flush| !flush.patch().reading(&field).is_empty())
         };
         let mut inputs = self.schema.readable();
         inputs.retain(|(field, _)| !self.is_mapped || is_read(field));
@@ -195,9 +194,9 @@ impl Table {
         let stored = stored.map(|cells| {
             let mut record = Record::default();
             for (&(field, column), &cell) in inputs.iter().zip(cells) {
-                let change = patch.fields.get(&field.clone().into());
-                if let Some(change) = change.filter(|change| !change.is_constant()) {
-                    record.insert(field.clone(), cells::to_change(&column.kind, cell, change));
+                let changes = patch.reading(&field.clone().into());
+                if !changes.is_empty() {
+                    record.insert(field.clone(), cells::to_change(&column.kind, cell, &changes));
                 }
             }
             record

@@ -15,7 +15,11 @@ use redis::ServerError;
 
 use self::{keys::Shapes, node::Node, nodes::Nodes};
 use super::{Flush, Outcome, Patch, Rejection, Sink, Snapshot, async_trait, names};
-use crate::{Config, RecordId, Result, config::Kind, model::Op};
+use crate::{
+    Config, RecordId, Result,
+    config::Kind,
+    model::{Name, Op},
+};
 
 pub struct RedisSink {
     nodes: Nodes,
@@ -102,14 +106,18 @@ impl Sink for RedisSink {
         if shape.kind == Kind::Hash {
             return outcome;
         }
+        let only_field =
+            || Rejection::new(format_args!("this table's only field is {}", shape.field));
+        let is_foreign = |field: &Name| shape.kind == Kind::Counter && *field != shape.field;
+        if let Some(field) = patch.asked_fields().find(|field| is_foreign(field)) {
+            return Err(only_field().at(field.clone()));
+        }
         patch.each_op(|path, op| {
             let checked = match (path, op) {
-                ([field], _) if shape.kind == Kind::Counter && **field != shape.field => {
-                    Err(Rejection::new(format_args!("this table's only field is {}", shape.field)))
-                }
+                ([field], _) if is_foreign(field) => Err(only_field()),
                 ([_], Op::Unset) => Ok(()),
                 ([_], Op::Set(value) | Op::SetIfAbsent(value)) => value::check(shape.kind, value),
-                ([_], Op::Incr(number) | Op::Min(number) | Op::Max(number) | Op::Take(number)) => {
+                ([_], Op::Incr(number) | Op::Min(number) | Op::Max(number)) => {
                     number.to_value().map_or(Ok(()), |value| value::check(shape.kind, &value))
                 }
                 _ => Err(Rejection::new("this table holds numbers, not lists, sets or maps")),

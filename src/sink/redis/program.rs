@@ -1,7 +1,7 @@
 //! A patch as steps for `lua/plan.lua`.
 //!
 //! The script plans counters, bounds and changes to containers by itself. For the rest, such as
-//! decimals and takes, it sends back the stored value. The result is then worked out here, and
+//! decimals and limits, it sends back the stored value. The result is then worked out here, and
 //! written on condition that the value is still the same.
 
 use std::collections::BTreeMap;
@@ -12,7 +12,9 @@ use super::{
 };
 use crate::{
     config::Kind,
-    model::{Answer, Arithmetic, Change, Expiry, Millis, Name, Number, Patch, Rejection, Value},
+    model::{
+        Answer, Arithmetic, Change, Expiry, Millis, Name, Number, Patch, Record, Rejection, Value,
+    },
 };
 
 /// Lua passes at most 8,000 values to one call.
@@ -35,6 +37,21 @@ impl Seen {
         Some(value::from_container(&self.kind, &[b"0".into(), b"1".into()]))
             .filter(|sample| !sample.is_absent())
     }
+
+    /// The stored value, for these changes to it.
+    fn value(&self, kind: Kind, unit: &Unit, changes: &[&Change]) -> Value {
+        match (&self.kind[..], &self.strings[..], &unit.1) {
+            (b"cell", [text, _], Some(_)) => value::from_element(text),
+            (b"cell", [text, tag], None) => {
+                // Another program's 10.50 is as good a decimal as a float.
+                let steps = changes.iter().flat_map(|change| change.steps());
+                let mut adds = steps.filter_map(|step| step.arithmetic()?.add);
+                let is_money = tag.is_empty() && adds.any(|it| matches!(it, Number::Decimal(_)));
+                value::from_cell(kind, text, if is_money { b"decimal" } else { tag })
+            }
+            _ => value::from_container(&self.kind, &self.strings),
+        }
+    }
 }
 
 /// What the script has said of a flush's record so far.
@@ -42,6 +59,20 @@ impl Seen {
 pub struct Knowledge {
     pub seen: BTreeMap<Unit, Seen>,
     pub has_no_expiry: bool,
+}
+
+impl Knowledge {
+    /// `None` if the patch has no questions, or the script has not sent their fields yet.
+    fn decide(&self, patch: &Patch, kind: Kind) -> Result<Option<(Patch, Answer)>, Rejection> {
+        let mut stored = Record::default();
+        for field in patch.asked_fields().filter(|_| !patch.starts_anew()) {
+            let unit = (field.clone(), None);
+            let Some(seen) = self.seen.get(&unit) else { return Ok(None) };
+            let value = || seen.value(kind, &unit, &patch.reading(field));
+            stored.insert(field.to_text(), seen.sample().unwrap_or_else(value));
+        }
+        patch.asks().then(|| patch.decide(&stored)).transpose()
+    }
 }
 
 pub struct Program<'a> {
@@ -73,6 +104,14 @@ impl<'a> Program<'a> {
         known: &'a Knowledge,
         now: Millis,
     ) -> Result<Self, Rejection> {
+        let decided = known.decide(patch, shape.kind)?;
+        let (given, nothing) = (patch, Patch::default());
+        let patch = match &decided {
+            Some((plain, _)) => plain,
+            // The script is to send the asked fields first.
+            None if given.asks() => &nothing,
+            None => given,
+        };
         let guess = match (patch.has_lapsed(now), known.has_no_expiry) {
             (false, _) => "",
             (true, false) => "some",
@@ -91,19 +130,16 @@ impl<'a> Program<'a> {
         let (base, deletes) = (keys::base(key), if patch.delete || is_over { "1" } else { "0" });
         let mut args = vec![type_name(shape.kind).into(), key.into(), base.clone()];
         args.extend([deletes, guess, expiry, &deadline].map(Vec::from));
-        let mut program =
-            Self { args, answer: Answer::default(), kind: shape.kind, key, base, known };
+        let answer = decided.as_ref().map(|(_, answer)| answer.clone()).unwrap_or_default();
+        let mut program = Self { args, answer, kind: shape.kind, key, base, known };
+        for field in given.asked_fields().filter(|_| !given.starts_anew()) {
+            program.expect(&(field.clone(), None));
+        }
         for (field, change) in patch.fields.iter() {
             let unit = (field.clone(), None);
             let planned = match (patch.delete, is_over) {
-                (true, true) => Ok(()),
+                (_, true) => Ok(()),
                 (true, false) => program.put_result(&unit, change, Value::Null),
-                // The record ends, but its takes came first.
-                (false, true) if change.asks() => {
-                    program.expect(&unit, change);
-                    Ok(())
-                }
-                (false, true) => Ok(()),
                 (false, false) => program.change(&unit, change),
             };
             planned.map_err(|why| why.at(field.clone()))?;
@@ -142,30 +178,12 @@ impl<'a> Program<'a> {
         [&self.base[..], b"#", field.to_text().as_bytes()].concat()
     }
 
-    /// The stored value, once the script has sent it.
-    fn expect(&mut self, unit: &Unit, change: &Change) -> Option<Value> {
+    /// Has the script send the stored value, or go on if that is still the one that it sent.
+    fn expect(&mut self, unit: &Unit) {
         let seen = self.known.seen.get(unit);
         let is_container = seen.and_then(Seen::sample).is_some();
         let digest = seen.map(|seen| seen.digest.clone()).unwrap_or_default();
         self.step(if is_container { "whole" } else { "expect" }, unit, [digest]);
-        let Seen { kind, strings, .. } =
-            seen.filter(|it| !is_container || !it.strings.is_empty())?;
-        let stored = match (&kind[..], &strings[..], &unit.1) {
-            (b"cell", [text, _], Some(_)) => value::from_element(text),
-            (b"cell", [text, tag], None) => {
-                // Another program's 10.50 is as good a decimal as a float.
-                let adds = change.steps().iter().filter_map(|step| step.arithmetic()?.add);
-                let mut operands = adds.chain(change.questions().filter_map(|asked| asked.take));
-                let is_money =
-                    tag.is_empty() && operands.any(|it| matches!(it, Number::Decimal(_)));
-                value::from_cell(self.kind, text, if is_money { b"decimal" } else { tag })
-            }
-            _ => value::from_container(kind, strings),
-        };
-        if change.asks() {
-            self.answer.note(&unit.0, &stored);
-        }
-        Some(stored)
     }
 
     fn put_result(
@@ -259,7 +277,10 @@ impl<'a> Program<'a> {
     }
 
     fn rewrite(&mut self, unit: &Unit, change: &Change) -> Result<(), Rejection> {
-        self.expect(unit, change).map_or(Ok(()), |stored| self.put_result(unit, change, stored))
+        self.expect(unit);
+        let is_whole = |seen: &&Seen| seen.sample().is_none() || !seen.strings.is_empty();
+        let Some(seen) = self.known.seen.get(unit).filter(is_whole) else { return Ok(()) };
+        self.put_result(unit, change, seen.value(self.kind, unit, &[change]))
     }
 
     /// The container may be huge, or hold what another program spelled its own way. So it is
@@ -275,8 +296,7 @@ impl<'a> Program<'a> {
         if let Some(first) = steps.clone().next().filter(|first| first.kind() != sample.kind()) {
             first.fits(sample)?;
         }
-        let only_looks = |step: &Change| matches!(step, Change::Ask(asked) if asked.take.is_none());
-        let edits = Vec::from_iter(steps.filter(|step| !only_looks(step)));
+        let edits = Vec::from_iter(steps);
         let is_in_place = edits.iter().all(|edit| match (edit, sample) {
             (Change::Append(_), Value::List(_)) | (Change::Members(_), Value::Set(_)) => true,
             // Its entries are planned from what they held before the flush.

@@ -14,7 +14,7 @@ use super::{
 use crate::{
     clock::wall_clock,
     config::Kind,
-    model::{Answer, Change, Entries, Expiry, Flush, Millis, Name, Outcome, Rejection},
+    model::{Answer, Flush, Millis, Name, Outcome, Rejection},
 };
 
 /// A flush may need a redirection, a plan, a container's type, a stored value and its write. After
@@ -57,13 +57,11 @@ impl RedisSink {
 
     fn job<'a>(&self, flush: &'a Flush) -> Job<'a> {
         let (patch, key) = (flush.patch(), self.shapes.name(flush.record()));
-        let is_plain = !patch.delete
-            && patch.expiry == Expiry::Keep
-            && flush.releases().is_empty()
+        let is_plain = flush.releases().is_empty()
             && keys::is_braceless(&key)
             && self.shapes.of(&flush.record().table).kind == Kind::Hash;
-        let counter = match &patch.fields {
-            Entries::One(Name::Text(field), Change::Add(by)) if is_plain => Some((&**field, *by)),
+        let counter = match patch.as_count() {
+            Some((Name::Text(field), by)) if is_plain => Some((&**field, by)),
             _ => None,
         };
         let (known, answer) = Default::default();

@@ -7,12 +7,20 @@ impl Schema {
     /// Leaves the patch as it was if it refuses it.
     pub(super) fn admit(&self, key: &Key, patch: &mut Patch) -> Result<(), Rejection> {
         self.key_values(key, patch)?;
+        patch.asked_fields().try_for_each(|field| self.asked_column(field).map(drop))?;
+        let has_limits = patch.questions().iter().any(|question| !question.limits.is_empty());
         let mut has_operands = false;
         for (name, change) in self.changes(patch) {
             let column = self.column(name)?;
             for step in change.steps() {
                 has_operands |= !matches!(step, Change::Add(_));
-                let admitted = column.admit(step, !self.traits.has_before_trigger);
+                let admitted = match step.arithmetic() {
+                    // However large the amount, a limit may yet say no.
+                    Some(Arithmetic { add: Some(by), low: None, high: None, .. }) if has_limits => {
+                        column.admit_number(by)
+                    }
+                    _ => column.admit(step, !self.traits.has_before_trigger),
+                };
                 admitted.map_err(|why| why.at(name.clone()))?;
             }
         }
@@ -27,15 +35,21 @@ impl Schema {
 
     /// Says what to grant, unless the role may apply this patch to a row that exists.
     pub fn permit(&self, patch: &Patch) -> Result<(), String> {
-        if patch.delete && self.traits.forbids_delete {
+        let column = |name: &Name| self.fields.get(&name.to_text());
+        if let Some(hidden) = patch.asked_fields().filter_map(column).find(|it| !it.rights.select) {
+            return Err(self.grant("SELECT", [hidden]));
+        }
+        if patch.starts_anew() && self.traits.forbids_delete {
             return Err(self.grant("DELETE", []));
         }
-        patch.fields.try_for_each(|name, change| match self.fields.get(&name.to_text()) {
-            Some(column) if !column.rights.update => Err(self.grant("UPDATE", [column])),
-            Some(column) if !column.rights.select && !change.is_constant() => {
-                Err(self.grant("SELECT", [column]))
-            }
-            _ => Ok(()),
+        patch.pieces().try_for_each(|piece| {
+            piece.fields.try_for_each(|name, change| match column(name) {
+                Some(column) if !column.rights.update => Err(self.grant("UPDATE", [column])),
+                Some(column) if !column.rights.select && !change.is_constant() => {
+                    Err(self.grant("SELECT", [column]))
+                }
+                _ => Ok(()),
+            })
         })
     }
 
@@ -65,7 +79,6 @@ impl Column {
                     false => Ok(()),
                 }
             }
-            Change::Ask(asked) => asked.take.map_or(Ok(()), |amount| self.admit_number(amount)),
             _ if self.kind == ColumnType::Json => Ok(()),
             Change::Append(_) | Change::Members(_) if self.is_container() => {
                 let mut items = Value::Null;

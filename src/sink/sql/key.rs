@@ -43,7 +43,8 @@ impl Schema {
         }
         let value = |(column, part): (&Column, &Key)| {
             let (value, name) = (column.key_value(part)?, Name::from(&column.name));
-            let given = patch.fields.get(&name).filter(|_| self.is_spelling(&name));
+            let given = patch.pieces().find_map(|piece| piece.fields.get(&name));
+            let given = given.filter(|_| self.is_spelling(&name));
             match (given, column.folding, &value) {
                 (None, ..) => Ok(value),
                 (Some(Change::Default(Value::Text(given))), Some(folding), Value::Text(own))

@@ -22,7 +22,7 @@ pub struct RowChange<'a> {
 }
 
 pub struct NewCell<'a> {
-    field: &'a Name,
+    field: Name,
     pub column: &'a Column,
     pub value: Value,
 }
@@ -45,49 +45,54 @@ impl Schema {
         self.on_missing == OnMissing::Create && !self.generates_keys()
     }
 
+    /// What the column counts as where there is no row.
+    fn first_value(&self, column: &Column) -> Value {
+        match &column.initial {
+            Initial::Constant(value) if self.creates_rows() => value.clone(),
+            _ => Value::Null,
+        }
+    }
+
     /// Works out a patch's effect on a row, of which `stored` needs only the [inputs](Self::inputs).
     ///
     /// A new row is the columns' constant defaults, and then the patch.
-    pub fn change<'a>(
-        &'a self,
+    pub fn change(
+        &self,
         stored: Option<Record>,
-        patch: &'a Patch,
-    ) -> Result<RowChange<'a>, Rejection> {
-        let mut row = RowChange { deletes: stored.is_some() && patch.delete, ..Default::default() };
+        given: &Patch,
+    ) -> Result<RowChange<'_>, Rejection> {
+        let start = |field: &Name| {
+            let column = self.asked_column(field)?;
+            Ok(match stored.as_ref().filter(|_| !given.starts_anew()) {
+                Some(stored) => stored.fields.get(field).cloned().unwrap_or_default(),
+                None => self.first_value(column),
+            })
+        };
+        let (decided, answer) = given.asks().then(|| given.decide_from(start)).transpose()?.unzip();
+        let (patch, answer) = (decided.as_ref().unwrap_or(given), answer.unwrap_or_default());
+        let deletes = stored.is_some() && patch.delete;
+        let mut row = RowChange { deletes, answer, ..Default::default() };
         let mut kept = stored.filter(|_| !patch.delete);
         let (mut writes, mut leaves_value) = (false, false);
         for (field, change) in self.changes(patch) {
             let (column, here) = (self.column(field)?, |why: Rejection| why.at(field.clone()));
-            let mut value = match (&mut kept, &column.initial) {
-                (Some(kept), _) => kept.fields.remove(field).unwrap_or_default(),
-                (None, Initial::Constant(value)) if self.creates_rows() => value.clone(),
-                (None, _) => Value::Null,
+            let mut value = match &mut kept {
+                Some(kept) => kept.fields.remove(field).unwrap_or_default(),
+                None => self.first_value(column),
             };
             change.fits(&value).map_err(here)?;
-            if change.asks() {
-                if matches!(value, Value::Opaque(_)) && !answers_alike(change, value.clone()) {
-                    return Err(here(Rejection::new("the stored value is not a finite number")));
-                }
-                row.answer.note(field, &value);
-            }
-            let is_idle = change.steps().iter().all(|step| match step {
-                Change::Ask(question) => question.left(&value) == Ok(None),
-                Change::Default(_) => !value.is_absent(),
-                _ => false,
-            });
+            let is_idle = matches!(change, Change::Default(_)) && !value.is_absent();
             change.apply(&mut value);
-            if !is_idle || change.steps().iter().any(|step| !matches!(step, Change::Ask(_))) {
-                writes = true;
-                leaves_value |= !value.is_absent();
-            }
+            writes = true;
+            leaves_value |= !value.is_absent();
             // No update holds an opaque value, so that too is what the column has already.
             if !is_idle && !matches!(value, Value::Opaque(_)) {
                 let value = column.hold(or_empty(value, column, change)).map_err(here)?;
-                row.cells.push(NewCell { field, column, value });
+                row.cells.push(NewCell { field: field.clone(), column, value });
             }
         }
         if kept.is_none() {
-            row.inserts = writes && self.inserts(&row.cells, leaves_value, patch)?;
+            row.inserts = writes && self.inserts(&row.cells, leaves_value, given)?;
             row.cells.retain(|_| row.inserts);
         }
         Ok(row)
@@ -103,7 +108,7 @@ impl Schema {
         if !self.creates_rows() {
             return match self.on_missing {
                 _ if !has_value => Ok(false),
-                // A take must not be answered from changes that are not stored.
+                // A limit must not be answered from changes that are not stored.
                 OnMissing::Skip if !patch.asks() => Ok(false),
                 OnMissing::Create => Err(Rejection::new(
                     "the row does not exist, and only the store may generate its key",
@@ -133,17 +138,6 @@ impl Schema {
     }
 }
 
-/// Whether the questions get the same answers from this value as from none, which is what the
-/// fence keeps for a value that is not a number.
-fn answers_alike(change: &Change, mut stored: Value) -> bool {
-    let mut replayed = Value::Null;
-    change.steps().iter().all(|step| {
-        step.apply(&mut stored);
-        step.apply(&mut replayed);
-        !matches!(step, Change::Ask(_)) || stored == replayed
-    })
-}
-
 /// A container that cannot be NULL is left empty.
 fn or_empty(value: Value, column: &Column, change: &Change) -> Value {
     match value {
@@ -170,16 +164,20 @@ impl Columns for Schema {
             row.fields.clear();
         }
         if change.inserts {
-            for (field, column) in self.readable() {
-                if let Initial::Constant(value) = &column.initial {
-                    row.insert(field.clone(), value.clone());
-                }
-            }
+            *row = self.blank().unwrap_or_default();
         }
         for cell in change.cells.into_iter().filter(|cell| cell.column.is_readable()) {
-            row.fields.remove(cell.field);
+            row.fields.remove(&cell.field);
             row.insert(cell.field.to_text(), cell.value);
         }
         Ok(change.inserts || exists && !change.deletes)
+    }
+
+    fn blank(&self) -> Option<Record> {
+        let mut row = Record::default();
+        for (field, column) in self.readable() {
+            row.insert(field.clone(), self.first_value(column));
+        }
+        self.creates_rows().then_some(row)
     }
 }

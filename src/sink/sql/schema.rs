@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use super::{Column, Folding, Initial, Origin};
+use super::{Column, ColumnType, Folding, Initial, Origin};
 use crate::{
     config::{OnMissing, Table},
     model::{Conflict, Name, Outcome, Patch, Rejection, Text},
@@ -101,12 +101,34 @@ impl Schema {
         Err(Rejection::new(why).at(field.clone()))
     }
 
+    /// A column that a limit or a `returning` may read. A mistyped bound must not pass for none.
+    pub fn asked_column(&self, field: &Name) -> Result<&Column, Rejection> {
+        use ColumnType::*;
+        let why = match self.fields.get(&field.to_text()) {
+            Some(column) if column.origin == Origin::Computed => {
+                "a limit cannot read a generated column"
+            }
+            Some(column)
+                if matches!(column.kind, Integer | Float | Decimal(_) | Time | Json | Any) =>
+            {
+                return Ok(column);
+            }
+            Some(_) => "a limit needs a column of numbers or times",
+            None => "the table has no such column outside its key",
+        };
+        Err(Rejection::new(why).at(field.clone()))
+    }
+
     pub fn readable(&self) -> Inputs<'_> {
         self.fields.iter().filter(|(_, column)| column.is_readable()).collect()
     }
 
     /// The columns whose stored values the patch needs.
     pub fn inputs(&self, patch: &Patch) -> Inputs<'_> {
+        if patch.asks() {
+            let is_read = |field: &Text| !patch.reading(&field.clone().into()).is_empty();
+            return self.fields.iter().filter(|(field, _)| is_read(field)).collect();
+        }
         let changes = patch.fields.iter().filter(|(_, change)| !change.is_constant());
         changes.filter_map(|(name, _)| self.fields.get_key_value(&name.to_text())).collect()
     }

@@ -46,8 +46,7 @@ fn evaluate(column: &Column, expression: &str) -> rusqlite::Result<Initial> {
     );
     let value = scratch.execute(&create, []).and_then(|_| {
         let insert = "INSERT INTO t VALUES (0) RETURNING coalescer_1";
-        scratch
-            .query_one(insert, [], |row| Ok(cells::to_value(&column.kind, row.get_ref(0)?, None)))
+        scratch.query_one(insert, [], |row| Ok(cells::to_value(&column.kind, row.get_ref(0)?, &[])))
     });
     Ok(match (value, &check::tokens(expression)[..]) {
         (Ok(Value::Null), _) => Initial::Null,

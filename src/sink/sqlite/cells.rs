@@ -56,8 +56,8 @@ pub fn spellings(time: Timestamp) -> [String; SPELLINGS] {
     ]
 }
 
-/// With a `change`, the parts of JSON that it does not look at are left opaque.
-pub fn to_value(kind: &ColumnType, cell: ValueRef<'_>, change: Option<&Change>) -> Value {
+/// With `changes`, the parts of JSON that they do not look at are left opaque.
+pub fn to_value(kind: &ColumnType, cell: ValueRef<'_>, changes: &[&Change]) -> Value {
     let value = match cell {
         ValueRef::Null => Value::Null,
         ValueRef::Integer(number) => Value::Int(number),
@@ -68,9 +68,9 @@ pub fn to_value(kind: &ColumnType, cell: ValueRef<'_>, change: Option<&Change>) 
         ValueRef::Blob(bytes) => bytes.into(),
     };
     let typed = match (kind, &value) {
-        (ColumnType::Json, Value::Text(text)) => read::raw(text).ok().map(|json| match change {
-            Some(change) => stored::to_change(json, &[change], 1),
-            None => stored::value(json, 1),
+        (ColumnType::Json, Value::Text(text)) => read::raw(text).ok().map(|json| match changes {
+            [] => stored::value(json, 1),
+            _ => stored::to_change(json, changes, 1),
         }),
         (ColumnType::Text, Value::Int(number)) => Some(number.to_string().into()),
         (ColumnType::Bool, Value::Int(number)) => Some(Value::Bool(*number != 0)),

@@ -125,8 +125,8 @@ fn sql(schema: &Schema, verb: Verb, columns: &[&Column]) -> String {
 fn record(row: &rusqlite::Row, fields: &Inputs<'_>, patch: &Patch) -> rusqlite::Result<Record> {
     let mut record = Record::default();
     for (index, &(field, column)) in fields.iter().enumerate() {
-        let change = patch.fields.get(&field.clone().into());
-        record.insert(field.clone(), cells::to_value(&column.kind, row.get_ref(index)?, change));
+        let changes = patch.reading(&field.clone().into());
+        record.insert(field.clone(), cells::to_value(&column.kind, row.get_ref(index)?, &changes));
     }
     Ok(record)
 }
@@ -155,7 +155,7 @@ pub fn dump(
     let mut rows = select.query([])?;
     while let Some(row) = rows.next()? {
         let part = |(n, column): (usize, &Column)| {
-            Ok(cells::to_value(&column.kind, row.get_ref(fields.len() + n)?, None))
+            Ok(cells::to_value(&column.kind, row.get_ref(fields.len() + n)?, &[]))
         };
         let key = schema.key.iter().enumerate().map(part).collect::<rusqlite::Result<_>>()?;
         if let Some(key) = Schema::stored_key(key)
@@ -220,7 +220,7 @@ impl<'a> Rows<'a> {
     }
 
     /// Without a savepoint, a statement that fails takes the transaction with it.
-    pub fn write(&mut self, flush: &'a Flush, uses_savepoint: bool) -> Result<Answer, Failure> {
+    pub fn write(&mut self, flush: &Flush, uses_savepoint: bool) -> Result<Answer, Failure> {
         let (db, schema, patch) = (self.db, self.schema, flush.patch());
         let key = self.key_cells(&flush.record().key, patch)?;
         if let Some((field, by)) = patch.as_count().filter(|_| self.counts)

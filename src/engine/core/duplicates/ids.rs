@@ -48,8 +48,7 @@ pub struct Ids {
 }
 
 fn load(reply: &Reply) -> usize {
-    let values = reply.values.iter().map(|(field, _)| 24 + field.len()).sum::<usize>();
-    1 + (values + reply.rejection.as_ref().map_or(0, String::len)).div_ceil(JOURNAL_BYTES as usize)
+    1 + reply.bytes().div_ceil(JOURNAL_BYTES as usize)
 }
 
 impl Ids {

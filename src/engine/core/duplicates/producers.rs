@@ -2,14 +2,18 @@
 //!
 //! A refused update leaves a gap, so its resend is judged afresh and never taken for a duplicate.
 
-use std::{borrow::Cow, collections::BTreeMap, ops::Bound};
+use std::{
+    borrow::Cow,
+    collections::{BTreeMap, VecDeque},
+    ops::Bound,
+};
 
 use super::Origin;
 use crate::{
     Error, ErrorKind, Result,
     engine::core::Now,
     journal::Entry,
-    model::{Millis, Ranges, Text},
+    model::{Millis, Ranges, Reply, Text},
 };
 
 /// Past this many gaps, the oldest are forgotten, and resends from there are refused.
@@ -20,11 +24,30 @@ struct Producer {
     floor: u64,
     accepted: Ranges,
     seen: Millis,
+    /// What local copies told its updates, by rising number. `None` is a bare yes.
+    replies: VecDeque<(u64, Option<Box<Reply>>)>,
+    reply_weight: usize,
+}
+
+fn weigh(reply: &Option<Box<Reply>>) -> usize {
+    24 + reply.as_ref().map_or(0, |reply| size_of::<Reply>() + reply.bytes())
+}
+
+fn unpacked(reply: &Option<Box<Reply>>) -> Reply {
+    reply.as_deref().cloned().unwrap_or(Reply::verdict(true))
 }
 
 impl Producer {
     fn weight(&self, name: &Text) -> u64 {
-        (96 + name.weight() + 20 * self.accepted.as_slice().len()) as u64
+        (96 + name.weight() + 20 * self.accepted.as_slice().len() + self.reply_weight) as u64
+    }
+
+    fn raise_floor(&mut self, floor: u64) {
+        self.floor = self.floor.max(floor);
+        self.accepted.remove_below(self.floor);
+        while let Some((_, reply)) = self.replies.pop_front_if(|(number, _)| *number < self.floor) {
+            self.reply_weight -= weigh(&reply);
+        }
     }
 }
 
@@ -95,10 +118,37 @@ impl Producers {
         accepted.as_slice().iter().for_each(|&(first, last)| producer.accepted.insert(first, last));
         let ranges = producer.accepted.as_slice();
         let oldest_kept = ranges.len().checked_sub(MAX_RANGES).map_or(0, |index| ranges[index].0);
-        producer.floor = producer.floor.max(floor).max(oldest_kept);
-        producer.accepted.remove_below(producer.floor);
+        producer.raise_floor(floor.max(oldest_kept));
         producer.seen = producer.seen.max(seen);
         self.weight += producer.weight(name);
+    }
+
+    /// Keeps replies until the producer's floor passes them. Where they take over half of the cap,
+    /// its oldest numbers are forgotten, as with too many gaps.
+    pub fn keep_replies(&mut self, name: &Text, replies: &[(u64, Reply)]) {
+        let Some(producer) = self.by_name.get_mut(name) else { return };
+        self.weight -= producer.weight(name);
+        for (number, reply) in replies.iter().filter(|(number, _)| *number >= producer.floor) {
+            if let Err(place) = producer.replies.binary_search_by_key(number, |(it, _)| *it) {
+                let reply = (*reply != Reply::verdict(true)).then(|| Box::new(reply.clone()));
+                producer.reply_weight += weigh(&reply);
+                producer.replies.insert(place, (*number, reply));
+            }
+        }
+        let room = (self.cap / 2).saturating_sub(self.weight).max(self.cap / 256);
+        while let Some(&(oldest, _)) = producer.replies.front()
+            && producer.reply_weight as u64 > room
+        {
+            producer.raise_floor(oldest + 1);
+        }
+        self.weight += producer.weight(name);
+    }
+
+    /// What the update at `index` was told from a local copy.
+    pub fn reply(&self, origin: &Origin, index: usize) -> Option<Reply> {
+        let replies = &self.by_name.get(&origin.producer)?.replies;
+        let place = replies.binary_search_by_key(&origin.sequences[index], |(it, _)| *it).ok()?;
+        Some(unpacked(&replies[place].1))
     }
 
     /// Goes on with a sweep, of which one begins each second. Says whether it ran out of steps.
@@ -121,11 +171,14 @@ impl Producers {
     }
 
     /// The first producer after this name, as a checkpoint carries it.
-    pub fn after(&self, name: Option<&Text>) -> Option<(Text, Entry<'_>)> {
+    pub fn after(&self, name: Option<&Text>) -> Option<(Text, Vec<Entry<'_>>)> {
         let from = name.map_or(Bound::Unbounded, Bound::Excluded);
         let (name, producer) = self.by_name.range::<Text, _>((from, Bound::Unbounded)).next()?;
-        let Producer { floor, ref accepted, seen } = *producer;
+        let Producer { floor, ref accepted, seen, ref replies, .. } = *producer;
         let accepted = Cow::Borrowed(accepted);
-        Some((name.clone(), Entry::Sequences { producer: name.clone(), floor, accepted, seen }))
+        let mut entries = vec![Entry::Sequences { producer: name.clone(), floor, accepted, seen }];
+        let replies = Vec::from_iter(replies.iter().map(|(number, it)| (*number, unpacked(it))));
+        entries.extend((!replies.is_empty()).then(|| Entry::Replies(name.clone(), replies)));
+        Some((name.clone(), entries))
     }
 }

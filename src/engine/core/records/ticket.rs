@@ -45,6 +45,10 @@ impl Ticket {
     }
 
     pub fn lose(&self, letter: &DeadLetter, everything: bool) {
+        // Those who asked learn of it from their replies.
+        if !everything && letter.patch.asks() {
+            return;
+        }
         let lost = (!everything).then(|| fields(&letter.patch));
         self.fate.send_modify(|fate| fate.losses.push((lost, rejected(letter))));
     }
@@ -95,10 +99,11 @@ impl Claim {
             [] => self.fields.is_empty(),
             _ => lost.iter().any(|name| self.fields.binary_search(name).is_ok()),
         };
-        let outcome = match fate.losses.iter().find(|(lost, _)| lost.as_ref().is_none_or(concerns))
-        {
-            Some((_, error)) => Err(error.clone()),
-            None => Ok(self.asker.and_then(|asker| fate.replies.get(&asker).cloned())),
+        let loss = fate.losses.iter().find(|(lost, _)| lost.as_ref().is_none_or(concerns));
+        let outcome = match (self.asker, loss) {
+            (Some(asker), _) => Ok(fate.replies.get(&asker).cloned()),
+            (None, Some((_, error))) => Err(error.clone()),
+            (None, None) => Ok(None),
         };
         let needs_journal = outcome != Ok(None);
         (outcome, fate.ended_at.filter(|_| needs_journal).unwrap_or(0))

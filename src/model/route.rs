@@ -2,7 +2,13 @@
 
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
-use crate::{Key, RecordId};
+use super::{Key, RecordId};
+
+/// A server's scheme, and the `HOST:PORT` that routing goes by.
+pub fn split(server: &str) -> (&str, &str) {
+    let server = server.trim();
+    server.trim_end_matches('/').split_once("://").unwrap_or(("http", server))
+}
 
 /// The index of the address with the highest score.
 pub fn choose<'a>(addresses: impl Iterator<Item = &'a str>, record: &RecordId) -> usize {

@@ -1,0 +1,50 @@
+//! What the caller of a write is told.
+
+use crate::{
+    Error, ErrorKind, Result,
+    model::{Reply, Side, Value},
+};
+
+/// What became of an update that was not refused.
+#[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct Receipt {
+    /// It had been accepted before, so it was skipped.
+    pub duplicate: bool,
+    pub(crate) reply: Option<Box<Reply>>,
+}
+
+impl Receipt {
+    /// Whether its [limits](crate::Update::at_most) held, so that it applied, or `None` if it had
+    /// none. In an atomic batch where a limit failed, this is `Some(false)` for every update.
+    pub fn granted(&self) -> Option<bool> {
+        self.reply.as_ref()?.granted
+    }
+
+    /// The field and the side of its first limit that failed.
+    pub fn failed_limit(&self) -> Option<(&str, Side)> {
+        self.reply.as_ref()?.failed.as_ref().map(|(field, side)| (&**field, *side))
+    }
+
+    /// A field's value right after it, if it was [returning](crate::Update::returning).
+    pub fn value(&self, field: &str) -> Option<&Value> {
+        self.values().find(|(name, _)| *name == field).map(|(_, value)| value)
+    }
+
+    /// All such fields, with their values.
+    pub fn values(&self) -> impl Iterator<Item = (&str, &Value)> {
+        self.reply.iter().flat_map(|reply| &reply.values).map(|(name, value)| (&**name, value))
+    }
+
+    /// The result for an update that asked, once nothing more is to come.
+    pub(crate) fn answered(self) -> Result<Self> {
+        match self.reply.as_ref().map(|reply| &reply.rejection) {
+            Some(None) => Ok(self),
+            Some(Some(why)) => Err(Error::new(ErrorKind::Rejected, why)),
+            None => Err(Error::new(
+                ErrorKind::InDoubt,
+                "it was accepted, but its answer is no longer known",
+            )),
+        }
+    }
+}

@@ -1,0 +1,145 @@
+//! A patch with questions is a sequence: its own changes, then each question and what came after it.
+//!
+//! Nothing merges across a question, since only the store knows whether that will apply.
+
+use std::collections::BTreeSet;
+
+use serde::{Deserialize, Serialize};
+
+use super::{
+    Asker, Change, Expiry, Millis, Name, Patch, Question, Rejection, apply::Growth, limits,
+};
+
+/// No deadline passes within a sequence, so its pieces merge as if before all of them.
+pub(super) const BEFORE_ALL: Millis = Millis::MIN;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Questions {
+    /// There is at least one.
+    all: Vec<Question>,
+    first_deadline: Millis,
+}
+
+fn deadline(patch: &Patch) -> Millis {
+    if let Expiry::At(at) | Expiry::IfNone(at) = patch.expiry { at } else { Millis::MAX }
+}
+
+impl Patch {
+    #[inline]
+    pub(crate) fn asks(&self) -> bool {
+        self.asked.is_some()
+    }
+
+    #[inline]
+    pub(crate) fn questions(&self) -> &[Question] {
+        self.asked.as_ref().map_or(&[], |asked| &asked.all)
+    }
+
+    /// Leaves only its own changes.
+    pub(crate) fn take_questions(&mut self) -> Vec<Question> {
+        self.asked.take().map_or(Vec::new(), |asked| asked.all)
+    }
+
+    pub(crate) fn push_question(&mut self, question: Question) {
+        let none =
+            || Box::new(Questions { all: Vec::with_capacity(1), first_deadline: Millis::MAX });
+        let asked = self.asked.get_or_insert_with(none);
+        let own = deadline(&question.change).min(deadline(&question.after));
+        asked.first_deadline = asked.first_deadline.min(own);
+        asked.all.push(question);
+    }
+
+    /// The question of a patch that is one update, which is added if there is none.
+    pub(crate) fn question_mut(&mut self) -> &mut Question {
+        let none = || Questions { all: vec![Question::default()], first_deadline: Millis::MAX };
+        &mut self.asked.get_or_insert_with(|| none().into()).all[0]
+    }
+
+    /// Itself, for its own changes, and then each plain patch in it.
+    pub(crate) fn pieces(&self) -> impl DoubleEndedIterator<Item = &Self> + Clone {
+        [self].into_iter().chain(self.questions().iter().flat_map(|it| [&it.change, &it.after]))
+    }
+
+    pub(crate) fn askers(&self) -> impl Iterator<Item = Asker> {
+        self.questions().iter().map(|question| question.asker)
+    }
+
+    /// The fields whose stored values [`decide`](Self::decide) needs. There are none unless the
+    /// patch holds a limit, a take or a `returning`.
+    pub fn asked_fields(&self) -> impl Iterator<Item = &Name> {
+        let mut names = BTreeSet::new();
+        names.extend(self.questions().iter().flat_map(Question::reads));
+        names.into_iter()
+    }
+
+    /// The changes that depend on a field's stored value. A question counts as one to a number.
+    #[allow(dead_code, reason = "not every sink reads single fields")]
+    pub(crate) fn reading(&self, field: &Name) -> Vec<&Change> {
+        let changes = self.pieces().filter_map(|piece| piece.fields.get(field));
+        let is_asked = self.questions().iter().any(|it| it.reads().any(|name| name == field));
+        let asked = is_asked.then_some(&Change::Add(0));
+        changes.filter(|change| !change.is_constant()).chain(asked).collect()
+    }
+
+    /// Whether its questions are judged after a delete, so that no stored value matters to them.
+    pub(crate) fn starts_anew(&self) -> bool {
+        self.delete || self.questions().first().is_some_and(|first| first.change.delete)
+    }
+
+    /// Whether `next` has to wait for this patch to be sealed, since the stored values alone would
+    /// no longer tell every reply, or there would be too many.
+    #[inline]
+    pub(crate) fn holds_back(&self, next: &Self, now: Millis) -> bool {
+        let Some(asked) = &self.asked else { return next.asks() && self.has_lapsed(now) };
+        let first = &asked.all[0];
+        next.starts_anew()
+            || first.change.delete && !first.limits.is_empty()
+            || deadline(self).min(asked.first_deadline) <= now
+            || asked.all.len() + next.questions().len() > limits::QUESTIONS
+    }
+
+    /// What a field is used as shows in its latest change.
+    pub(super) fn accepts_in_sequence(&self, next: &Self, now: Millis) -> Result<(), Rejection> {
+        if next.starts_anew() || self.is_expired(now) {
+            return Ok(());
+        }
+        next.pieces().try_for_each(|piece| {
+            piece.fields.try_for_each(|name, change| {
+                let latest = self.pieces().rev().find_map(|piece| piece.fields.get(name));
+                latest.map_or(Ok(()), |it| it.accepts(change)).map_err(|why| why.at(name.clone()))
+            })
+        })
+    }
+
+    pub(super) fn merge_in_sequence(&mut self, mut next: Self, now: Millis) -> Growth {
+        let questions = next.take_questions();
+        let mut growth = match self.asked.as_deref_mut() {
+            Some(Questions { all, first_deadline }) => {
+                *first_deadline = deadline(&next).min(*first_deadline);
+                all.last_mut().map_or(0, |last| last.after.merge(next, BEFORE_ALL))
+            }
+            None => self.merge(next, now),
+        };
+        for question in questions {
+            growth += question.weight() as Growth;
+            self.push_question(question);
+        }
+        growth
+    }
+
+    /// Adds a piece of a sequence that held together when it was accepted.
+    pub(crate) fn follow_with(&mut self, next: Self) -> Result<(), Rejection> {
+        self.accepts(&next, BEFORE_ALL).map(|()| _ = self.merge(next, BEFORE_ALL))
+    }
+
+    /// The patch without the updates that have limits, whose callers were told of a rejection.
+    pub(crate) fn unasked(mut self) -> Result<Self, Rejection> {
+        for Question { limits, change, after, .. } in self.take_questions() {
+            if limits.is_empty() {
+                self.follow_with(change)?;
+            }
+            self.follow_with(after)?;
+        }
+        Ok(self)
+    }
+}
