@@ -106,8 +106,9 @@ impl Request {
             }
             13 => (PARENT, script([count("a")])),
             _ => {
-                let is_parent =
-                    |it: &&Self| &*it.record.table == PARENT && it.unacknowledged.is_none();
+                let is_parent = |it: &&Self| {
+                    &*it.record.table == PARENT && it.unacknowledged.is_none() && !it.is_void
+                };
                 let parent = model.accepted.iter().rfind(is_parent).filter(|_| rng.u8(..8) > 0);
                 key = parent.map_or(ORPHAN.into(), |it| it.record.key.clone());
                 (CHILD, script([count("a")]))
