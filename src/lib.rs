@@ -83,6 +83,10 @@ mod tls;
 #[doc = include_str!("../README.md")]
 struct Readme;
 
+#[cfg(doctest)]
+#[doc = include_str!("../docs/limits.md")]
+struct Limits;
+
 #[cfg(feature = "client")]
 pub use client::Client;
 pub use config::Config;

@@ -106,3 +106,13 @@ tests:
         exp_alerts:
           - exp_labels: {job: coalescer, severity: warning}
             exp_annotations: {summary: "Ids are forgotten within a minute, so a late retry may count twice."}
+  - interval: 15s
+    input_series:
+      - {series: 'coalescer_outside_changes_total{job="coalescer"}', values: 0x8 1x20}
+    alert_rule_test:
+      - {eval_time: 2m, alertname: CoalescerOutsideChanges, exp_alerts: []}
+      - eval_time: 5m
+        alertname: CoalescerOutsideChanges
+        exp_alerts:
+          - exp_labels: {job: coalescer, severity: warning}
+            exp_annotations: {summary: "Another writer changes a field that local answers judge."}

@@ -55,3 +55,7 @@ groups:
         for: 1m
         labels: {severity: warning}
         annotations: {summary: "Ids are forgotten within a minute, so a late retry may count twice."}
+      - alert: CoalescerOutsideChanges
+        expr: increase(coalescer_outside_changes_total[5m]) > 0
+        labels: {severity: warning}
+        annotations: {summary: "Another writer changes a field that local answers judge."}
