@@ -62,12 +62,19 @@ impl Sent<'_> {
 
 /// An update that is a plain increment and nothing else, with its sequence number.
 #[inline]
-fn read_count(mut bytes: &[u8]) -> Option<(Sent<'_>, u64)> {
-    let text = |bytes| str::from_utf8(bytes).ok();
+fn read_count<'a>(mut bytes: &'a [u8], last: Option<&Sent<'a>>) -> Option<(Sent<'a>, u64)> {
+    // Neighbours mostly share their names, and comparing is quicker than checking for UTF-8.
+    let (last_table, last_field) = match last {
+        Some(&Sent::Count { table, field, .. }) => (table, field),
+        _ => ("", ""),
+    };
+    let text = |bytes, last: &'a str| {
+        if last.as_bytes() == bytes { Some(last) } else { str::from_utf8(bytes).ok() }
+    };
     let (mut table, mut key, mut op, mut sequence) = ("", None, None, 0);
     while !bytes.is_empty() {
         match wire::take(&mut bytes)? {
-            (1, Field::Bytes(name)) => table = text(name)?,
+            (1, Field::Bytes(name)) => table = text(name, last_table)?,
             (2, Field::Bytes(message)) if key.is_none() => key = Some(message),
             (4, Field::Number(number)) => sequence = number,
             (15, Field::Bytes(message)) if op.is_none() => op = Some(message),
@@ -75,7 +82,7 @@ fn read_count(mut bytes: &[u8]) -> Option<(Sent<'_>, u64)> {
         }
     }
     let key = match wire::only(key?)? {
-        (1, Field::Bytes(key)) => PlainKey::Text(text(key)?),
+        (1, Field::Bytes(key)) => PlainKey::Text(str::from_utf8(key).ok()?),
         (2, Field::Number(key)) => PlainKey::Int(wire::unzigzag(key)),
         _ => return None,
     };
@@ -85,7 +92,10 @@ fn read_count(mut bytes: &[u8]) -> Option<(Sent<'_>, u64)> {
         return None;
     };
     let (1, Field::Number(by)) = wire::only(by)? else { return None };
-    Some((Sent::Count { table, key, field: text(field)?, by: wire::unzigzag(by) }, sequence))
+    Some((
+        Sent::Count { table, key, field: text(field, last_field)?, by: wire::unzigzag(by) },
+        sequence,
+    ))
 }
 
 pub fn read_request(bytes: &[u8]) -> Result<Request<'_>> {
@@ -106,7 +116,7 @@ pub fn read_request(bytes: &[u8]) -> Result<Request<'_>> {
         if request.updates.len() == MAX_UPDATES {
             return Err(limits::too_much());
         }
-        let (sent, sequence) = match read_count(update) {
+        let (sent, sequence) = match read_count(update, request.updates.last()) {
             Some(count) => count,
             None => {
                 let message = pb::Update::decode(update).map_err(Error::invalid)?;

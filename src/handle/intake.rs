@@ -75,8 +75,11 @@ impl Intake {
     /// Whether the update has a question that this instance is to answer.
     #[inline]
     fn asks_locally(&self, update: &Update) -> bool {
-        let answers = || *self.tables.get(&*update.record.table).unwrap_or(&self.answers);
-        update.patch.asks() && answers() == Answers::Local
+        update.patch.asks() && self.has_local_answers(&update.record.table)
+    }
+
+    fn has_local_answers(&self, table: &str) -> bool {
+        *self.tables.get(table).unwrap_or(&self.answers) == Answers::Local
     }
 
     /// Checks updates and adds them to the submission, up to the first that the sink refuses.
@@ -213,6 +216,14 @@ impl Intake {
     fn add(&self, update: &mut Update, submission: &mut Submission, sampler: &mut Sampler) {
         let respelled = self.sink.respell(&update.record, &mut update.patch);
         let alias = respelled.map(|record| std::mem::replace(&mut update.record, record));
+        // Two instances must not each hold a copy of one row, under two spellings of its key.
+        if alias.is_some()
+            && self.has_local_answers(&update.record.table)
+            && let Err(error) = self.check_owner(&update.record)
+        {
+            return submission
+                .refuse(error.context(format_args!("spell the key as {}", update.record.key)));
+        }
         sampler.see(submission.results.len(), update);
         let asks_locally = self.asks_locally(update);
         submission.push(update, alias, asks_locally);

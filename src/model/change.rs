@@ -91,6 +91,10 @@ impl Change {
     /// The heap that this change takes, estimated.
     #[inline]
     pub fn weight(&self) -> usize {
+        if let Self::Add(_) = self { 0 } else { self.weigh() }
+    }
+
+    fn weigh(&self) -> usize {
         match self {
             Self::Add(_) => 0,
             Self::Put(value) | Self::Default(value) => value.weight(),

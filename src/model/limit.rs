@@ -66,6 +66,16 @@ pub struct Limit {
     pub edge: Edge,
 }
 
+/// The side on which a stored infinity lies.
+pub fn infinity(value: &Value) -> Option<Side> {
+    let Value::Opaque(json) = value else { return None };
+    match &**json {
+        "\"Infinity\"" | "\"infinity\"" => Some(Side::AtMost),
+        "\"-Infinity\"" | "\"-infinity\"" => Some(Side::AtLeast),
+        _ => None,
+    }
+}
+
 impl Limit {
     pub fn new(field: Text, side: Side, bound: Bound) -> Result<Self, Rejection> {
         let edge = match bound {
@@ -86,6 +96,12 @@ impl Limit {
     pub fn fields(&self) -> impl Iterator<Item = &Name> {
         let other = if let Edge::Field(other) = &self.edge { Some(other) } else { None };
         [&self.field].into_iter().chain(other)
+    }
+
+    /// Whether its bound is a stored infinity on the far side, which is a common way to say "none".
+    pub fn is_lifted<'a>(&self, unchanged: impl Fn(&Name) -> Option<&'a Value>) -> bool {
+        let Edge::Field(other) = &self.edge else { return false };
+        unchanged(other).and_then(infinity) == Some(self.side)
     }
 
     /// `after` gives a field's number after the update. A field without one counts as 0.

@@ -39,7 +39,7 @@ pub use flush::{Conflict, Flush, FlushId, Outcome};
 pub use key::{Key, RecordId};
 pub use letter::DeadLetter;
 pub use limit::{Bound, Side};
-pub(crate) use limit::{Edge, Limit};
+pub(crate) use limit::{Edge, Limit, infinity};
 pub use name::{Name, Path, Text};
 pub(crate) use number::{Arithmetic, Number, Start};
 pub(crate) use ops::Op;

@@ -177,8 +177,13 @@ impl Patch {
     /// The heap that this patch takes, estimated.
     #[inline]
     pub(crate) fn weight(&self) -> usize {
+        let is_plain = self.lapsed.is_none() && !self.asks();
+        self.fields.weight() + if is_plain { 0 } else { self.weigh_rest() }
+    }
+
+    fn weigh_rest(&self) -> usize {
         let lapsed = self.lapsed.as_ref().map_or(0, |patch| size_of::<Self>() + patch.weight());
-        self.fields.weight() + lapsed + self.questions().iter().map(Question::weight).sum::<usize>()
+        lapsed + self.questions().iter().map(Question::weight).sum::<usize>()
     }
 
     /// Its size in the journal.

@@ -94,7 +94,8 @@ impl Question {
             new.map_err(|why| why.at(name.clone()))
         };
         let mut reply = Reply { granted: self.limits.first().map(|_| true), ..Reply::default() };
-        for limit in &self.limits {
+        let unchanged = |name: &Name| change.fields.get(name).is_none().then(|| before(name));
+        for limit in self.limits.iter().filter(|limit| !limit.is_lifted(unchanged)) {
             if !limit.holds(after)? {
                 reply.granted = Some(false);
                 reply.failed = Some((limit.field.to_text(), limit.side));

@@ -137,6 +137,31 @@ async fn a_mapped_table_gives_its_defaults_and_refuses_a_mistyped_bound() {
     }
 }
 
+#[tokio::test]
+async fn an_infinite_bound_does_not_limit_and_a_no_on_a_skipped_row_is_no_fault() {
+    for answers in BOTH {
+        let data = tempfile::tempdir().unwrap();
+        let path = data.path().join("app.db");
+        let create = "CREATE TABLE keys (id TEXT PRIMARY KEY, n INT, budget REAL DEFAULT 0);
+            INSERT INTO keys VALUES ('free', 0, 9e999)";
+        rusqlite::Connection::open(&path).unwrap().execute_batch(create).unwrap();
+        let builder =
+            Coalescer::builder(data.path()).sink_url(format!("sqlite://{}", path.display()));
+        let builder = builder.table("keys", |it| {
+            (it.key, it.answers) = (vec!["id".into()], Some(answers));
+            it.on_missing = coalescer::config::OnMissing::Skip;
+        });
+        let coalescer = builder.open().await.unwrap();
+        let [free, gone] = ["free", "gone"].map(|key| incr(RecordId::new("keys", key), 1));
+        let both = [free.at_most("n", Bound::field("budget")), gone.clone(), gone.at_most("n", 0)];
+        let results = coalescer.write_batch(both).await;
+        let granted = Vec::from_iter(results.into_iter().map(|it| it.unwrap().granted()));
+        assert_eq!(granted, [Some(true), None, Some(false)], "{answers:?}");
+        coalescer.flush().await.unwrap();
+        assert_eq!(coalescer.stats().dead_letters, 0);
+    }
+}
+
 #[test]
 fn load_counts_each_yes_and_names_each_mistake() {
     let line = r#"{"table":"keys","key":"k1","incr":{"spend":{"$decimal":"0.30"},"tokens":900},"limit":{"spend":{"at_most":{"field":"budget"}}}}"#;

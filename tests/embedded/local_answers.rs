@@ -56,6 +56,7 @@ async fn while_the_store_is_down_loaded_records_are_answered_and_others_fail() {
         error.kind() == ErrorKind::Unavailable && error.to_string().contains("no local copy"),
         "{error}"
     );
+    assert!(std::error::Error::source(&error).is_some());
     for expected in [true, true, true, true, false] {
         assert_eq!(is_granted(&coalescer, spend("k")).await, expected);
     }
@@ -93,6 +94,44 @@ async fn copies_stay_under_their_cap_and_answers_stay_exact() {
     }
     let error = coalescer.write_atomic((0..600).map(spend)).await.unwrap_err();
     assert!(error.to_string().contains("max_copies"), "{error}");
+}
+
+#[tokio::test]
+async fn an_atomic_batch_judges_up_to_2048_records() {
+    let rig = Rig::new();
+    let coalescer = local(&rig).with(|config| config.reads.refresh = HOUR).open().await.unwrap();
+    assert_eq!(coalescer.write_atomic((0..2048).map(spend)).await.unwrap().len(), 2048);
+    let error = coalescer.write_atomic((0..2049).map(spend)).await.unwrap_err();
+    assert!(error.kind() == ErrorKind::Invalid && error.to_string().contains("2,048"), "{error}");
+}
+
+#[tokio::test]
+async fn a_read_that_is_slower_than_refresh_still_answers_those_who_waited() {
+    let rig = Rig::new();
+    let coalescer = local(&rig).with(|config| config.reads.refresh = ms(20)).open().await.unwrap();
+    let slow = rig.sink.after_reads.write().await;
+    let end = async {
+        tokio::time::sleep(ms(100)).await;
+        drop(slow);
+        // Every later read hangs.
+        rig.sink.before_reads.write().await
+    };
+    let (is_granted, _hanging) = tokio::join!(is_granted(&coalescer, spend("k")), end);
+    assert!(is_granted);
+    assert_eq!(coalescer.stats().store_reads, 1);
+}
+
+#[tokio::test]
+async fn a_denied_atomic_batch_returns_no_values_and_stays_denied_when_it_comes_again() {
+    let rig = Rig::new();
+    let coalescer = local(&rig).open().await.unwrap();
+    let batch = || [incr("team", 1).returning(), spend("team").returning().id("once")];
+    for budget in [1, 100] {
+        coalescer.write(Update::new("team").set("budget", budget)).await.unwrap();
+        let receipts = coalescer.write_atomic(batch()).await.unwrap();
+        assert!(receipts.iter().all(|it| it.granted() == Some(false) && it.values().count() == 0));
+        assert_eq!(count(&coalescer, "team").await, None);
+    }
 }
 
 #[tokio::test]

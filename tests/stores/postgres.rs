@@ -257,3 +257,27 @@ async fn defaults_triggers_and_altered_columns_drop_nothing_unseen() {
         "sink: write an @ in a password as %40"
     );
 }
+
+#[tokio::test]
+#[ignore = "needs PostgreSQL"]
+async fn rows_that_follow_a_long_run_of_new_ones_keep_their_values() {
+    let schema = "CREATE TABLE t (id int PRIMARY KEY, n int);
+        INSERT INTO t SELECT id, 7 FROM generate_series(-200, -1) id";
+    let (postgres, session) = with_schema(schema).await;
+    let (coalescer, _data) = open(&postgres.url(), "[tables.t]\nkey = ['id']").await;
+    let row = |id: i32| RecordId::new("t", id);
+    let last: [Vec<_>; 2] = [
+        (-100..0).chain(90_000..90_100).map(|id| incr(row(id), 1)).collect(),
+        (-200..-100).map(|id| Update::new(row(id)).delete()).collect(),
+    ];
+    for (start, last) in [0, 10_000].into_iter().zip(last) {
+        let new = (0..12).map(|run| (0..200).map(move |id| incr(row(start + 200 * run + id), 1)));
+        for batch in new.map(Vec::from_iter).chain([last]) {
+            assert!(coalescer.write_batch(batch).await.iter().all(Result::is_ok));
+            coalescer.flush().await.unwrap();
+        }
+    }
+    let found = "SELECT concat_ws(' ', count(*), sum(n), sum(n) FILTER (WHERE id < 0)) FROM t";
+    assert_eq!(text(&session, found).await, "5000 5700 800");
+    assert_eq!(coalescer.stats().dead_letters, 0);
+}

@@ -1,6 +1,6 @@
 //! `coalescer load`: sends a file, reports its bad lines, and goes on.
 
-use std::{path::Path, time::Duration};
+use std::{error::Error as _, path::Path, time::Duration};
 
 use coalescer::{Builder, Config, Error, ErrorKind, Result, Stats, Update, target::Target};
 use indicatif::{ProgressBar, ProgressStyle};
@@ -172,7 +172,7 @@ impl Load {
         while !waiting.is_empty() && outcome.is_ok() {
             let results =
                 self.target.write_batch(waiting.iter().map(|(_, update)| update.clone())).await;
-            // With a sound journal, only the cap on dead letters makes a record unavailable.
+            // With a sound journal, the cap on dead letters can make single records unavailable.
             let is_sound =
                 matches!(&self.target, Target::Embedded(it) if it.stats().journal_error.is_none());
             let (mut results, counts) = (results.into_iter(), &mut self.counts);
@@ -191,7 +191,10 @@ impl Load {
                     Some(Err(error)) => match error.kind() {
                         ErrorKind::RecordFull | ErrorKind::BufferFull => return true,
                         ErrorKind::Invalid => reports.push((line, error)),
-                        ErrorKind::Unavailable if is_sound => reports.push((line, error)),
+                        // One with a source is the store's outage, which later lines would meet too.
+                        ErrorKind::Unavailable if is_sound && error.source().is_none() => {
+                            reports.push((line, error))
+                        }
                         ErrorKind::Rejected => {
                             (counts.accepted, self.has_rejections) = (counts.accepted + 1, true);
                             reports.push((line, error));

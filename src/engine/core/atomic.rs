@@ -132,8 +132,13 @@ impl Core {
             let repeated = || item.ids().find(|id| ids.contains(id)).map(Duplicate::ById);
             let duplicate = self.find_duplicate(item, submission, pass)?.or_else(repeated);
             plan.duplicates.push(duplicate);
-            if duplicate.is_none() {
-                ids.extend(item.ids());
+            match duplicate {
+                None => ids.extend(item.ids()),
+                // The rest of a batch that was denied must not apply when it comes again.
+                Some(duplicate) => {
+                    let told = self.earlier_reply(item, duplicate, submission);
+                    plan.is_denied |= told.is_some_and(|reply| reply.is_denial());
+                }
             }
         }
         plan.new_ids = ids.len();
@@ -147,14 +152,12 @@ impl Core {
         submission: &mut Submission,
         pass: &Pass,
     ) -> Result<(), Refusal> {
+        if plan.is_denied {
+            return Ok(());
+        }
         let new = items.iter().zip(&plan.duplicates).filter(|(_, duplicate)| duplicate.is_none());
         let new = Vec::from_iter(new.map(|(item, _)| item));
         let judged = || new.iter().filter_map(|item| Some((item, item.local_question()?)));
-        if !self.copies.could_hold(BTreeSet::from_iter(judged().map(|(item, _)| item.hash)).len()) {
-            return Err(
-                Error::invalid("the batch needs more local copies than max_copies holds").into()
-            );
-        }
         // All are looked up, so that those which are missing are read side by side.
         let mut lack = Ok(());
         for (item, question) in judged() {
@@ -163,6 +166,12 @@ impl Core {
                 _ = plan.copies.entry(item.update.record.clone()).or_insert_with(|| copy.clone())
             };
             lack = lack.and(copy.map(keep).map_err(|refusal| blame(item.index, refusal)));
+        }
+        let count = BTreeSet::from_iter(judged().map(|(item, _)| item.hash)).len();
+        if !self.copies.could_hold(count, plan.copies.values()) {
+            let why =
+                "an atomic batch can judge 2,048 records, whose copies fit half of max_copies";
+            return Err(Error::invalid(why).into());
         }
         lack?;
         for item in new {
@@ -180,8 +189,10 @@ impl Plan {
     fn add(&mut self, item: &Item, now: Now) -> Result<()> {
         let Update { record, patch, .. } = &item.update;
         if let Some((question, copy)) = item.local_question().zip(self.copies.get(record)) {
-            let Judged { reply, renews } = Judged::new(copy, question, patch, now)?;
+            let Judged { mut reply, renews } = Judged::new(copy, question, patch, now)?;
             self.is_denied = reply.is_denial();
+            // Its values would include the batch's earlier updates, which do not apply either.
+            reply.values.retain(|_| !self.is_denied);
             self.replies.insert(item.index, reply);
             if self.is_denied {
                 return Ok(());

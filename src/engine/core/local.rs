@@ -49,7 +49,13 @@ impl Core {
         };
         copies.look_up(record, item.hash, question, now.steady, read).map_err(|lack| {
             match lack {
-                Lack::Failed(error) => return error.context("no local copy of the record").into(),
+                Lack::Failed(cause) => {
+                    return cause
+                        .clone()
+                        .context("no local copy of the record")
+                        .caused_by(cause)
+                        .into();
+                }
                 Lack::Reading(end) => submission.reads.push(end),
                 Lack::TooManyReads => {}
             }

@@ -37,6 +37,7 @@ struct Replay {
     /// Each with the time at which it was journaled.
     replies: Vec<(IdHash, Millis, Reply)>,
     follows_gap: bool,
+    has_gap: bool,
     /// Patches that were open before a gap which swallowed seals, so may be stored already.
     suspects: BTreeMap<RecordId, Vec<Patch>>,
     /// Suspects that a seal after the gap has taken, if none before did.
@@ -57,12 +58,13 @@ pub fn recover(
         ids: Vec::new(),
         replies: Vec::new(),
         follows_gap: false,
+        has_gap: false,
         suspects: BTreeMap::new(),
         resealed: BTreeMap::new(),
     };
     let scan = log.replay(&mut |event| match event {
         Some(entry) => replay.entry(entry),
-        None => replay.follows_gap = true,
+        None => (replay.follows_gap, replay.has_gap) = (true, true),
     })?;
     if replay.follows_gap {
         replay.suspect_all();
@@ -154,8 +156,8 @@ impl Replay {
                 let pending = &mut self.core.records[slot];
                 // Only with part of the history missing can an accepted update fail to merge.
                 let open = pending.open.patch();
-                if !open.holds_back(&patch, self.clock) && open.accepts(&patch, self.clock).is_ok()
-                {
+                let is_held_back = self.has_gap && open.holds_back(&patch, self.clock);
+                if !is_held_back && open.accepts(&patch, self.clock).is_ok() {
                     pending.merge(patch.into_owned(), 1, self.clock);
                 } else {
                     self.suspects.entry(pending.id.clone()).or_default().push(patch.into_owned());

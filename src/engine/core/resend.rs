@@ -9,7 +9,7 @@ use super::{
 use crate::{
     Result,
     journal::IdHash,
-    model::{Millis, Patch, Update},
+    model::{Millis, Patch, Reply, Update},
 };
 
 /// What is left for a resend's time on the way.
@@ -19,6 +19,12 @@ const TRAVEL: Millis = 1000;
 pub enum Duplicate {
     ById(IdHash),
     ByNumber,
+}
+
+impl Duplicate {
+    fn id(self, item: &Item) -> Option<IdHash> {
+        if let Self::ById(id) = self { Some(id) } else { item.ids().next() }
+    }
 }
 
 impl Core {
@@ -40,6 +46,19 @@ impl Core {
         Ok(self.duplicates.producers.has(origin, item.index)?.then_some(Duplicate::ByNumber))
     }
 
+    /// What the original was told, if that is remembered.
+    pub(super) fn earlier_reply(
+        &self,
+        item: &Item,
+        duplicate: Duplicate,
+        submission: &Submission,
+    ) -> Option<Reply> {
+        let origin =
+            submission.terms.origin.as_ref().filter(|_| matches!(duplicate, Duplicate::ByNumber));
+        let numbered = origin.and_then(|it| self.duplicates.producers.reply(it, item.index));
+        numbered.or_else(|| self.duplicates.ids.reply(&duplicate.id(item)?).cloned())
+    }
+
     pub(super) fn skip(
         &mut self,
         item: &Item,
@@ -48,11 +67,7 @@ impl Core {
         now: Now,
     ) -> Result<Receipt> {
         self.totals.duplicates += 1;
-        let id = if let Duplicate::ById(id) = duplicate { Some(id) } else { item.ids().next() };
-        let origin =
-            submission.terms.origin.as_ref().filter(|_| matches!(duplicate, Duplicate::ByNumber));
-        let numbered = origin.and_then(|it| self.duplicates.producers.reply(it, item.index));
-        let reply = numbered.or_else(|| self.duplicates.ids.reply(&id?).cloned());
+        let (id, reply) = (duplicate.id(item), self.earlier_reply(item, duplicate, submission));
         let mut receipt = Receipt { duplicate: true, reply: reply.map(Box::new) };
         if item.update.patch.asks() || item.local_question().is_some() {
             if let Some(claim) = id.and_then(|asker| self.follow_question(item, asker)) {

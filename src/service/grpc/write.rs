@@ -32,6 +32,7 @@ use crate::{
 };
 
 const UNANSWERED_REQUESTS: usize = 16_384;
+const LARGE_REQUEST: usize = 128;
 const UNANSWERED_UPDATES: usize = 65_536;
 
 pub struct Writes {
@@ -119,37 +120,43 @@ impl Writes {
         let (opened, window) = (Instant::now(), Arc::new(Semaphore::new(UNANSWERED_UPDATES)));
         let failure = Arc::new(OnceLock::new());
         let noted = failure.clone();
-        let admitted = stream::unfold(requests, move |mut requests| {
-            let (this, window, noted) = (self.clone(), window.clone(), noted.clone());
-            async move {
-                let bytes = this
-                    .next(&mut requests, &window)
-                    .await
-                    .map_err(|status| noted.set(status))
-                    .ok()??;
-                let request =
-                    read_request(&bytes).map_err(|error| noted.set(to_status(error))).ok()?;
-                let (request_id, count) = (request.header.request_id, request.updates.len());
-                let room = window.acquire_many_owned(count as u32).await;
-                let left = deadline
-                    .map(|deadline| deadline.saturating_sub(opened.elapsed()).min(this.max_wait));
-                let checked = this.check(request, left);
-                drop(bytes);
-                let admitted = match checked {
-                    Ok((coalescer, checked)) => Ok((coalescer.admit(checked).await, coalescer)),
-                    Err(error) => Err(error),
-                };
-                let response = async move {
-                    let results = match admitted {
-                        Ok((admitted, coalescer)) => coalescer.acknowledge(admitted).await,
-                        Err(error) => vec![Err(error); count],
+        let admitted =
+            stream::unfold((requests, 0), move |(mut requests, last_count): (_, usize)| {
+                let (this, window, noted) = (self.clone(), window.clone(), noted.clone());
+                async move {
+                    // Otherwise no response leaves while requests keep coming, and the client idles.
+                    if last_count >= LARGE_REQUEST {
+                        tokio::task::yield_now().await;
+                    }
+                    let bytes = this
+                        .next(&mut requests, &window)
+                        .await
+                        .map_err(|status| noted.set(status))
+                        .ok()??;
+                    let request =
+                        read_request(&bytes).map_err(|error| noted.set(to_status(error))).ok()?;
+                    let (request_id, count) = (request.header.request_id, request.updates.len());
+                    let room = window.acquire_many_owned(count as u32).await;
+                    let left = deadline.map(|deadline| {
+                        deadline.saturating_sub(opened.elapsed()).min(this.max_wait)
+                    });
+                    let checked = this.check(request, left);
+                    drop(bytes);
+                    let admitted = match checked {
+                        Ok((coalescer, checked)) => Ok((coalescer.admit(checked).await, coalescer)),
+                        Err(error) => Err(error),
                     };
-                    drop(room);
-                    Ok(write_response(request_id, &results))
-                };
-                Some((response, requests))
-            }
-        });
+                    let response = async move {
+                        let results = match admitted {
+                            Ok((admitted, coalescer)) => coalescer.acknowledge(admitted).await,
+                            Err(error) => vec![Err(error); count],
+                        };
+                        drop(room);
+                        Ok(write_response(request_id, &results))
+                    };
+                    Some((response, (requests, count)))
+                }
+            });
         // A bad request ends the stream only once those before it are answered.
         let end =
             stream::once(async move { stream::iter(failure.get().cloned().map(Err)) }).flatten();

@@ -199,6 +199,8 @@ impl Found {
                 policy.record_exists_action = RecordExistsAction::UpdateOnly;
                 (policy.generation_policy, policy.generation) =
                     (GenerationPolicy::ExpectGenEqual, generation);
+                // A record that has expired and been made anew counts its generations from 1 again.
+                policy.filter_expression = Some(self.fence_bin.is_unchanged(rules.fence_bin));
             }
         }
         let fence = self.fence_bin.with(flush, &answer, is_gone, now);

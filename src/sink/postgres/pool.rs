@@ -4,7 +4,7 @@ use std::{
     ops::Deref,
     sync::{
         Arc,
-        atomic::{AtomicBool, Ordering::Relaxed},
+        atomic::{AtomicBool, AtomicU32, Ordering::Relaxed},
     },
     time::Duration,
 };
@@ -43,6 +43,8 @@ struct Share {
     slots: Arc<Semaphore>,
     /// Its last wait for a lock timed out, so the next is not worth a connection's time.
     is_stalled: Arc<AtomicBool>,
+    /// How many large batches in a row have found none of their rows.
+    all_new: AtomicU32,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -75,6 +77,7 @@ impl Pool {
         let share = |_| Share {
             slots: Arc::new(Semaphore::new(size - size / 4)),
             is_stalled: Arc::default(),
+            all_new: AtomicU32::default(),
         };
         // The server must let go of our locks should this host vanish in the middle.
         let patience = config.store_timeout.as_millis().max(1);
@@ -131,6 +134,17 @@ impl Lease<'_> {
     /// Notes whether a statement that needed the whole table got its locks.
     pub fn note_wait<T>(&self, result: &Result<T, tokio_postgres::Error>) {
         self.share.is_stalled.store(result.as_ref().is_err_and(is_lock_timeout), Relaxed);
+    }
+
+    /// Notes whether a batch found none of its rows.
+    pub fn note_rows(&self, are_new: bool) {
+        let count = self.share.all_new.load(Relaxed);
+        self.share.all_new.store(if are_new { count.saturating_add(1) } else { 0 }, Relaxed);
+    }
+
+    /// Whether so many have found none that the next is likely to.
+    pub fn expects_new_rows(&self) -> bool {
+        self.share.all_new.load(Relaxed) >= 8
     }
 
     pub fn is_stalled(&self) -> bool {

@@ -25,6 +25,9 @@ use crate::{
     },
 };
 
+/// A smaller batch says little of the table, and gains little by going unread.
+const LARGE: usize = 100;
+
 /// In the order in which they run.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Verb {
@@ -99,13 +102,22 @@ impl<'a> Transaction<'a> {
         let inputs = table.inputs(flushes);
         let writers = Vec::from_iter(writers(flushes).into_iter().map(|it| it as i64));
 
+        // Where rows keep being new, they are inserted unread. If one is there, a retry reads them.
+        let is_large = flushes.len() >= LARGE;
+        let is_blind = is_large
+            && !self.is_retry
+            && lease.expects_new_rows()
+            && !table.schema.traits.has_before_trigger;
+        let lock =
+            async { if is_blind { Ok(Vec::new()) } else { self.lock(&inputs, &sought).await } };
+
         let begin = lease.begin(Purpose::Write);
-        let (begun, before, rows) = futures::join!(
-            lease.batch_execute(&begin),
-            fence(lease, READ_FENCE, &writers),
-            self.lock(&inputs, &sought)
-        );
+        let (begun, before, rows) =
+            futures::join!(lease.batch_execute(&begin), fence(lease, READ_FENCE, &writers), lock);
         let ((), before, rows) = (begun?, before?, rows?);
+        if is_large || !rows.is_empty() {
+            lease.note_rows(rows.is_empty());
+        }
 
         let (now, mut statements) = (wall_clock(), Statements(Vec::new()));
         let mut plan = |flush, key: Option<Result<Vec<Value>, Rejection>>, found| {
@@ -125,6 +137,12 @@ impl<'a> Transaction<'a> {
         let located = flushes.iter().zip(keys).zip(self.found(&rows, &places)?);
         let plans = Vec::from_iter(located.map(|((flush, key), found)| plan(flush, key, found)));
 
+        // Only an insert proves that its row was missing.
+        let inserts = statements.0.iter().filter(|(verb, _)| *verb == Verb::Insert);
+        if is_blind && inserts.map(|(_, rows)| rows.count).sum::<u64>() != sought.count {
+            lease.note_rows(false);
+            return Err(Failure::Short);
+        }
         statements.0.sort_by_cached_key(|(verb, rows)| {
             (*verb, Vec::from_iter(rows.columns().map(|it| &it.name)))
         });

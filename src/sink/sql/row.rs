@@ -92,7 +92,8 @@ impl Schema {
             }
         }
         if kept.is_none() {
-            row.inserts = writes && self.inserts(&row.cells, leaves_value, given)?;
+            let is_asked = given.asked_fields().any(|field| patch.fields.get(field).is_some());
+            row.inserts = writes && self.inserts(&row.cells, leaves_value, is_asked)?;
             row.cells.retain(|_| row.inserts);
         }
         Ok(row)
@@ -103,13 +104,13 @@ impl Schema {
         &self,
         cells: &[NewCell],
         has_value: bool,
-        patch: &Patch,
+        is_asked: bool,
     ) -> Result<bool, Rejection> {
         if !self.creates_rows() {
             return match self.on_missing {
                 _ if !has_value => Ok(false),
                 // A limit must not be answered from changes that are not stored.
-                OnMissing::Skip if !patch.asks() => Ok(false),
+                OnMissing::Skip if !is_asked => Ok(false),
                 OnMissing::Create => Err(Rejection::new(
                     "the row does not exist, and only the store may generate its key",
                 )),

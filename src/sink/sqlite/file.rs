@@ -10,7 +10,7 @@ use std::{
 };
 
 use rusqlite::{Connection, ErrorCode, OpenFlags};
-use tokio::sync::{Mutex, OwnedMutexGuard};
+use tokio::sync::Mutex;
 
 use super::unavailable;
 use crate::{
@@ -99,31 +99,13 @@ impl Link {
         Self { path: path.into(), connection: Arc::default() }
     }
 
-    pub async fn turn(&self) -> Turn {
-        Turn { slot: self.connection.clone().lock_owned().await, path: self.path.clone() }
-    }
-
+    /// If the call is dropped, the statement that is running is interrupted.
     pub async fn run<T: Send + 'static>(
         &self,
         work: impl FnOnce(&mut Connection) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        self.turn().await.run(work).await
-    }
-}
-
-/// The sole use of a link's connection.
-pub struct Turn {
-    slot: OwnedMutexGuard<Option<Connection>>,
-    path: Arc<PathBuf>,
-}
-
-impl Turn {
-    /// If the call is dropped, the statement that is running is interrupted.
-    pub async fn run<T: Send + 'static>(
-        self,
-        work: impl FnOnce(&mut Connection) -> Result<T> + Send + 'static,
-    ) -> Result<T> {
-        let (Self { mut slot, path }, waiting) = (self, Waiting::default());
+        let mut slot = self.connection.clone().lock_owned().await;
+        let (path, waiting) = (self.path.clone(), Waiting::default());
         let is_abandoned = waiting.0.clone();
         blocking(move || {
             let mut db = slot.take().map_or_else(|| open(&path), Ok)?;

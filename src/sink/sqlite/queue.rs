@@ -1,6 +1,8 @@
-//! Batches that wait for the one connection go in one transaction, and so share its sync.
+//! A table's batches that wait for the one connection go in one transaction, and so share its sync.
+//!
+//! Other tables' batches stay apart, so that a table which hangs or fails takes none with it.
 
-use std::{collections::VecDeque, sync::Arc};
+use std::sync::Arc;
 
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
@@ -14,10 +16,19 @@ use crate::{
 /// Other programs' writes wait for a whole transaction, so past this many flushes none joins.
 const FLUSHES: usize = 4000;
 
-type Caller = oneshot::Sender<Vec<Outcome>>;
+struct Waiting {
+    /// The sink's node of its first record.
+    node: u64,
+    flushes: Vec<Flush>,
+    caller: oneshot::Sender<Vec<Outcome>>,
+}
 
 #[derive(Default)]
-pub struct Queue(Mutex<VecDeque<(Vec<Flush>, Caller)>>);
+pub struct Queue {
+    waiting: Mutex<Vec<Waiting>>,
+    /// Held until all callers of a transaction have their answers.
+    turn: tokio::sync::Mutex<()>,
+}
 
 impl Queue {
     pub async fn write(
@@ -26,44 +37,45 @@ impl Queue {
         link: &Link,
         mappings: &Arc<Mappings>,
     ) -> Vec<Outcome> {
+        let node = flushes.first().map_or(0, |flush| mappings.node(&flush.record().table));
         let (caller, mut answer) = oneshot::channel();
-        self.join(flushes.to_vec(), caller);
+        self.join(Waiting { node, flushes: flushes.to_vec(), caller });
         let answer = loop {
-            let turn = tokio::select! {
+            let _turn = tokio::select! {
                 biased;
-                answer = &mut answer => break answer,
-                turn = link.turn() => turn,
+                answer = &mut answer => break answer.ok(),
+                turn = self.turn.lock() => turn,
             };
-            let (all, callers) = self.take();
-            if callers.is_empty() {
-                drop(turn);
-                break answer.await;
+            match answer.try_recv() {
+                Err(oneshot::error::TryRecvError::Empty) => {}
+                answer => break answer.ok(),
             }
+            let batches = self.take(node);
+            let all: Arc<[_]> = batches.iter().flat_map(|it| &it.flushes).cloned().collect();
             let (sent, mappings) = (all.clone(), mappings.clone());
-            let written = turn.run(move |db| batch::write(db, &mappings, &sent)).await;
+            let written = link.run(move |db| batch::write(db, &mappings, &sent)).await;
             let mut outcomes = written.unwrap_or_else(|error| failed(&error, &all)).into_iter();
-            for (count, caller) in callers {
-                let _ = caller.send(outcomes.by_ref().take(count).collect());
+            for Waiting { flushes, caller, .. } in batches {
+                let _ = caller.send(outcomes.by_ref().take(flushes.len()).collect());
             }
         };
         let lost = || Outcome::InDoubt("SQLite: the transaction was abandoned".into());
-        answer.unwrap_or_else(|_| vec![lost(); flushes.len()])
+        answer.unwrap_or_else(|| vec![lost(); flushes.len()])
     }
 
-    fn join(&self, flushes: Vec<Flush>, caller: Caller) {
-        let mut waiting = self.0.lock();
-        waiting.retain(|(_, caller)| !caller.is_closed());
-        waiting.push_back((flushes, caller));
+    fn join(&self, batch: Waiting) {
+        let mut waiting = self.waiting.lock();
+        waiting.retain(|it| !it.caller.is_closed());
+        waiting.push(batch);
     }
 
-    /// The first batches as one, and their callers, each with its number of flushes.
-    fn take(&self) -> (Arc<[Flush]>, Vec<(usize, Caller)>) {
-        let (mut all, mut callers, mut waiting) = (Vec::new(), Vec::new(), self.0.lock());
-        waiting.retain(|(_, caller)| !caller.is_closed());
-        while let Some((flushes, caller)) = waiting.pop_front_if(|_| all.len() < FLUSHES) {
-            callers.push((flushes.len(), caller));
-            all.extend(flushes);
-        }
-        (all.into(), callers)
+    fn take(&self, node: u64) -> Vec<Waiting> {
+        let mut count = 0;
+        let joins = |it: &mut Waiting| {
+            let joins = it.node == node && count < FLUSHES && !it.caller.is_closed();
+            count += if joins { it.flushes.len() } else { 0 };
+            joins
+        };
+        self.waiting.lock().extract_if(.., joins).collect()
     }
 }

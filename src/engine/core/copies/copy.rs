@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use crate::{
     model::{
         Change, Expiry, Millis, Name, Number, Patch, Question, Record, Rejection, Reply, Value,
+        infinity,
     },
     sink::Snapshot,
 };
@@ -30,6 +31,7 @@ pub struct LocalCopy {
 fn shrunk(value: &Value) -> Value {
     match value {
         Value::Int(_) | Value::Float(_) | Value::Decimal(_) | Value::Time(_) => value.clone(),
+        _ if infinity(value).is_some() => value.clone(),
         _ if value.is_absent() => Value::Null,
         _ => OTHER,
     }

@@ -106,7 +106,10 @@ impl Copies {
         let (mut lack, mut has_patience) = (Lack::TooManyReads, false);
         if age >= self.refresh / 2 {
             self.reads.sweep(now);
-            if self.reads.get_mut(record).is_none() && self.reads.begin(record, now) {
+            // The cap on copies bounds their refreshes.
+            let may_read = entry.is_some() || self.reads.has_room(record);
+            if may_read && self.reads.get_mut(record).is_none() {
+                self.reads.begin(record, now);
                 read();
             }
             match self.reads.get_mut(record) {
@@ -184,6 +187,8 @@ impl Copies {
         read_at: Micros,
         now: Now,
     ) -> Option<Name> {
+        // However slow the read, those who waited for it can use it.
+        let read_at = read_at.max(now.steady.saturating_sub(self.refresh / 2));
         let hash = RecordHash::of(record);
         let new = Entry {
             record: record.clone(),
@@ -235,8 +240,14 @@ impl Copies {
         }
     }
 
-    /// Whether so many copies could be held at once.
-    pub fn could_hold(&self, count: usize) -> bool {
-        count as u64 * 2 * ENTRY_BYTES <= self.cap
+    /// Whether one batch may wait for so many copies. `found` are those of them that are here.
+    pub fn could_hold<'a>(
+        &self,
+        count: usize,
+        found: impl ExactSizeIterator<Item = &'a LocalCopy>,
+    ) -> bool {
+        let known = found.len().max(1) as u64;
+        let each = ENTRY_BYTES + found.map(LocalCopy::weight).sum::<u64>() / known;
+        count <= reads::READS_A_TABLE && count as u64 * each <= self.cap / 2
     }
 }

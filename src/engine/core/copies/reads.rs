@@ -13,7 +13,7 @@ use crate::{
 /// How long a failure stands. It outlasts a client's longest pause, so that the client sees it.
 const FAILURE_LIFE: Micros = 1_000_000;
 /// A table whose reads hang or fail takes no more than its part.
-const READS_A_TABLE: usize = 2048;
+pub const READS_A_TABLE: usize = 2048;
 const READS: usize = 4 * READS_A_TABLE;
 
 pub enum Read {
@@ -45,15 +45,13 @@ impl Reads {
         self.tables.get_mut(&record.table)?.get_mut(&record.key)
     }
 
-    /// Says whether it had room.
-    pub fn begin(&mut self, record: &RecordId, now: Micros) -> bool {
-        let own = self.tables.get(&record.table).map_or(0, Map::len);
-        let has_room = self.count < READS && own < READS_A_TABLE;
-        if has_room {
-            let end = Sender::new(());
-            self.insert(record, Read::Running { started: now, landed: Some(Vec::new()), end });
-        }
-        has_room
+    pub fn has_room(&self, record: &RecordId) -> bool {
+        self.count < READS && self.tables.get(&record.table).map_or(0, Map::len) < READS_A_TABLE
+    }
+
+    pub fn begin(&mut self, record: &RecordId, now: Micros) {
+        let end = Sender::new(());
+        self.insert(record, Read::Running { started: now, landed: Some(Vec::new()), end });
     }
 
     pub fn insert(&mut self, record: &RecordId, read: Read) {

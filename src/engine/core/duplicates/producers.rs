@@ -124,7 +124,7 @@ impl Producers {
     }
 
     /// Keeps replies until the producer's floor passes them. Where they take over half of the cap,
-    /// its oldest numbers are forgotten, as with too many gaps.
+    /// its oldest are forgotten, and their resends are in doubt.
     pub fn keep_replies(&mut self, name: &Text, replies: &[(u64, Reply)]) {
         let Some(producer) = self.by_name.get_mut(name) else { return };
         self.weight -= producer.weight(name);
@@ -136,10 +136,10 @@ impl Producers {
             }
         }
         let room = (self.cap / 2).saturating_sub(self.weight).max(self.cap / 256);
-        while let Some(&(oldest, _)) = producer.replies.front()
-            && producer.reply_weight as u64 > room
+        while let Some((_, oldest)) =
+            producer.replies.pop_front_if(|_| producer.reply_weight as u64 > room)
         {
-            producer.raise_floor(oldest + 1);
+            producer.reply_weight -= weigh(&oldest);
         }
         self.weight += producer.weight(name);
     }

@@ -76,7 +76,7 @@ end
 ---@return integer number
 local function write_counters(mark, replies, number)
   local first, field, keys, amounts = take_count(), take(), cmsgpack.unpack(take())
-  local count, attempt, indexes = #keys, redis.pcall, {}
+  local count, attempt, kind_of, indexes = #keys, redis.pcall, type, {}
   for i = 1, count do
     indexes[i] = '{' .. keys[i] .. '}~types'
   end
@@ -85,7 +85,7 @@ local function write_counters(mark, replies, number)
   for i = 1, count do
     local is_known = not is_new and covers(mark, first + i - 1)
     local is_plain = are_plain or not is_known and attempt('EXISTS', indexes[i]) == 0
-    if not is_plain or type(attempt('HINCRBY', keys[i], field, amounts[i])) ~= 'number' then
+    if not is_plain or kind_of(attempt('HINCRBY', keys[i], field, amounts[i])) ~= 'number' then
       replies[#replies + 1] = not is_known and { number + i, { 'plan' } } or nil
       insert(mark, unnoted, first + i - 2)
       unnoted = first + i
