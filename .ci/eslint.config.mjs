@@ -1,4 +1,8 @@
 import js from "@eslint/js";
 import globals from "globals";
 
-export default [js.configs.recommended, { languageOptions: { globals: globals.browser } }];
+export default [
+  js.configs.recommended,
+  { files: ["*.js"], languageOptions: { globals: globals.browser } },
+  { files: ["*.cjs"], languageOptions: { globals: globals.node } },
+];

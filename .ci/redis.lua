@@ -7,5 +7,7 @@ KEYS = {}
 ARGV = {}
 ---@type { call: (fun(...): any), pcall: (fun(...): any), error_reply: (fun(text: string): table), acl_check_cmd: (fun(...): boolean), sha1hex: (fun(text: string): string) }
 redis = {}
----@type { pack: fun(value: any): string }
+---@type { pack: (fun(value: any): string), unpack: (fun(text: string): any, any) }
 cmsgpack = {}
+---@type { encode: fun(value: any): string }
+cjson = {}

@@ -103,3 +103,6 @@ pub use model::{Bound, DeadLetter, Key, Name, Path, Record, RecordId, Side, Text
 pub use rust_decimal::Decimal;
 #[cfg(feature = "server")]
 pub use service::Server;
+#[cfg(feature = "resp")]
+#[doc(hidden)]
+pub use service::resp::fuzz_resp;

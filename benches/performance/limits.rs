@@ -57,7 +57,8 @@ fn lua_rate() -> f64 {
     let redis = Redis::start(&[]);
     redis.run::<()>(&format!("HSET k budget {BUDGET}"));
     let script = redis.try_run::<String>(&["SCRIPT", "LOAD", SCRIPT]).unwrap();
-    let rate = redis_benchmark(&redis, &format!("-c {CALLERS} -n {REQUESTS} EVALSHA {script} 1 k"));
+    let rate =
+        redis_benchmark(redis.port, &format!("-c {CALLERS} -n {REQUESTS} EVALSHA {script} 1 k"));
     assert!(redis.run::<u64>("HGET k spend") >= REQUESTS);
     rate
 }

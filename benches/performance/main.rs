@@ -14,6 +14,7 @@ mod lock;
 mod mixed;
 mod peers;
 mod report;
+mod resp;
 mod speed;
 mod stores;
 
@@ -28,6 +29,7 @@ async fn main() {
     let sections = [
         ("embedded", speed::embedded().boxed_local()),
         ("service", speed::service().boxed_local()),
+        ("resp", resp::resp().boxed_local()),
         ("mixed", mixed::mixed().boxed_local()),
         ("lock", lock::share().boxed_local()),
         ("latency", speed::latency().boxed_local()),

@@ -31,8 +31,10 @@ pub fn bare_log(update_bytes: usize, per_sync: usize) -> (f64, Vec<Duration>) {
 pub fn redis_incr(keys: usize, pipeline: usize) -> f64 {
     let (redis, requests) = (Redis::start(&[]), if pipeline > 1 { 2_000_000 } else { 100_000 });
     let key = if keys > 1 { "k__rand_int__" } else { "hot" };
-    let rate =
-        redis_benchmark(&redis, &format!("-c 64 -P {pipeline} -n {requests} -r {keys} INCR {key}"));
+    let rate = redis_benchmark(
+        redis.port,
+        &format!("-c 64 -P {pipeline} -n {requests} -r {keys} INCR {key}"),
+    );
     let names = redis.run::<Vec<String>>("KEYS *").join(" ");
     let counts = redis.run::<Vec<u64>>(&format!("MGET {names}"));
     assert!(counts.len() == keys && counts.iter().sum::<u64>() >= requests);
@@ -40,8 +42,8 @@ pub fn redis_incr(keys: usize, pipeline: usize) -> f64 {
 }
 
 /// Requests a second.
-pub fn redis_benchmark(redis: &Redis, args: &str) -> f64 {
-    let args = format!("-h 127.0.0.1 -p {} --csv {args}", redis.port);
+pub fn redis_benchmark(port: u16, args: &str) -> f64 {
+    let args = format!("-h 127.0.0.1 -p {port} --csv {args}");
     let output = Command::new("redis-benchmark").args(args.split(' ')).output().unwrap();
     let csv = String::from_utf8(output.stdout).unwrap();
     csv.lines().last().unwrap().split('"').nth(3).unwrap().parse().unwrap()

@@ -52,6 +52,8 @@ pub struct Service {
     pub listen: SocketAddr,
     /// The address of metrics, probes and the status page.
     pub http: SocketAddr,
+    /// The address of the Redis protocol, which is off without one.
+    pub resp: Option<SocketAddr>,
     /// All instances, as clients name them. With these, another's records are refused.
     pub instances: Vec<String>,
     /// Which of `instances` this one is.
@@ -62,7 +64,7 @@ pub struct Service {
     pub admin_tokens: Vec<Secret>,
     /// Bearer tokens that may see statistics, metrics and the status page, and nothing else.
     pub monitor_tokens: Vec<Secret>,
-    /// TLS on both addresses.
+    /// TLS on every address.
     pub tls: Tls,
     /// Allows listening beyond loopback without authentication.
     pub allow_unauthenticated: bool,
@@ -89,6 +91,7 @@ impl Default for Service {
         Self {
             listen: (Ipv4Addr::LOCALHOST, 7420).into(),
             http: (Ipv4Addr::LOCALHOST, 7421).into(),
+            resp: None,
             instances: Vec::new(),
             advertise: None,
             write_tokens: Vec::new(),

@@ -51,7 +51,7 @@ pub struct Table {
     /// Redis: the key's name, in which `{key}` stands for the record's key.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub key_template: Option<String>,
-    /// Redis: the one field of a `counter`. The default is `value`.
+    /// Redis: the one field of a `counter`, a `set` or a `list`. The default is `value`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub field: Option<String>,
     /// Sets or maps to split by member hash, each with its number of records.
@@ -108,11 +108,22 @@ pub enum Kind {
     /// A hash, with sibling keys for lists, sets and maps.
     #[default]
     Hash,
-    /// A plain string that holds one number.
+    /// A plain string that holds one number, or text.
     #[serde(alias = "string")]
     Counter,
     /// A sorted set: the fields are its members, and their values its scores.
     Zset,
+    /// A plain set.
+    Set,
+    /// A plain list.
+    List,
+}
+
+impl Kind {
+    /// Whether the whole key is one field.
+    pub(crate) fn is_one_field(self) -> bool {
+        matches!(self, Self::Counter | Self::Set | Self::List)
+    }
 }
 
 impl Table {

@@ -92,6 +92,11 @@ impl Builder {
         &self.config
     }
 
+    #[cfg(feature = "resp")]
+    pub(crate) fn has_own_sink(&self) -> bool {
+        self.sink.is_some()
+    }
+
     /// Its metrics go to this recorder, or else to the program's.
     pub(crate) async fn open_with(
         self,

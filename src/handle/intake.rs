@@ -75,10 +75,11 @@ impl Intake {
     /// Whether the update has a question that this instance is to answer.
     #[inline]
     fn asks_locally(&self, update: &Update) -> bool {
-        update.patch.asks() && self.has_local_answers(&update.record.table)
+        update.patch.asks()
+            && update.is_local.unwrap_or_else(|| self.has_local_answers(&update.record.table))
     }
 
-    fn has_local_answers(&self, table: &str) -> bool {
+    pub fn has_local_answers(&self, table: &str) -> bool {
         *self.tables.get(table).unwrap_or(&self.answers) == Answers::Local
     }
 

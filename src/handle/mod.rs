@@ -2,6 +2,8 @@
 
 mod api;
 mod builder;
+#[cfg(feature = "resp")]
+mod early;
 mod intake;
 mod letters;
 mod read;
@@ -17,6 +19,8 @@ pub use api::Api;
 pub(crate) use api::implement_api;
 pub(crate) use api::sealed;
 pub use builder::Builder;
+#[cfg(feature = "resp")]
+pub(crate) use early::Unsynced;
 pub(crate) use intake::Intake;
 pub use read::Read;
 #[cfg(feature = "server")]

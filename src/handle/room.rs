@@ -27,6 +27,11 @@ impl Room {
         Self { free: Arc::new(Semaphore::new(bytes as usize)), bytes }
     }
 
+    #[cfg(feature = "resp")]
+    pub fn bytes(&self) -> usize {
+        self.bytes as usize
+    }
+
     fn at_most(&self, bytes: usize) -> u32 {
         bytes.min(self.bytes as usize) as u32
     }

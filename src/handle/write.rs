@@ -41,8 +41,8 @@ pub(crate) struct Checked {
 
 /// A call whose updates are all judged.
 pub(crate) struct Admitted {
-    submission: Submission,
-    started: Instant,
+    pub(super) submission: Submission,
+    pub(super) started: Instant,
 }
 
 impl Coalescer {

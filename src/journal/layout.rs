@@ -11,8 +11,9 @@ use super::{
     codec::{Decoded, Input, Stored, Unreadable, forms, layouts, put_counted},
 };
 use crate::model::{
-    Append, Arithmetic, Change, DeadLetter, Edge, Entries, Expiry, FlushId, Key, Limit, Name,
-    Number, Patch, Question, Ranges, RecordId, Rejection, Reply, Side, Start, Text, Value,
+    Append, Arithmetic, Change, DeadLetter, Edge, Entries, Expectation, Expiry, FlushId, Key,
+    Limit, Name, Number, Patch, Question, Ranges, RecordId, Rejection, Reply, Side, Start, Text,
+    Value,
 };
 
 layouts! {
@@ -68,7 +69,8 @@ layouts! {
         7 => Steps(it),
     }
     struct Append { items, keep_last }
-    struct Question { asker, limits, shows, change, after }
+    struct Question { asker, limits, expects, shows, change, after }
+    struct Expectation { field, may_be_absent, range }
     struct Limit { field, side, edge }
     enum Side { 0 => AtLeast, 1 => AtMost, }
     enum Edge { 0 => Number(it), 1 => Field(it), }

@@ -45,7 +45,7 @@ fn question(field: &Name, input: &mut Input<'_>) -> Decoded<Question> {
         limits: Vec::from_iter(amount.map(|_| Limit::not_negative(field.clone()))),
         shows: Vec::from_iter(shows.then(|| field.clone())),
         change: amount.map(take).unwrap_or_default(),
-        after: Patch::default(),
+        ..Question::default()
     })
 }
 

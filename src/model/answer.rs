@@ -69,7 +69,14 @@ impl Patch {
         for (&field, value) in values.iter().filter(|(_, value)| !value.is_absent()) {
             match Number::of(value) {
                 Ok(_) => _ = answer.0.fields.insert(field.clone(), value.clone()),
-                Err(why) => odd = Some(why.at(field.clone())),
+                Err(why) => {
+                    odd = Some(why.at(field.clone()));
+                    // An expectation must tell it from no value, and any text will do for that.
+                    let mut expected = self.questions().iter().flat_map(|it| &it.expects);
+                    if expected.any(|it| it.field == *field) {
+                        answer.0.fields.insert(field.clone(), "".into());
+                    }
+                }
             }
         }
         let replies = self.reply_to_each(values)?;
@@ -106,6 +113,12 @@ impl Patch {
 
     fn replay(&self, answer: &Answer) -> Result<Vec<Reply>, Rejection> {
         self.reply_to_each(self.asked_fields().map(|field| (field, answer.value(field))).collect())
+    }
+
+    /// Whether an expectation did not hold.
+    pub(crate) fn was_unexpected(&self, answer: &Answer) -> bool {
+        let mut replies = self.questions().iter().zip(self.replay(answer).unwrap_or_default());
+        replies.any(|(question, reply)| !question.expects.is_empty() && reply.is_denial())
     }
 
     /// There are none for an answer that does not belong to this patch.

@@ -6,6 +6,7 @@ mod apply;
 mod change;
 mod divide;
 mod entries;
+mod expectation;
 mod fence;
 mod flush;
 pub(crate) mod json;
@@ -32,6 +33,7 @@ pub use answer::Answer;
 pub(crate) use change::{Append, Change};
 pub(crate) use divide::Division;
 pub(crate) use entries::Entries;
+pub(crate) use expectation::Expectation;
 pub use fence::Fence;
 #[allow(unused_imports, reason = "a build may have no sink")]
 pub(crate) use fence::Mark;

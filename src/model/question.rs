@@ -1,8 +1,10 @@
-//! An update that needs an answer: it has limits, or wants to see its new values.
+//! An update that needs an answer: it has limits or expectations, or wants to see its new values.
 
 use serde::{Deserialize, Serialize};
 
-use super::{Change, Entries, Limit, Name, Number, Patch, Rejection, Side, Text, Value};
+use super::{
+    Change, Entries, Expectation, Limit, Name, Number, Patch, Rejection, Side, Text, Value,
+};
 
 /// Names the update that asked: the hash of its id, or a random stand-in.
 pub type Asker = [u8; 16];
@@ -11,6 +13,8 @@ pub type Asker = [u8; 16];
 pub struct Question {
     pub asker: Asker,
     pub limits: Vec<Limit>,
+    /// One that has these has no limits, and a yes gives their fields' values before it.
+    pub expects: Vec<Expectation>,
     /// The fields whose values the reply includes.
     pub shows: Vec<Name>,
     /// What the update does if all of its limits hold.
@@ -63,7 +67,13 @@ fn number(value: &Value) -> Result<Option<Number>, Rejection> {
 impl Question {
     /// The fields whose values its reply depends on.
     pub fn reads(&self) -> impl Iterator<Item = &Name> {
-        self.limits.iter().flat_map(Limit::fields).chain(&self.shows)
+        let expected = self.expects.iter().map(|it| &it.field);
+        self.limits.iter().flat_map(Limit::fields).chain(&self.shows).chain(expected)
+    }
+
+    /// Whether it can be denied.
+    pub fn is_conditional(&self) -> bool {
+        !self.limits.is_empty() || !self.expects.is_empty()
     }
 
     /// The fields that it reads or changes.
@@ -79,6 +89,9 @@ impl Question {
         change: &Patch,
         before: impl Fn(&Name) -> &'a Value,
     ) -> Result<Reply, Rejection> {
+        if !self.expects.is_empty() {
+            return Ok(self.judge_expectations(before));
+        }
         let after = |name: &Name| {
             let (step, old) = (change.fields.get(name), before(name));
             let new = match (step, step.and_then(Change::arithmetic)) {
@@ -115,6 +128,18 @@ impl Question {
         Ok(reply)
     }
 
+    fn judge_expectations<'a>(&self, before: impl Fn(&Name) -> &'a Value) -> Reply {
+        let mut reply = Reply::verdict(true);
+        for expected in &self.expects {
+            match before(&expected.field) {
+                value if !expected.holds(value) => return Reply::verdict(false),
+                value if value.is_absent() => {}
+                value => reply.values.push((expected.field.to_text(), value.clone())),
+            }
+        }
+        reply
+    }
+
     /// The field and the amount, if this with `change` is what a take alone makes.
     pub fn as_take<'a>(&self, change: &'a Patch) -> Option<(&'a Name, Number)> {
         let Entries::One(field, step) = &change.fields else { return None };
@@ -128,6 +153,7 @@ impl Question {
     pub fn weight(&self) -> usize {
         let limits = self.limits.iter().map(Limit::weight).sum::<usize>();
         let shows = self.shows.iter().map(|name| size_of::<Name>() + name.weight()).sum::<usize>();
-        size_of::<Self>() + limits + shows + self.change.weight() + self.after.weight()
+        let expects = self.expects.iter().map(Expectation::weight).sum::<usize>();
+        size_of::<Self>() + limits + expects + shows + self.change.weight() + self.after.weight()
     }
 }

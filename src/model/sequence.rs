@@ -134,11 +134,11 @@ impl Patch {
 
     /// The patch without the updates that have limits, whose callers were told of a rejection.
     pub(crate) fn unasked(mut self) -> Result<Self, Rejection> {
-        for Question { limits, change, after, .. } in self.take_questions() {
-            if limits.is_empty() {
-                self.follow_with(change)?;
+        for question in self.take_questions() {
+            if !question.is_conditional() {
+                self.follow_with(question.change)?;
             }
-            self.follow_with(after)?;
+            self.follow_with(question.after)?;
         }
         Ok(self)
     }

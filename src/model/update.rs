@@ -42,6 +42,8 @@ pub struct Update {
     pub(crate) mistake: Option<Rejection>,
     pub(crate) is_returning: bool,
     pub(crate) is_posed: bool,
+    /// Whether this instance answers it, where its table is not to decide that.
+    pub(crate) is_local: Option<bool>,
     /// What it does to the records over which its table splits fields.
     #[expect(clippy::box_collection, reason = "it is rare, and updates are moved a lot")]
     pub(crate) parts: Option<Box<Vec<Update>>>,
@@ -67,6 +69,7 @@ impl Update {
             mistake: None,
             is_returning: false,
             is_posed: false,
+            is_local: None,
             parts: None,
         }
     }

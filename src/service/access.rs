@@ -18,7 +18,7 @@ use crate::{
 };
 
 #[derive(Clone, Copy, PartialEq)]
-enum Role {
+pub enum Role {
     Write,
     Monitor,
     Admin,
@@ -41,6 +41,7 @@ pub fn validate(settings: &Service) -> Result<()> {
     }
     let exposed = [settings.listen, settings.http]
         .into_iter()
+        .chain(settings.resp)
         .find(|it| !it.ip().to_canonical().is_loopback());
     match exposed {
         Some(address)
@@ -78,14 +79,22 @@ impl Access {
         Self { tokens, trusts_loopback }
     }
 
-    /// `None` if the caller is unknown. An administrator may do everything.
+    /// Whether everyone may do everything.
+    pub fn is_open(&self) -> bool {
+        self.tokens.is_empty()
+    }
+
     fn allows(&self, headers: &HeaderMap, roles: &[Role]) -> Option<bool> {
-        if self.tokens.is_empty() {
+        self.allows_token(&token(headers).unwrap_or_default(), roles)
+    }
+
+    /// `None` if the caller is unknown. An administrator may do everything.
+    pub fn allows_token(&self, given: &[u8], roles: &[Role]) -> Option<bool> {
+        if self.is_open() {
             return Some(true);
         }
-        let given = token(headers)?;
         let matching =
-            self.tokens.iter().filter(|(token, _)| token.expose().as_bytes().ct_eq(&given).into());
+            self.tokens.iter().filter(|(token, _)| token.expose().as_bytes().ct_eq(given).into());
         matching.map(|(_, role)| *role == Role::Admin || roles.contains(role)).max()
     }
 }

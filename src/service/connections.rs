@@ -28,7 +28,7 @@ use super::{LAST_ANSWERS, Stopping};
 use crate::{Error, Result, config::Service};
 
 /// How long a new connection has for its handshake and its first call.
-const GREETING: Duration = Duration::from_secs(10);
+pub const GREETING: Duration = Duration::from_secs(10);
 /// At the cap on connections, those idle for this long make room.
 const IDLE_WHEN_CROWDED: Duration = Duration::from_millis(500);
 
@@ -36,7 +36,7 @@ const IDLE_WHEN_CROWDED: Duration = Duration::from_millis(500);
 pub struct Listener {
     pub address: SocketAddr,
     socket: TcpListener,
-    tls: Option<Arc<rustls::ServerConfig>>,
+    pub tls: Option<Arc<rustls::ServerConfig>>,
     settings: Service,
 }
 
@@ -89,7 +89,7 @@ impl Listener {
     }
 
     pub async fn serve(self, routes: Router, is_grpc: bool, ended: Stopping) {
-        let Service { max_connections, max_streams, idle_timeout, .. } = self.settings;
+        let Service { max_streams, idle_timeout, .. } = self.settings;
         let mut protocol = auto::Builder::new(TokioExecutor::new());
         protocol
             .http2()
@@ -103,12 +103,22 @@ impl Listener {
         let site = Arc::new(Site {
             routes,
             protocol,
-            tls: self.tls,
+            tls: self.tls.clone(),
             idle_timeout,
             crowded: Notify::new(),
             ended: ended.clone(),
         });
-        let mut open = JoinSet::new();
+        self.accept(&site.crowded, |socket| site.clone().attend(socket), ended).await;
+    }
+
+    /// At the cap on connections, it tells those that wait on `crowded`.
+    pub async fn accept<F: Future<Output = ()> + Send + 'static>(
+        &self,
+        crowded: &Notify,
+        attend: impl Fn(TcpStream) -> F,
+        ended: Stopping,
+    ) {
+        let (mut open, max_connections) = (JoinSet::new(), self.settings.max_connections);
         let accept = async {
             loop {
                 let accepted = self.socket.accept().await;
@@ -116,7 +126,7 @@ impl Listener {
                 // An error is mostly a lack of file descriptors, which is a cap as well.
                 if accepted.is_err() || open.len() >= max_connections as usize {
                     for _ in 0..8 {
-                        site.crowded.notify_waiters();
+                        crowded.notify_waiters();
                         sleep(IDLE_WHEN_CROWDED / 4).await;
                         if open.try_join_next().is_some() {
                             break;
@@ -126,7 +136,8 @@ impl Listener {
                 if let Ok((socket, _)) = accepted
                     && open.len() < max_connections as usize
                 {
-                    open.spawn(site.clone().attend(socket));
+                    let _ = socket.set_nodelay(true);
+                    open.spawn(attend(socket));
                 }
             }
         };
@@ -137,7 +148,7 @@ impl Listener {
 
 impl Site {
     async fn attend(self: Arc<Self>, socket: TcpStream) {
-        let (activity, _) = (Arc::<Activity>::default(), socket.set_nodelay(true));
+        let activity = Arc::<Activity>::default();
         let Some(tls) = self.tls.clone() else { return self.converse(socket, activity).await };
         let handshake = tokio::select! {
             handshake = tokio_rustls::TlsAcceptor::from(tls).accept(socket) => handshake,

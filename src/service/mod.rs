@@ -1,8 +1,11 @@
 //! The service: gRPC on one address, and metrics, probes and the status page on another.
+//! The Redis protocol can have a third.
 
 mod access;
 mod connections;
 mod grpc;
+#[cfg(feature = "resp")]
+pub mod resp;
 mod status;
 
 use std::{net::SocketAddr, sync::Arc, time::Duration};
@@ -13,10 +16,11 @@ use tokio::sync::watch;
 use tonic_health::{ServingStatus, server::HealthReporter};
 
 use self::{access::Access, connections::Listener, status::History};
-use crate::{Builder, Coalescer, Result, config::Service, grpc::SERVICE_NAME};
+use crate::{Builder, Coalescer, Error, Result, config::Service, grpc::SERVICE_NAME};
 
 /// How long the last answers get to leave, once the coalescer has stopped.
 const LAST_ANSWERS: Duration = Duration::from_secs(1);
+const SMALLEST_ROOM: usize = 4 << 20;
 
 /// A coalescer behind gRPC, as `coalescer serve` runs it. [`Service`] holds its settings.
 #[derive(Debug)]
@@ -25,12 +29,14 @@ pub struct Server {
     settings: Service,
     grpc: Listener,
     http: Listener,
+    #[cfg(feature = "resp")]
+    resp: Option<resp::Setup>,
     metrics: PrometheusHandle,
 }
 
 /// Turns true when the service begins to stop.
 #[derive(Clone)]
-struct Stopping(watch::Receiver<bool>);
+pub(crate) struct Stopping(watch::Receiver<bool>);
 
 impl Stopping {
     fn has_begun(&self) -> bool {
@@ -43,17 +49,37 @@ impl Stopping {
 }
 
 impl Server {
-    /// Binds both addresses and opens the coalescer, whose metrics go to the service's `/metrics`.
+    /// Binds its addresses and opens the coalescer, whose metrics go to the service's `/metrics`.
     pub async fn open(builder: Builder) -> Result<Self> {
         let settings = builder.config().service.clone();
         access::validate(&settings)?;
         let tls = crate::tls::server(&settings.tls)?.map(Arc::new);
         let grpc = Listener::bind(settings.listen, tls.clone(), &settings).await?;
-        let http = Listener::bind(settings.http, tls, &settings).await?;
+        let http = Listener::bind(settings.http, tls.clone(), &settings).await?;
         let recorder = status::recorder()?;
         let metrics = recorder.handle();
+        #[cfg(feature = "resp")]
+        let (resp, builder) = match settings.resp {
+            None => (None, builder),
+            Some(address) => {
+                let listener = Listener::bind(address, tls, &settings).await?;
+                let setup = || resp::Setup::new(listener, builder);
+                metrics::with_local_recorder(&recorder, setup).map(|it| (Some(it.0), it.1))?
+            }
+        };
+        if settings.resp.is_some() && !cfg!(feature = "resp") {
+            return Err(Error::config("service.resp needs a build with the resp feature"));
+        }
         let coalescer = builder.open_with(Some(Box::new(recorder))).await?;
-        Ok(Self { coalescer, settings, grpc, http, metrics })
+        Ok(Self {
+            coalescer,
+            settings,
+            grpc,
+            http,
+            #[cfg(feature = "resp")]
+            resp,
+            metrics,
+        })
     }
 
     /// The coalescer, for writes from this process.
@@ -71,17 +97,23 @@ impl Server {
         self.http.address
     }
 
+    /// Where the Redis protocol is served, if it is.
+    #[cfg(feature = "resp")]
+    pub fn resp_address(&self) -> Option<SocketAddr> {
+        self.resp.as_ref().map(resp::Setup::address)
+    }
+
     /// Serves until `stop` ends. Then it turns unready, and [shuts down](Coalescer::shutdown)
     /// with `drain_timeout` as the deadline.
     pub async fn run(self, stop: impl Future<Output = ()>) -> Result<()> {
-        let Self { coalescer, settings, grpc, http, metrics } = self;
+        let Self { coalescer, settings, grpc, http, metrics, .. } = self;
         let ((begin, stopping), (end, ended)) = (watch::channel(false), watch::channel(false));
         let (stopping, ended) = (Stopping(stopping), Stopping(ended));
         let (access, history) = (Arc::new(Access::new(&settings)), Arc::<History>::default());
         let (health, routes) = grpc::routes(&coalescer, &settings, &stopping)?;
         let routes = routes.layer(from_fn_with_state(access.clone(), access::guard_grpc));
         let pages = status::routes(&coalescer, &metrics, &history, &stopping);
-        let pages = pages.layer(from_fn_with_state(access, access::guard_http));
+        let pages = pages.layer(from_fn_with_state(access.clone(), access::guard_http));
 
         let life = async {
             let mut stop = std::pin::pin!(stop);
@@ -102,8 +134,19 @@ impl Server {
             drained
         };
         let grpc = grpc.serve(routes, true, ended.clone());
-        tokio::join!(life, grpc, http.serve(pages, false, ended)).0
+        let resp = async {
+            #[cfg(feature = "resp")]
+            if let Some(resp) = self.resp {
+                resp.serve(&coalescer, access, stopping.clone(), ended.clone()).await;
+            }
+        };
+        tokio::join!(life, grpc, resp, http.serve(pages, false, ended.clone())).0
     }
+}
+
+/// One in so many parts of `max_memory`, for what waits outside the buffer.
+fn part_of_memory(coalescer: &Coalescer, parts: u64) -> usize {
+    ((coalescer.stats().max_memory_bytes / parts) as usize).max(SMALLEST_ROOM)
 }
 
 async fn report(health: &HealthReporter, is_ready: bool) {

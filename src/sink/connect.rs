@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 use super::Sink;
 use crate::{
     Config, Error, Result,
-    config::{OnMissing, Table},
+    config::{Kind, OnMissing, Table},
 };
 
 type Connect = Arc<dyn Fn(&Config) -> Result<Arc<dyn Sink>> + Send + Sync>;
@@ -80,7 +80,7 @@ fn unsupported(scheme: &str, table: &Table) -> Option<&'static str> {
         ("on_missing", table.on_missing != OnMissing::Create, is_mapped),
         ("kind", table.kind.is_some(), is_redis),
         ("key_template", table.key_template.is_some(), is_redis),
-        ("field", table.field.is_some(), table.kind == Some(crate::config::Kind::Counter)),
+        ("field", table.field.is_some(), table.kind.is_some_and(Kind::is_one_field)),
         ("send_key", table.send_key, scheme == "aerospike"),
         ("plain_delete", table.plain_delete, scheme == "aerospike"),
     ];

@@ -11,11 +11,11 @@ mod connect;
 mod document;
 // Which of their helpers are used depends on the features.
 #[allow(dead_code)]
-mod names;
+pub(crate) mod names;
 #[cfg(feature = "postgres")]
 pub(crate) mod postgres;
 #[cfg(feature = "redis")]
-mod redis;
+pub(crate) mod redis;
 #[cfg(feature = "sled")]
 pub(crate) mod sled;
 mod snapshot;

@@ -7,6 +7,8 @@ pub mod command;
 pub mod faulty;
 pub mod proxy;
 #[cfg(all(unix, feature = "postgres", feature = "redis"))]
+pub mod resp;
+#[cfg(all(unix, feature = "postgres", feature = "redis"))]
 pub mod servers;
 #[cfg(all(unix, feature = "postgres", feature = "redis"))]
 pub mod service;

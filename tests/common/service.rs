@@ -81,6 +81,13 @@ impl Service {
         Client::to([self.address()]).unwrap()
     }
 
+    /// Writes a line of JSON by gRPC, from outside any runtime.
+    pub fn client_write(&self, line: &str) -> coalescer::Result<()> {
+        let write =
+            async { self.client().write(coalescer::Update::from_json(line)?).await.map(drop) };
+        tokio::runtime::Runtime::new().unwrap().block_on(write)
+    }
+
     pub fn fetch(&self, path: &str) -> (u16, String) {
         fetch(self.http, path, "").unwrap()
     }

@@ -12,7 +12,12 @@ use serde_json::json;
 use tokio::task::block_in_place;
 
 use crate::{
-    common::{proxy::Proxy, servers::*, service::Service, *},
+    common::{
+        proxy::Proxy,
+        resp::{Front, Talk},
+        servers::*,
+        *,
+    },
     shared::fresh,
 };
 
@@ -68,6 +73,31 @@ async fn write(
     (rounds, granted, charged)
 }
 
+/// Counts by the Redis protocol, which has no safe resend. So after each doubt it takes a new key.
+/// Gives each key with the last reply for it.
+fn count_by_resp(port: u16, prefix: &str, is_over: &AtomicBool) -> Vec<(String, i64)> {
+    let mut counts = Vec::new();
+    while !is_over.load(Relaxed) {
+        std::thread::sleep(ms(20));
+        let Some(mut talk) = Talk::to(port) else { continue };
+        let (key, mut count) = (format!("{prefix}:resp:{}", counts.len()), 0);
+        while !is_over.load(Relaxed) {
+            let reply = talk.run(&format!("HINCRBY {key} n 1"));
+            match reply.parse::<i64>() {
+                Ok(number) => {
+                    count += 1;
+                    assert_eq!(number, count, "{key}");
+                }
+                Err(_) if reply.starts_with("-TRYAGAIN") => {}
+                Err(_) => break,
+            }
+            std::thread::sleep(ms(3));
+        }
+        counts.push((key, count));
+    }
+    counts
+}
+
 async fn campaign(
     url: &str,
     toml: &str,
@@ -75,8 +105,8 @@ async fn campaign(
     mut restart_store: Option<&mut (dyn FnMut() + Send)>,
 ) {
     let kills = std::env::var("COALESCER_KILLS").map_or(24, |kills| kills.parse().unwrap());
-    let mut service = block_in_place(|| {
-        Service::start(&format!(
+    let Front { mut service, port } = block_in_place(|| {
+        Front::start(&format!(
             "sink = '{url}'\nwindow = '5ms'\nmax_window = '200ms'\n{toml}\n[tables.local]\nanswers = 'local'"
         ))
     });
@@ -88,6 +118,10 @@ async fn campaign(
     let writers = (0..WRITERS)
         .map(|n| tokio::spawn(write(client.clone(), prefix.clone(), n, is_over.clone())));
     let writers = futures::future::join_all(writers);
+    let counters = JUDGED.map(|table| {
+        let (prefix, is_over) = (format!("{table}:{prefix}"), is_over.clone());
+        tokio::task::spawn_blocking(move || count_by_resp(port, &prefix, &is_over))
+    });
     proxies.iter().chain([&front]).for_each(|proxy| proxy.cut_one_in(60));
     for kill in 1..=kills {
         until("writes land", async || client.stats().await.unwrap().store_writes > 0).await;
@@ -100,7 +134,17 @@ async fn campaign(
     proxies.iter().chain([&front]).for_each(|proxy| proxy.cut_one_in(0));
     is_over.store(true, Relaxed);
     let ends = Vec::from_iter(writers.await.into_iter().map(Result::unwrap));
+    let counters = futures::future::join_all(counters).await;
     client.flush().await.unwrap();
+    for counts in counters.into_iter().map(Result::unwrap) {
+        assert!(counts.iter().any(|&(_, count)| count > 0));
+        for (key, count) in counts {
+            let read =
+                || Talk::to(port).unwrap().run(&format!("HINCRBY {key} n 0")).parse::<i64>().ok();
+            let stored = block_in_place(|| (0..100).find_map(|_| read())).unwrap();
+            assert!([count, count + 1].contains(&stored), "{key}: {stored} after {count}");
+        }
+    }
 
     assert_eq!(client.dead_letters(0, 1).await.unwrap(), []);
     let found = async |id: RecordId| loop {

@@ -249,3 +249,39 @@ fn risky_settings_draw_a_warning_and_the_wrong_scheme_an_error() {
     );
     assert!(output.status == 2 && output.err.contains("for a single server"), "{output:?}");
 }
+
+#[tokio::test]
+#[ignore = "needs Redis"]
+async fn plain_strings_sets_and_lists_are_written_where_they_lie() {
+    let redis = Redis::start(&[]);
+    let (config, _data) =
+        shared::config(&redis.url(), "[tables.tags]\nkind = 'set'\nfield = 'all'");
+    let coalescer = Builder::from(config).open().await.unwrap().with_ack(Ack::Stored);
+    for command in ["SET n 40 EX 900", "SET text old", "SADD set a 7", "RPUSH list a b"] {
+        redis.run::<()>(command);
+    }
+    let tags = || Update::new(RecordId::new("tags", 1));
+    let updates = [
+        Update::new("n").incr("value", 2).at_most("value", 42),
+        Update::new("text").set("value", "new"),
+        Update::new("set").add("value", ["8", "[x]"]),
+        Update::new("list").append_capped("value", ["true"], 2).ttl(HOUR),
+        tags().add("all", ["new"]),
+    ];
+    coalescer.write_batch(updates).await.into_iter().for_each(|result| drop(result.unwrap()));
+    assert_eq!(redis.run::<Vec<String>>("MGET n text"), ["42", "new"]);
+    assert_eq!(redis.run::<Vec<u8>>("SMISMEMBER set a 7 8 [x]"), [1; 4]);
+    assert_eq!(redis.run::<Vec<String>>("LRANGE list 0 -1"), ["b", "true"]);
+    assert_eq!(redis.run::<Vec<String>>("SMEMBERS tags:1"), ["new"]);
+    assert!(redis.run::<i64>("TTL n") > 0 && redis.run::<i64>("TTL list") > 0);
+    assert_eq!(redis.run::<Vec<String>>("KEYS {*"), [""; 0]);
+    assert_eq!(fields(&coalescer, "set").await, json!({"value": [7, 8, "[x]", "a"]}));
+    assert_eq!(fields(&coalescer, "n").await, json!({"value": 42}));
+
+    let refusal = async |update| coalescer.write(update).await.unwrap_err().kind();
+    assert_eq!(refusal(Update::new("set").incr("value", 1)).await, ErrorKind::Rejected);
+    assert_eq!(refusal(tags().append("all", [1])).await, ErrorKind::Invalid);
+    coalescer.write(Update::new("list").delete()).await.unwrap();
+    assert_eq!(redis.run::<(u8, u8)>("SMISMEMBER set a 8"), (1, 1));
+    assert!(!redis.run::<bool>("EXISTS list"));
+}

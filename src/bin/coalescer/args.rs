@@ -1,6 +1,11 @@
 //! Commands and flags. Flags outrank variables, which outrank the file.
 
-use std::{net::SocketAddr, num::NonZeroU32, path::PathBuf, time::Duration};
+use std::{
+    net::{SocketAddr, ToSocketAddrs},
+    num::NonZeroU32,
+    path::PathBuf,
+    time::Duration,
+};
 
 use bytesize::ByteSize;
 use clap::{Parser, Subcommand, builder::BoolishValueParser};
@@ -80,6 +85,9 @@ pub struct Serve {
     /// The address of metrics, probes and the status page [default: 127.0.0.1:7421]
     #[arg(long, env = "COALESCER_HTTP", value_name = "IP:PORT")]
     pub http: Option<SocketAddr>,
+    /// Also speak the Redis protocol, at this address
+    #[arg(long, env = "COALESCER_RESP", value_name = "HOST:PORT", value_parser = resolve)]
+    pub resp: Option<SocketAddr>,
     /// All instances, as clients name them; another's records are then refused
     #[arg(long, env = "COALESCER_INSTANCES", value_name = "HOST:PORT,…", value_delimiter = ',')]
     pub instances: Vec<String>,
@@ -267,4 +275,8 @@ impl Options {
         set(&mut config.client.token, self.token.map(coalescer::config::Secret::from));
         Ok(config)
     }
+}
+
+fn resolve(address: &str) -> std::io::Result<SocketAddr> {
+    address.to_socket_addrs()?.min().ok_or_else(|| std::io::ErrorKind::AddrNotAvailable.into())
 }

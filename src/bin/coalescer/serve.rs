@@ -15,6 +15,7 @@ pub async fn run(mut config: Config, flags: Serve) -> Result<Success> {
     };
     set(&mut service.listen, flags.listen);
     set(&mut service.http, flags.http);
+    set(&mut service.resp, flags.resp.map(Some));
     set(&mut service.instances, Some(flags.instances).filter(|all| !all.is_empty()));
     set(&mut service.advertise, flags.advertise);
     set(&mut service.drain_timeout, flags.drain_timeout);
@@ -26,6 +27,10 @@ pub async fn run(mut config: Config, flags: Serve) -> Result<Success> {
     let stopped = target::stop_signal();
     let server = Server::open(Builder::from(config)).await?;
     let (grpc, http) = (server.grpc_address(), server.http_address());
+    #[cfg(feature = "resp")]
+    if let Some(resp) = server.resp_address() {
+        tracing::info!(%resp, "speaking the Redis protocol");
+    }
     tracing::info!(%grpc, %http, recovered_records = server.coalescer().stats().pending_records, "serving");
     match server.run(stopped).await {
         // Nothing is lost, and a supervisor should not take this for a crash.

@@ -137,13 +137,13 @@ impl Core {
             return self.accept(item, submission, pass).map(|()| Receipt::default());
         };
         let copy = self.copy_for(item, question, submission, pass.now)?;
-        let Judged { reply, renews } = Judged::new(copy, question, &item.update.patch, pass.now)?;
+        let Judged { reply, first } = Judged::new(copy, question, &item.update.patch, pass.now)?;
         if reply.is_denial() {
             self.check_room(std::iter::empty(), item.ids().count(), pass)?;
             self.note_accepted(item, pass);
         } else {
-            if renews {
-                self.renew(item, pass)?;
+            if let Some(first) = first {
+                self.accept_first(item, first, pass)?;
             }
             self.accept(item, submission, pass)?;
         }

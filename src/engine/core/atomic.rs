@@ -189,7 +189,7 @@ impl Plan {
     fn add(&mut self, item: &Item, now: Now) -> Result<()> {
         let Update { record, patch, .. } = &item.update;
         if let Some((question, copy)) = item.local_question().zip(self.copies.get(record)) {
-            let Judged { mut reply, renews } = Judged::new(copy, question, patch, now)?;
+            let Judged { mut reply, first } = Judged::new(copy, question, patch, now)?;
             self.is_denied = reply.is_denial();
             // Its values would include the batch's earlier updates, which do not apply either.
             reply.values.retain(|_| !self.is_denied);
@@ -197,8 +197,8 @@ impl Plan {
             if self.is_denied {
                 return Ok(());
             }
-            if renews {
-                self.merge(record, &Patch::deletion(), item.index, now)?;
+            if let Some(first) = first {
+                self.merge(record, &first, item.index, now)?;
             }
         }
         let mut pieces = item.update.pieces().filter(|it| !it.patch.is_empty());

@@ -20,6 +20,8 @@ use crate::{
 pub struct Capture {
     /// The writers whose flushes of the record can land from now on.
     pub writers: Vec<u64>,
+    /// Leaves out the updates that the store has yet to say yes to.
+    pub skips_questions: bool,
     /// With the flush that cancels it, and the parts that follow it, last first.
     sealed: Option<(Flush, Option<FlushId>, Vec<Patch>)>,
     open: Option<(Open, Arc<Ticket>)>,
@@ -33,6 +35,7 @@ impl Core {
         let underway = slot.and_then(|slot| self.records[slot].underway());
         let mut capture = Capture {
             writers: self.writers.that_reach(self.sink.shard(record), underway),
+            skips_questions: false,
             sealed: None,
             open: None,
             versions: Vec::new(),
@@ -87,6 +90,8 @@ impl Capture {
             );
         }
         while let Some(patch) = patches.pop() {
+            let patch =
+                if self.skips_questions { patch.unasked().unwrap_or_default() } else { patch };
             if patch.delete && !creates {
                 return Some(Record::default());
             }

@@ -17,16 +17,29 @@ use crate::{
 
 pub struct Judged {
     pub reply: Reply,
-    /// It opens the next rate window, so a delete must come before it. Otherwise what is still
-    /// pending of the last window would count in this one.
-    pub renews: bool,
+    /// To be accepted ahead of it, so that it counts in the lifetime that it was judged in.
+    pub first: Option<Patch>,
 }
 
 impl Judged {
     #[inline]
     pub fn new(copy: &LocalCopy, question: &Question, patch: &Patch, now: Now) -> Result<Self> {
-        let renews = matches!(patch.expiry, Expiry::IfNone(_)) && copy.has_expired(now.wall);
-        Ok(Self { reply: copy.judge(question, patch, now.wall)?, renews })
+        let first = match (copy.deadline(), patch.expiry) {
+            // What is still pending of the last rate window must not count in the next.
+            // Nor must the old value, where the store's clock is behind.
+            (Some(deadline), expiry)
+                if deadline <= now.wall
+                    && (matches!(expiry, Expiry::IfNone(_)) || !question.expects.is_empty()) =>
+            {
+                Some(Patch::deletion())
+            }
+            // A flush that comes after the expiry must not make a record that never expires.
+            (Some(deadline), Expiry::Keep | Expiry::IfNone(_)) if !question.expects.is_empty() => {
+                Some(Patch { expiry: Expiry::IfNone(deadline), ..Patch::default() })
+            }
+            _ => None,
+        };
+        Ok(Self { reply: copy.judge(question, patch, now.wall)?, first })
     }
 }
 
@@ -92,21 +105,26 @@ impl Core {
         changed
     }
 
-    /// Accepts a delete ahead of an update that [renews](Judged::renews) its record.
-    pub(super) fn renew(&mut self, item: &Item, pass: &Pass) -> Result<(), Refusal> {
-        let (record, deletion) = (&item.update.record, Patch::deletion());
-        let target = self.check_record(record, item.hash, &deletion, 0, pass)?;
+    /// Accepts what [comes first](Judged::first).
+    pub(super) fn accept_first(
+        &mut self,
+        item: &Item,
+        first: Patch,
+        pass: &Pass,
+    ) -> Result<(), Refusal> {
+        let record = &item.update.record;
+        let target = self.check_record(record, item.hash, &first, 0, pass)?;
         self.check_room([&target].into_iter(), 0, pass)?;
-        let entry = Entry::Update(Cow::Borrowed(record), Cow::Borrowed(&deletion));
+        let entry = Entry::Update(Cow::Borrowed(record), Cow::Borrowed(&first));
         self.staging.tail.push(pass.now.wall, &entry);
-        self.merge(&target, record, deletion, 0, pass.now);
+        self.merge(&target, record, first, 0, pass.now);
         Ok(())
     }
 
     /// Counts the reply to an update that was just accepted, and keeps it for a resend.
     #[inline]
     pub(super) fn tell(&mut self, item: &Item, reply: Reply, pass: &mut Pass) -> Receipt {
-        if item.local_question().is_some() {
+        if item.local_question().is_some_and(|question| question.expects.is_empty()) {
             self.totals.count_reply(&reply);
         }
         for id in item.ids() {

@@ -15,6 +15,8 @@
 
 mod admit;
 mod atomic;
+#[cfg(feature = "resp")]
+mod bypass;
 mod capture;
 mod checkpoint;
 mod local;

@@ -1,6 +1,9 @@
 //! What each of the store's answers to a flush leads to.
 
-use std::{borrow::Cow, collections::BTreeMap};
+use std::{
+    borrow::Cow,
+    collections::{BTreeMap, BTreeSet},
+};
 
 use super::{
     Batch, Core, Micros, Now,
@@ -129,8 +132,13 @@ impl Core {
 
     /// Journals what the callers who asked are to be told.
     pub(super) fn reply(&mut self, slot: Slot, replies: BTreeMap<Asker, Reply>, now: Now) {
+        let questions = self.records[slot].underway().map(|it| it.original().patch().questions());
+        let expecting = questions.into_iter().flatten().filter(|it| !it.expects.is_empty());
+        let expecting = BTreeSet::from_iter(expecting.map(|question| question.asker));
         for (&asker, reply) in &replies {
-            self.totals.count_reply(reply);
+            if !expecting.contains(&asker) {
+                self.totals.count_reply(reply);
+            }
             if self.duplicates.ids.keep_reply(asker, reply) {
                 self.staging.tail.push(now.wall, &Entry::Reply(asker, Cow::Borrowed(reply)));
             }

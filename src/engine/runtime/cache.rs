@@ -134,6 +134,13 @@ impl Cache {
     #[inline]
     pub fn answered(&mut self, flush: &Flush, outcome: &Outcome, settings: &Settings, now: Now) {
         match outcome {
+            // The store may deny what this side of it would grant.
+            Outcome::Answered(answer)
+                if self.entries.contains_key(flush.record())
+                    && flush.patch().was_unexpected(answer) =>
+            {
+                self.discard(flush.record())
+            }
             Outcome::Applied | Outcome::Answered(_) => self.landed(flush, settings, now),
             Outcome::Rejected(_) | Outcome::Conflict(_) | Outcome::TooLate => {
                 self.discard(flush.record())
@@ -159,7 +166,17 @@ impl Cache {
         }
     }
 
-    fn discard(&mut self, record: &RecordId) {
+    #[cfg(feature = "resp")]
+    pub fn holds(&self, record: &RecordId) -> bool {
+        self.entries.get(record).is_some_and(|entry| entry.held.is_some())
+    }
+
+    #[cfg(feature = "resp")]
+    pub fn discard_all(&mut self) {
+        Vec::from_iter(self.entries.keys().cloned()).iter().for_each(|record| self.discard(record));
+    }
+
+    pub fn discard(&mut self, record: &RecordId) {
         let Some(entry) = self.entries.get_mut(record) else { return };
         self.weight -= entry.held.take().map_or(0, |held| held.weight);
         match &mut entry.reading {

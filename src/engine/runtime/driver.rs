@@ -67,6 +67,8 @@ async fn send(engine: Arc<Engine>, batch: Batch) {
     }
     host.meters.store_call.record(latency);
     observe(&engine, &batch, &outcomes);
+    #[cfg(feature = "resp")]
+    engine.forget_twins(&batch.flushes);
     engine.with(|core, now| {
         engine.restored.forget_if_checked(core);
         core.settle(&batch, outcomes, micros(latency), now);

@@ -1,5 +1,7 @@
 //! The core behind its one lock, and how callers, the journal's thread and the driver wake one another.
 
+#[cfg(feature = "resp")]
+mod bypass;
 mod cache;
 mod driver;
 mod host;
@@ -16,6 +18,8 @@ use std::sync::{
     atomic::{AtomicU64, Ordering::Relaxed},
 };
 
+#[cfg(feature = "resp")]
+pub(crate) use bypass::Twins;
 #[cfg(test)]
 pub(crate) use cache::{Cache, Ended, Lookup};
 pub(crate) use host::{Clock, Host};
@@ -53,6 +57,8 @@ pub(crate) struct Engine {
     reads: Reads,
     restored: Restored,
     told: Told,
+    #[cfg(feature = "resp")]
+    twins: OnceLock<Twins>,
     pub detection: Detection,
     pub host: Arc<Host>,
 }

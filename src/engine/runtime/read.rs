@@ -9,7 +9,7 @@ use std::{
 };
 
 use futures::{FutureExt, StreamExt, stream};
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::watch::Sender;
 
 use super::{
@@ -45,8 +45,12 @@ impl Reads {
         Self { cache, reads: 0.into(), store_reads: 0.into(), warned: 0.into() }
     }
 
+    pub fn cache(&self) -> Option<MutexGuard<'_, Cache>> {
+        self.cache.as_ref().map(Mutex::lock)
+    }
+
     pub fn answered(&self, flushes: &[Flush], outcomes: &[Outcome], settings: &Settings, now: Now) {
-        if let Some(mut cache) = self.cache.as_ref().map(Mutex::lock) {
+        if let Some(mut cache) = self.cache() {
             flushes
                 .iter()
                 .zip(outcomes)
@@ -64,10 +68,20 @@ impl Reads {
 impl Engine {
     /// The record as it will be. A fresh read passes by the cache.
     pub async fn read(self: &Arc<Self>, id: &RecordId, is_fresh: bool) -> Result<Record> {
+        self.read_with(id, is_fresh, false).await
+    }
+
+    pub async fn read_with(
+        self: &Arc<Self>,
+        id: &RecordId,
+        is_fresh: bool,
+        skips_questions: bool,
+    ) -> Result<Record> {
         loop {
             let capture =
                 self.locked(|core| (!core.sleepers.is_stopping).then(|| core.capture(id)));
             let mut capture = capture.ok_or_else(|| self.closed())?;
+            capture.skips_questions = skips_questions;
             capture.detach();
             // A shared read may not ask for the fence of a flush from an earlier start.
             let is_fresh = is_fresh || capture.writers.len() > 1;

@@ -61,6 +61,8 @@ impl Running {
             reads: read::Reads::new(&host.config.reads),
             restored,
             told: Default::default(),
+            #[cfg(feature = "resp")]
+            twins: Default::default(),
             detection: Detection::new(&host.config.monitor),
             host,
         });

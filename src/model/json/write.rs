@@ -192,9 +192,9 @@ impl<'a> Serialize for Json<'a, Patch> {
         };
         add(self.0, &mut ops);
         for question in self.0.questions() {
-            match question.limits[..] {
-                [] => add(&question.change, &mut ops),
-                _ => ops.push(Step::limited(question)),
+            match question.is_conditional() {
+                true => ops.push(Step::limited(question)),
+                false => add(&question.change, &mut ops),
             }
             add(&question.after, &mut ops);
         }

@@ -13,7 +13,7 @@ use tonic_health::server::HealthReporter;
 use tower::service_fn;
 
 use self::write::Writes;
-use super::Stopping;
+use super::{Stopping, part_of_memory};
 use crate::{
     Coalescer, Error, Result,
     config::Service,
@@ -32,7 +32,6 @@ const DESCRIPTORS: &[u8] = tonic::include_file_descriptor_set!("descriptors");
 const PAGE_LETTERS: usize = 1000;
 /// Below the 4 MiB that most clients take by default.
 const PAGE_BYTES: usize = 3 << 20;
-const SMALLEST_ROOM: usize = 4 << 20;
 
 struct Api {
     coalescer: Coalescer,
@@ -49,8 +48,7 @@ pub fn routes(
     settings: &Service,
     stopping: &Stopping,
 ) -> Result<(HealthReporter, Router)> {
-    let part_of_memory =
-        |parts: u64| ((coalescer.stats().max_memory_bytes / parts) as usize).max(SMALLEST_ROOM);
+    let part_of_memory = |parts| part_of_memory(coalescer, parts);
     let api = Arc::new(Api {
         coalescer: coalescer.clone(),
         writes: Arc::new(Writes::new(

@@ -2,9 +2,10 @@
 
 use std::{collections::HashMap, sync::LazyLock};
 
+use super::raw;
 use crate::{
     Config, Error, Key, RecordId, Result,
-    config::Kind,
+    config::{Kind, Table},
     model::{Name, Rejection},
 };
 
@@ -48,10 +49,17 @@ pub fn base(key: &[u8]) -> Vec<u8> {
     [format!("{{{}}}~{}:", tag(slot(key)), key.len()).as_bytes(), key].concat()
 }
 
+/// The key of a field that is a list, a set or a map.
+pub fn container(kind: Kind, key: &[u8], field: &str) -> Vec<u8> {
+    if kind == Kind::Hash { [&base(key)[..], b"#", field.as_bytes()].concat() } else { key.into() }
+}
+
 /// How one table lies in Redis.
 pub struct Shape {
     pub kind: Kind,
-    /// A counter's one field.
+    /// No kind is set, so a plain string, set or list is taken as it is found.
+    pub is_open: bool,
+    /// The one field of those.
     pub field: Name,
     around: Option<(String, String)>,
 }
@@ -63,7 +71,7 @@ pub struct Shapes {
 
 impl Shapes {
     pub fn new(config: &Config) -> Result<Self> {
-        let shape = |name: &str, table: &crate::config::Table| {
+        let shape = |name: &str, table: &Table| {
             let around = table.key_template.as_ref().map(|template| {
                 match template.split("{key}").collect::<Vec<_>>()[..] {
                     [before, after] => Ok((before.into(), after.into())),
@@ -75,15 +83,18 @@ impl Shapes {
             let field = table.field.as_deref().unwrap_or("value").into();
             Ok::<_, Error>(Shape {
                 kind: table.kind.unwrap_or_default(),
+                is_open: table.kind.is_none(),
                 field,
                 around: around.transpose()?,
             })
         };
         let tables =
             config.tables.iter().map(|(name, table)| Ok((name.clone(), shape(name, table)?)));
+        let bare = Table { key_template: Some("{key}".into()), ..Table::default() };
+        let raw = Ok((raw::TABLE.into(), shape("", &bare)?));
         Ok(Self {
-            tables: tables.collect::<Result<_>>()?,
-            default: shape("", &Default::default())?,
+            tables: tables.chain([raw]).collect::<Result<_>>()?,
+            default: shape("", &Table::default())?,
         })
     }
 
@@ -111,6 +122,29 @@ impl Shapes {
         name
     }
 
+    /// The records of the tables that may lie at this key, the most particular first.
+    #[cfg(feature = "resp")]
+    pub fn records_at(&self, name: &[u8]) -> impl Iterator<Item = RecordId> {
+        let configured = self.tables.iter().filter(|(table, _)| *table != raw::TABLE);
+        let configured = configured.filter_map(move |(table, shape)| {
+            let key = match &shape.around {
+                Some((before, after)) => {
+                    name.strip_prefix(before.as_bytes())?.strip_suffix(after.as_bytes())?
+                }
+                None if table == RecordId::DEFAULT_TABLE => return None,
+                None => name.strip_prefix(table.as_bytes())?.strip_prefix(b":")?,
+            };
+            Some(RecordId::new(table, to_key(key)))
+        });
+        let prefixed = name.iter().position(|&byte| byte == b':').and_then(|colon| {
+            let table = std::str::from_utf8(&name[..colon]).ok()?;
+            let is_other = table != RecordId::DEFAULT_TABLE && !self.tables.contains_key(table);
+            is_other.then(|| RecordId::new(table, to_key(&name[colon + 1..])))
+        });
+        let bare = self.of(RecordId::DEFAULT_TABLE).around.is_none().then(|| to_key(name).into());
+        configured.chain(bare).chain(prefixed)
+    }
+
     /// Gives keys that Redis cannot tell apart one spelling, and refuses the names of our own keys.
     #[inline]
     pub fn prepare(&self, record: &mut RecordId) -> Result<(), Rejection> {
@@ -120,8 +154,7 @@ impl Shapes {
             other => {
                 let mut bytes = Vec::new();
                 spell_key(other, &mut bytes);
-                record.key = String::from_utf8(bytes)
-                    .map_or_else(|error| error.into_bytes().into(), Key::from);
+                record.key = to_key(&bytes);
             }
         }
         let start = match (&self.of(&record.table).around, &record.key) {
@@ -129,6 +162,10 @@ impl Shapes {
             (None, Key::Text(key)) if &*record.table == RecordId::DEFAULT_TABLE => &**key,
             (None, _) if &*record.table == RecordId::DEFAULT_TABLE => "",
             (None, _) => &*record.table,
+        };
+        let start = match &record.key {
+            Key::Text(key) if start.is_empty() && &*record.table == raw::TABLE => &**key,
+            _ => start,
         };
         if start.is_empty() || start.starts_with('{') || start.starts_with("coalescer") {
             let name = self.name(record);
@@ -143,6 +180,12 @@ impl Shapes {
         }
         Ok(())
     }
+}
+
+/// The one spelling of a key.
+#[inline]
+pub fn to_key(bytes: &[u8]) -> Key {
+    std::str::from_utf8(bytes).map_or_else(|_| bytes.into(), Key::from)
 }
 
 fn spell_key(key: &Key, name: &mut Vec<u8>) {

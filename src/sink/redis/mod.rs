@@ -1,12 +1,13 @@
 //! Redis and Valkey, alone or as a cluster. A script applies flushes together with their fence.
 
 mod check;
-mod keys;
-mod node;
-mod nodes;
+pub mod keys;
+pub mod node;
+pub mod nodes;
 mod program;
+pub mod raw;
 mod read;
-mod reply;
+pub mod reply;
 mod script;
 mod value;
 mod write;
@@ -101,6 +102,9 @@ impl Sink for RedisSink {
 
     fn prepare(&self, record: &mut RecordId, patch: &mut Patch) -> Result<(), Rejection> {
         self.shapes.prepare(record)?;
+        if &*record.table == raw::TABLE {
+            return raw::check(patch);
+        }
         names::spell_as_text(patch)?;
         let (shape, mut outcome) = (self.shapes.of(&record.table), Ok(()));
         if shape.kind == Kind::Hash {
@@ -108,7 +112,7 @@ impl Sink for RedisSink {
         }
         let only_field =
             || Rejection::new(format_args!("this table's only field is {}", shape.field));
-        let is_foreign = |field: &Name| shape.kind == Kind::Counter && *field != shape.field;
+        let is_foreign = |field: &Name| shape.kind.is_one_field() && *field != shape.field;
         if let Some(field) = patch.asked_fields().find(|field| is_foreign(field)) {
             return Err(only_field().at(field.clone()));
         }
@@ -120,7 +124,9 @@ impl Sink for RedisSink {
                 ([_], Op::Incr(number) | Op::Min(number) | Op::Max(number)) => {
                     number.to_value().map_or(Ok(()), |value| value::check(shape.kind, &value))
                 }
-                _ => Err(Rejection::new("this table holds numbers, not lists, sets or maps")),
+                ([_], Op::Add(_) | Op::Remove(_)) if shape.kind == Kind::Set => Ok(()),
+                ([_], Op::Append(..)) if shape.kind == Kind::List => Ok(()),
+                _ => Err(value::misfit(shape.kind, "what this operation makes")),
             };
             outcome = outcome.clone().and(checked.map_err(|why| why.at(path[0].clone())));
         });

@@ -22,7 +22,7 @@ use crate::{Config, Error, ErrorKind, Result, config::Tls, sink::address::Addres
 pub struct Nodes {
     pub name: String,
     pub is_cluster: bool,
-    access: Access,
+    pub access: Access,
     /// The seeds come first. It only grows, so a place in it names a node for good.
     all: RwLock<Vec<Arc<Node>>>,
     owners: Vec<AtomicU16>,
@@ -106,15 +106,19 @@ impl Nodes {
         self.is_stale.store(self.is_cluster, Relaxed);
     }
 
-    /// Follows a `MOVED`, whose details are `SLOT HOST:PORT`.
+    /// The slot and the place that a `MOVED` or an `ASK` names, as `SLOT HOST:PORT`.
+    pub fn target(&self, details: &str, from: &Node) -> Option<(usize, u16)> {
+        let (slot, address) = details.split_once(' ').filter(|_| self.is_cluster)?;
+        let (host, port) = address.rsplit_once(':')?;
+        Some((slot.parse().ok()?, self.place(from.resolve(host, port.parse().ok()?)).ok()?))
+    }
+
+    /// Follows a `MOVED`.
     pub fn moved(&self, details: &str, from: &Node) {
         self.suspect_slots();
-        let target = details.split_once(' ').and_then(|(slot, address)| {
-            let (host, port) = address.rsplit_once(':')?;
-            let owner = self.owners.get(slot.parse::<usize>().ok().filter(|_| self.is_cluster)?)?;
-            Some((owner, self.place(from.resolve(host, port.parse().ok()?)).ok()?))
-        });
-        target.into_iter().for_each(|(owner, place)| owner.store(place, Relaxed));
+        if let Some((slot, place)) = self.target(details, from) {
+            self.owners.get(slot).into_iter().for_each(|owner| owner.store(place, Relaxed));
+        }
     }
 
     /// The first node to answer is believed. Of the failures, one that waiting cannot mend is told.

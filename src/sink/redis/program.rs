@@ -6,10 +6,7 @@
 
 use std::collections::BTreeMap;
 
-use super::{
-    keys::{self, Shape},
-    value,
-};
+use super::{keys, value};
 use crate::{
     config::Kind,
     model::{
@@ -34,7 +31,7 @@ pub struct Seen {
 impl Seen {
     /// Some container of the type that was found, if one was.
     fn sample(&self) -> Option<Value> {
-        Some(value::from_container(&self.kind, &[b"0".into(), b"1".into()]))
+        Some(value::from_container(Kind::Hash, &self.kind, &[b"0".into(), b"1".into()]))
             .filter(|sample| !sample.is_absent())
     }
 
@@ -49,7 +46,7 @@ impl Seen {
                 let is_money = tag.is_empty() && adds.any(|it| matches!(it, Number::Decimal(_)));
                 value::from_cell(kind, text, if is_money { b"decimal" } else { tag })
             }
-            _ => value::from_container(&self.kind, &self.strings),
+            _ => value::from_container(kind, &self.kind, &self.strings),
         }
     }
 }
@@ -59,6 +56,8 @@ impl Seen {
 pub struct Knowledge {
     pub seen: BTreeMap<Unit, Seen>,
     pub has_no_expiry: bool,
+    /// Of a raw key: its questions cannot all be granted.
+    pub is_unfit: bool,
 }
 
 impl Knowledge {
@@ -89,7 +88,15 @@ pub fn type_name(kind: Kind) -> &'static str {
         Kind::Hash => "hash",
         Kind::Counter => "string",
         Kind::Zset => "zset",
+        Kind::Set => "set",
+        Kind::List => "list",
     }
+}
+
+/// The plain key that a script's error says was found in place of a hash.
+pub fn plain_kind(error: &str) -> Option<Kind> {
+    let (found, _) = error.strip_prefix("the key holds a ")?.split_once(", not a hash")?;
+    [Kind::Counter, Kind::Set, Kind::List].into_iter().find(|&kind| type_name(kind) == found)
 }
 
 fn bytes(name: &Name) -> Vec<u8> {
@@ -99,12 +106,12 @@ fn bytes(name: &Name) -> Vec<u8> {
 impl<'a> Program<'a> {
     pub fn new(
         patch: &Patch,
-        shape: &Shape,
+        kind: Kind,
         key: &'a [u8],
         known: &'a Knowledge,
         now: Millis,
     ) -> Result<Self, Rejection> {
-        let decided = known.decide(patch, shape.kind)?;
+        let decided = known.decide(patch, kind)?;
         let (given, nothing) = (patch, Patch::default());
         let patch = match &decided {
             Some((plain, _)) => plain,
@@ -128,10 +135,10 @@ impl<'a> Program<'a> {
             Expiry::IfNone(deadline) => ("keep", deadline.to_string()),
         };
         let (base, deletes) = (keys::base(key), if patch.delete || is_over { "1" } else { "0" });
-        let mut args = vec![type_name(shape.kind).into(), key.into(), base.clone()];
+        let mut args = vec![type_name(kind).into(), key.into(), base.clone()];
         args.extend([deletes, guess, expiry, &deadline].map(Vec::from));
         let answer = decided.as_ref().map(|(_, answer)| answer.clone()).unwrap_or_default();
-        let mut program = Self { args, answer, kind: shape.kind, key, base, known };
+        let mut program = Self { args, answer, kind, key, base, known };
         for field in given.asked_fields().filter(|_| !given.starts_anew()) {
             program.expect(&(field.clone(), None));
         }
@@ -175,7 +182,11 @@ impl<'a> Program<'a> {
     }
 
     fn sibling(&self, field: &Name) -> Vec<u8> {
-        [&self.base[..], b"#", field.to_text().as_bytes()].concat()
+        keys::container(self.kind, self.key, &field.to_text())
+    }
+
+    fn speller(&self) -> fn(&Value) -> Vec<u8> {
+        if self.kind == Kind::Hash { value::to_element } else { value::to_plain }
     }
 
     /// Has the script send the stored value, or go on if that is still the one that it sent.
@@ -206,6 +217,10 @@ impl<'a> Program<'a> {
                 self.run("HSET", &sibling, [bytes(entry), value::to_element(value)])
             }
             (Kind::Counter, _, Value::Null) => self.unlink(key),
+            (Kind::Set | Kind::List, ..) => {
+                self.unlink(key);
+                self.fill(unit, value);
+            }
             (Kind::Counter, ..) => self.run("SET", key, [value::to_cell(value).0]),
             (Kind::Zset, _, Value::Null) => self.run("ZREM", key, [name]),
             (Kind::Zset, ..) => self.run("ZADD", key, [value::to_cell(value).0, name]),
@@ -218,40 +233,55 @@ impl<'a> Program<'a> {
         let (key, name, sibling) = (self.key, bytes(&unit.0), self.sibling(&unit.0));
         let [index, texts] = [b"~types", b"~texts"].map(|end| [&self.base[..], end].concat());
         self.unlink(&sibling);
-        let (kind, command, elements): (_, _, Vec<_>) = match value {
-            Value::List(items) => ("list", "RPUSH", items.iter().map(value::to_element).collect()),
-            Value::Set(members) => {
-                ("set", "SADD", members.iter().map(|it| value::to_element(&it.into())).collect())
+        match value {
+            Value::List(_) | Value::Set(_) | Value::Map(_) => {
+                [key, &texts].into_iter().for_each(|key| self.run("HDEL", key, [name.clone()]));
+                self.fill(unit, value);
             }
-            Value::Map(map) => (
-                "hash",
-                "HSET",
-                map.iter().flat_map(|(name, it)| [bytes(name), value::to_element(it)]).collect(),
-            ),
-            Value::Null => {
-                return [key, &index, &texts]
-                    .into_iter()
-                    .for_each(|key| self.run("HDEL", key, [name.clone()]));
-            }
+            Value::Null => [key, &index, &texts]
+                .into_iter()
+                .for_each(|key| self.run("HDEL", key, [name.clone()])),
             scalar => {
                 let (text, tag) = value::to_cell(scalar);
                 match tag {
                     Some("text" | "bytes") => self.step("text", unit, [text]),
                     _ => self.run("HSET", key, [name.clone(), text]),
                 }
-                return self.run(
-                    tag.map_or("HDEL", |_| "HSET"),
-                    &index,
-                    [name].into_iter().chain(tag.map(Vec::from)),
-                );
+                let note = [name].into_iter().chain(tag.map(Vec::from));
+                self.run(tag.map_or("HDEL", |_| "HSET"), &index, note);
             }
+        }
+    }
+
+    /// Writes a list, a set or a map to its key, which is empty.
+    fn fill(&mut self, unit: &Unit, value: &Value) {
+        let spell = self.speller();
+        let (kind, command, elements): (_, _, Vec<_>) = match value {
+            Value::List(items) => ("list", "RPUSH", items.iter().map(spell).collect()),
+            Value::Set(members) => {
+                ("set", "SADD", members.iter().map(|it| spell(&it.into())).collect())
+            }
+            Value::Map(map) => (
+                "hash",
+                "HSET",
+                map.iter().flat_map(|(name, it)| [bytes(name), spell(it)]).collect(),
+            ),
+            _ => return,
         };
-        [key, &texts].into_iter().for_each(|key| self.run("HDEL", key, [name.clone()]));
         self.step("replace", unit, [kind.into()]);
-        self.run(command, &sibling, elements);
+        self.run(command, &self.sibling(&unit.0), elements);
     }
 
     fn change(&mut self, unit: &Unit, change: &Change) -> Result<(), Rejection> {
+        let fits_key = |step: &Change| match (self.kind, step) {
+            (Kind::Hash, _) | (_, Change::Put(_) | Change::Default(_)) => true,
+            (Kind::Set, step) => matches!(step, Change::Members(_)),
+            (Kind::List, step) => matches!(step, Change::Append(_)),
+            (Kind::Counter | Kind::Zset, step) => step.arithmetic().is_some(),
+        };
+        if let Some(step) = change.steps().iter().find(|step| !fits_key(step)) {
+            return Err(value::misfit(self.kind, step.kind()));
+        }
         let seen = self.known.seen.get(unit);
         let number = change.arithmetic().and_then(|step| operands(&step, self.kind));
         match (change, number, seen) {
@@ -312,11 +342,11 @@ impl<'a> Program<'a> {
 
     /// Changes a list, a set or a map with Redis's own commands.
     fn change_in_place(&mut self, unit: &Unit, change: &Change) -> Result<(), Rejection> {
-        let sibling = self.sibling(&unit.0);
+        let (sibling, spell) = (self.sibling(&unit.0), self.speller());
         match change {
             Change::Append(append) => {
                 self.step("change", unit, ["list".into()]);
-                self.run("RPUSH", &sibling, append.items.iter().map(value::to_element));
+                self.run("RPUSH", &sibling, append.items.iter().map(spell));
                 let keep = append.keep_last.and_then(|keep| i64::try_from(keep).ok());
                 self.run(
                     "LTRIM",
@@ -328,11 +358,7 @@ impl<'a> Program<'a> {
                 self.step("change", unit, ["set".into()]);
                 for (command, wanted) in [("SREM", false), ("SADD", true)] {
                     let those = members.iter().filter(|&(_, &added)| added == wanted);
-                    self.run(
-                        command,
-                        &sibling,
-                        those.map(|(member, _)| value::to_element(&member.into())),
-                    );
+                    self.run(command, &sibling, those.map(|(member, _)| spell(&member.into())));
                 }
             }
             Change::Map(entries) => {

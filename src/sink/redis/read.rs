@@ -8,10 +8,11 @@ use redis::{Cmd, Value};
 use super::{
     RedisSink, keys,
     node::{Failure, Lane, Node},
-    program, reply, script, value,
+    program, raw, reply, script, value,
 };
 use crate::{
     Error, Name, RecordId, Result,
+    config::Kind,
     model::{self, Outcome},
     sink::Snapshot,
 };
@@ -25,6 +26,8 @@ const PAGE_MEMBERS: u32 = 1000;
 /// Why one try gave no record.
 enum Stop {
     Again,
+    /// The key is a plain one of this kind.
+    Plain(Kind, Error),
     /// A connection that lay idle may have been closed long ago.
     Closed(Error),
     Failed(Error),
@@ -32,34 +35,45 @@ enum Stop {
 
 impl RedisSink {
     pub(super) async fn read_record(&self, record: &RecordId, writers: &[u64]) -> Result<Snapshot> {
+        let shape = self.shapes.of(&record.table);
+        let mut kind = (&*record.table != raw::TABLE).then_some(shape.kind);
         let mut was_closed = false;
         for _ in 0..TRIES {
             self.nodes.refresh().await.map_err(Error::unavailable)?;
-            match self.try_read(record, writers).await {
+            match self.try_read(record, kind, writers).await {
                 Ok(snapshot) => return Ok(snapshot),
                 Err(Stop::Again) => {}
                 Err(Stop::Closed(_)) if !was_closed => was_closed = true,
-                Err(Stop::Closed(error) | Stop::Failed(error)) => return Err(error),
+                Err(Stop::Plain(found, _)) if shape.is_open => kind = Some(found),
+                Err(Stop::Plain(_, error) | Stop::Closed(error) | Stop::Failed(error)) => {
+                    return Err(error);
+                }
             }
         }
         Err(Error::unavailable("Redis: the record's slot is being moved"))
     }
 
-    async fn try_read(&self, record: &RecordId, writers: &[u64]) -> Result<Snapshot, Stop> {
+    async fn try_read(
+        &self,
+        record: &RecordId,
+        kind: Option<Kind>,
+        writers: &[u64],
+    ) -> Result<Snapshot, Stop> {
         let (key, shape) = (self.shapes.name(record), self.shapes.of(&record.table));
         let (slot, base) = (self.slot(&key), keys::base(&key));
         let node = self.nodes.at(self.nodes.owner(slot));
         let mut call = script::call(&script::READ, &self.fence_prefix(slot), writers);
-        call.arg(program::type_name(shape.kind)).arg(&key[..]).arg(&base[..]);
+        call.arg(kind.map_or("raw", program::type_name)).arg(&key[..]).arg(&base[..]);
         let mut found = self.run(&node, call.clone()).await?;
         if reply::bytes(&found) == b"large" {
             call.arg("large");
             found = self.run_alone(&node, call).await?;
         }
         let (mut snapshot, large_sets) =
-            reply::snapshot(&found, shape, writers).map_err(Stop::Failed)?;
+            reply::snapshot(&found, shape, kind, writers).map_err(Stop::Failed)?;
         for field in large_sets {
-            let members = self.scan(&node, &[&base[..], b"#", field.as_bytes()].concat()).await?;
+            let kind = kind.unwrap_or_default();
+            let members = self.scan(&node, kind, &keys::container(kind, &key, &field)).await?;
             snapshot.record.insert(field, model::Value::Set(members));
         }
         Ok(snapshot)
@@ -67,7 +81,7 @@ impl RedisSink {
 
     /// The pages may show changes that the fence does not cover. Laying those over the set again
     /// does no harm, which is not true of a list or of a map's numbers.
-    async fn scan(&self, node: &Node, key: &[u8]) -> Result<BTreeSet<Name>, Stop> {
+    async fn scan(&self, node: &Node, kind: Kind, key: &[u8]) -> Result<BTreeSet<Name>, Stop> {
         let mut members = BTreeSet::new();
         let mut cursor = b"0".to_vec();
         loop {
@@ -75,7 +89,8 @@ impl RedisSink {
             call.arg(key).arg(&cursor[..]).arg("COUNT").arg(PAGE_MEMBERS);
             let page = self.run(node, call).await?;
             let [next, items] = reply::items(&page) else { return Err(Stop::Again) };
-            members.extend(reply::items(items).iter().map(|it| value::member(reply::bytes(it))));
+            members
+                .extend(reply::items(items).iter().map(|it| value::member(kind, reply::bytes(it))));
             cursor = reply::bytes(next).into();
             if cursor == b"0" {
                 break;
@@ -124,8 +139,11 @@ impl RedisSink {
         };
         if error.code() == "WRONGTYPE" {
             let why = error.details().unwrap_or_default();
-            let why = format_args!("the stored record cannot be read: {why}");
-            return Err(Stop::Failed(Error::invalid(why)));
+            let error = Error::invalid(format_args!("the stored record cannot be read: {why}"));
+            return Err(match program::plain_kind(why) {
+                Some(kind) => Stop::Plain(kind, error),
+                None => Stop::Failed(error),
+            });
         }
         match self.refusal(&error, node) {
             Some(Outcome::Unavailable(why) | Outcome::InDoubt(why)) => {

@@ -7,7 +7,7 @@ use redis::Value;
 use super::{
     keys::Shape,
     program::{Seen, Unit},
-    value,
+    raw, value,
 };
 use crate::{
     Error, Record, Result,
@@ -41,9 +41,15 @@ pub fn need(reply: &Value) -> Option<(Unit, Seen)> {
     ))
 }
 
-/// Also gives the fields whose sets are too large to be in it.
-pub fn snapshot(reply: &Value, shape: &Shape, writers: &[u64]) -> Result<(Snapshot, Vec<Text>)> {
-    let [fences, Value::Int(deadline), cells, notes, containers, large_sets] = items(reply) else {
+/// Also gives the fields whose sets are too large to be in it. A raw key has no `kind`.
+pub fn snapshot(
+    reply: &Value,
+    shape: &Shape,
+    kind: Option<Kind>,
+    writers: &[u64],
+) -> Result<(Snapshot, Vec<Text>)> {
+    let [fences, Value::Int(deadline), cells, notes, containers, large_sets, found] = items(reply)
+    else {
         return Err(Error::unavailable("Redis: the reply to a read has an unknown form"));
     };
     let mut fence = Fence::default();
@@ -54,21 +60,24 @@ pub fn snapshot(reply: &Value, shape: &Shape, writers: &[u64]) -> Result<(Snapsh
                 .ok_or_else(|| Error::unavailable("Redis: a fence is damaged"))?,
         );
     }
-    let mut record =
-        Record { deadline: (*deadline >= 0).then_some(*deadline), ..Record::default() };
+    let deadline = (*deadline >= 0).then_some(*deadline);
+    let Some(kind) = kind else {
+        let record = raw::record(bytes(found), deadline, items(cells));
+        return Ok((Snapshot::new(record, fence), Vec::new()));
+    };
+    let mut record = Record { deadline, ..Record::default() };
+    let field = |name| if kind.is_one_field() { shape.field.to_text() } else { text(name) };
     let notes: HashMap<_, _> =
         items(notes).as_chunks().0.iter().map(|[name, tag]| (bytes(name), bytes(tag))).collect();
     for container in items(containers) {
-        if let [field, kind, content] = items(container) {
-            record.insert(text(field), value::from_container(bytes(kind), &strings(content)));
+        if let [name, found, content] = items(container) {
+            record
+                .insert(field(name), value::from_container(kind, bytes(found), &strings(content)));
         }
     }
     for [name, cell] in items(cells).as_chunks().0 {
-        let field = if shape.kind == Kind::Counter { shape.field.to_text() } else { text(name) };
-        record.insert(
-            field,
-            value::from_cell(shape.kind, bytes(cell), notes.get(bytes(name)).unwrap_or(&&[][..])),
-        );
+        let note = notes.get(bytes(name)).copied().unwrap_or_default();
+        record.insert(field(name), value::from_cell(kind, bytes(cell), note));
     }
-    Ok((Snapshot::new(record, fence), items(large_sets).iter().map(text).collect()))
+    Ok((Snapshot::new(record, fence), items(large_sets).iter().map(field).collect()))
 }

@@ -19,6 +19,7 @@ pub const WRITE_SOURCE: &str = concat!(
     include_str!("lua/fence.lua"),
     include_str!("lua/number.lua"),
     include_str!("lua/plan.lua"),
+    include_str!("lua/raw.lua"),
     include_str!("lua/write.lua"),
 );
 

@@ -63,11 +63,31 @@ pub fn check(kind: Kind, value: &Value) -> Result<(), Rejection> {
         (Kind::Zset, Value::Int(score)) if *score as f64 as i128 != i128::from(*score) => {
             Err(Rejection::new(format_args!("a score is a double, which cannot hold {score}")))
         }
-        (Kind::Hash, _) | (_, Value::Null | Value::Int(_) | Value::Float(_)) => Ok(()),
-        _ => Err(Rejection::new(format_args!(
-            "this table holds integers and floats, not {}",
-            value.kind()
-        ))),
+        (Kind::Hash, _)
+        | (_, Value::Null)
+        | (Kind::Counter | Kind::Zset, Value::Int(_) | Value::Float(_)) => Ok(()),
+        (Kind::Counter, Value::Text(_) | Value::Bytes(_))
+        | (Kind::Set, Value::Set(_))
+        | (Kind::List, Value::List(_)) => Ok(()),
+        _ => Err(misfit(kind, value.kind())),
+    }
+}
+
+pub fn misfit(kind: Kind, given: &str) -> Rejection {
+    let held = match kind {
+        Kind::Counter => "an integer, a float or text",
+        Kind::Set => "a set",
+        Kind::List => "a list",
+        _ => "integers and floats",
+    };
+    Rejection::new(format_args!("this key holds {held}, not {given}"))
+}
+
+/// An item or a member of a plain list or set, where text is stored as other programs store it.
+pub fn to_plain(value: &Value) -> Vec<u8> {
+    match value {
+        Value::Text(_) | Value::Bytes(_) => to_cell(value).0,
+        _ => to_element(value),
     }
 }
 
@@ -90,15 +110,20 @@ fn lossy_name(bytes: &[u8]) -> Name {
     String::from_utf8_lossy(bytes).into_owned().into()
 }
 
-pub fn member(bytes: &[u8]) -> Name {
-    from_element(bytes).to_member().unwrap_or_else(|| lossy_name(bytes))
+/// How the items and members of this kind of record are read.
+fn reader(kind: Kind) -> fn(&[u8]) -> Value {
+    if kind == Kind::Hash { from_element } else { infer }
+}
+
+pub fn member(of: Kind, bytes: &[u8]) -> Name {
+    reader(of)(bytes).to_member().unwrap_or_else(|| lossy_name(bytes))
 }
 
 /// A list, set or map from its type and its strings.
-pub fn from_container(kind: &[u8], strings: &[Vec<u8>]) -> Value {
+pub fn from_container(of: Kind, kind: &[u8], strings: &[Vec<u8>]) -> Value {
     match kind {
-        b"list" => Value::List(strings.iter().map(|item| from_element(item)).collect()),
-        b"set" => Value::Set(strings.iter().map(|it| member(it)).collect()),
+        b"list" => Value::List(strings.iter().map(|item| reader(of)(item)).collect()),
+        b"set" => Value::Set(strings.iter().map(|it| member(of, it)).collect()),
         b"hash" => Value::Map(
             strings
                 .as_chunks()

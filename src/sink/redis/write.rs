@@ -6,10 +6,11 @@ use futures::future::join_all;
 use redis::Value;
 
 use super::{
-    RedisSink, keys,
+    RedisSink,
+    keys::{self, Shape},
     node::{Failure, Lane},
-    program::{CHUNK, Knowledge, Program},
-    reply, script,
+    program::{self, CHUNK, Knowledge, Program},
+    raw, reply, script,
 };
 use crate::{
     clock::wall_clock,
@@ -17,9 +18,9 @@ use crate::{
     model::{Answer, Flush, Millis, Name, Outcome, Rejection},
 };
 
-/// A flush may need a redirection, a plan, a container's type, a stored value and its write. After
-/// that it is contended.
-const ROUNDS: usize = 7;
+/// A flush may need a redirection, a plan, a key's or a container's type, a stored value and its
+/// write. After that it is contended.
+const ROUNDS: usize = 8;
 /// MessagePack's marks for what has a length of 32 bits.
 const STRING: u8 = 0xdb;
 const ARRAY: u8 = 0xdd;
@@ -28,6 +29,9 @@ struct Job<'a> {
     flush: &'a Flush,
     key: Vec<u8>,
     slot: u16,
+    shape: &'a Shape,
+    /// The table's, or what the key has turned out to be. A raw key has none.
+    kind: Option<Kind>,
     /// The field and the amount, while it may go as one `HINCRBY`.
     counter: Option<(&'a str, i64)>,
     known: Knowledge,
@@ -55,17 +59,28 @@ impl RedisSink {
         jobs.into_iter().map(|job| job.outcome.unwrap_or(Outcome::Busy)).collect()
     }
 
-    fn job<'a>(&self, flush: &'a Flush) -> Job<'a> {
+    fn job<'a>(&'a self, flush: &'a Flush) -> Job<'a> {
         let (patch, key) = (flush.patch(), self.shapes.name(flush.record()));
-        let is_plain = flush.releases().is_empty()
-            && keys::is_braceless(&key)
-            && self.shapes.of(&flush.record().table).kind == Kind::Hash;
+        let shape = self.shapes.of(&flush.record().table);
+        let kind = (&*flush.record().table != raw::TABLE).then_some(shape.kind);
+        let is_plain =
+            flush.releases().is_empty() && keys::is_braceless(&key) && kind == Some(Kind::Hash);
         let counter = match patch.as_count() {
             Some((Name::Text(field), by)) if is_plain => Some((&**field, by)),
             _ => None,
         };
         let (known, answer) = Default::default();
-        Job { flush, slot: self.slot(&key), key, counter, known, answer, outcome: None }
+        Job {
+            flush,
+            slot: self.slot(&key),
+            key,
+            shape,
+            kind,
+            counter,
+            known,
+            answer,
+            outcome: None,
+        }
     }
 
     /// Leaves in `jobs` those that the call holds, in its order.
@@ -84,15 +99,8 @@ impl RedisSink {
             if job.counter.is_some() {
                 return true;
             }
-            let shape = self.shapes.of(&flush.record().table);
-            let program = (!flush.patch().is_empty())
-                .then(|| Program::new(flush.patch(), shape, &job.key, &job.known, now));
-            let args = match program.transpose() {
-                Ok(None) => Vec::new(),
-                Ok(Some(program)) => {
-                    job.answer = program.answer;
-                    program.args
-                }
+            let args = match job.program(now) {
+                Ok(args) => args,
                 Err(why) => {
                     job.outcome = Some(Outcome::Rejected(why));
                     return false;
@@ -182,6 +190,28 @@ fn add_string(bytes: &[u8], out: &mut Vec<u8>) {
 }
 
 impl Job<'_> {
+    fn program(&mut self, now: Millis) -> Result<Vec<Vec<u8>>, Rejection> {
+        let patch = self.flush.patch();
+        let (args, answer) = match self.kind {
+            _ if patch.is_empty() => return Ok(Vec::new()),
+            None => raw::program(patch, &self.key, &self.known)?,
+            Some(kind) => {
+                let program = Program::new(patch, kind, &self.key, &self.known, now)?;
+                (program.args, Some(program.answer))
+            }
+        };
+        self.answer = answer.unwrap_or_default();
+        Ok(args)
+    }
+
+    /// The plain string, set or list that was found, if the flush can be meant for one.
+    fn plain_kind(&self, error: &str) -> Option<Kind> {
+        let patch = self.flush.patch();
+        let changed = patch.pieces().flat_map(|piece| piece.fields.iter()).map(|(name, _)| name);
+        let is_one_field = changed.chain(patch.asked_fields()).all(|it| *it == self.shape.field);
+        program::plain_kind(error).filter(|_| self.shape.is_open && is_one_field)
+    }
+
     /// Takes what the script said of this flush. Without an outcome, it goes another round.
     fn settle(&mut self, remark: &[Value]) -> Option<Outcome> {
         let detail = remark.get(1).unwrap_or(&Value::Nil);
@@ -202,6 +232,14 @@ impl Job<'_> {
             (b"error", error) => {
                 let error = reply::text(error);
                 return Some(match error.split_once(' ') {
+                    Some(("UNFIT", _)) => {
+                        self.known.is_unfit = true;
+                        return None;
+                    }
+                    Some(("WRONGTYPE", why)) if let Some(kind) = self.plain_kind(why) => {
+                        (self.kind, self.known) = (Some(kind), Knowledge::default());
+                        return None;
+                    }
                     Some(("WRONGTYPE", why)) => Outcome::Rejected(Rejection::new(why)),
                     // An ACL is the only known cause, and Redis does not say which key it forbids.
                     _ => Outcome::Unavailable(format!(

@@ -80,7 +80,12 @@ impl LocalCopy {
     }
 
     #[inline]
-    pub fn has_expired(&self, now: Millis) -> bool {
+    pub fn deadline(&self) -> Option<Millis> {
+        self.deadline
+    }
+
+    #[inline]
+    fn has_expired(&self, now: Millis) -> bool {
         self.deadline.is_some_and(|deadline| deadline <= now)
     }
 

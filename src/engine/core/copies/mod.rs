@@ -28,7 +28,7 @@ const WATCHED_FIELDS: usize = 8;
 struct Entry {
     record: RecordId,
     hash: RecordHash,
-    /// `None` once a dead letter has made it wrong.
+    /// `None` once it is known to be wrong.
     copy: Option<LocalCopy>,
     /// When the read began that it is from.
     read_at: Micros,
@@ -126,7 +126,10 @@ impl Copies {
             return Err(lack);
         };
         *is_used = true;
-        for field in question.limits.iter().map(|limit| &limit.field).chain(&question.shows) {
+        // A store may round fractions in its own way.
+        let expected = question.expects.iter().filter(|it| it.is_whole()).map(|it| &it.field);
+        let limited = question.limits.iter().map(|limit| &limit.field);
+        for field in limited.chain(&question.shows).chain(expected) {
             if watched.len() < WATCHED_FIELDS && !watched.contains(field) {
                 watched.push(field.clone());
             }
@@ -157,13 +160,19 @@ impl Copies {
         }
     }
 
-    /// For a record that has lost updates to a dead letter.
+    /// For a record that has lost updates to a dead letter, or was changed in the store itself.
     pub fn discard(&mut self, record: &RecordId, hash: RecordHash) {
         let copy = Self::find(&mut self.entries, hash, record).and_then(|entry| entry.copy.take());
         self.weight -= copy.map_or(0, |copy| copy.weight());
         if let Some(Read::Running { landed, .. }) = self.reads.get_mut(record) {
             *landed = None;
         }
+    }
+
+    #[cfg(feature = "resp")]
+    pub fn discard_all(&mut self) {
+        (self.entries, self.order, self.weight) = Default::default();
+        self.reads.start_over();
     }
 
     /// Ends a read. Gives when it began and what has been stored since, unless it must start over.

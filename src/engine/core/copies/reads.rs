@@ -69,6 +69,15 @@ impl Reads {
         Some(read)
     }
 
+    #[cfg(feature = "resp")]
+    pub fn start_over(&mut self) {
+        for read in self.tables.values_mut().flat_map(Map::values_mut) {
+            if let Read::Running { landed, .. } = read {
+                *landed = None;
+            }
+        }
+    }
+
     /// Forgets old failures, a few times a second.
     #[inline]
     pub fn sweep(&mut self, now: Micros) {

@@ -66,6 +66,11 @@ impl Ticket {
     pub fn end(&self, position: Position) {
         self.fate.send_modify(|fate| fate.ended_at = Some(position));
     }
+
+    #[cfg(feature = "resp")]
+    pub async fn ended(&self) {
+        let _ = self.fate.subscribe().wait_for(|fate| fate.ended_at.is_some()).await;
+    }
 }
 
 pub fn fields(patch: &Patch) -> Vec<Name> {

@@ -7,10 +7,17 @@
 ---@field containers table<string, string> the type of each that is written
 ---@field needs Reply
 ---@field blocked table<string, boolean>
+---@field answer string|nil where the script has worked it out
 
 -- No field has this name. It lets a record without fields keep an expiry.
 local PLACEHOLDER = '\255'
 local EMPTY = { ['null'] = true, ['[]'] = true, ['{}'] = true }
+
+---@param record Record
+---@return Plan
+local function new_plan(record)
+  return { record = record, commands = {}, containers = {}, needs = {}, blocked = {} }
+end
 
 ---@return integer
 local function take_count()
@@ -29,6 +36,8 @@ local function cell(record, field, entry)
     return call('GET', record.key), false
   elseif record.kind == 'zset' then
     return call('ZSCORE', record.key, field), false
+  elseif record.kind ~= 'hash' then
+    return false, false
   end
   return call('HGET', record.key, field), call('HGET', record.index, field)
 end
@@ -38,7 +47,7 @@ end
 ---@param entry string|false
 ---@return boolean
 local function is_container(record, field, entry)
-  return not entry and record.kind == 'hash' and call('EXISTS', record.base .. '#' .. field) == 1
+  return not entry and COUNT[record.kind] ~= nil and call('EXISTS', container_key(record, field)) == 1
 end
 
 ---Asks the caller to work out a field or entry, unless it is as the caller saw it before.
@@ -53,7 +62,7 @@ local function need(plan, field, entry, digest, is_whole)
   if text then
     state = { 'cell', { text, current_note(plan.record, field, tag or '') } }
   elseif is_container(plan.record, field, entry) then
-    local key = plan.record.base .. '#' .. field
+    local key = container_key(plan.record, field)
     local kind = call('TYPE', key).ok
     if not COUNT[kind] then
       error(redis.error_reply('WRONGTYPE the key of a list, set or map holds a ' .. kind))
@@ -146,12 +155,14 @@ local function plan_changes(plan, stop)
         end
       else
         local kind = take()
-        local found = step == 'change' and call('TYPE', record.base .. '#' .. field).ok
+        local found = step == 'change' and call('TYPE', container_key(record, field)).ok
         if found and (found ~= kind and found ~= 'none' or cell(record, field, false)) then
           need(plan, field, false, nil)
         end
         plan.containers[field] = kind
-        queue(plan, 'HSET', record.index, field, kind)
+        if record.kind == 'hash' then
+          queue(plan, 'HSET', record.index, field, kind)
+        end
       end
     end
   end
@@ -168,7 +179,7 @@ local function plan_expiry(plan, old, new)
     fields[#fields + 1] = field
   end
   for _, field in ipairs(fields) do
-    keys[#keys + 1] = record.base .. '#' .. field
+    keys[#keys + 1] = container_key(record, field)
   end
   if record.kind == 'hash' then
     keys[#keys + 1] = record.index
@@ -191,7 +202,7 @@ end
 ---@return Plan|nil, number|nil
 local function plan_flush(stop)
   local record, deletes, guess, expiry, given = take_record(), take() == '1', take(), take(), tonumber(take())
-  local plan = { record = record, commands = {}, containers = {}, needs = {}, blocked = {} }
+  local plan = new_plan(record)
   check_type(record.key, record.kind)
   if record.kind == 'hash' then
     check_type(record.index, 'hash')
@@ -221,7 +232,7 @@ local function plan_flush(stop)
     plan_expiry(plan, old, new)
   end
   for field, kind in pairs(plan.containers) do
-    if not redis.acl_check_cmd(COUNT[kind], record.base .. '#' .. field) then
+    if not redis.acl_check_cmd(COUNT[kind], container_key(record, field)) then
       error(redis.error_reply('NOPERM this user may not run ' .. COUNT[kind]))
     end
   end

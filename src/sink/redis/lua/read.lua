@@ -2,15 +2,73 @@
 -- large record is answered with 'large', until the caller says that its turn has come.
 
 local LARGE = 10000
+-- Above these, a raw key is not worth a copy.
+local RAW_ENTRIES, RAW_BYTES, RAW_DEADLINE = 1000, 2 ^ 20, 2.5e14
 local record, has_turn = take_record(), take() == 'large'
 local fences, containers, large_sets, notes = {}, {}, {}, {}
-local cells, size = {}, 0
-check_type(record.key, record.kind)
-if record.kind ~= 'string' then
-  size = call(record.kind == 'zset' and 'ZCARD' or 'HLEN', record.key)
+
+---@param kind string
+---@return integer
+local function count_cells(kind)
+  local command = kind == 'zset' and 'ZCARD' or kind == 'hash' and 'HLEN'
+  return command and call(command, record.key) or 0
 end
-for _, field in ipairs(container_fields(record)) do
-  local key = record.base .. '#' .. field
+
+---@param kind string
+---@return string[]
+local function read_cells(kind)
+  if kind == 'string' then
+    local text = call('GET', record.key)
+    return text and { '', text } or {}
+  elseif kind == 'zset' then
+    return call('ZRANGE', record.key, 0, -1, 'WITHSCORES')
+  end
+  return kind == 'hash' and call('HGETALL', record.key) or {}
+end
+
+---Newer servers let a field expire by itself. Older ones refuse the command.
+---@param cells string[]
+---@return boolean
+local function has_field_expiry(cells)
+  local names = {}
+  for i = 1, #cells, 2 do
+    names[#names + 1] = cells[i]
+  end
+  for _, deadline in ipairs(redis.pcall('HPEXPIRETIME', record.key, 'FIELDS', #names, unpack(names))) do
+    if deadline >= 0 then
+      return true
+    end
+  end
+  return false
+end
+
+---@return Reply
+local function read_raw()
+  local kind, deadline = call('TYPE', record.key).ok, deadline_of(record) or -1
+  local bytes = kind == 'string' and call('STRLEN', record.key) or 0
+  local is_small = bytes <= RAW_BYTES and count_cells(kind) <= RAW_ENTRIES and deadline < RAW_DEADLINE
+  local cells = is_small and read_cells(kind) or {}
+  for i = 1, kind ~= 'string' and #cells or 0 do
+    bytes = bytes + #cells[i]
+  end
+  if not is_small or bytes > RAW_BYTES or kind == 'hash' and has_field_expiry(cells) then
+    kind, cells = 'unfit', {}
+  end
+  return { fences, deadline, cells, notes, containers, large_sets, kind }
+end
+
+for i = 2, #KEYS do
+  fences[i - 1] = call('GET', KEYS[i]) or ''
+end
+if record.kind == 'raw' then
+  return read_raw()
+end
+
+check_type(record.key, record.kind)
+local size = count_cells(record.kind)
+local is_container = record.kind == 'set' or record.kind == 'list'
+for _, field in ipairs(is_container and { '' } or container_fields(record)) do
+  local key = container_key(record, field)
   local kind = call('TYPE', key).ok
   -- Another program may have removed the key, or put something else there.
   local count = COUNT[kind] and call(COUNT[kind], key) or 0
@@ -24,21 +82,11 @@ if size > LARGE and not has_turn then
   return 'large'
 end
 
-for i = 2, #KEYS do
-  fences[i - 1] = call('GET', KEYS[i]) or ''
-end
-if record.kind == 'string' then
-  local text = call('GET', record.key)
-  cells = text and { '', text } or cells
-elseif record.kind == 'zset' then
-  cells = call('ZRANGE', record.key, 0, -1, 'WITHSCORES')
-else
-  cells, notes = call('HGETALL', record.key), call('HGETALL', record.index)
-end
+notes = record.kind == 'hash' and call('HGETALL', record.index) or notes
 for i = 1, #notes, 2 do
   notes[i + 1] = current_note(record, notes[i], notes[i + 1])
 end
 for _, container in ipairs(containers) do
-  container[3] = contents(record.base .. '#' .. container[1], container[2])
+  container[3] = contents(container_key(record, container[1]), container[2])
 end
-return { fences, deadline_of(record) or -1, cells, notes, containers, large_sets }
+return { fences, deadline_of(record) or -1, read_cells(record.kind), notes, containers, large_sets, record.kind }

@@ -5,7 +5,7 @@
 ---@alias Reply any[]
 
 ---@class Record
----@field kind string hash, string or zset
+---@field kind string the type of its key, or raw
 ---@field key string
 ---@field base string the start of its other keys' names
 ---@field index string
@@ -25,6 +25,14 @@ end
 local function take_record()
   local kind, key, base = take(), take(), take()
   return { kind = kind, key = key, base = base, index = base .. '~types', texts = base .. '~texts' }
+end
+
+---The key of a field that is a list, a set or a map.
+---@param record Record
+---@param field string
+---@return string
+local function container_key(record, field)
+  return record.kind == 'hash' and record.base .. '#' .. field or record.key
 end
 
 ---@param key string

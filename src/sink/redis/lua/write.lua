@@ -10,9 +10,9 @@ local function commit(plan, deadline)
     call(unpack(command))
   end
   for field, kind in pairs(plan.containers) do
-    local count = call(COUNT[kind], record.base .. '#' .. field)
+    local count = call(COUNT[kind], container_key(record, field))
     most = math.max(most or 0, count)
-    if count == 0 then
+    if count == 0 and record.kind == 'hash' then
       call('HDEL', record.index, field)
     end
   end
@@ -46,7 +46,7 @@ local function write_flush(mark, stop)
     insert(other, cancelled, cancelled)
     save_mark(cancelled_key, other)
   elseif position < stop then
-    local is_planned, plan, deadline = pcall(plan_flush, stop)
+    local is_planned, plan, deadline = pcall(args[position + 1] == 'raw' and plan_raw or plan_flush, stop)
     if not is_planned then
       return { 'error', message(plan) }
     elseif not plan then
@@ -58,7 +58,8 @@ local function write_flush(mark, stop)
     if not is_written then
       return { 'torn', message(most) }
     end
-    reply = most and { 'members', most }
+    answer = plan.answer or answer
+    reply = plan.answer and { 'answer', answer } or most and { 'members', most }
   end
   insert(mark, sequence, sequence)
   for released in releases:gmatch('%d+') do

@@ -1,0 +1,94 @@
+//! `redis-benchmark` with 64 connections on one key, through coalescer and straight at Redis.
+
+use crate::{
+    common::{resp::Front, servers::Redis},
+    peers::redis_benchmark,
+    report::{Table, median, verdict},
+};
+
+struct Load {
+    answers: &'static str,
+    command: &'static str,
+    connections: usize,
+    pipeline: usize,
+}
+
+/// Every command that Redis has run, those of scripts included.
+fn commands_seen(redis: &Redis) -> f64 {
+    let info = redis.run::<String>("INFO commandstats");
+    let calls = info
+        .split(":calls=")
+        .skip(1)
+        .filter_map(|rest| rest.split(',').next()?.parse::<f64>().ok());
+    calls.sum()
+}
+
+impl Load {
+    fn requests(&self) -> usize {
+        match (self.connections, self.pipeline) {
+            (1, _) => 2000,
+            (_, 1) => 128_000,
+            _ => 1_920_000,
+        }
+    }
+
+    fn rate(&self, port: u16) -> f64 {
+        let Self { command, connections, pipeline, .. } = self;
+        redis_benchmark(
+            port,
+            &format!("-c {connections} -P {pipeline} -n {} {command}", self.requests()),
+        )
+    }
+
+    /// The rate, and the commands that Redis saw for each of the client's.
+    fn through(&self) -> (f64, f64) {
+        let redis = Redis::start(&[]);
+        let front =
+            Front::start(&format!("sink = '{}'\nanswers = '{}'", redis.url(), self.answers));
+        let rate = self.rate(front.port);
+        assert_eq!(front.service.run(&["flush"], "").status, 0);
+        let share = commands_seen(&redis) / self.requests() as f64;
+        if self.command.starts_with("INCR") {
+            assert_eq!(redis.run::<u64>("GET hot"), front.went("merged"));
+            assert!(front.went("merged") >= self.requests() as u64);
+        }
+        (rate, share)
+    }
+}
+
+pub async fn resp() {
+    let (mut table, mut shares) = (Table::new(), Vec::new());
+    let cases = [
+        ("`INCR`, local answers, pipelined by 100", "local", "INCR hot", 64, 100, Some(2.0)),
+        ("`INCR`, local answers", "local", "INCR hot", 64, 1, Some(1.0)),
+        ("`INCR`, the store's answers, pipelined by 100", "store", "INCR hot", 64, 100, None),
+        ("`INCR`, the store's answers", "store", "INCR hot", 64, 1, None),
+        ("`INCR`, the store's answers, one connection", "store", "INCR hot", 1, 1, None),
+        ("`SET`, passed through, pipelined by 100", "local", "SET hot 1", 64, 100, Some(0.5)),
+        ("`SET`, passed through", "local", "SET hot 1", 64, 1, Some(0.5)),
+        ("`GET`, passed through, pipelined by 100", "local", "GET hot", 64, 100, Some(0.5)),
+        ("`GET`, passed through", "local", "GET hot", 64, 1, Some(0.5)),
+    ];
+    for (name, answers, command, connections, pipeline, target) in cases {
+        let (load, mut most) = (Load { answers, command, connections, pipeline }, 0f64);
+        let round = async || {
+            let ((rate, share), redis) = (load.through(), Redis::start(&[]));
+            most = most.max(share);
+            (rate, load.rate(redis.port))
+        };
+        table.row(name, "Redis", median(round).await, target);
+        shares.extend(
+            (command.starts_with("INCR") && connections > 1).then_some((name, answers, most)),
+        );
+    }
+    table.chart("resp");
+    println!("\n| Load | Redis's commands for 100 sent | Target |\n|---|--:|---|");
+    for (name, answers, share) in shares {
+        let target = if answers == "local" {
+            format!("1, {}", verdict(share < 0.01))
+        } else {
+            String::new()
+        };
+        println!("| {name} | {:.2} | {target} |", 100.0 * share);
+    }
+}

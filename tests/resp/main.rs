@@ -1,0 +1,34 @@
+//! The Redis protocol, through the real service. Tests that need a server are ignored by default.
+#![cfg(unix)]
+#![allow(clippy::unwrap_used)]
+
+mod clients;
+mod cluster;
+#[path = "../common/mod.rs"]
+mod common;
+mod differential;
+mod merging;
+mod passing;
+mod rows;
+mod wire;
+
+use common::{
+    resp::{Front, Talk},
+    servers::Redis,
+};
+
+/// Its window never ends by itself, so whatever is stored was forced.
+const LOCAL: &str = "answers = 'local'\nwindow = '1h'\nmax_window = '1h'";
+
+/// A Redis, coalescer in front of it, and a client of each.
+fn before_redis(toml: &str) -> (Redis, Front, Talk, Talk) {
+    let redis = Redis::start(&[]);
+    let front = Front::start(&format!("sink = '{}'\n{toml}", redis.url()));
+    let (through, direct) = (front.talk(), Talk::to(redis.port).unwrap());
+    (redis, front, through, direct)
+}
+
+#[track_caller]
+fn assert_starts(text: String, start: &str) {
+    assert!(text.starts_with(start), "{text}");
+}
