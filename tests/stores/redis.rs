@@ -256,7 +256,7 @@ async fn plain_strings_sets_and_lists_are_written_where_they_lie() {
     let redis = Redis::start(&[]);
     let (config, _data) =
         shared::config(&redis.url(), "[tables.tags]\nkind = 'set'\nfield = 'all'");
-    let coalescer = Builder::from(config).open().await.unwrap().with_ack(Ack::Stored);
+    let coalescer = Builder::from(config).open().await.unwrap().with_ack(coalescer::Ack::Stored);
     for command in ["SET n 40 EX 900", "SET text old", "SADD set a 7", "RPUSH list a b"] {
         redis.run::<()>(command);
     }

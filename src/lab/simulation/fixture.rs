@@ -66,6 +66,18 @@ fn version_2_opens_whole() {
     assert!(patch.has_defaults && patch.to_string().contains("incr"), "{patch}");
 }
 
+#[test]
+fn version_2_keeps_limits_and_local_answers() {
+    let (mut instance, _data) = recover("v2/limits", WRITTEN);
+    let line = r#"{"table":"local","key":"k","incr":{"n":1},"limit":{"n":{"at_most":1}}}"#;
+    let [yes, no] = [1, 2].map(|sequence| submit(&mut instance, line, Some(sequence)));
+    assert_eq!((yes.granted(), no.failed_limit()), (Some(true), Some(("n", crate::Side::AtMost))));
+    let mut store = Store::default();
+    drain(&mut instance, &mut store, WRITTEN);
+    let found = Vec::from_iter(store.records.values().map(crate::model::json::to_string));
+    assert_eq!(found, [r#"{"n":1}"#, r#"{"budget":5,"m":2,"n":4,"stock":1}"#]);
+}
+
 fn assert_opens_whole(version: &str) {
     let (mut instance, _data) = recover(version, WRITTEN);
     let mut store = Store::default();
