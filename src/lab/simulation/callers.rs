@@ -94,7 +94,8 @@ impl Callers {
         }
         let new = Vec::from_iter(results.iter().filter(|result| is_new(result)).flatten());
         if submission.terms.is_atomic && new.iter().any(|it| it.granted() == Some(false)) {
-            model.check_denial(new.len())?;
+            let is_old_denial = |it: &Receipt| it.duplicate && it.granted() == Some(false);
+            model.check_denial(new.len(), results.iter().flatten().any(is_old_denial))?;
         }
         self.claims
             .extend(submission.claims.drain(..).map(|claim| (requests[claim.index].number, claim)));

@@ -199,8 +199,9 @@ impl Model {
         }
     }
 
-    /// The last `count` updates were a batch that was denied, so one of them must fail its limit.
-    pub fn check_denial(&self, count: usize) -> Verdict {
+    /// The last `count` updates were a batch that was denied, so one of them must fail its limit,
+    /// unless a resent update of the batch `failed_before`.
+    pub fn check_denial(&self, count: usize, failed_before: bool) -> Verdict {
         let mut records = BTreeMap::new();
         let batch = &self.accepted[self.accepted.len() - count..];
         let fails = |request: &Request| {
@@ -210,7 +211,8 @@ impl Model {
             *record = request.script.run(record, request.accepted_at).unwrap();
             granted == Some(false)
         };
-        let is_right = batch.iter().all(|it| it.is_void) && batch.iter().any(fails);
+        let is_right =
+            batch.iter().all(|it| it.is_void) && (failed_before || batch.iter().any(fails));
         is_right.then_some(()).ok_or_else(|| format!("{batch:?} was denied"))
     }
 
