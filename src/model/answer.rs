@@ -115,6 +115,12 @@ impl Patch {
         self.reply_to_each(self.asked_fields().map(|field| (field, answer.value(field))).collect())
     }
 
+    /// Whether each of its questions gets a no.
+    #[allow(dead_code, reason = "only SQL tables skip missing records")]
+    pub(crate) fn is_all_denied(&self, answer: &Answer) -> bool {
+        self.replay(answer).is_ok_and(|replies| replies.iter().all(Reply::is_denial))
+    }
+
     /// Whether an expectation did not hold.
     pub(crate) fn was_unexpected(&self, answer: &Answer) -> bool {
         let mut replies = self.questions().iter().zip(self.replay(answer).unwrap_or_default());

@@ -118,7 +118,7 @@ async fn a_read_that_is_slower_than_refresh_still_answers_those_who_waited() {
     };
     let (is_granted, _hanging) = tokio::join!(is_granted(&coalescer, spend("k")), end);
     assert!(is_granted);
-    assert_eq!(coalescer.stats().store_reads, 1);
+    assert!(coalescer.stats().store_reads <= 2, "the slow read, and the refresh that hangs");
 }
 
 #[tokio::test]

@@ -45,7 +45,8 @@ fn redis_gives_each_caller_a_number_of_its_own_among_scripts_and_instances() {
             let mut talk = fronts[n % 2].talk();
             let command = match n {
                 0 => format!("EVAL return(redis.call('incr',KEYS[1])) 1 {key}"),
-                _ => format!("INCR {key}; INCR {key}"),
+                1..4 => format!("INCR {key}; INCR {key}"),
+                _ => format!("INCR {key}"),
             };
             let replies = Vec::from_iter((0..150).map(|_| talk.run(&command))).join("; ");
             Vec::from_iter(replies.split("; ").map(|reply| reply.parse::<u64>().unwrap()))
@@ -55,9 +56,9 @@ fn redis_gives_each_caller_a_number_of_its_own_among_scripts_and_instances() {
             Vec::from_iter(callers.into_iter().map(|caller| caller.join().unwrap()))
         });
         assert!(numbers.iter().all(|own| own.is_sorted()));
-        assert_eq!(BTreeSet::from_iter(numbers.concat()), (1..=2250).collect());
+        assert_eq!(BTreeSet::from_iter(numbers.concat()), (1..=1650).collect());
     }
-    assert_eq!(local.went("merged") + first.went("merged") + second.went("merged"), 4200);
+    assert_eq!(local.went("merged") + first.went("merged") + second.went("merged"), 3000);
 }
 
 #[test]

@@ -1,5 +1,7 @@
 //! In front of the stores that are not Redis.
 
+use std::{collections::BTreeSet, thread};
+
 use crate::{
     assert_starts,
     common::{
@@ -46,6 +48,27 @@ fn commands_work_on_documents_in_sqlite_and_sled() {
     use_documents("");
     use_documents("answers = 'local'");
     use_documents(&format!("sink = 'sled://{}'", directory.path().display()));
+}
+
+#[test]
+fn lone_increments_share_an_update_and_one_that_overflows_fails_alone() {
+    for answers in ["store", "local"] {
+        let front = Front::start(&format!("answers = '{answers}'"));
+        assert_eq!(front.talk().run("INCR n"), "1");
+        let send = |command: &str| {
+            let mut talk = front.talk();
+            Vec::from_iter((0..50).map(|_| talk.run(command)))
+        };
+        let (numbers, errors) = thread::scope(|scope| {
+            let callers = Vec::from_iter((0..16).map(|_| scope.spawn(|| send("INCR n"))));
+            let errors = send(&format!("INCRBY n {}", i64::MAX));
+            (Vec::from_iter(callers.into_iter().flat_map(|it| it.join().unwrap())), errors)
+        });
+        assert!(errors.iter().all(|it| it.contains("would overflow")), "{errors:?}");
+        let numbers = BTreeSet::from_iter(numbers.iter().map(|it| it.parse::<u64>().unwrap()));
+        assert_eq!(numbers, (2..=801).collect());
+        assert!(front.metric("updates_total") < 800.0, "{answers}");
+    }
 }
 
 #[test]

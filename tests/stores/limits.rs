@@ -81,6 +81,6 @@ fn load_stops_where_local_answers_cannot_read_the_store() {
     let lines = (0..50_000).map(|key| format!("{{\"key\":{key},\"take\":{{\"n\":1}}}}\n"));
     let load = ["load", "-", "--answers", "local", "--sink", &url];
     let output =
-        command::finish(&mut command::command(data.path(), &load), &String::from_iter(lines));
+        command::finish(&mut command::command(data.path(), &load), String::from_iter(lines));
     assert!(output.status != 0 && output.err.matches("no local copy").count() == 1, "{output:?}");
 }

@@ -41,9 +41,9 @@ impl Shares {
         if place < MOST {
             self.names.push(name.clone());
         } else {
-            let tried = (1..=8).map(|step| (self.last_reused + step) % MOST);
+            let mut tried = (1..=8).map(|step| (self.last_reused + step) % MOST);
             let found = tried.clone().find(|&place| is_unused(place as Share + 1));
-            self.last_reused = found.or(tried.last())?;
+            self.last_reused = found.or(tried.next_back())?;
             place = found?;
             self.index.remove(&std::mem::replace(&mut self.names[place], name.clone()));
         }

@@ -82,7 +82,8 @@ impl Reads {
         };
         let snapshot = match stage {
             Stage::Captured if rng.u8(..4) == 0 => {
-                return Ok(*stage = Stage::Read(store.snapshot(record)));
+                *stage = Stage::Read(store.snapshot(record));
+                return Ok(());
             }
             Stage::Captured => {
                 *stage = match self.cache.look_up(record, 0.0, now) {

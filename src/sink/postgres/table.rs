@@ -223,7 +223,7 @@ impl Table {
         let inserts = stored.is_none() && new.is_some();
         let cells = new.map_or(Vec::new(), |Document { fields, expires_at }| {
             let expiry = expires_at.map_or(Value::Null, |at| Value::Time(timestamp(at)));
-            vec![expiry, Value::Opaque(fields.into())]
+            vec![expiry, Value::Opaque(fields)]
         });
         let columns = self.schema.fields.values().take(cells.len()).collect();
         Ok(Edit { deletes, inserts, columns, cells, answer })

@@ -146,6 +146,10 @@ pub(super) fn program(
         Some((plain, conditions)) => (plain, conditions, None),
         None => patch.decide_from(unfit).map(|it| (it.0, Conditions::new(), Some(it.1)))?,
     };
+    // A no alone leaves the key untouched, since this user may have no right to it.
+    if answer.is_some() && plain.is_empty() {
+        return Ok((Vec::new(), answer));
+    }
     let (guess, plain) = match plain.lapsed.as_deref() {
         None => ("", &plain),
         Some(lapsed) if known.has_no_expiry => ("none", lapsed),

@@ -92,7 +92,8 @@ impl Schema {
             }
         }
         if kept.is_none() {
-            let is_asked = given.asked_fields().any(|field| patch.fields.get(field).is_some());
+            let is_asked = given.asked_fields().any(|field| patch.fields.get(field).is_some())
+                && !given.is_all_denied(&row.answer);
             row.inserts = writes && self.inserts(&row.cells, leaves_value, is_asked)?;
             row.cells.retain(|_| row.inserts);
         }
@@ -109,7 +110,7 @@ impl Schema {
         if !self.creates_rows() {
             return match self.on_missing {
                 _ if !has_value => Ok(false),
-                // A limit must not be answered from changes that are not stored.
+                // No yes is given for a change that is not stored.
                 OnMissing::Skip if !is_asked => Ok(false),
                 OnMissing::Create => Err(Rejection::new(
                     "the row does not exist, and only the store may generate its key",
