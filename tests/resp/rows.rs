@@ -67,7 +67,7 @@ fn lone_increments_share_an_update_and_one_that_overflows_fails_alone() {
         assert!(errors.iter().all(|it| it.contains("would overflow")), "{errors:?}");
         let numbers = BTreeSet::from_iter(numbers.iter().map(|it| it.parse::<u64>().unwrap()));
         assert_eq!(numbers, (2..=801).collect());
-        assert!(front.metric("updates_total") < 800.0, "{answers}");
+        assert!(front.metric(r#"updates_total{result="accepted"}"#) < 800.0, "{answers}");
     }
 }
 
