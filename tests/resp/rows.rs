@@ -51,7 +51,7 @@ fn commands_work_on_documents_in_sqlite_and_sled() {
 }
 
 #[test]
-fn lone_increments_share_an_update_and_one_that_overflows_fails_alone() {
+fn among_concurrent_increments_one_that_overflows_fails_alone() {
     for answers in ["store", "local"] {
         let front = Front::start(&format!("answers = '{answers}'"));
         assert_eq!(front.talk().run("INCR n"), "1");
@@ -67,7 +67,6 @@ fn lone_increments_share_an_update_and_one_that_overflows_fails_alone() {
         assert!(errors.iter().all(|it| it.contains("would overflow")), "{errors:?}");
         let numbers = BTreeSet::from_iter(numbers.iter().map(|it| it.parse::<u64>().unwrap()));
         assert_eq!(numbers, (2..=801).collect());
-        assert!(front.metric(r#"updates_total{result="accepted"}"#) < 800.0, "{answers}");
     }
 }
 

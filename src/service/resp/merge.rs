@@ -6,7 +6,7 @@
 use std::collections::HashMap;
 
 use super::{
-    Front, Step,
+    Client, Front, Step,
     fold::Folding,
     gate::Side,
     meters::Way,
@@ -18,7 +18,6 @@ use super::{
 use crate::{
     ErrorKind, Receipt, RecordId, Result, Update,
     clock::wall_clock,
-    handle::Unsynced,
     model::{Millis, Patch},
 };
 
@@ -105,7 +104,7 @@ fn gather<'a>(
 
 struct Merging<'a> {
     front: &'a Front,
-    unsynced: &'a mut Unsynced,
+    client: &'a mut Client,
     now: Millis,
     is_atomic: bool,
     /// One for each command.
@@ -113,19 +112,14 @@ struct Merging<'a> {
 }
 
 /// Puts replies in place of the steps that it has merged, and gives how many steps it looked at.
-pub async fn merge(
-    front: &Front,
-    unsynced: &mut Unsynced,
-    steps: &mut [Step],
-    leave: Leave,
-) -> usize {
+pub async fn merge(front: &Front, client: &mut Client, steps: &mut [Step], leave: Leave) -> usize {
     let now = wall_clock();
     let (runs, taken, is_atomic) = gather(front, steps, leave, now);
     if runs.is_empty() || is_atomic && runs.iter().any(|run| !run.is_local) {
         return taken;
     }
     let count = runs.iter().map(|run| run.ops.len()).sum();
-    let mut merging = Merging { front, unsynced, now, is_atomic, replies: vec![None; count] };
+    let mut merging = Merging { front, client, now, is_atomic, replies: vec![None; count] };
     merging.run(runs, count >= leave.least_to_ask).await;
     let (mut replies, mut merged) = (merging.replies.into_iter(), 0);
     for step in &mut steps[..taken] {
@@ -231,11 +225,11 @@ impl Merging<'_> {
         if let Some(redis) = front.redis.as_ref().filter(|_| side == Side::Ask) {
             let barrier = redis.make_way_for_asks(front, &keys).await;
             return Some(match barrier {
-                Ok(_barrier) => front.write(updates, false, None, self.unsynced).await,
+                Ok(_barrier) => front.write(updates, false, None, &mut self.client.unsynced).await,
                 Err(error) => vec![Err(error); runs.len()],
             });
         }
         let hold = front.gate.enter(&keys, false, side).await?;
-        Some(front.write(updates, self.is_atomic, Some(hold), self.unsynced).await)
+        Some(front.write(updates, self.is_atomic, Some(hold), &mut self.client.unsynced).await)
     }
 }

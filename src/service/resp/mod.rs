@@ -10,7 +10,6 @@ mod login;
 mod merge;
 mod meters;
 mod op;
-mod pool;
 mod redis;
 mod reply;
 mod request;
@@ -26,7 +25,6 @@ use tokio::{net::TcpStream, sync::Notify, time::timeout};
 use self::{
     gate::{Gate, Hold},
     meters::Meters,
-    pool::Pool,
     redis::Redis,
     reply::Reply,
     request::Command,
@@ -108,7 +106,6 @@ struct Front {
     redis: Option<Redis>,
     access: Arc<Access>,
     gate: Gate,
-    pool: Pool,
     meters: Meters,
     requests: Room,
     replies: Room,
@@ -150,7 +147,6 @@ impl Setup {
             redis,
             access,
             gate: Gate::default(),
-            pool: Pool::default(),
             meters,
             requests: Room::new(part_of_memory(coalescer, 16)),
             replies: Room::new(part_of_memory(coalescer, 4)),

@@ -1,6 +1,6 @@
 //! One connection: its login, its open transaction, and its commands in order.
 
-use std::{future::poll_fn, net::SocketAddr, pin::pin, sync::Arc};
+use std::{future::poll_fn, net::SocketAddr, pin::pin};
 
 use futures::future::OptionFuture;
 use tokio::time::{Instant, sleep_until};
@@ -8,7 +8,6 @@ use tokio::time::{Instant, sleep_until};
 use super::{
     Client, Front, Step, json, login,
     merge::{self, Leave},
-    pool,
     redis::Upstream,
     reply::Reply,
     request::{Command, Parser, lower},
@@ -40,7 +39,7 @@ struct Transaction {
 }
 
 struct Session<'a> {
-    front: &'a Arc<Front>,
+    front: &'a Front,
     client: Client,
     behind: Behind<'a>,
     address: SocketAddr,
@@ -52,7 +51,7 @@ struct Session<'a> {
     steps: Vec<Step>,
 }
 
-pub async fn converse(front: &Arc<Front>, wire: Wire, address: SocketAddr, stopping: Stopping) {
+pub async fn converse(front: &Front, wire: Wire, address: SocketAddr, stopping: Stopping) {
     let client = Client { wire, unsynced: Default::default(), is_admin: false };
     let mut session = Session {
         front,
@@ -335,18 +334,15 @@ impl Session<'_> {
     async fn run(&mut self) -> Flow {
         let Self { front, client, behind, steps, .. } = self;
         let (mut rest, mut waits) = (&mut steps[..], 0);
-        let is_lone = rest.len() == 1;
-        while let Some(first) = rest.first_mut() {
+        while let Some(first) = rest.first() {
             let least_to_ask = if waits < FREE_WAITS { 0 } else { WORTH_A_WAIT };
             let leave = match behind {
                 Behind::Redis(upstream) => upstream.leave(least_to_ask),
                 Behind::Rows(_) => Some(Leave { transactions: true, least_to_ask }),
             };
-            let is_tried = is_lone && leave.is_some() && !pool::merge(front, first).await?;
             let taken = match (first, leave) {
-                _ if is_tried => 1,
                 (Step::Write(_), _) => json::write(front, client, rest).await,
-                (_, Some(leave)) => merge::merge(front, &mut client.unsynced, rest, leave).await,
+                (_, Some(leave)) => merge::merge(front, client, rest, leave).await,
                 (_, None) => 0,
             };
             waits += usize::from(taken > 0);
