@@ -50,6 +50,7 @@ impl Core {
             since,
             now.steady,
         );
+        self.records.warm(batch.sendings.iter().map(|sending| sending.slot));
         for ((sending, flush), outcome) in batch.sendings.iter().zip(&batch.flushes).zip(outcomes) {
             self.note_size(flush, batch.call.lanes[sending.lane].0.track);
             self.settle_one(sending.slot, outcome, batch.sealed_at, now);

@@ -59,6 +59,8 @@ impl Queue {
                 let _ = caller.send(outcomes.by_ref().take(flushes.len()).collect());
             }
         };
+        // The turn has to reach the next transaction before these callers settle, or SQLite idles.
+        tokio::task::yield_now().await;
         let lost = || Outcome::InDoubt("SQLite: the transaction was abandoned".into());
         answer.unwrap_or_else(|| vec![lost(); flushes.len()])
     }

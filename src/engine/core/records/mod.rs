@@ -86,6 +86,14 @@ impl Records {
         self.slots.get(slot)
     }
 
+    /// Loads these records' places in the index into the processor's cache. In a loop of its own,
+    /// the misses overlap. Among the other work of a removal, each is waited for.
+    pub fn warm(&self, slots: impl Iterator<Item = Slot>) {
+        for (slot, hash) in Vec::from_iter(slots.map(|slot| (slot, self[slot].hash))) {
+            std::hint::black_box(self.index.find(hash.spread(), |entry| entry.0 == slot));
+        }
+    }
+
     /// No slot in use is this high.
     pub fn end(&self) -> Slot {
         self.slots.end()
