@@ -64,7 +64,7 @@ impl Core {
             submission.waiter = Some(self.budgets.line.join(cap, bytes, place));
         }
         if !will_wait || !submission.is_held_back() {
-            let awaits_journal = !submission.terms.is_buffered && !submission.terms.wants_stored;
+            let awaits_journal = !submission.terms.is_buffered && submission.claims.is_empty();
             self.sleepers.callers += if awaits_journal { submission.results.len() } else { 0 };
             self.totals.refused +=
                 submission.results.iter().filter(|result| result.is_err()).count() as u64;

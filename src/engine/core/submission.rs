@@ -16,6 +16,9 @@ use crate::{
     model::{Asker, Millis, Patch, Question, RecordId, Text, Update},
 };
 
+/// A call with more items than this gets room for all of its updates at once.
+const FEW: usize = 16;
+
 /// What holds for all updates of a call.
 #[derive(Clone, Default)]
 pub struct Terms {
@@ -94,7 +97,7 @@ impl Submission {
     pub fn new(terms: Terms, capacity: usize) -> Self {
         Self {
             terms,
-            waiting: Vec::with_capacity(capacity.min(16)),
+            waiting: Vec::with_capacity(capacity.min(FEW)),
             last_items: HashTable::new(),
             folded: Vec::new(),
             bytes: Vec::new(),
@@ -149,6 +152,9 @@ impl Submission {
         if earlier.is_none() {
             // An item is listed only once another record has followed it.
             let before = &waiting[last];
+            if last == FEW {
+                last_items.reserve(waiting.capacity() - FEW, |(_, hash)| hash.spread());
+            }
             let is_same = |&(place, hash): &(usize, _)| {
                 hash == before.hash && waiting[place].update.record == before.update.record
             };

@@ -51,9 +51,9 @@ impl Engine {
 
     /// Whether the cache would serve the record. Until it does, each call counts as a read.
     pub fn is_read_often(&self, record: &RecordId) -> bool {
-        let (settings, now) = (&self.host.config.reads, self.host.clock.now().steady);
+        let (settings, now) = (&self.host.config.reads, || self.host.clock.now().steady);
         settings.cache > 0
             && (self.reads.cache().is_some_and(|cache| cache.holds(record))
-                || self.detection.lock().read(record, now) >= settings.cache_rate)
+                || self.detection.lock().read(record, now()) >= settings.cache_rate)
     }
 }

@@ -20,6 +20,7 @@ struct Stopped<'a>(&'a Engine);
 impl Drop for Stopped<'_> {
     fn drop(&mut self) {
         self.0.progress.send_modify(|progress| progress.has_stopped = true);
+        self.0.has_stopped.send_replace(true);
     }
 }
 

@@ -48,6 +48,8 @@ pub(crate) struct Engine {
     wake_journal: Condvar,
     wake_driver: Notify,
     progress: Sender<Progress>,
+    /// Apart from the progress, or each sync would wake all who wait for the store.
+    has_stopped: Sender<bool>,
     /// Signalled whenever a flush may have ended.
     settled: Notify,
     /// Why it stopped by itself.
@@ -183,7 +185,7 @@ impl Engine {
 
     /// Waits until the journal's thread has ended and its log is free.
     pub async fn stopped(&self) {
-        let _ = self.progress.subscribe().wait_for(|progress| progress.has_stopped).await;
+        let _ = self.has_stopped.subscribe().wait_for(|&has_stopped| has_stopped).await;
     }
 }
 

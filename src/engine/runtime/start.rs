@@ -48,6 +48,7 @@ impl Running {
             blocking(move || core.write_base(&mut log, clock.now()).map(|()| (core, log))).await?;
 
         let engine = Arc::new(Engine {
+            has_stopped: Sender::new(false),
             progress: Sender::new(Progress {
                 synced: core.staging.tail.position(),
                 ..Progress::default()
