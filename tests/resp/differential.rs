@@ -105,7 +105,8 @@ impl Generator {
     }
 }
 
-/// Without what Redis leaves open: the order of a hash or a set, the clock, and a huge float's last digits.
+/// Without what Redis leaves open: the order of a hash or a set, the clock, and a huge float's last
+/// digits. Valkey also names a command that a transaction may not hold.
 fn settled(name: &str, reply: &Value) -> String {
     let sorted = |mut parts: Vec<String>| {
         parts.sort();
@@ -134,7 +135,7 @@ fn settled(name: &str, reply: &Value) -> String {
                 String::from_utf8_lossy(bytes).parse::<f64>().ok().filter(|it| it.abs() > 1e16);
             score.map_or_else(|| show(reply), |score| format!("{score:.12e}"))
         }
-        _ => show(reply),
+        _ => show(reply).replace("Command 'watch' not", "Command not"),
     }
 }
 

@@ -292,21 +292,19 @@ impl Session<'_> {
             }
             return Ok(Step::Ready(reply));
         }
-        let reply = match (&*command.name, command.len()) {
-            ("multi", 1) => Reply::error("MULTI calls can not be nested"),
-            ("watch", 2..) => Reply::error("WATCH inside MULTI is not allowed"),
-            _ => match self.vet(&command, transaction.bytes).await {
-                Ok(()) if transaction.is_doomed => Reply::Status("QUEUED"),
-                Ok(()) => {
-                    transaction.bytes += command.weight();
-                    transaction.commands.push(command);
-                    Reply::Status("QUEUED")
-                }
-                Err(refusal) => {
-                    transaction = Transaction { is_doomed: true, ..Transaction::default() };
-                    refusal
-                }
-            },
+        let reply = match (self.vet(&command, transaction.bytes).await, &*command.name) {
+            (Err(refusal), _) => {
+                transaction = Transaction { is_doomed: true, ..Transaction::default() };
+                refusal
+            }
+            (Ok(()), "multi") => Reply::error("MULTI calls can not be nested"),
+            (Ok(()), "watch") => Reply::error("WATCH inside MULTI is not allowed"),
+            (Ok(()), _) if transaction.is_doomed => Reply::Status("QUEUED"),
+            (Ok(()), _) => {
+                transaction.bytes += command.weight();
+                transaction.commands.push(command);
+                Reply::Status("QUEUED")
+            }
         };
         self.transaction = Some(transaction);
         Ok(Step::Ready(reply))
@@ -315,7 +313,11 @@ impl Session<'_> {
     /// Refuses a command that may not join a transaction of this size.
     async fn vet(&mut self, command: &Command, bytes: usize) -> Result<(), Reply> {
         match (&*command.name, &self.front.redis) {
-            ("multi" | "exec" | "discard", _) => Err(Reply::wrong_arity(&command.name)),
+            ("multi" | "exec" | "discard", _) if command.len() > 1 => {
+                Err(Reply::wrong_arity(&command.name))
+            }
+            // They are refused in any case. Valkey's table has them fail the transaction too.
+            ("multi" | "watch", None) => Ok(()),
             (name, _)
                 if matches!(name, "auth" | "hello" | json::NAME)
                     || command.is("client", "reply") =>
