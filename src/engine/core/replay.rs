@@ -33,9 +33,9 @@ struct Replay {
     core: Core,
     store: Option<Store>,
     clock: Millis,
-    ids: Vec<(IdHash, u32)>,
-    /// Each with the time at which it was journaled.
-    replies: Vec<(IdHash, Millis, Reply)>,
+    /// Each with its second, and the number of replies before it.
+    ids: Vec<(IdHash, u32, usize)>,
+    replies: Vec<(IdHash, Reply)>,
     follows_gap: bool,
     has_gap: bool,
     /// Patches that were open before a gap which swallowed seals, so may be stored already.
@@ -188,8 +188,8 @@ impl Replay {
                 }
             }
             Entry::Carry(carried) => self.carry(*carried),
-            Entry::Id(hash, second) => self.ids.push((hash, second)),
-            Entry::Reply(hash, reply) => self.replies.push((hash, self.clock, reply.into_owned())),
+            Entry::Id(hash, second) => self.ids.push((hash, second, self.replies.len())),
+            Entry::Reply(hash, reply) => self.replies.push((hash, reply.into_owned())),
             Entry::Letter(letter) => self.core.letters.insert(letter.into_owned()),
             Entry::LetterGone(id) => drop(self.core.letters.remove(id)),
             Entry::Sequences { producer, floor, accepted, seen } => {

@@ -135,6 +135,7 @@ impl Callers {
 
     /// Gives the acknowledgements and answers that the journal holds by now.
     pub fn answer(&mut self, instance: &Instance, model: &Model, store: &Store) -> Verdict {
+        let mut stored = Vec::new();
         for (number, claim) in std::mem::take(&mut self.claims) {
             match claim.stored().now_or_never().filter(|(_, position)| *position <= instance.synced)
             {
@@ -143,14 +144,14 @@ impl Callers {
                     number,
                     &Receipt { duplicate: false, reply: Some(reply.into()) },
                 )?,
-                Some((Ok(None), _)) if claim.asker.is_none() => {
-                    model.check_stored(number, store)?
-                }
+                Some((Ok(None), _)) if claim.asker.is_none() => stored.push(number),
                 Some((Err(error), _))
                     if error.kind() == ErrorKind::Rejected && model.may_be_rejected(number) => {}
                 Some((other, _)) => return Err(format!("update {number} got {other:?}")),
             }
         }
-        Ok(())
+        // A duplicate follows each patch that may hold its original, and is told after the last.
+        stored.retain(|number| self.claims.iter().all(|(other, _)| other != number));
+        stored.into_iter().try_for_each(|number| model.check_stored(number, store))
     }
 }

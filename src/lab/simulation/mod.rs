@@ -47,6 +47,13 @@ fn the_promises_hold_under_faults() {
 }
 
 #[test]
+fn answers_survive_a_restart_after_the_clock_has_gone_back() {
+    for seed in [3615, 16018] {
+        assert_eq!(World::new(seed, None).run(), Ok(()), "seed {seed}");
+    }
+}
+
+#[test]
 fn a_healthy_table_does_not_notice_stuck_ones() {
     for seed in seeds().step_by(20) {
         assert_eq!(isolation::run(seed), Ok(()), "seed {seed}");

@@ -187,6 +187,11 @@ impl Model {
                     ..request.clone()
                 });
             }
+            // A duplicate that waits for the store hears of its original's dead letter.
+            (Err(error), _)
+                if is_known
+                    && error.kind() == ErrorKind::Rejected
+                    && self.may_be_rejected(request.number) => {}
             (Err(error), _) if !is_known && error.kind() != ErrorKind::InDoubt => {}
             (other, _) => return Err(format!("{request:?} got {other:?}")),
         }

@@ -7,7 +7,7 @@ use hashbrown::HashTable;
 use crate::{
     engine::core::Now,
     journal::{IdHash, Stored},
-    model::{Millis, RecordId, Reply, Text},
+    model::{RecordId, Reply, Text},
 };
 
 /// What an id takes in a checkpoint.
@@ -158,20 +158,28 @@ impl Ids {
     }
 
     /// Rebuilds the order of age from replayed ids, among which a checkpoint has mixed old and new.
+    /// Each comes with its second, and with how many of the replies were journaled before it.
     pub fn restore(
         &mut self,
-        mut replayed: Vec<(IdHash, u32)>,
-        replies: Vec<(IdHash, Millis, Reply)>,
+        mut replayed: Vec<(IdHash, u32, usize)>,
+        replies: Vec<(IdHash, Reply)>,
     ) {
-        replayed.sort_unstable_by_key(|&(hash, second)| (hash, std::cmp::Reverse(second)));
-        replayed.dedup_by_key(|(hash, _)| *hash);
-        replayed.sort_unstable_by_key(|&(_, second)| second);
-        replayed.into_iter().for_each(|(hash, second)| self.insert(hash, second));
-        for (hash, given, reply) in replies {
-            // An id that was forgotten and then used again does not inherit the old reply.
-            if self.born(&hash).is_some_and(|born| Millis::from(born) <= given / 1000) {
-                self.keep_reply(hash, &reply);
+        replayed.sort_by_key(|&(hash, ..)| hash);
+        // An id that was forgotten and then used again does not inherit the old reply. Only the
+        // journal's order tells which is the later use, since the clock can go back.
+        replayed.dedup_by(|later, kept| {
+            if later.0 == kept.0 && later.1 != kept.1 {
+                *kept = *later;
             }
-        }
+            later.0 == kept.0
+        });
+        let is_current = |(place, (hash, _)): &(usize, (IdHash, Reply))| {
+            let id = replayed.binary_search_by_key(hash, |&(hash, ..)| hash);
+            id.is_ok_and(|id| replayed[id].2 <= *place)
+        };
+        let replies = Vec::from_iter(replies.into_iter().enumerate().filter(is_current));
+        replayed.sort_unstable_by_key(|&(_, second, _)| second);
+        replayed.into_iter().for_each(|(hash, second, _)| self.insert(hash, second));
+        replies.into_iter().for_each(|(_, (hash, reply))| _ = self.keep_reply(hash, &reply));
     }
 }
