@@ -80,9 +80,13 @@ impl Callers {
         let results = &submission.results;
         let is_new =
             |result: &crate::Result<Receipt>| result.as_ref().is_ok_and(|it| !it.duplicate);
+        // Only a duplicate is rejected at once, and its original was accepted.
+        let is_refused = |result: &crate::Result<Receipt>| {
+            result.as_ref().is_err_and(|error| error.kind() != ErrorKind::Rejected)
+        };
         if submission.terms.is_atomic
             && results.iter().any(is_new)
-            && results.iter().any(Result::is_err)
+            && results.iter().any(is_refused)
         {
             return Err(format!("an atomic batch got {results:?}"));
         }
