@@ -51,6 +51,15 @@ fn commands_work_on_documents_in_sqlite_and_sled() {
 }
 
 #[test]
+fn a_watch_fails_its_transaction_only_if_it_has_no_keys() {
+    let front = Front::start("");
+    let mut talk = front.talk();
+    assert!(talk.run("MULTI; INCR n; WATCH; EXEC").contains("EXECABORT"));
+    assert!(talk.run("MULTI; INCR n; WATCH n; EXEC").contains("WATCH inside MULTI"));
+    assert_eq!(talk.run("INCR n"), "2");
+}
+
+#[test]
 fn among_concurrent_increments_one_that_overflows_fails_alone() {
     for answers in ["store", "local"] {
         let front = Front::start(&format!("answers = '{answers}'"));

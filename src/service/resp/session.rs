@@ -316,8 +316,9 @@ impl Session<'_> {
             ("multi" | "exec" | "discard", _) if command.len() > 1 => {
                 Err(Reply::wrong_arity(&command.name))
             }
-            // They are refused in any case. Valkey's table has them fail the transaction too.
-            ("multi" | "watch", None) => Ok(()),
+            // `queue` refuses these alone. Only Valkey's table has them fail the transaction.
+            ("multi", None) => Ok(()),
+            ("watch", None) if command.len() > 1 => Ok(()),
             (name, _)
                 if matches!(name, "auth" | "hello" | json::NAME)
                     || command.is("client", "reply") =>
