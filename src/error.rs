@@ -40,6 +40,26 @@ pub enum ErrorKind {
     Corrupt,
 }
 
+impl ErrorKind {
+    /// As JSON spells it, such as `buffer_full`.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Invalid => "invalid",
+            Self::RecordFull => "record_full",
+            Self::BufferFull => "buffer_full",
+            Self::Unavailable => "unavailable",
+            Self::InDoubt => "in_doubt",
+            Self::Rejected => "rejected",
+            Self::TimedOut => "timed_out",
+            Self::Closed => "closed",
+            Self::Config => "config",
+            Self::Denied => "denied",
+            Self::Locked => "locked",
+            Self::Corrupt => "corrupt",
+        }
+    }
+}
+
 /// An error with a [kind](ErrorKind) for programs and a message for people.
 ///
 /// Two errors are equal if their kinds and messages are.
@@ -50,6 +70,8 @@ pub struct Error(Arc<Details>);
 struct Details {
     kind: ErrorKind,
     message: Box<str>,
+    /// The place of the update at fault, in an atomic batch.
+    update: Option<usize>,
     source: Option<Arc<dyn std::error::Error + Send + Sync>>,
 }
 
@@ -60,7 +82,8 @@ impl RefUnwindSafe for Error {}
 impl Error {
     /// An error of this kind. Keep secrets out of the message.
     pub fn new(kind: ErrorKind, message: impl fmt::Display) -> Self {
-        Self(Arc::new(Details { kind, message: message.to_string().into(), source: None }))
+        let message = message.to_string().into();
+        Self(Arc::new(Details { kind, message, update: None, source: None }))
     }
 
     /// Keeps the error behind this one as its [`source`](std::error::Error::source). The message
@@ -88,6 +111,12 @@ impl Error {
         }
     }
 
+    /// Whether nothing was accepted, and a later try, here or elsewhere, may be.
+    #[cfg(feature = "server")]
+    pub(crate) fn may_resend(&self) -> bool {
+        self.retry_after().is_some() || self.kind() == ErrorKind::Closed
+    }
+
     pub(crate) fn is_full(&self) -> bool {
         matches!(self.kind(), ErrorKind::RecordFull | ErrorKind::BufferFull)
     }
@@ -106,6 +135,16 @@ impl Error {
 
     pub(crate) fn closed() -> Self {
         Self::new(ErrorKind::Closed, "the coalescer is shutting down")
+    }
+
+    pub(crate) fn of_update(mut self, place: usize) -> Self {
+        Arc::make_mut(&mut self.0).update = Some(place);
+        self.context(format_args!("update {place} of the batch"))
+    }
+
+    #[cfg(feature = "server")]
+    pub(crate) fn update(&self) -> Option<usize> {
+        self.0.update
     }
 
     pub(crate) fn context(mut self, context: impl fmt::Display) -> Self {

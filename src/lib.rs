@@ -66,6 +66,9 @@ mod error;
 mod grpc;
 mod handle;
 pub mod hotkeys;
+#[cfg(feature = "server")]
+#[doc(hidden)]
+pub mod ingest;
 mod journal;
 mod lab;
 mod layout;
@@ -73,7 +76,7 @@ mod model;
 #[cfg(feature = "server")]
 mod service;
 pub mod sink;
-#[cfg(feature = "cli")]
+#[cfg(feature = "client")]
 #[doc(hidden)]
 pub mod target;
 #[cfg(feature = "_tls")]

@@ -1,12 +1,17 @@
 //! What a command talks to: a data directory that it opens, or running services.
 //!
-//! It is public for the binary's sake, and not part of the library's API.
+//! It is public for the sake of the binary and of the Python package, and not part of the library's API.
 #![allow(missing_docs)]
 
 use std::time::{Duration, Instant};
 
 use crate::{
     Ack, Api, Builder, Client, Coalescer, Error, ErrorKind, Receipt, Result, Stats, Update,
+};
+#[cfg(feature = "cli")]
+use crate::{
+    engine::Terms,
+    ingest::{Position, Resume},
 };
 
 #[derive(Clone)]
@@ -35,6 +40,52 @@ impl std::ops::Deref for Target {
     }
 }
 
+#[cfg(feature = "cli")]
+impl Target {
+    /// The record whose key a person has typed.
+    pub async fn find(
+        &self,
+        table: &str,
+        key: &str,
+    ) -> Result<Option<(crate::RecordId, crate::Record)>> {
+        crate::handle::find(&**self, table, key, &crate::Read::default()).await
+    }
+
+    /// Where the input of this name is to go on.
+    pub async fn resume(&self, name: &str) -> Result<Resume> {
+        let start = Resume::new(name)?;
+        match either!(self, it => it.position(&start.producer).await?) {
+            Some((floor, position)) => start.at(floor, &position),
+            None => Ok(start),
+        }
+    }
+
+    /// Journals the position, if there is one, in one step with the updates.
+    pub async fn write_from(
+        &self,
+        position: Option<&Position>,
+        updates: impl IntoIterator<Item = Update>,
+    ) -> Vec<Result<Receipt>> {
+        let origin = position.map(|position| &position.0);
+        match self {
+            Self::Service(client) => client.write_from(origin, updates).await,
+            Self::Embedded(it) => {
+                let terms = Terms { origin: origin.cloned(), ..Terms::default() };
+                it.run(it.check(updates.into_iter().map(Ok), terms)).await
+            }
+        }
+    }
+
+    /// Ends when the position is durable.
+    pub async fn note(&self, position: &Position) -> Result<()> {
+        match self {
+            Self::Service(client) => client.note_position(&position.0).await?,
+            Self::Embedded(_) => drop(self.write_from(Some(position), []).await),
+        }
+        either!(self, it => it.position(&position.0.producer).await).map(drop)
+    }
+}
+
 impl Target {
     pub async fn open(builder: Builder) -> Result<Self> {
         match &builder.config().client {
@@ -46,6 +97,11 @@ impl Target {
     #[must_use]
     pub fn with_ack(&self, ack: Ack) -> Self {
         either!(self, it => it.with_ack(ack).into())
+    }
+
+    #[must_use]
+    pub fn with_max_wait(&self, max_wait: Duration) -> Self {
+        either!(self, it => it.with_max_wait(max_wait).into())
     }
 
     pub async fn write_batch(

@@ -8,6 +8,7 @@ mod busy;
 #[path = "../../tests/common/mod.rs"]
 mod common;
 mod footprint;
+mod input;
 mod limits;
 mod load;
 mod lock;
@@ -29,6 +30,8 @@ async fn main() {
     let sections = [
         ("embedded", speed::embedded().boxed_local()),
         ("service", speed::service().boxed_local()),
+        ("http", input::http().boxed_local()),
+        ("csv", input::csv().boxed_local()),
         ("resp", resp::resp().boxed_local()),
         ("mixed", mixed::mixed().boxed_local()),
         ("lock", lock::share().boxed_local()),

@@ -49,6 +49,8 @@ pub struct Call {
     pub is_atomic: bool,
     pub sharing: Sharing,
     pub resent_after: Option<Duration>,
+    /// The input that numbers its updates, in place of the link.
+    pub input: Option<Box<pb::Producer>>,
 }
 
 impl Call {
@@ -103,11 +105,13 @@ impl Drop for Numbers<'_> {
 impl Producer {
     fn request(&self, mut call: Call, request_id: u64) -> Vec<u8> {
         let floor = self.numbers.lock().1.first().copied().unwrap_or(0);
-        let producer = pb::Producer {
+        let own = || pb::Producer {
             name: self.name.clone(),
             floor,
             resent_after: call.resent_after.map(from_duration),
+            position: String::new(),
         };
+        let producer = call.input.take().map_or_else(own, |input| *input);
         let rest = pb::WriteRequest {
             updates: Vec::new(),
             ack: from_ack(call.ack),
@@ -161,7 +165,7 @@ impl Link {
 
     pub async fn send(&self, call: Call) -> Answer {
         // Apart from the stream, which it would hold up, or end if it is over the service's limit.
-        if call.bytes.len() > REQUEST_BYTES {
+        if call.bytes.len() > REQUEST_BYTES || call.input.is_some() {
             return Box::pin(self.send_alone(call)).await;
         }
         let (reply, answer) = oneshot::channel();

@@ -2,6 +2,8 @@
 
 mod instance;
 mod link;
+#[cfg(feature = "cli")]
+mod position;
 mod write;
 
 use std::{
@@ -18,6 +20,7 @@ use self::{instance::Instance, write::Share};
 use crate::{
     Ack, DeadLetter, Error, ErrorKind, Read, Receipt, Record, RecordId, Result, Stats, Update,
     Value, config,
+    engine::Origin,
     grpc::{
         limits::{MAX_GETS, MAX_UPDATES},
         pb, report, value,
@@ -157,13 +160,22 @@ impl Client {
         &self,
         updates: impl IntoIterator<Item = Update>,
     ) -> Vec<Result<Receipt>> {
+        self.write_from(None, updates).await
+    }
+
+    /// The updates have the numbers that `input` gives them, if there is one.
+    pub(crate) async fn write_from(
+        &self,
+        input: Option<&Origin>,
+        updates: impl IntoIterator<Item = Update>,
+    ) -> Vec<Result<Receipt>> {
         let (mut results, mut shares) = self.divide(updates);
         let noted = match (&*self.instances, shares.pop()) {
-            ([only], Some(share)) => self.deliver(only, share, false).await,
+            ([only], Some(share)) => self.deliver(only, share, false, input).await,
             (_, last) => {
                 let mut deliveries = Vec::new();
                 for (instance, share) in self.instances.iter().zip(shares.into_iter().chain(last)) {
-                    deliveries.push(self.deliver(instance, share, false));
+                    deliveries.push(self.deliver(instance, share, false, input));
                 }
                 join_all(deliveries).await.concat()
             }
@@ -180,8 +192,7 @@ impl Client {
         let updates = Vec::from_iter(updates.into_iter().enumerate());
         let instance = updates.first().map_or(0, |(_, update)| self.route(&update.record));
         for (place, update) in &updates {
-            self.check(update)
-                .map_err(|error| error.context(format_args!("update {place} of the batch")))?;
+            self.check(update).map_err(|error| error.of_update(*place))?;
             if *place >= MAX_UPDATES || self.route(&update.record) != instance {
                 return Err(Error::invalid(format_args!(
                     "an atomic batch holds up to {MAX_UPDATES} updates for one instance; see Client::instances"
@@ -191,7 +202,7 @@ impl Client {
         let mut share = Share::new(updates.len());
         let mut receipts = vec![Receipt::default(); updates.len()];
         updates.into_iter().for_each(|(place, update)| share.push(place, &update));
-        for (place, result) in self.deliver(&self.instances[instance], share, true).await {
+        for (place, result) in self.deliver(&self.instances[instance], share, true, None).await {
             receipts[place] = result?;
         }
         Ok(receipts)

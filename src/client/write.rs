@@ -11,8 +11,22 @@ use super::{
 };
 use crate::{
     Ack, Error, ErrorKind, Receipt, Result, Update,
-    grpc::request::{add_update, write_update},
+    engine::Origin,
+    grpc::{
+        pb,
+        request::{add_update, write_update},
+    },
 };
+
+pub fn producer(input: &Origin) -> pb::Producer {
+    let position = input.position.as_deref().unwrap_or_default().into();
+    pb::Producer {
+        name: input.producer.to_string(),
+        floor: input.floor,
+        resent_after: None,
+        position,
+    }
+}
 
 /// One instance's share of a call's updates.
 pub struct Share {
@@ -28,6 +42,7 @@ struct Open {
     bytes: Range<usize>,
     /// A hash. Two records that share one merely wait for each other.
     record: u64,
+    /// Its caller can have sent it before.
     has_id: bool,
     asks: bool,
     sequence: u64,
@@ -65,6 +80,7 @@ struct Delivery<'a> {
     instance: &'a Instance,
     bytes: Vec<u8>,
     is_atomic: bool,
+    input: Option<&'a Origin>,
     results: Results,
 }
 
@@ -116,10 +132,11 @@ impl Client {
         instance: &Instance,
         share: Share,
         is_atomic: bool,
+        input: Option<&Origin>,
     ) -> Results {
         let (Share { bytes, mut open }, mut room) = (share, Outage::default());
         let mut delivery =
-            Delivery { client: self, instance, bytes, is_atomic, results: Vec::new() };
+            Delivery { client: self, instance, bytes, is_atomic, input, results: Vec::new() };
         loop {
             let (held, is_gone) = delivery.pass(open).await;
             if held.is_empty()
@@ -190,8 +207,10 @@ impl Delivery<'_> {
         let (mut numbers, mut first_sent, mut outage) = (None, Instant::now(), Outage::default());
         loop {
             let is_resend = open.iter().any(|it| it.is_in_doubt);
-            // Only an update in doubt needs its old number, which the service has to keep meanwhile.
-            if !is_resend {
+            if let Some(input) = self.input {
+                open.iter_mut().for_each(|it| it.sequence = input.sequences[it.place]);
+            } else if !is_resend {
+                // Only an update in doubt needs its old number, which the service has to keep.
                 let first = numbers.insert(link.numbers(open.len())).first;
                 open.iter_mut().zip(first..).for_each(|(it, sequence)| it.sequence = sequence);
                 first_sent = Instant::now();
@@ -217,6 +236,7 @@ impl Delivery<'_> {
                 is_atomic: self.is_atomic,
                 sharing,
                 resent_after,
+                input: self.input.map(|input| Box::new(producer(input))),
             };
             let (mut answers, failure) = match link.send(call).await {
                 Ok(answers) => (answers.into_iter(), None),
@@ -236,6 +256,7 @@ impl Delivery<'_> {
                         Err(Error::new(ErrorKind::InDoubt, "the service gave no result"))
                     }
                 };
+                it.has_id |= self.input.is_some() && !it.is_in_doubt;
                 it.judge(result).map(|result| self.results.push((it.place, result))).is_none()
             });
             let is_full = open.iter().all(|it| it.cause.as_ref().is_some_and(Error::is_full));

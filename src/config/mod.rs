@@ -3,6 +3,7 @@
 mod aerospike;
 mod monitor;
 mod reads;
+mod rule;
 mod secret;
 mod service;
 mod table;
@@ -16,6 +17,7 @@ use std::{
 pub use aerospike::{Aerospike, CommitLevel, ReadMode, Replica};
 pub use monitor::Monitor;
 pub use reads::Reads;
+pub use rule::{ColumnType, DateOrder, Rule};
 pub use secret::Secret;
 use serde::Deserialize;
 pub use service::{Client, Service, Tls};
@@ -93,12 +95,14 @@ pub struct Config {
     pub reads: Reads,
     /// Metrics, and hot and large records.
     pub monitor: Monitor,
-    /// The gRPC service.
+    /// The service.
     pub service: Service,
     /// How to reach a running service.
     pub client: Client,
     /// Settings of single tables.
     pub tables: BTreeMap<String, Table>,
+    /// How events become updates.
+    pub rules: Vec<Rule>,
 }
 
 impl Default for Config {
@@ -134,6 +138,7 @@ impl Default for Config {
             service: Service::default(),
             client: Client::default(),
             tables: BTreeMap::new(),
+            rules: Vec::new(),
         }
     }
 }

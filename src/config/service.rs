@@ -1,4 +1,4 @@
-//! Settings of the gRPC service, of its clients, and of TLS.
+//! Settings of the service, of its clients, and of TLS.
 
 use std::{
     net::{Ipv4Addr, SocketAddr},
@@ -48,7 +48,7 @@ impl Tls {
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct Service {
-    /// The address of gRPC.
+    /// The address of gRPC and the HTTP API.
     pub listen: SocketAddr,
     /// The address of metrics, probes and the status page.
     pub http: SocketAddr,

@@ -6,6 +6,8 @@
 pub(crate) mod core;
 pub(crate) mod runtime;
 
+#[cfg(feature = "server")]
+pub(crate) use self::core::CallKey;
 pub use self::core::{Receipt, Stats};
 pub(crate) use self::{
     core::{Origin, Submission, Terms},

@@ -87,7 +87,7 @@ impl Builder {
         self.open_with(None).await
     }
 
-    #[cfg(feature = "server")]
+    #[cfg(any(feature = "client", feature = "server"))]
     pub(crate) fn config(&self) -> &Config {
         &self.config
     }

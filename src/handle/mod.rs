@@ -24,6 +24,8 @@ pub(crate) use early::Unsynced;
 pub(crate) use intake::Intake;
 pub use read::Read;
 #[cfg(feature = "server")]
+pub(crate) use read::find;
+#[cfg(feature = "server")]
 pub(crate) use room::Reserved;
 pub(crate) use room::Room;
 #[cfg(feature = "server")]
@@ -128,6 +130,15 @@ impl Coalescer {
 /// What the service shows besides.
 #[cfg(feature = "server")]
 impl Coalescer {
+    /// The floor and the position that a producer gave last, once they are durable.
+    pub(crate) async fn position(&self, name: &crate::Text) -> Result<Option<(u64, crate::Text)>> {
+        let (found, end) = self.engine().with(|core, _| {
+            let found = core.position(name);
+            (found.map(|(floor, it)| (floor, it.clone())), core.staging.tail.position())
+        });
+        self.engine().durable(end).await.map(|()| found)
+    }
+
     pub(crate) fn publish_metrics(&self) {
         self.engine().host.publish();
     }

@@ -70,3 +70,25 @@ impl Coalescer {
         stream::iter(records).map(|id| self.get_with(id, how)).buffered(AT_ONCE).try_collect().await
     }
 }
+
+/// A shell or a URL cannot say whether 42 is text, so the text is tried first, and then the JSON
+/// that it spells. A table may refuse either as a key.
+#[cfg(feature = "server")]
+pub(crate) async fn find(
+    api: &dyn crate::Api,
+    table: &str,
+    key: &str,
+    how: &Read,
+) -> Result<Option<(RecordId, Record)>> {
+    let mut outcome = None;
+    for key in [Some(key.into()), crate::Key::from_json(key).ok()].into_iter().flatten() {
+        let id = RecordId::new(table, key);
+        match api.get_many(vec![id.clone()], how).await.map(|mut all| all.pop().flatten()) {
+            Ok(Some(record)) => return Ok(Some((id, record))),
+            Err(error) if error.kind() != crate::ErrorKind::Invalid => return Err(error),
+            Err(error) => outcome = outcome.or(Some(Err(error))),
+            Ok(None) => outcome = Some(Ok(None)),
+        }
+    }
+    outcome.unwrap_or(Ok(None))
+}

@@ -11,12 +11,13 @@ use super::{Coalescer, intake::Unsure};
 use crate::{
     Error, Receipt, RecordId, Result, Update, Value,
     clock::wall_clock,
-    engine::{Origin, Submission, Terms},
+    engine::{Submission, Terms},
     hotkeys::Sampler,
 };
 
 /// When a write is acknowledged.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Deserialize)]
+#[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Ack {
     /// Once it is in memory. A crash within the next sync loses it.
@@ -72,7 +73,7 @@ impl Coalescer {
 
     /// Writes one update. If the future is dropped, the update is accepted whole or not at all.
     pub async fn write(&self, update: Update) -> Result<Receipt> {
-        only(self.run(self.check([Ok(update)], false, None)).await)
+        only(self.run(self.check([Ok(update)], Terms::default())).await)
     }
 
     /// Writes updates in order, and gives a result for each. One that is refused stops no other.
@@ -80,7 +81,7 @@ impl Coalescer {
         &self,
         updates: impl IntoIterator<Item = Update>,
     ) -> Vec<Result<Receipt>> {
-        self.run(self.check(updates.into_iter().map(Ok), false, None)).await
+        self.run(self.check(updates.into_iter().map(Ok), Terms::default())).await
     }
 
     /// Subtracts `amount` from a field if at least that much is left, and says whether it did.
@@ -102,7 +103,8 @@ impl Coalescer {
         &self,
         updates: impl IntoIterator<Item = Update>,
     ) -> Result<Vec<Receipt>> {
-        self.run(self.check(updates.into_iter().map(Ok), true, None)).await.into_iter().collect()
+        let terms = Terms { is_atomic: true, ..Terms::default() };
+        self.run(self.check(updates.into_iter().map(Ok), terms)).await.into_iter().collect()
     }
 
     /// Accepts an update now or refuses it now, without waiting for room.
@@ -111,7 +113,7 @@ impl Coalescer {
     pub fn try_write(&self, update: Update) -> Result<Accepted> {
         let intake = &self.inner.intake;
         let Checked { mut submission, mut sampler, unsure, started } =
-            self.check([Ok(update)], false, None);
+            self.check([Ok(update)], Terms::default());
         if let Some(unsure) = unsure {
             // It cannot wait for the store, but the next try may find the schema learned.
             let (learner, table) = (intake.clone(), unsure.table().unwrap_or_default());
@@ -130,25 +132,23 @@ impl Coalescer {
         Ok(Accepted { coalescer: self.clone(), admitted })
     }
 
-    async fn run(&self, checked: Checked) -> Vec<Result<Receipt>> {
+    pub(crate) async fn run(&self, checked: Checked) -> Vec<Result<Receipt>> {
         self.acknowledge(self.admit(checked).await).await
     }
 
-    /// The one way in, for every front end.
+    /// The one way in, for every front end. The handle decides the terms of the acknowledgement.
     #[inline]
     pub(crate) fn check(
         &self,
         updates: impl IntoIterator<Item = Result<Update>>,
-        is_atomic: bool,
-        origin: Option<Origin>,
+        terms: Terms,
     ) -> Checked {
         let started = Instant::now();
         let updates = updates.into_iter();
         let terms = Terms {
-            is_atomic,
             is_buffered: self.ack == Ack::Buffered,
             wants_stored: self.ack == Ack::Stored,
-            origin,
+            ..terms
         };
         let mut submission = Submission::new(terms, updates.size_hint().0);
         let mut sampler = self.engine().detection.sampler();

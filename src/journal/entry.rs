@@ -48,6 +48,8 @@ pub enum Entry<'a> {
     Runs(Vec<Run>),
     /// What a producer's updates were told from a local copy, by sequence number.
     Replies(Text, Vec<(u64, Reply)>),
+    /// How far a producer has read its input.
+    Position(Text, Text),
 }
 
 /// The flush ids that one start has given out.

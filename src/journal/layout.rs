@@ -32,6 +32,7 @@ layouts! {
         11 => Reply(hash, reply),
         12 => Runs(runs),
         13 => Replies(producer, replies),
+        14 => Position(producer, position),
     }
     struct Carried<'_> { record, open, flush }
     struct CarriedFlush<'_> { id, patch, doubt_since, rejected, parts }

@@ -27,6 +27,12 @@ impl Key {
         json::read::key(json::read::raw(text)?)
     }
 
+    /// Like [`from_json`](Self::from_json), from a value. For bindings.
+    #[doc(hidden)]
+    pub fn from_value(value: &super::Value) -> Result<Self> {
+        json::read::key(value)
+    }
+
     /// The parts of a composite key, or else the key itself.
     pub fn parts(&self) -> &[Key] {
         match self {

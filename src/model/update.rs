@@ -79,6 +79,12 @@ impl Update {
         json::update(line)
     }
 
+    /// Like [`from_json`](Self::from_json), from the members as values. For bindings.
+    #[doc(hidden)]
+    pub fn from_members(members: &[(Text, Value)]) -> Result<Self> {
+        json::from_members(&Vec::from_iter(members.iter().map(|(name, it)| (name.clone(), it))))
+    }
+
     /// The record that it changes.
     pub fn record(&self) -> &RecordId {
         &self.record

@@ -26,7 +26,7 @@ pub enum Role {
 
 pub struct Access {
     tokens: Vec<(Secret, Role)>,
-    /// Nothing but the address keeps strangers from the status page.
+    /// Nothing but the address keeps strangers out.
     trusts_loopback: bool,
 }
 
@@ -84,7 +84,18 @@ impl Access {
         self.tokens.is_empty()
     }
 
-    fn allows(&self, headers: &HeaderMap, roles: &[Role]) -> Option<bool> {
+    /// A page in a browser can call any address, and the browser adds a password or a certificate
+    /// by itself, but never a bearer token.
+    pub fn may_be_from_a_page(&self, request: &Request) -> bool {
+        let headers = request.headers();
+        let scheme = headers.get(header::AUTHORIZATION).and_then(|it| it.as_bytes().get(..6));
+        let has_bearer =
+            !self.is_open() && scheme.is_some_and(|it| it.eq_ignore_ascii_case(b"bearer"));
+        headers.contains_key(header::ORIGIN) && !has_bearer
+            || self.trusts_loopback && !names_loopback(request)
+    }
+
+    pub fn allows(&self, headers: &HeaderMap, roles: &[Role]) -> Option<bool> {
         self.allows_token(&token(headers).unwrap_or_default(), roles)
     }
 
@@ -123,7 +134,7 @@ pub async fn guard_grpc(
 ) -> Response {
     let roles: &[Role] = match request.uri().path().rsplit_once('/').unwrap_or_default() {
         ("/grpc.health.v1.Health", _) => return next.run(request).await,
-        (_, "Write" | "WriteStream" | "Get" | "Flush") => &[Role::Write],
+        (_, "Write" | "WriteStream" | "Get" | "Flush" | "GetPosition") => &[Role::Write],
         (_, "GetStats" | "ServerReflectionInfo") => &[Role::Write, Role::Monitor],
         (_, "GetTop") => &[Role::Monitor],
         _ => &[],
@@ -147,7 +158,7 @@ fn names_loopback(request: &Request) -> bool {
     })
 }
 
-pub async fn guard_http(
+pub async fn guard_pages(
     State(access): State<Arc<Access>>,
     request: Request,
     next: Next,

@@ -1,19 +1,23 @@
 //! Accepts connections, and closes those that are idle or stalled.
 
 use std::{
+    io,
     net::SocketAddr,
+    pin::Pin,
     sync::Arc,
     time::{Duration, Instant},
 };
 
 use axum::{Router, body::Body, extract::Request};
-use futures::{StreamExt, TryFutureExt};
-use http_body_util::{BodyExt, BodyStream, StreamBody};
-use hyper::service::{Service as _, service_fn};
+use futures::{TryFutureExt, stream};
+use http_body_util::{BodyExt, StreamBody};
+use hyper::{
+    body::{Body as _, Incoming},
+    service::service_fn,
+};
 use hyper_util::{
     rt::{TokioExecutor, TokioIo, TokioTimer},
     server::conn::auto,
-    service::TowerToHyperService,
 };
 use parking_lot::Mutex;
 use tokio::{
@@ -21,8 +25,9 @@ use tokio::{
     net::{TcpListener, TcpStream},
     sync::Notify,
     task::JoinSet,
-    time::{sleep, timeout},
+    time::{sleep, sleep_until, timeout},
 };
+use tower::ServiceExt;
 
 use super::{LAST_ANSWERS, Stopping};
 use crate::{Error, Result, config::Service};
@@ -42,7 +47,7 @@ pub struct Listener {
 
 /// What all connections to one address share.
 struct Site {
-    routes: Router,
+    routes: Box<dyn Fn(&Request) -> Router + Send + Sync>,
     protocol: auto::Builder<TokioExecutor>,
     tls: Option<Arc<rustls::ServerConfig>>,
     idle_timeout: Duration,
@@ -88,7 +93,12 @@ impl Listener {
         })
     }
 
-    pub async fn serve(self, routes: Router, is_grpc: bool, ended: Stopping) {
+    /// `routes` chooses those for each request.
+    pub async fn serve(
+        self,
+        routes: impl Fn(&Request) -> Router + Send + Sync + 'static,
+        ended: Stopping,
+    ) {
         let Service { max_streams, idle_timeout, .. } = self.settings;
         let mut protocol = auto::Builder::new(TokioExecutor::new());
         protocol
@@ -99,9 +109,8 @@ impl Listener {
             // Far above a stream's, so that streams that are held back do not stall their neighbours.
             .initial_connection_window_size(16 << 20)
             .initial_stream_window_size(256 << 10);
-        let protocol = if is_grpc { protocol.http2_only() } else { protocol };
         let site = Arc::new(Site {
-            routes,
+            routes: Box::new(routes),
             protocol,
             tls: self.tls.clone(),
             idle_timeout,
@@ -146,6 +155,17 @@ impl Listener {
     }
 }
 
+/// A body that fails once the time is over. To end it would pass a part off as the whole.
+fn within(time: Duration, mut body: Incoming) -> Body {
+    let (deadline, mut timer) = (Instant::now().checked_add(time), None);
+    Body::new(StreamBody::new(stream::poll_fn(move |context| {
+        let frame = Pin::new(&mut body).poll_frame(context).map_err(io::Error::other);
+        let Some(deadline) = deadline.filter(|_| frame.is_pending()) else { return frame };
+        let timer = timer.get_or_insert_with(|| Box::pin(sleep_until(deadline.into())));
+        timer.as_mut().poll(context).map(|()| Some(Err(io::ErrorKind::TimedOut.into())))
+    })))
+}
+
 impl Site {
     async fn attend(self: Arc<Self>, socket: TcpStream) {
         let activity = Arc::<Activity>::default();
@@ -161,12 +181,11 @@ impl Site {
     }
 
     async fn converse(
-        &self,
+        self: Arc<Self>,
         socket: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
         activity: Arc<Activity>,
     ) {
-        let (routes, calls, patience) =
-            (TowerToHyperService::new(self.routes.clone()), activity.clone(), self.idle_timeout);
+        let (site, calls, patience) = (self.clone(), activity.clone(), self.idle_timeout);
         let service = service_fn(move |request: Request<_>| {
             // Health needs no token, so it must not keep a connection from being idle.
             let call = calls.begin(!request.uri().path().starts_with("/grpc.health."));
@@ -176,10 +195,8 @@ impl Site {
             } else {
                 patience
             };
-            let request = request.map(|body| {
-                Body::new(StreamBody::new(BodyStream::new(body).take_until(sleep(patience))))
-            });
-            routes.call(request).map_ok(|response| {
+            let request = request.map(|body| within(patience, body));
+            (site.routes)(&request).oneshot(request).map_ok(|response| {
                 response.map(|body| {
                     body.map_err(move |error| {
                         let _lives_as_long_as_the_body = &call;

@@ -1,28 +1,34 @@
-//! The service: gRPC on one address, and metrics, probes and the status page on another.
+//! The service: gRPC and HTTP on one address, and metrics, probes and the status page on another.
 //! The Redis protocol can have a third.
 
 mod access;
+mod bounds;
 mod connections;
 mod grpc;
+mod http;
 #[cfg(feature = "resp")]
 pub mod resp;
 mod status;
 
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
-use axum::middleware::from_fn_with_state;
+use axum::{
+    extract::Request,
+    http::{Version, header},
+    middleware::from_fn_with_state,
+};
 use metrics_exporter_prometheus::PrometheusHandle;
 use tokio::sync::watch;
 use tonic_health::{ServingStatus, server::HealthReporter};
 
-use self::{access::Access, connections::Listener, status::History};
+use self::{access::Access, bounds::Bounded, connections::Listener, status::History};
 use crate::{Builder, Coalescer, Error, Result, config::Service, grpc::SERVICE_NAME};
 
 /// How long the last answers get to leave, once the coalescer has stopped.
 const LAST_ANSWERS: Duration = Duration::from_secs(1);
 const SMALLEST_ROOM: usize = 4 << 20;
 
-/// A coalescer behind gRPC, as `coalescer serve` runs it. [`Service`] holds its settings.
+/// A coalescer behind gRPC and HTTP, as `coalescer serve` runs it. [`Service`] holds its settings.
 #[derive(Debug)]
 pub struct Server {
     coalescer: Coalescer,
@@ -87,7 +93,7 @@ impl Server {
         &self.coalescer
     }
 
-    /// Where gRPC is served.
+    /// Where gRPC and the HTTP API are served.
     pub fn grpc_address(&self) -> SocketAddr {
         self.grpc.address
     }
@@ -110,10 +116,12 @@ impl Server {
         let ((begin, stopping), (end, ended)) = (watch::channel(false), watch::channel(false));
         let (stopping, ended) = (Stopping(stopping), Stopping(ended));
         let (access, history) = (Arc::new(Access::new(&settings)), Arc::<History>::default());
-        let (health, routes) = grpc::routes(&coalescer, &settings, &stopping)?;
-        let routes = routes.layer(from_fn_with_state(access.clone(), access::guard_grpc));
+        let bounded = Arc::new(Bounded::new(&coalescer, &settings));
+        let (health, calls) = grpc::routes(&bounded, &stopping)?;
+        let calls = calls.layer(from_fn_with_state(access.clone(), access::guard_grpc));
+        let api = http::routes(&bounded, &access);
         let pages = status::routes(&coalescer, &metrics, &history, &stopping);
-        let pages = pages.layer(from_fn_with_state(access.clone(), access::guard_http));
+        let pages = pages.layer(from_fn_with_state(access.clone(), access::guard_pages));
 
         let life = async {
             let mut stop = std::pin::pin!(stop);
@@ -133,15 +141,23 @@ impl Server {
             end.send_replace(true);
             drained
         };
-        let grpc = grpc.serve(routes, true, ended.clone());
+        let grpc =
+            grpc.serve(move |it| if is_grpc(it) { &calls } else { &api }.clone(), ended.clone());
         let resp = async {
             #[cfg(feature = "resp")]
             if let Some(resp) = self.resp {
                 resp.serve(&coalescer, access, stopping.clone(), ended.clone()).await;
             }
         };
-        tokio::join!(life, grpc, resp, http.serve(pages, false, ended.clone())).0
+        tokio::join!(life, grpc, resp, http.serve(move |_| pages.clone(), ended.clone())).0
     }
+}
+
+/// A web page cannot make such a request: without TLS, browsers do not speak HTTP/2.
+fn is_grpc(request: &Request) -> bool {
+    let kind = request.headers().get(header::CONTENT_TYPE);
+    request.version() == Version::HTTP_2
+        && kind.is_some_and(|kind| kind.as_bytes().starts_with(b"application/grpc"))
 }
 
 /// One in so many parts of `max_memory`, for what waits outside the buffer.

@@ -77,7 +77,13 @@ impl Drop for Guard {
 /// The most memory that a running process has had resident, in MiB.
 #[cfg(target_os = "linux")]
 pub fn peak_mib(child: &Child) -> u64 {
+    try_peak_mib(child).unwrap()
+}
+
+/// `None` once it has ended.
+#[cfg(target_os = "linux")]
+pub fn try_peak_mib(child: &Child) -> Option<u64> {
     let status = std::fs::read_to_string(format!("/proc/{}/status", child.id())).unwrap();
-    let line = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap();
-    line.trim().trim_end_matches(" kB").parse::<u64>().unwrap() >> 10
+    let line = status.lines().find_map(|line| line.strip_prefix("VmHWM:"))?;
+    Some(line.trim().trim_end_matches(" kB").parse::<u64>().unwrap() >> 10)
 }

@@ -5,6 +5,7 @@
 pub mod certificates;
 pub mod command;
 pub mod faulty;
+pub mod http;
 pub mod proxy;
 #[cfg(all(unix, feature = "postgres", feature = "redis"))]
 pub mod resp;

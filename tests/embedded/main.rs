@@ -18,6 +18,8 @@ mod own_sink;
 mod reads;
 mod relations;
 mod restored;
+mod resume;
+mod rules;
 mod running;
 mod scenarios;
 mod sqlite;

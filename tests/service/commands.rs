@@ -56,3 +56,23 @@ fn analyze_reports_hot_and_large_records_and_the_merging() {
         (&json("0.99"), &json("10000"))
     );
 }
+
+#[test]
+fn a_named_input_counts_once_over_two_instances_and_their_restarts() {
+    let mut services = [Service::start(""), Service::start("")];
+    let servers = format!("{},{}", services[0].address(), services[1].address());
+    let run = |args: &[&str], input: &str| {
+        command::finish(command::binary(args).args(["--server", &servers]), input)
+    };
+    let load = ["load", "-", "--resume", "web", "--key", "url", "--count", "n", "--json"];
+    let rows = |count| String::from_iter((0..count).map(|n| format!("{}\n", n % 10)));
+    for (count, new) in [(9000, 9000), (9000, 0), (20_000, 11_000)] {
+        let loaded = run(&load, &format!("url\n{}", rows(count)));
+        assert_eq!((loaded.status, json(&loaded.out)["accepted"].as_u64()), (0, Some(new)));
+        services.iter_mut().for_each(Service::restart);
+    }
+    assert_eq!(run(&load, &format!("url\n7\n{}", rows(30_000))).status, 2);
+    for key in 0..10 {
+        assert_eq!(json(&run(&["get", &key.to_string()], "").out)["fields"]["n"], 2000);
+    }
+}

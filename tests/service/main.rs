@@ -9,6 +9,7 @@ mod commands;
 #[path = "../common/mod.rs"]
 mod common;
 mod contract;
+mod http;
 mod limits;
 mod monitoring;
 mod rig;

@@ -15,6 +15,7 @@ mod postgres;
 mod postgres_access;
 mod postgres_locks;
 mod postgres_values;
+mod python;
 mod redis;
 mod redis_faults;
 mod redis_isolation;

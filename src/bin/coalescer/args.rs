@@ -11,6 +11,8 @@ use bytesize::ByteSize;
 use clap::{Parser, Subcommand, builder::BoolishValueParser};
 use coalescer::{Config, RecordId, Result, config::Answers};
 
+use crate::source::Source;
+
 /// Journals updates, merges them per record, and stores each exactly once.
 #[derive(Parser)]
 #[command(
@@ -27,14 +29,8 @@ pub struct Args {
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Send a file of updates: JSON objects, one to a line or in an array
-    Load {
-        /// The file, or - for standard input
-        file: PathBuf,
-        /// End with the counts as JSON on standard output
-        #[arg(long)]
-        json: bool,
-    },
+    /// Send a file of updates in JSON, or of events in CSV, TSV or JSON through rules
+    Load(Load),
     /// Print a record, pending updates included
     Get {
         /// The key: text, or else JSON such as 42 or ["ann", 7]
@@ -54,7 +50,7 @@ pub enum Command {
     /// Check or salvage the journal
     #[command(subcommand)]
     Journal(Journal),
-    /// Run the gRPC service, with metrics, probes and a status page
+    /// Run the service: gRPC and HTTP, with metrics, probes and a status page
     Serve(Serve),
     /// Show a service's hottest and largest records, live
     Top {
@@ -64,22 +60,40 @@ pub enum Command {
     },
     /// Report a file's hot and large records, and how far it would merge
     Analyze {
-        /// The file, or - for standard input
-        file: PathBuf,
         /// How many of its updates would arrive each second
         #[arg(long, default_value = "10000", value_name = "N")]
         rate: NonZeroU32,
         /// Print the findings as JSON
         #[arg(long)]
         json: bool,
+        #[command(flatten)]
+        source: Source,
     },
     /// Run one load straight at a store and then through the coalescer
     Bench(Bench),
 }
 
 #[derive(clap::Args)]
+pub struct Load {
+    /// End with the counts as JSON on standard output
+    #[arg(long)]
+    pub json: bool,
+    /// Show the first updates and check every line, but send nothing
+    #[arg(long)]
+    pub dry_run: bool,
+    /// Remember how far the input of this name was read, and add only what is new
+    #[arg(long, value_name = "NAME")]
+    pub resume: Option<String>,
+    /// Read the file from its start if it is not the one that had this name
+    #[arg(long, requires = "resume")]
+    pub rotated: bool,
+    #[command(flatten)]
+    pub source: Source,
+}
+
+#[derive(clap::Args)]
 pub struct Serve {
-    /// The address of gRPC [default: 127.0.0.1:7420]
+    /// The address of gRPC and the HTTP API [default: 127.0.0.1:7420]
     #[arg(long, env = "COALESCER_LISTEN", value_name = "IP:PORT")]
     pub listen: Option<SocketAddr>,
     /// The address of metrics, probes and the status page [default: 127.0.0.1:7421]

@@ -1,18 +1,23 @@
 //! `coalescer load`: sends a file, reports its bad lines, and goes on.
 
-use std::{error::Error as _, path::Path, time::Duration};
+use std::{error::Error as _, time::Duration};
 
-use coalescer::{Builder, Config, Error, ErrorKind, Result, Stats, Update, target::Target};
+use coalescer::{
+    Builder, Config, Error, ErrorKind, Receipt, Result, Stats, Update,
+    ingest::{Batch, Input, Position},
+    target::Target,
+};
 use indicatif::{ProgressBar, ProgressStyle};
 use serde::Serialize;
 
 use crate::{
-    Success,
-    input::{Input, Lines},
+    Success, args,
     output::{note, print},
     target,
 };
 
+/// The updates that a dry run prints.
+const SHOWN: usize = 10;
 /// How long a stopped load may go on storing what it has accepted.
 const GRACE: Duration = Duration::from_secs(3);
 /// How long one try waits for room, so that the counts stay true if the load gives up.
@@ -29,6 +34,15 @@ struct Counts {
     granted: Option<u64>,
 }
 
+impl Counts {
+    fn add(&mut self, receipt: &Receipt) {
+        *(if receipt.duplicate { &mut self.duplicates } else { &mut self.accepted }) += 1;
+        if let Some(is_granted) = receipt.granted() {
+            *self.granted.get_or_insert(0) += u64::from(is_granted);
+        }
+    }
+}
+
 struct Load {
     target: Target,
     name: String,
@@ -40,12 +54,27 @@ struct Load {
     next_line: u64,
 }
 
-pub async fn run(config: Config, path: &Path, json: bool) -> Result<Success> {
-    let (input, timeout, stopped) = (Input::open(path)?, config.timeout, target::stop_signal());
-    let target = match Target::open(Builder::from(config)).await? {
-        Target::Embedded(coalescer) => coalescer.with_max_wait(TRY.min(timeout / 4)).into(),
-        Target::Service(client) => client.with_max_wait(TRY.min(timeout / 4)).into(),
-    };
+pub async fn run(config: Config, flags: args::Load) -> Result<Success> {
+    let (mut input, timeout) = (flags.source.open(&config)?, config.timeout);
+    if flags.dry_run && flags.resume.is_none() {
+        return dry_run(input);
+    }
+    if flags.rotated && input.len.is_none() {
+        return Err(Error::new(
+            ErrorKind::Config,
+            "--rotated needs a file, which can be read twice",
+        ));
+    }
+    let target = Target::open(Builder::from(config.clone())).await?;
+    if let Some(name) = &flags.resume {
+        let resume = target.resume(name).await?;
+        let is_new = flags.rotated && !flags.source.open(&config)?.continues(&resume)?;
+        input.resume(if is_new { resume.rotated() } else { resume })?;
+    }
+    if flags.dry_run {
+        return dry_run(input);
+    }
+    let (target, stopped) = (target.with_max_wait(TRY.min(timeout / 4)), target::stop_signal());
     let (name, bar) = (input.name.clone(), progress_bar(input.len));
     let mut load = Load {
         target,
@@ -76,7 +105,7 @@ pub async fn run(config: Config, path: &Path, json: bool) -> Result<Success> {
         (counts.store_writes, counts.dead_letters) = (store_writes, dead_letters_made);
         stored = format!(", {store_writes} store writes, {dead_letters_made} dead letters");
     }
-    if json {
+    if flags.json {
         print(serde_json::to_string(&counts).unwrap_or_default())?;
     } else {
         let Counts { accepted, duplicates, refused, granted, .. } = counts;
@@ -86,6 +115,23 @@ pub async fn run(config: Config, path: &Path, json: bool) -> Result<Success> {
         ))?;
     }
     outcome.map(|()| counts.dead_letters + counts.refused == 0 && !load.has_rejections)
+}
+
+fn dry_run(input: Input) -> Result<Success> {
+    let (name, mut updates, mut refused) = (input.name.clone(), 0, 0);
+    for batch in input {
+        let batch = batch?;
+        for line in batch.lines().take(SHOWN.saturating_sub(updates)) {
+            print(line)?;
+        }
+        batch
+            .mistakes
+            .iter()
+            .for_each(|(line, error)| note(format_args!("{name}:{line}: {error}")));
+        (updates, refused) = (updates + batch.updates.len(), refused + batch.mistakes.len());
+    }
+    note(format_args!("{updates} updates, {refused} refused, and nothing was sent"));
+    Ok(refused == 0)
 }
 
 /// It draws only on a terminal.
@@ -109,17 +155,24 @@ impl Load {
                 sender.blocking_send(lines).ok().filter(|()| !has_failed)
             })
         });
-        let mut unread = Ok(());
-        while let Some(lines) = batches.recv().await {
-            match lines {
-                Ok(lines) => {
-                    let bytes = lines.bytes;
-                    self.send(lines).await.map_err(|error| self.incomplete(error))?;
-                    self.bar.inc(bytes as u64);
+        let (mut unread, mut reached) = (Ok(()), None);
+        while let Some(batch) = batches.recv().await {
+            match batch {
+                Ok(mut batch) => {
+                    let (offset, position) = (batch.offset, batch.position_after.take());
+                    self.send(batch).await.map_err(|error| self.incomplete(error))?;
+                    reached = position;
+                    self.bar.set_position(offset);
                     self.bar.set_message(format!("{} accepted", self.counts.accepted));
+                }
+                Err(error) if error.kind() == ErrorKind::Config && self.next_line > 1 => {
+                    unread = Err(self.incomplete(error))
                 }
                 Err(error) => unread = Err(error),
             }
+        }
+        if let Some(position) = reached {
+            self.target.note(&position).await?;
         }
         self.next_line = u64::MAX;
         if let Target::Service(_) = self.target {
@@ -144,13 +197,13 @@ impl Load {
         )
     }
 
-    async fn send(&mut self, lines: Lines) -> Result<()> {
-        let Lines { updates: mut waiting, mistakes: mut reports, .. } = lines;
+    async fn send(&mut self, batch: Batch) -> Result<()> {
+        let Batch { updates: mut waiting, mistakes: mut reports, position, unfinished, .. } = batch;
         let last = waiting.last().map(|it| it.0).max(reports.last().map(|it| it.0));
         let end = last.map_or(self.next_line, |line| line + 1);
         let (target, timeout) = (self.target.clone(), self.timeout);
         let outcome = target
-            .patiently(timeout, self.offer(&mut waiting, &mut reports), |_| ())
+            .patiently(timeout, self.offer(&mut waiting, &mut reports, position), |_| ())
             .await
             .flatten();
         self.next_line = waiting.first().map_or(end, |(line, _)| *line);
@@ -158,6 +211,10 @@ impl Load {
         for (line, error) in reports {
             self.counts.refused += u64::from(error.kind() != ErrorKind::Rejected);
             self.bar.suspend(|| note(format_args!("{}:{line}: {error}", self.name)));
+        }
+        if let Some(line) = unfinished {
+            let why = "the line has no line break yet, so it is left for the next run";
+            self.bar.suspend(|| note(format_args!("{}:{line}: {why}", self.name)));
         }
         outcome
     }
@@ -167,47 +224,40 @@ impl Load {
         &mut self,
         waiting: &mut Vec<(u64, Update)>,
         reports: &mut Vec<(u64, Error)>,
+        mut position: Option<Position>,
     ) -> Result<()> {
         let mut outcome = Ok(());
         while !waiting.is_empty() && outcome.is_ok() {
-            let results =
-                self.target.write_batch(waiting.iter().map(|(_, update)| update.clone())).await;
+            let updates = waiting.iter().map(|(_, update)| update.clone());
+            let results = self.target.write_from(position.as_ref(), updates).await;
             // With a sound journal, the cap on dead letters can make single records unavailable.
             let is_sound =
                 matches!(&self.target, Target::Embedded(it) if it.stats().journal_error.is_none());
-            let (mut results, counts) = (results.into_iter(), &mut self.counts);
-            waiting.retain(|&(line, _)| {
-                match results.next() {
-                    Some(Ok(receipt)) => {
-                        *(if receipt.duplicate {
-                            &mut counts.duplicates
-                        } else {
-                            &mut counts.accepted
-                        }) += 1;
-                        if let Some(is_granted) = receipt.granted() {
-                            *counts.granted.get_or_insert(0) += u64::from(is_granted);
-                        }
-                    }
-                    Some(Err(error)) => match error.kind() {
+            let mut stays = Vec::with_capacity(results.len());
+            for (&(line, _), result) in waiting.iter().zip(results) {
+                let error = result.map(|receipt| self.counts.add(&receipt)).err();
+                stays.push(error.is_some_and(|error| {
+                    match error.kind() {
                         ErrorKind::RecordFull | ErrorKind::BufferFull => return true,
-                        ErrorKind::Invalid => reports.push((line, error)),
+                        ErrorKind::Invalid => {}
                         // One with a source is the store's outage, which later lines would meet too.
-                        ErrorKind::Unavailable if is_sound && error.source().is_none() => {
-                            reports.push((line, error))
-                        }
+                        ErrorKind::Unavailable if is_sound && error.source().is_none() => {}
                         ErrorKind::Rejected => {
-                            (counts.accepted, self.has_rejections) = (counts.accepted + 1, true);
-                            reports.push((line, error));
+                            self.counts.accepted += 1;
+                            self.has_rejections = true;
                         }
                         _ => {
                             outcome = Err(error);
                             return true;
                         }
-                    },
-                    None => {}
-                }
-                false
-            });
+                    }
+                    reports.push((line, error));
+                    false
+                }));
+            }
+            position.iter_mut().for_each(|position| position.keep(&stays));
+            let mut stays = stays.into_iter();
+            waiting.retain(|_| stays.next() == Some(true));
         }
         outcome
     }

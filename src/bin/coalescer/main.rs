@@ -2,15 +2,14 @@
 
 mod allocator;
 mod args;
-mod array;
 mod bench;
-mod input;
 mod letters;
 mod load;
 mod output;
 mod records;
 mod repair;
 mod serve;
+mod source;
 mod target;
 mod top;
 
@@ -60,7 +59,7 @@ fn main() -> ExitCode {
 async fn run(args: Args) -> Result<Success> {
     let config = args.options.config()?;
     match args.command {
-        Command::Load { file, json } => load::run(config, &file, json).await,
+        Command::Load(flags) => load::run(config, flags).await,
         Command::Get { key, table } => records::get(config, &table, &key).await,
         Command::Dump => records::dump(config).await,
         Command::Flush => records::flush(config).await,
@@ -68,7 +67,7 @@ async fn run(args: Args) -> Result<Success> {
         Command::Journal(command) => repair::run(&config, command),
         Command::Serve(flags) => serve::run(config, flags).await,
         Command::Top { json } => top::top(config, json).await,
-        Command::Analyze { file, rate, json } => top::analyze(&config, &file, rate, json),
+        Command::Analyze { source, rate, json } => top::analyze(&config, &source, rate, json),
         Command::Bench(flags) => bench::run(config, flags).await,
     }
 }

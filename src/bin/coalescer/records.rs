@@ -2,9 +2,7 @@
 
 use std::{ops::ControlFlow, time::Duration};
 
-use coalescer::{
-    Config, Error, ErrorKind, Key, Record, RecordId, Result, sink::SqliteSink, target::Target,
-};
+use coalescer::{Config, Error, ErrorKind, Record, Result, sink::SqliteSink, target::Target};
 
 use crate::{
     Success,
@@ -14,16 +12,8 @@ use crate::{
 
 pub async fn get(config: Config, table: &str, key: &str) -> Result<Success> {
     let target = target::open_existing(config).await?;
-    // A shell cannot say whether 42 is text, so the text is tried first, and then what it spells.
-    let mut outcome = Ok(false);
-    for key in [Some(Key::from(key)), Key::from_json(key).ok()].into_iter().flatten() {
-        let id = RecordId::new(table, key);
-        outcome = match target.get(id.clone()).await {
-            Ok(Some(record)) => return print(record.to_json(&id)).map(|_| true),
-            absent => absent.map(|_| false),
-        };
-    }
-    outcome
+    let Some((id, record)) = target.find(table, key).await? else { return Ok(false) };
+    print(record.to_json(&id)).map(|_| true)
 }
 
 pub async fn flush(config: Config) -> Result<Success> {

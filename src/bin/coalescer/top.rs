@@ -1,18 +1,19 @@
 //! `coalescer top` and `analyze`.
 
-use std::{num::NonZeroU32, path::Path, time::Duration};
+use std::{num::NonZeroU32, time::Duration};
 
 use bytesize::ByteSize;
 use coalescer::{
     Client, Config, RecordId, Result, Stats,
     hotkeys::{Analysis, Findings, HotRecord, Top},
+    ingest::Batch,
 };
 use console::{Alignment, Term, pad_str, truncate_str};
 
 use crate::{
     Success,
-    input::{Input, Lines},
     output::{note, print, printable},
+    source::Source,
     target,
 };
 
@@ -121,11 +122,11 @@ pub async fn top(mut config: Config, json: bool) -> Result<Success> {
     Ok(true)
 }
 
-pub fn analyze(config: &Config, path: &Path, rate: NonZeroU32, json: bool) -> Result<Success> {
-    let (input, mut analysis, mut refused) = (Input::open(path)?, Analysis::new(config, rate), 0);
+pub fn analyze(config: &Config, source: &Source, rate: NonZeroU32, json: bool) -> Result<Success> {
+    let (input, mut analysis, mut refused) = (source.open(config)?, Analysis::new(config, rate), 0);
     let name = input.name.clone();
     for lines in input {
-        let Lines { updates, mut mistakes, .. } = lines?;
+        let Batch { updates, mut mistakes, .. } = lines?;
         let refusal = |(line, update)| Some((line, analysis.add(update).err()?));
         mistakes.extend(updates.into_iter().filter_map(refusal));
         mistakes.sort_by_key(|(line, _)| *line);

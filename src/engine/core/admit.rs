@@ -1,6 +1,6 @@
 //! Admission: an update is accepted whole, skipped as a duplicate, refused, or held back by a cap.
 
-use std::{borrow::Cow, collections::BTreeMap};
+use std::collections::BTreeMap;
 
 use super::{
     Core, Now, Receipt, Submission,
@@ -14,7 +14,7 @@ use super::{
 use crate::{
     ErrorKind,
     journal::Entry,
-    model::{Patch, Ranges, RecordId, Update},
+    model::{Patch, RecordId, Update},
 };
 
 /// Ids and producers that one call looks at for expiry, besides one for each of its updates.
@@ -30,7 +30,9 @@ pub struct Pass {
     pub is_called: bool,
     /// None of its sequence numbers can be a duplicate.
     pub has_new_numbers: bool,
-    accepted: u64,
+    /// The caps have been checked for all of its updates together.
+    pub has_room: bool,
+    pub accepted: u64,
     /// The places of the updates that got their replies in it.
     pub told: Vec<usize>,
     /// What the first update that was held back waits for.
@@ -53,10 +55,13 @@ impl Core {
 
         if submission.terms.is_atomic && pass.rest.is_none() {
             pass.rest = self.admit_all(submission, &mut pass).err();
+        } else if submission.terms.waits_whole && pass.rest.is_none() {
+            pass.rest = self.check_whole(submission, &mut pass).err();
         }
         self.admit_each(submission, &mut pass);
         submission.copy_results();
         self.note_sequences(submission, &pass);
+        self.note_key(submission, &pass);
         submission.position = self.staging.tail.position();
 
         if let Some(Wait::InLine(cap, bytes)) = pass.wait.filter(|_| will_wait) {
@@ -74,13 +79,14 @@ impl Core {
         }
     }
 
-    fn begin(&self, submission: &mut Submission, now: Now) -> Pass {
+    fn begin(&mut self, submission: &mut Submission, now: Now) -> Pass {
         let origin = submission.terms.origin.as_ref();
         let has_new_numbers = origin.is_none_or(|origin| self.duplicates.producers.are_new(origin));
         let rest = self
             .check_open()
             .map_err(Refusal::from)
             .and_then(|()| self.check_producer(origin))
+            .and_then(|()| Ok(self.check_key(submission)?))
             .err();
         if !has_new_numbers {
             submission.unfold(now.wall);
@@ -89,6 +95,7 @@ impl Core {
             now,
             is_called: false,
             has_new_numbers,
+            has_room: false,
             accepted: 0,
             told: Vec::new(),
             wait: None,
@@ -225,37 +232,6 @@ impl Core {
         for id in item.ids() {
             self.duplicates.ids.insert(id, second(pass.now));
             self.staging.tail.push(pass.now.wall, &Entry::Id(id, second(pass.now)));
-        }
-    }
-
-    fn note_sequences(&mut self, submission: &Submission, pass: &Pass) {
-        let Some(origin) = &submission.terms.origin else { return };
-        let (producers, now) = (&mut self.duplicates.producers, pass.now.wall);
-        let mut accepted = Ranges::default();
-        if pass.accepted > 0 {
-            let numbers = origin
-                .sequences
-                .iter()
-                .zip(&submission.results)
-                .filter(|(_, result)| result.is_ok());
-            numbers.for_each(|(&number, _)| accepted.insert(number, number));
-            let (producer, accepted) = (origin.producer.clone(), Cow::Borrowed(&accepted));
-            self.staging.tail.push(
-                now,
-                &Entry::Sequences { producer, floor: origin.floor, accepted, seen: now },
-            );
-        }
-        if pass.accepted > 0 || producers.knows(&origin.producer) && self.closed.is_none() {
-            producers.add(&origin.producer, origin.floor, &accepted, now);
-        }
-        if !pass.told.is_empty() {
-            let reply = |&index: &usize| {
-                let reply = submission.results[index].as_ref().ok()?.reply.as_deref()?;
-                Some((origin.sequences[index], reply.clone()))
-            };
-            let replies = Vec::from_iter(pass.told.iter().filter_map(reply));
-            producers.keep_replies(&origin.producer, &replies);
-            self.staging.tail.push(now, &Entry::Replies(origin.producer.clone(), replies));
         }
     }
 

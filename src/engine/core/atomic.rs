@@ -45,7 +45,7 @@ struct Plan {
 
 fn blame(index: usize, refusal: impl Into<Refusal>) -> Refusal {
     let Refusal { error, wait } = refusal.into();
-    Refusal { error: error.context(format_args!("update {index} of the batch")), wait }
+    Refusal { error: error.of_update(index), wait }
 }
 
 impl Core {

@@ -48,7 +48,7 @@ pub(crate) use budgets::Waiter;
 #[cfg(test)]
 pub(crate) use capture::Capture;
 pub(crate) use copies::LocalCopy;
-pub(crate) use duplicates::Origin;
+pub(crate) use duplicates::{CallKey, Origin};
 pub use receipt::Receipt;
 #[cfg(test)]
 pub(crate) use records::Claim;

@@ -203,6 +203,9 @@ impl Replay {
             Entry::Replies(producer, replies) => {
                 self.core.duplicates.producers.keep_replies(&producer, &replies)
             }
+            Entry::Position(producer, position) => {
+                self.core.duplicates.producers.keep_position(&producer, position)
+            }
             Entry::CheckpointEnd => {}
         }
     }

@@ -1,21 +1,24 @@
-//! What the caller of an update that was accepted before is told.
+//! What is remembered of a call, and what the caller of an update that was accepted before is told.
+
+use std::borrow::Cow;
 
 use super::{
     Core, Now, Receipt, Submission,
     admit::Pass,
+    duplicates::second,
     records::{self, Claim},
     submission::Item,
 };
 use crate::{
-    Result,
-    journal::IdHash,
-    model::{Millis, Patch, Reply, Update},
+    Error, Result,
+    journal::{Entry, IdHash},
+    model::{Millis, Patch, Ranges, Reply, Update},
 };
 
 /// What is left for a resend's time on the way.
 const TRAVEL: Millis = 1000;
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub enum Duplicate {
     ById(IdHash),
     ByNumber,
@@ -28,6 +31,69 @@ impl Duplicate {
 }
 
 impl Core {
+    /// A producer's floor and position, if it has one.
+    #[cfg(any(test, feature = "server"))]
+    pub fn position(&self, producer: &crate::Text) -> Option<(u64, &crate::Text)> {
+        self.duplicates.producers.position(producer)
+    }
+
+    pub(super) fn note_sequences(&mut self, submission: &Submission, pass: &Pass) {
+        let Some(origin) = &submission.terms.origin else { return };
+        let (producers, tail) = (&mut self.duplicates.producers, &mut self.staging.tail);
+        let (name, now) = (&origin.producer, pass.now.wall);
+        let has_moved = (pass.accepted > 0 || pass.rest.is_none()) && producers.is_further(origin);
+        if let Some(position) = origin.position.as_ref().filter(|_| has_moved) {
+            producers.keep_position(name, position.clone());
+            tail.push(now, &Entry::Position(name.clone(), position.clone()));
+        }
+        let is_journaled = pass.accepted > 0 || has_moved;
+        let mut accepted = Ranges::default();
+        if is_journaled {
+            let numbers = origin.sequences.iter().zip(&submission.results);
+            let numbers = numbers.filter(|(_, result)| result.is_ok());
+            numbers.for_each(|(&number, _)| accepted.insert(number, number));
+            let (producer, accepted) = (name.clone(), Cow::Borrowed(&accepted));
+            tail.push(
+                now,
+                &Entry::Sequences { producer, floor: origin.floor, accepted, seen: now },
+            );
+        }
+        // An input's floor moves only with its position.
+        let is_kept_alive = origin.position.is_none() && self.closed.is_none();
+        if is_journaled || is_kept_alive && producers.knows(name) {
+            producers.add(name, origin.floor, &accepted, now);
+        }
+        if !pass.told.is_empty() {
+            let reply = |&index: &usize| {
+                let reply = submission.results[index].as_ref().ok()?.reply.as_deref()?;
+                Some((origin.sequences[index], reply.clone()))
+            };
+            let replies = Vec::from_iter(pass.told.iter().filter_map(reply));
+            producers.keep_replies(name, &replies);
+            tail.push(now, &Entry::Replies(name.clone(), replies));
+        }
+    }
+
+    pub(super) fn check_key(&self, submission: &Submission) -> Result<()> {
+        let ids = &self.duplicates.ids;
+        match &submission.terms.key {
+            Some(key) if ids.contains(&key.name) && !ids.contains(&key.content) => {
+                Err(Error::invalid("the idempotency key was used for another request"))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    pub(super) fn note_key(&mut self, submission: &Submission, pass: &Pass) {
+        let key = submission.terms.key.filter(|_| pass.accepted > 0);
+        for id in key.into_iter().flat_map(|key| [key.name, key.content]) {
+            if !self.duplicates.ids.contains(&id) {
+                self.duplicates.ids.insert(id, second(pass.now));
+                self.staging.tail.push(pass.now.wall, &Entry::Id(id, second(pass.now)));
+            }
+        }
+    }
+
     /// The error is for one so old that it cannot be told.
     #[inline]
     pub(super) fn find_duplicate(
@@ -74,7 +140,11 @@ impl Core {
                 submission.claims.push(claim);
                 return Ok(receipt);
             }
-            receipt = receipt.answered()?;
+            // An input is read again long after its answers are gone, and nobody waits for them.
+            let is_input = submission.terms.origin.as_ref().is_some_and(|it| it.position.is_some());
+            if receipt.reply.is_some() || !is_input {
+                receipt = receipt.answered()?;
+            }
         }
         let may_be_pending = !item.update.patch.asks() && receipt.granted() != Some(false);
         if submission.terms.wants_stored && may_be_pending {

@@ -1,7 +1,7 @@
 //! The checks that refuse a writer or hold it back, and the calling of those who wait.
 
 use super::{
-    Core, Origin, Settings, Waiter,
+    Core, Origin, Settings, Submission, Waiter,
     admit::Pass,
     budgets::{Cap, Ledger},
     records::{Pending, RecordHash, Slot},
@@ -9,7 +9,7 @@ use super::{
 };
 use crate::{
     Error, ErrorKind, Result,
-    model::{Patch, RecordId},
+    model::{Patch, RecordId, Update},
 };
 
 /// More than a record ever has room for beside another patch.
@@ -72,13 +72,56 @@ impl Core {
         self.closed.as_ref().or(self.staging.fault()).map_or(Ok(()), |error| Err(error.clone()))
     }
 
-    pub(super) fn check_producer(&self, origin: Option<&Origin>) -> Result<(), Refusal> {
-        match origin {
-            Some(origin) if !self.duplicates.producers.has_room_for(&origin.producer) => {
-                Err(full("too many producers are remembered", Wait::ForTime))
-            }
-            _ => Ok(()),
+    pub(super) fn check_producer(&mut self, origin: Option<&Origin>) -> Result<(), Refusal> {
+        let Some(origin) = origin else { return Ok(()) };
+        if !self.duplicates.producers.has_room_for(&origin.producer) {
+            return Err(full("too many producers are remembered", Wait::ForTime));
         }
+        if let Some(position) = &origin.position {
+            self.duplicates.producers.check_position(origin)?;
+            if origin.sequences.is_empty() {
+                self.check_journal(position.len() as u64, false)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Checks the caps for all of a call's updates together. A call that could never fit at once
+    /// is left to go in pieces.
+    pub(super) fn check_whole(
+        &mut self,
+        submission: &Submission,
+        pass: &mut Pass,
+    ) -> Result<(), Refusal> {
+        if submission.waiting.len() < 2 {
+            return Ok(());
+        }
+        let (mut targets, mut ids) = (Vec::with_capacity(submission.waiting.len()), 0);
+        for item in &submission.waiting {
+            if self.find_duplicate(item, submission, pass) != Ok(None) {
+                continue;
+            }
+            ids += item.ids().count();
+            let Update { record, patch, parts, .. } = &item.update;
+            let parts = parts.iter().flat_map(|parts| parts.iter()).map(|it| {
+                (&it.record, RecordHash::of(&it.record), &it.patch, it.patch.weight() as u64)
+            });
+            for (record, hash, patch, weight) in
+                parts.chain([(record, item.hash, patch, item.weight)])
+            {
+                match self.check_record(record, hash, patch, weight, pass) {
+                    Ok(target) => targets.push(target),
+                    Err(refusal) if refusal.wait.is_some() => return Err(refusal),
+                    Err(_) => {}
+                }
+            }
+        }
+        let bytes = targets.iter().map(|target| target.bytes).sum::<u64>();
+        if bytes <= self.settings.max_memory / 2 && ids <= self.settings.max_ids {
+            self.check_room(targets.iter(), ids, pass)?;
+            pass.has_room = true;
+        }
+        Ok(())
     }
 
     #[inline]
@@ -134,7 +177,7 @@ impl Core {
     ) -> Result<Target, Refusal> {
         let target = self.check_merge(record, hash, patch, weight, pass.now)?;
         self.letters.check(record)?;
-        if let Some(slot) = target.slot.filter(|_| target.bytes > 0) {
+        if let Some(slot) = target.slot.filter(|_| target.bytes > 0 && !pass.has_room) {
             let has_turn = pass.is_called || !self.budgets.line.has_queue(Cap::Record(slot));
             if !has_turn
                 || !has_room(&self.records[slot], weight, &self.settings, self.budgets.ledger())
@@ -153,6 +196,9 @@ impl Core {
         ids: usize,
         pass: &Pass,
     ) -> Result<(), Refusal> {
+        if pass.has_room {
+            return Ok(());
+        }
         let bytes = targets.clone().map(|target| target.bytes).sum();
         for target in targets.filter(|_| bytes > 0) {
             self.check_memory(target.share, bytes, pass)?;

@@ -6,7 +6,7 @@ use hashbrown::HashTable;
 use tokio::sync::watch::Receiver;
 
 use super::{
-    Origin, Receipt, Waiter,
+    CallKey, Origin, Receipt, Waiter,
     duplicates::hash_id,
     records::{Claim, RecordHash},
 };
@@ -23,10 +23,13 @@ const FEW: usize = 16;
 #[derive(Clone, Default)]
 pub struct Terms {
     pub is_atomic: bool,
+    /// A cap holds back all of its updates or none, so that its caller can resend it whole.
+    pub waits_whole: bool,
     /// Its caller does not wait for the journal.
     pub is_buffered: bool,
     pub wants_stored: bool,
     pub origin: Option<Origin>,
+    pub key: Option<CallKey>,
 }
 
 /// An update that waits to be judged, or several increments of one counter folded into one.

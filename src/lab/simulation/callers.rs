@@ -59,8 +59,9 @@ impl Callers {
         let terms = Terms {
             is_atomic,
             wants_stored,
+            waits_whole: requests.len() % 2 == 0,
             origin: Request::origin(&requests),
-            is_buffered: false,
+            ..Terms::default()
         };
         let submission = instance.check(requests.iter().map(Request::update), terms, now);
         let call = Call { is_judged: vec![false; requests.len()], requests, submission };

@@ -37,12 +37,8 @@ fn drain(instance: &mut Instance, store: &mut Store, now: Now) {
 }
 
 fn submit(instance: &mut Instance, line: &str, sequence: Option<u64>) -> Receipt {
-    let origin = |sequence| Origin {
-        producer: "p".into(),
-        sequences: vec![sequence],
-        floor: 0,
-        age: Default::default(),
-    };
+    let origin =
+        |sequence| Origin { producer: "p".into(), sequences: vec![sequence], ..Origin::default() };
     let terms = Terms { origin: sequence.map(origin), ..Terms::default() };
     let mut submission = instance.check([Update::from_json(line).unwrap()], terms, WRITTEN);
     instance.offer(&mut submission, false, WRITTEN);

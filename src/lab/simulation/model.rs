@@ -146,8 +146,7 @@ impl Request {
     /// For requests that are all of one sort.
     pub fn origin(requests: &[Self]) -> Option<Origin> {
         let sequences = requests.iter().map(|request| request.number).collect();
-        let origin =
-            Origin { producer: "producer".into(), sequences, age: Default::default(), floor: 0 };
+        let origin = Origin { producer: "producer".into(), sequences, ..Origin::default() };
         Some(origin).filter(|_| !requests[0].uses_id)
     }
 }

@@ -1,6 +1,20 @@
 //! How many values a text of JSON holds, without building any.
 
-use crate::model::limits::MAP_VALUES;
+use crate::{
+    Error, Result,
+    model::limits::{MAP_VALUES, VALUES},
+};
+
+#[inline]
+pub fn check_values(json: &str) -> Result<()> {
+    if json.len() * MAP_VALUES > VALUES && count_values(json.as_bytes()) > VALUES {
+        return Err(Error::invalid(format_args!(
+            "the update is over the limit of {VALUES} values, of which an object counts as \
+             {MAP_VALUES}"
+        )));
+    }
+    Ok(())
+}
 
 /// About: each item and member counts one, and each object as many as it takes memory for.
 pub fn count_values(json: &[u8]) -> usize {

@@ -2,14 +2,19 @@
 
 mod count;
 mod counter;
+mod node;
 pub mod read;
 #[allow(dead_code, reason = "not every build has a store that holds JSON")]
 pub mod stored;
 mod update;
 mod write;
 
+pub use count::check_values;
+#[cfg(feature = "_grpc")]
 pub use count::count_values;
-pub use update::update;
+pub use update::{from_members, update};
+#[cfg(feature = "cli")]
+pub use write::update_to_string;
 pub use write::{Json, to_string};
 
 /// A map whose only name is one of these stands for another kind of value.

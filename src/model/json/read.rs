@@ -12,7 +12,7 @@ use serde::{
 };
 pub use serde_json::value::RawValue;
 
-use super::TAGS;
+use super::{TAGS, node::Node};
 use crate::{
     Error, Result,
     model::{Key, Name, Rejection, Text, Value, limits},
@@ -100,15 +100,15 @@ pub fn name(json: &RawValue) -> Result<Name, Rejection> {
     }
 }
 
-pub fn key(json: &RawValue) -> Result<Key> {
-    let part = |json| match value(json, 1)? {
+pub fn key<N: Node>(json: N) -> Result<Key> {
+    let part = |json: N| match json.value(1)? {
         Value::Int(number) => Ok(Key::Int(number)),
         Value::Text(text) => Ok(text.into()),
         Value::Bytes(bytes) => Ok(bytes.into()),
-        _ => Err(expected("a string, an integer or bytes", json)),
+        _ => Err(json.expected("a string, an integer or bytes")),
     };
-    let key = if json.get().starts_with('[') {
-        array(json).and_then(|parts| parts.into_iter().map(part).collect()).map(Key::Composite)
+    let key = if json.is_array() {
+        json.items().and_then(|parts| parts.into_iter().map(part).collect()).map(Key::Composite)
     } else {
         part(json)
     };

@@ -1,8 +1,8 @@
-//! An update from its line of JSON.
+//! An update from its members.
 
 use std::time::Duration;
 
-use super::read::{self, RawValue, array, expected, object};
+use super::{node::Node, read};
 use crate::{
     Error, Result,
     model::{Bound, Limit, Name, Path, Rejection, Side, Text, Update, Value, limits},
@@ -19,18 +19,13 @@ pub fn update(line: &str) -> Result<Update> {
 }
 
 pub(super) fn read_any(line: &str) -> Result<Update> {
-    if line.len() * limits::MAP_VALUES > limits::VALUES
-        && super::count_values(line.as_bytes()) > limits::VALUES
-    {
-        return Err(Error::invalid(format_args!(
-            "the update is over the limit of {} values, of which an object counts as {}",
-            limits::VALUES,
-            limits::MAP_VALUES
-        )));
-    }
-    let members = read::document(line)?;
+    super::check_values(line)?;
+    from_members(&read::document(line)?)
+}
+
+pub fn from_members(members: &[(Text, impl Node)]) -> Result<Update> {
     let mut update = Update::new(0);
-    for (index, (member, json)) in members.iter().enumerate() {
+    for (index, &(ref member, json)) in members.iter().enumerate() {
         // The loop ends at the first unknown or repeated member, so this search stays short.
         if members[..index].iter().any(|(earlier, _)| earlier == member) {
             return Err(Error::invalid(format_args!("{member}: the member is given twice")));
@@ -59,39 +54,36 @@ pub(super) fn read_any(line: &str) -> Result<Update> {
 }
 
 /// Adds one member to the update, or gives `None` if there is no such member.
-fn member(update: Update, member: &str, json: &RawValue) -> Result<Option<Update>, Rejection> {
+fn member(update: Update, member: &str, json: impl Node) -> Result<Option<Update>, Rejection> {
     let update = match member {
-        "table" => update.table(read::text(json)?),
-        "id" => update.id(read::text(json)?),
-        "delete" => match json.get() {
-            "true" => update.delete(),
-            "false" => update,
-            _ => return Err(expected("true", json)),
+        "table" => update.table(json.text()?),
+        "id" => update.id(json.text()?),
+        "delete" | "returning" => match json.scalar() {
+            Some(Value::Bool(true)) if member == "delete" => update.delete(),
+            Some(Value::Bool(true)) => update.returning(),
+            Some(Value::Bool(false)) => update,
+            _ => return Err(json.expected("true")),
         },
-        "returning" => match json.get() {
-            "true" => update.returning(),
-            "false" => update,
-            _ => return Err(expected("true", json)),
-        },
-        "ttl" if json.get() == "null" => update.never_expire(),
+        "ttl" if json.scalar() == Some(Value::Null) => update.never_expire(),
         "ttl" => update.ttl(seconds(json)?),
         "ttl_if_none" => update.ttl_if_none(seconds(json)?),
-        "expire_at" => update.expire_at(match read::value(json, 1)? {
+        "expire_at" => update.expire_at(match json.value(1)? {
             Value::Time(time) => time,
             Value::Text(text) => read::time(&text)?,
             _ => jiff::Timestamp::UNIX_EPOCH
                 .checked_add(seconds(json)?)
-                .map_err(|_| expected("a time, or seconds since 1970", json))?,
+                .map_err(|_| json.expected("a time, or seconds since 1970"))?,
         }),
-        "unset" => array(json)?
-            .into_iter()
-            .try_fold(update, |update, field| Ok(update.unset(read::text(field)?)))?,
-        "limit" => object(json)?.into_iter().try_fold(update, |update, (field, json)| {
+        "unset" => json.names()?.into_iter().try_fold(update, |update, field| match field {
+            Name::Text(field) => Ok(update.unset(field)),
+            Name::Int(_) => Err(Rejection::new(format_args!("expected a string, found {field}"))),
+        })?,
+        "limit" => json.fields()?.try_fold(update, |update, (field, json)| {
             limits_of(update, &field, json).map_err(|why| why.at(field))
         })?,
-        "ops" => array(json)?.into_iter().try_fold(update, op)?,
+        "ops" => json.items()?.into_iter().try_fold(update, op)?,
         _ if OPERATIONS.contains(&member) => {
-            object(json)?.into_iter().try_fold(update, |update, (field, json)| {
+            json.fields()?.try_fold(update, |update, (field, json)| {
                 operation(update, member, field.into(), json)
             })?
         }
@@ -116,14 +108,14 @@ const OPERATIONS: [&str; 13] = [
     "map_unset",
 ];
 
-fn limits_of(mut update: Update, field: &Text, json: &RawValue) -> Result<Update, Rejection> {
-    let sides = object(json)?;
+fn limits_of(mut update: Update, field: &Text, json: impl Node) -> Result<Update, Rejection> {
+    let sides = Vec::from_iter(json.fields()?);
     let mut unused = vec![Side::AtLeast, Side::AtMost];
     let misfit = || Rejection::new("expected at_most, at_least or both, each once");
     for (name, json) in &sides {
         let side =
             unused.extract_if(.., |side| side.name() == &**name).next().ok_or_else(misfit)?;
-        let bound = match read::value(json, 1)? {
+        let bound = match json.value(1)? {
             Value::Map(map) => match (map.get(&"field".into()), map.len()) {
                 (Some(Value::Text(other)), 1) => Bound::field(other),
                 _ => return Err(Rejection::new(r#"expected a number, or {"field": NAME}"#)),
@@ -135,42 +127,40 @@ fn limits_of(mut update: Update, field: &Text, json: &RawValue) -> Result<Update
     if sides.is_empty() { Err(misfit()) } else { Ok(update) }
 }
 
-fn seconds(json: &RawValue) -> Result<Duration, Rejection> {
-    let seconds = json.get().parse().ok().and_then(|n| Duration::try_from_secs_f64(n).ok());
-    seconds.ok_or_else(|| expected("a number of seconds that is not negative", json))
+fn seconds(json: impl Node) -> Result<Duration, Rejection> {
+    let seconds = json.scalar().and_then(|it| it.as_f64().or(it.as_i64().map(|it| it as f64)));
+    let seconds = seconds.and_then(|it| Duration::try_from_secs_f64(it).ok());
+    seconds.ok_or_else(|| json.expected("a number of seconds that is not negative"))
 }
 
-fn op(update: Update, json: &RawValue) -> Result<Update, Rejection> {
-    let members = object(json)?;
+fn op(update: Update, json: impl Node) -> Result<Update, Rejection> {
+    let members = Vec::from_iter(json.fields()?);
     let (names, (operation, operand)) = match &members[..] {
         [(path, names), other] | [other, (path, names)] if &**path == "path" => (names, other),
         _ => return Err(Rejection::new("expected an object with a path and one operation")),
     };
-    let names = array(names)?.into_iter().map(read::name).collect::<Result<Vec<_>, _>>()?;
-    let path = Path::from_names(names).ok_or_else(|| Rejection::new("the path is empty"))?;
-    self::operation(update, operation, path, operand)
+    let path =
+        Path::from_names(names.names()?).ok_or_else(|| Rejection::new("the path is empty"))?;
+    self::operation(update, operation, path, *operand)
 }
 
 fn operation(
     update: Update,
     operation: &str,
     path: Path,
-    json: &RawValue,
+    json: impl Node,
 ) -> Result<Update, Rejection> {
     let here = |cause: Rejection| {
         let inner = path.rest.iter().take(limits::DEPTH).rev();
         inner.fold(cause, |cause, name| cause.at(name.clone())).at(path.field.clone())
     };
     let depth = path.rest.len() + 1;
-    let value = || read::value(json, depth).map_err(here);
-    let names = || {
-        let names = array(json).and_then(|all| all.into_iter().map(read::name).collect());
-        names.map_err(here) as Result<Vec<Name>, _>
-    };
+    let value = || json.value(depth).map_err(here);
+    let names = || json.names().map_err(here);
     Ok(match operation {
         "set" => update.set(path.clone(), value()?),
         "set_if_absent" => update.set_if_absent(path.clone(), value()?),
-        "unset" if json.get() == "true" => update.unset(path),
+        "unset" if json.scalar() == Some(Value::Bool(true)) => update.unset(path),
         "unset" | "map_unset" => {
             names()?.into_iter().fold(update, |update, name| update.unset(path.clone().join(name)))
         }
@@ -185,7 +175,7 @@ fn operation(
             (items, None) => update.append(path, items),
         },
         "map_set" | "map_incr" => {
-            object(json).map_err(here)?.into_iter().try_fold(update, |update, (name, json)| {
+            json.members().map_err(here)?.into_iter().try_fold(update, |update, (name, json)| {
                 self::operation(update, &operation["map_".len()..], path.clone().join(name), json)
             })?
         }
@@ -198,16 +188,15 @@ fn operation(
     })
 }
 
-fn append(json: &RawValue, depth: usize) -> Result<(Vec<Value>, Option<u64>), Rejection> {
+fn append(json: impl Node, depth: usize) -> Result<(Vec<Value>, Option<u64>), Rejection> {
     let (mut items, mut keep_last) = (None, None);
-    if json.get().starts_with('{') {
-        for (member, json) in object(json)? {
+    if json.is_object() {
+        for (member, json) in json.fields()? {
             match &*member {
                 "items" if items.is_none() => items = Some(json),
                 "keep_last" if keep_last.is_none() => {
-                    let count =
-                        json.get().parse().map_err(|_| expected("a count for keep_last", json));
-                    keep_last = Some(count?);
+                    let count = json.scalar().and_then(|it| it.as_i64()?.try_into().ok());
+                    keep_last = Some(count.ok_or_else(|| json.expected("a count for keep_last"))?);
                 }
                 _ => {
                     let member = Name::from(member);
@@ -220,7 +209,7 @@ fn append(json: &RawValue, depth: usize) -> Result<(Vec<Value>, Option<u64>), Re
     } else {
         items = Some(json);
     }
-    let items = array(items.ok_or_else(|| Rejection::new("items is required"))?)?;
-    let items = items.into_iter().map(|item| read::value(item, depth + 1));
+    let items = items.ok_or_else(|| Rejection::new("items is required"))?.items()?;
+    let items = items.into_iter().map(|item| item.value(depth + 1));
     Ok((items.collect::<Result<_, _>>()?, keep_last))
 }

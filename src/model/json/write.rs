@@ -22,6 +22,25 @@ where
     serde_json::to_string(&Json(content)).unwrap_or_default()
 }
 
+/// As it would be accepted at `now`, with each change among its `ops`.
+#[cfg(feature = "cli")]
+pub fn update_to_string(mut update: super::super::Update, now: super::super::Millis) -> String {
+    #[derive(Serialize)]
+    struct Line<'a> {
+        table: &'a Text,
+        key: Json<'a, Key>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        id: &'a Option<Text>,
+        #[serde(flatten)]
+        patch: Json<'a, Patch>,
+    }
+    update.pose(Default::default());
+    update.resolve(now);
+    let (RecordId { table, key }, patch) = (&update.record, Json(&update.patch));
+    serde_json::to_string(&Line { table, key: Json(key), id: &update.id, patch })
+        .unwrap_or_default()
+}
+
 fn tagged<S: Serializer>(out: S, tag: &str, content: impl Serialize) -> Result<S::Ok, S::Error> {
     out.collect_map([(tag, content)])
 }

@@ -16,12 +16,11 @@ use crate::{
         value::{from_record, to_id},
     },
     handle::{Reserved, Room},
+    service::bounds::{SMALL_REPLY, leaving},
 };
 
 const READS_AT_ONCE: usize = 16;
 const REPLY_BYTES: usize = 64 << 20;
-/// A reply up to this size reserves nothing, so that it never waits behind a large one.
-const SMALL: usize = 64 << 10;
 /// A record is held twice while it is encoded.
 const COPIES: usize = 2;
 
@@ -50,14 +49,13 @@ pub async fn get(
         match read(coalescer, &ids, &how, &mut reserved).await? {
             // It waits with nothing in its hands, and reads again.
             Attempt::NeedsRoom(bytes) => wanted = bytes.max(2 * wanted),
-            Attempt::Reply(records, bytes) if bytes <= SMALL => {
+            Attempt::Reply(records, bytes) if bytes <= SMALL_REPLY => {
                 return Ok(tonic::Response::new(records.concat()));
             }
             Attempt::Reply(records, bytes) => {
                 let header = [&[0][..], &(bytes as u32).to_be_bytes()].concat();
-                let _reserved = Arc::new(reserved);
-                let piece =
-                    |bytes| Bytes::from_owner(Leaving { bytes, _reserved: _reserved.clone() });
+                let reserved = Arc::new(reserved);
+                let piece = |bytes| leaving(bytes, reserved.clone());
                 let pieces = [header].into_iter().chain(records).map(piece).collect();
                 let mut response = tonic::Response::new(Vec::new());
                 response.extensions_mut().insert(Pieces(pieces));
@@ -87,7 +85,7 @@ async fn read(
     let mut count = 0;
     while count < ids.len() {
         // The first record goes alone, and the others side by side only while they are small.
-        let at_once = if count == 0 || bytes / count > SMALL { 1 } else { READS_AT_ONCE };
+        let at_once = if count == 0 || bytes / count > SMALL_REPLY { 1 } else { READS_AT_ONCE };
         let end = ids.len().min(count + at_once * at_once);
         let mut reads = stream::iter(count..end).map(encoded).buffer_unordered(at_once);
         while let Some((place, reply)) = reads.next().await.transpose()? {
@@ -99,24 +97,12 @@ async fn read(
             bytes += reply.len();
             count += 1;
             replies[place] = reply;
-            if bytes > SMALL && !reserved.try_grow_to(COPIES * bytes) {
+            if bytes > SMALL_REPLY && !reserved.try_grow_to(COPIES * bytes) {
                 return Ok(Attempt::NeedsRoom(COPIES * bytes.div_ceil(count) * ids.len()));
             }
         }
     }
     Ok(Attempt::Reply(replies, bytes))
-}
-
-/// Part of a reply, which holds its reservation until the connection has sent it.
-struct Leaving {
-    bytes: Vec<u8>,
-    _reserved: Arc<Reserved>,
-}
-
-impl AsRef<[u8]> for Leaving {
-    fn as_ref(&self) -> &[u8] {
-        &self.bytes
-    }
 }
 
 /// Puts a large reply in the place of the empty message that stands for it.

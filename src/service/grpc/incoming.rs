@@ -1,22 +1,19 @@
 //! Has a large request reserve its memory before it is read. Until then, flow control keeps it
 //! with its sender.
 
-use std::time::Duration;
-
 use axum::body::{Body, BodyDataStream};
 use futures::{StreamExt, stream};
 use prost::bytes::Bytes;
 use tokio::time::{Instant, timeout_at};
 use tonic::Status;
 
-use crate::handle::{Reserved, Room};
+use crate::{
+    handle::{Reserved, Room},
+    service::bounds::{ARRIVAL, SMALL_REQUEST},
+};
 
 /// Before each message: whether it is compressed, and its length.
 const HEADER: usize = 5;
-/// A message up to this size reserves nothing, so that it never waits behind a large one.
-const SMALL: usize = 256 << 10;
-/// How long a large message may keep others waiting while it arrives.
-const ARRIVAL: Duration = Duration::from_secs(30);
 
 struct Incoming {
     data: BodyDataStream,
@@ -100,7 +97,7 @@ impl Incoming {
             if let [_, a, b, c, d] = self.header[..] {
                 self.header.clear();
                 self.left = u32::from_be_bytes([a, b, c, d]) as usize;
-                self.needs_room = self.left > SMALL && self.left <= self.max_message;
+                self.needs_room = self.left > SMALL_REQUEST && self.left <= self.max_message;
                 if self.needs_room {
                     break;
                 }
@@ -120,13 +117,13 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn a_large_message_waits_for_room_however_it_is_cut_and_small_ones_before_it_do_not() {
-        let bytes = [message(3), message(0), message(SMALL + 1), message(9)].concat();
+        let bytes = [message(3), message(0), message(SMALL_REQUEST + 1), message(9)].concat();
         for size in [1, 4, 7, 5000, bytes.len()] {
-            let room = Room::new(SMALL);
+            let room = Room::new(SMALL_REQUEST);
             let chunks =
                 Vec::from_iter(bytes.chunks(size).map(|chunk| Ok::<_, Status>(chunk.to_vec())));
             let mut body =
-                reserving(Body::from_stream(stream::iter(chunks)), room.clone(), 2 * SMALL)
+                reserving(Body::from_stream(stream::iter(chunks)), room.clone(), 2 * SMALL_REQUEST)
                     .into_data_stream();
             let mut passed = Vec::new();
             let mut read = async || {
@@ -138,7 +135,7 @@ mod tests {
             let taken = room.try_take(1);
             assert_eq!(read().await.len(), 3 + 3 * HEADER);
             drop(taken);
-            assert!(read().await == bytes && room.try_take(SMALL).is_some());
+            assert!(read().await == bytes && room.try_take(SMALL_REQUEST).is_some());
         }
     }
 }

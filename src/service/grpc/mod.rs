@@ -13,10 +13,12 @@ use tonic_health::server::HealthReporter;
 use tower::service_fn;
 
 use self::write::Writes;
-use super::{Stopping, part_of_memory};
+use super::{
+    Stopping,
+    bounds::{Bounded, PAGE_BYTES, PAGE_LETTERS},
+};
 use crate::{
-    Coalescer, Error, Result,
-    config::Service,
+    Error, Result,
     grpc::{
         SERVICE_NAME,
         codec::Raw,
@@ -25,41 +27,18 @@ use crate::{
         pb,
         report::{from_letter, from_stats, from_top},
     },
-    handle::Room,
 };
 
 const DESCRIPTORS: &[u8] = tonic::include_file_descriptor_set!("descriptors");
-const PAGE_LETTERS: usize = 1000;
-/// Below the 4 MiB that most clients take by default.
-const PAGE_BYTES: usize = 3 << 20;
 
 struct Api {
-    coalescer: Coalescer,
+    bounded: Arc<Bounded>,
     writes: Arc<Writes>,
-    max_message: usize,
-    /// For large requests while they arrive.
-    requests: Room,
-    /// For large replies until they have left.
-    replies: Room,
 }
 
-pub fn routes(
-    coalescer: &Coalescer,
-    settings: &Service,
-    stopping: &Stopping,
-) -> Result<(HealthReporter, Router)> {
-    let part_of_memory = |parts| part_of_memory(coalescer, parts);
-    let api = Arc::new(Api {
-        coalescer: coalescer.clone(),
-        writes: Arc::new(Writes::new(
-            coalescer.with_waiting_room(part_of_memory(8)),
-            settings,
-            stopping,
-        )),
-        max_message: settings.max_message as usize,
-        requests: Room::new(part_of_memory(16)),
-        replies: Room::new(part_of_memory(16)),
-    });
+pub fn routes(bounded: &Arc<Bounded>, stopping: &Stopping) -> Result<(HealthReporter, Router)> {
+    let writes = Writes::new(bounded.coalescer.clone(), &bounded.settings, stopping);
+    let api = Arc::new(Api { bounded: bounded.clone(), writes: Arc::new(writes) });
     let (health, probes) = tonic_health::server::health_reporter();
     let reflection = || {
         tonic_reflection::server::Builder::configure()
@@ -75,6 +54,7 @@ pub fn routes(
         "WriteStream",
         "Get",
         "Flush",
+        "GetPosition",
         "GetStats",
         "GetTop",
         "ListDeadLetters",
@@ -113,10 +93,11 @@ impl Api {
         name: &'static str,
         request: axum::extract::Request,
     ) -> axum::response::Response {
-        let request =
-            request.map(|body| incoming::reserving(body, self.requests.clone(), self.max_message));
+        let Bounded { settings, requests, .. } = &*self.bounded;
+        let max_message = settings.max_message as usize;
+        let request = request.map(|body| incoming::reserving(body, requests.clone(), max_message));
         let mut grpc =
-            Grpc::new(Raw).accept_compressed(Gzip).max_decoding_message_size(self.max_message);
+            Grpc::new(Raw).accept_compressed(Gzip).max_decoding_message_size(max_message);
         let response = if name == "WriteStream" {
             let stream = |request: Request<_>| {
                 let deadline = deadline(&request);
@@ -143,19 +124,26 @@ impl Api {
         let (deadline, bytes) = (deadline(&request), request.into_inner());
         let ids =
             || decode::<pb::RetryDeadLettersRequest>(Shape::Ids, &bytes).map(|request| request.ids);
+        let Bounded { coalescer, replies, .. } = &*self.bounded;
         // A message without fields is no bytes.
         let empty = |()| Vec::new();
         let reply = match name {
             "Write" => self.writes.batch(bytes, deadline).await?,
-            "Get" => return get::get(&self.coalescer, &self.replies, bytes).await,
-            "Flush" => self.coalescer.flush().await.map(empty)?,
-            "GetStats" => from_stats(self.coalescer.stats()).encode_to_vec(),
-            "GetTop" => from_top(&self.coalescer.top()).encode_to_vec(),
+            "Get" => return get::get(coalescer, replies, bytes).await,
+            "Flush" => coalescer.flush().await.map(empty)?,
+            "GetPosition" => {
+                let request = pb::GetPositionRequest::decode(bytes).map_err(Error::invalid)?;
+                let found = coalescer.position(&request.producer.into()).await?;
+                let (floor, position) = found.unwrap_or_default();
+                pb::GetPositionResponse { floor, position: position.to_string() }.encode_to_vec()
+            }
+            "GetStats" => from_stats(coalescer.stats()).encode_to_vec(),
+            "GetTop" => from_top(&coalescer.top()).encode_to_vec(),
             "ListDeadLetters" => {
                 self.list_dead_letters(Message::decode(bytes).map_err(Error::invalid)?)
             }
-            "RetryDeadLetters" => self.coalescer.retry_dead_letters(&ids()?).await.map(empty)?,
-            "DropDeadLetters" => self.coalescer.drop_dead_letters(&ids()?).await.map(empty)?,
+            "RetryDeadLetters" => coalescer.retry_dead_letters(&ids()?).await.map(empty)?,
+            "DropDeadLetters" => coalescer.drop_dead_letters(&ids()?).await.map(empty)?,
             _ => return Err(Error::invalid("there is no such call")),
         };
         Ok(Response::new(reply))
@@ -169,6 +157,7 @@ impl Api {
         let mut letters = Vec::new();
         let mut bytes = 0;
         for letter in self
+            .bounded
             .coalescer
             .dead_letters_within(after, limit, PAGE_BYTES)
             .into_iter()

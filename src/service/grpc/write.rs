@@ -19,7 +19,7 @@ use tonic::{Status, Streaming};
 use crate::{
     Coalescer, Error, Result,
     config::Service,
-    engine::Origin,
+    engine::{Origin, Terms},
     grpc::{
         error::to_status,
         pb,
@@ -32,6 +32,7 @@ use crate::{
 };
 
 const UNANSWERED_REQUESTS: usize = 16_384;
+const POSITION_BYTES: usize = 512;
 const LARGE_REQUEST: usize = 128;
 const UNANSWERED_UPDATES: usize = 65_536;
 
@@ -43,7 +44,7 @@ pub struct Writes {
 }
 
 fn origin(producer: Option<pb::Producer>, sequences: Vec<u64>) -> Result<Option<Origin>> {
-    let Some(pb::Producer { name, floor, resent_after }) = producer else {
+    let Some(pb::Producer { name, floor, resent_after, position }) = producer else {
         // Its caller would think that a resend is safe.
         return sequences
             .iter()
@@ -57,8 +58,12 @@ fn origin(producer: Option<pb::Producer>, sequences: Vec<u64>) -> Result<Option<
     if sequences.first() == Some(&0) || !sequences.is_sorted_by(|a, b| a < b) {
         return Err(Error::invalid("sequence: the numbers start at 1, and rise within a request"));
     }
+    if position.len() > POSITION_BYTES {
+        return Err(Error::invalid(format_args!("position: at most {POSITION_BYTES} bytes")));
+    }
+    let position = (!position.is_empty()).then(|| position.into());
     let age = resent_after.map(to_duration).transpose()?.unwrap_or_default();
-    Ok(Some(Origin { producer: name.into(), sequences, floor, age }))
+    Ok(Some(Origin { producer: name.into(), sequences, floor, age, position }))
 }
 
 impl Writes {
@@ -84,8 +89,8 @@ impl Writes {
             .map_or(allowed, |asked| asked.min(allowed));
         let origin = origin(header.producer, sequences)?;
         let coalescer = self.coalescer.on_terms(to_ack(header.ack)?, max_wait);
-        let checked =
-            coalescer.check(updates.into_iter().map(Sent::into_update), header.atomic, origin);
+        let terms = Terms { is_atomic: header.atomic, origin, ..Terms::default() };
+        let checked = coalescer.check(updates.into_iter().map(Sent::into_update), terms);
         Ok((coalescer, checked))
     }
 
@@ -94,14 +99,11 @@ impl Writes {
         let request_id = request.header.request_id;
         let (coalescer, checked) = self.check(request, deadline)?;
         drop(bytes);
-        let results = coalescer.acknowledge(coalescer.admit(checked).await).await;
+        let results = coalescer.run(checked).await;
         // The call itself fails if it did nothing and can be sent again, which gRPC's own retries need.
-        let is_retryable = |error: &Error| {
-            error.retry_after().is_some() || error.kind() == crate::ErrorKind::Closed
-        };
         match results.last() {
             Some(Err(error))
-                if results.iter().all(|result| result.as_ref().is_err_and(is_retryable)) =>
+                if results.iter().all(|result| result.as_ref().is_err_and(Error::may_resend)) =>
             {
                 Err(error.clone())
             }

@@ -230,7 +230,8 @@ impl Front {
         unsynced: &mut Unsynced,
     ) -> Vec<Result<Receipt>> {
         let count = updates.len();
-        let admitted = self.coalescer.admit(self.coalescer.check(updates, is_atomic, None)).await;
+        let terms = crate::engine::Terms { is_atomic, ..Default::default() };
+        let admitted = self.coalescer.admit(self.coalescer.check(updates, terms)).await;
         drop(hold);
         let results = timeout(self.patience(), self.coalescer.results(admitted, unsynced)).await;
         results.unwrap_or_else(|_| {

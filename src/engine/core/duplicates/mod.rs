@@ -9,10 +9,10 @@ pub use ids::{Ids, hash_id, second};
 pub use producers::Producers;
 
 use super::{Now, Settings};
-use crate::model::Text;
+use crate::{journal::IdHash, model::Text};
 
 /// Numbers a submission's updates, so that resending it is safe without ids.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Origin {
     pub producer: Text,
     /// One for each update, rising.
@@ -21,6 +21,15 @@ pub struct Origin {
     pub age: Duration,
     /// The producer will never resend a number below this.
     pub floor: u64,
+    /// How far it has read its input, in its own words. A producer with one is never forgotten.
+    pub position: Option<Text>,
+}
+
+/// A caller's name for a whole call. It is remembered as two ids: alone, and with the content.
+#[derive(Clone, Copy, Debug)]
+pub struct CallKey {
+    pub name: IdHash,
+    pub content: IdHash,
 }
 
 pub struct Duplicates {

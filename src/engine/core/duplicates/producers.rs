@@ -18,12 +18,15 @@ use crate::{
 
 /// Past this many gaps, the oldest are forgotten, and resends from there are refused.
 const MAX_RANGES: usize = 4096;
+/// There is room for one position in this much of the cap, so that they take at most half of it.
+const CAP_A_POSITION: u64 = 2048;
 
 #[derive(Default)]
 struct Producer {
     floor: u64,
     accepted: Ranges,
     seen: Millis,
+    position: Option<Text>,
     /// What local copies told its updates, by rising number. `None` is a bare yes.
     replies: VecDeque<(u64, Option<Box<Reply>>)>,
     reply_weight: usize,
@@ -39,7 +42,9 @@ fn unpacked(reply: &Option<Box<Reply>>) -> Reply {
 
 impl Producer {
     fn weight(&self, name: &Text) -> u64 {
-        (96 + name.weight() + 20 * self.accepted.as_slice().len() + self.reply_weight) as u64
+        let position = self.position.as_ref().map_or(0, |it| it.len());
+        let ranges = 20 * self.accepted.as_slice().len();
+        (96 + name.weight() + position + ranges + self.reply_weight) as u64
     }
 
     fn raise_floor(&mut self, floor: u64) {
@@ -57,6 +62,7 @@ pub struct Producers {
     horizon_seconds: u32,
     by_name: BTreeMap<Text, Producer>,
     weight: u64,
+    positions: u64,
     /// When the last sweep for idle ones ended, and how far the next has come.
     swept: Millis,
     swept_to: Option<Text>,
@@ -80,6 +86,43 @@ impl Producers {
         self.weight <= self.cap || self.knows(name)
     }
 
+    /// A producer's floor and position, if it has one.
+    pub fn position(&self, name: &Text) -> Option<(u64, &Text)> {
+        let producer = self.by_name.get(name)?;
+        Some((producer.floor, producer.position.as_ref()?))
+    }
+
+    /// Nothing of a producer with a position may be forgotten, so it is refused past the limits.
+    pub fn check_position(&self, origin: &Origin) -> Result<()> {
+        let most = (self.cap / CAP_A_POSITION).max(1);
+        if self.positions >= most && self.position(&origin.producer).is_none() {
+            return Err(Error::config(format_args!(
+                "the positions of {most} inputs are kept already; raise max_journal for more"
+            )));
+        }
+        let ranges =
+            self.by_name.get(&origin.producer).map_or(&[][..], |it| it.accepted.as_slice());
+        if ranges.len() - ranges.partition_point(|range| range.1 < origin.floor) > MAX_RANGES {
+            return Err(Error::invalid(
+                "producer: its numbers have too many gaps; raise its floor",
+            ));
+        }
+        Ok(())
+    }
+
+    /// Whether the origin's position is news. One from a reader that is behind is not.
+    pub fn is_further(&self, origin: &Origin) -> bool {
+        let is_further = |it: &Producer| origin.floor >= it.floor && origin.position != it.position;
+        origin.position.is_some() && self.by_name.get(&origin.producer).is_none_or(is_further)
+    }
+
+    pub fn keep_position(&mut self, name: &Text, position: Text) {
+        self.weight -= self.by_name.get(name).map_or(0, |producer| producer.weight(name));
+        let producer = self.by_name.entry(name.clone()).or_default();
+        self.positions += u64::from(producer.position.replace(position).is_none());
+        self.weight += producer.weight(name);
+    }
+
     /// A tenth of the horizon is kept as a margin, for clocks and for the time on the way.
     fn may_have_expired(&self, origin: &Origin) -> bool {
         origin.age.as_millis() > 900 * u128::from(self.horizon_seconds)
@@ -99,7 +142,9 @@ impl Producers {
     pub fn has(&self, origin: &Origin, index: usize) -> Result<bool> {
         let sequence = origin.sequences[index];
         let producer = self.by_name.get(&origin.producer);
-        if producer.is_some_and(|producer| producer.accepted.contains(sequence)) {
+        // All that lies before an input's floor has been dealt with.
+        let is_read = |it: &Producer| origin.position.is_some() && sequence < it.floor;
+        if producer.is_some_and(|it| it.accepted.contains(sequence) || is_read(it)) {
             return Ok(true);
         }
         if self.may_have_expired(origin)
@@ -117,7 +162,8 @@ impl Producers {
         let producer = self.by_name.entry(name.clone()).or_default();
         accepted.as_slice().iter().for_each(|&(first, last)| producer.accepted.insert(first, last));
         let ranges = producer.accepted.as_slice();
-        let oldest_kept = ranges.len().checked_sub(MAX_RANGES).map_or(0, |index| ranges[index].0);
+        let excess = ranges.len().checked_sub(MAX_RANGES).filter(|_| producer.position.is_none());
+        let oldest_kept = excess.map_or(0, |index| ranges[index].0);
         producer.raise_floor(floor.max(oldest_kept));
         producer.seen = producer.seen.max(seen);
         self.weight += producer.weight(name);
@@ -162,7 +208,8 @@ impl Producers {
         let next = self.by_name.range((from.clone(), Bound::Unbounded)).nth(steps);
         self.swept_to = next.map(|(name, _)| name.clone());
         let to = self.swept_to.clone().map_or(Bound::Unbounded, Bound::Excluded);
-        let idle = self.by_name.extract_if((from, to), |_, producer| producer.seen < cutoff);
+        let is_idle = |_: &Text, it: &mut Producer| it.seen < cutoff && it.position.is_none();
+        let idle = self.by_name.extract_if((from, to), is_idle);
         self.weight -= idle.map(|(name, producer)| producer.weight(&name)).sum::<u64>();
         if self.swept_to.is_none() {
             self.swept = now.wall;
@@ -174,9 +221,11 @@ impl Producers {
     pub fn after(&self, name: Option<&Text>) -> Option<(Text, Vec<Entry<'_>>)> {
         let from = name.map_or(Bound::Unbounded, Bound::Excluded);
         let (name, producer) = self.by_name.range::<Text, _>((from, Bound::Unbounded)).next()?;
-        let Producer { floor, ref accepted, seen, ref replies, .. } = *producer;
+        let Producer { floor, ref accepted, seen, ref replies, ref position, .. } = *producer;
         let accepted = Cow::Borrowed(accepted);
-        let mut entries = vec![Entry::Sequences { producer: name.clone(), floor, accepted, seen }];
+        let mut entries =
+            Vec::from_iter(position.clone().map(|it| Entry::Position(name.clone(), it)));
+        entries.push(Entry::Sequences { producer: name.clone(), floor, accepted, seen });
         let replies = Vec::from_iter(replies.iter().map(|(number, it)| (*number, unpacked(it))));
         entries.extend((!replies.is_empty()).then(|| Entry::Replies(name.clone(), replies)));
         Some((name.clone(), entries))

@@ -1,0 +1,56 @@
+"""Journals updates, merges them per record, and stores each exactly once.
+
+with coalescer.connect("127.0.0.1:7420") as c:  # or coalescer.open("data", sink="postgres://…")
+    c.write("k1", table="keys", incr={"spend": Decimal("0.30")})
+    c.get("k1", table="keys")
+
+`coalescer.aio` has the same calls for asyncio.
+"""
+
+from . import aio
+from ._blocking import Coalescer, connect, open
+from ._errors import (
+    BatchFailed,
+    BufferFull,
+    Closed,
+    Corrupt,
+    Denied,
+    Error,
+    InDoubt,
+    Invalid,
+    Locked,
+    Misconfigured,
+    RecordFull,
+    Rejected,
+    RetryLater,
+    TimedOut,
+    Unavailable,
+)
+from ._values import DeadLetter, Key, Members, Receipt, Record
+
+__all__ = [
+    "BatchFailed",
+    "BufferFull",
+    "Closed",
+    "Coalescer",
+    "Corrupt",
+    "DeadLetter",
+    "Denied",
+    "Error",
+    "InDoubt",
+    "Invalid",
+    "Key",
+    "Locked",
+    "Members",
+    "Misconfigured",
+    "Receipt",
+    "Record",
+    "RecordFull",
+    "Rejected",
+    "RetryLater",
+    "TimedOut",
+    "Unavailable",
+    "aio",
+    "connect",
+    "open",
+]

@@ -1,0 +1,69 @@
+"""The calls, for threads."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable
+from typing import ParamSpec, TypeVar
+
+from . import _calls
+from ._calls import Path
+from ._native import Call
+
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
+
+
+def _waited(begin: Callable[_P, Call[_T]]) -> Callable[_P, _T]:
+    @functools.wraps(begin)
+    def method(*args: _P.args, **keywords: _P.kwargs) -> _T:
+        return begin(*args, **keywords).wait()
+
+    return method
+
+
+class Coalescer(_calls.Base):
+    """An embedded coalescer, or a connection to a service. Calls free the GIL while they wait."""
+
+    write = _waited(_calls.write)
+    try_write = _waited(_calls.try_write)
+    write_batch = _waited(_calls.write_batch)
+    write_atomic = _waited(_calls.write_atomic)
+    take = _waited(_calls.take)
+    get = _waited(_calls.get)
+    get_many = _waited(_calls.get_many)
+    flush = _waited(_calls.flush)
+    close = _waited(_calls.close)
+    stats = _waited(_calls.stats)
+    top = _waited(_calls.top)
+    dead_letters = _waited(_calls.dead_letters)
+    retry_dead_letters = _waited(_calls.retry_dead_letters)
+    drop_dead_letters = _waited(_calls.drop_dead_letters)
+
+    def open_beside(self, data: Path) -> Coalescer:
+        """Opens another with a journal of its own, which shares the store and the caps."""
+        return Coalescer(self._handle.open_beside(data).wait())
+
+    def __enter__(self) -> Coalescer:
+        return self
+
+    def __exit__(self, *raised: object) -> None:
+        self.close()
+
+
+def open(data: Path | None = None, *, config: Path | None = None, **settings: object) -> Coalescer:
+    """Runs a coalescer in this process, with its journal in the directory `data`.
+
+    The keywords are the settings of the configuration file, such as `sink`, and outrank it.
+    """
+    return Coalescer(_calls.open(data, config, settings).wait())
+
+
+def connect(
+    servers: str | Iterable[str] | None = None, *, config: Path | None = None, **settings: object
+) -> Coalescer:
+    """A client of running services, each as `HOST:PORT`. It connects on first use.
+
+    The keywords are the settings of the file's `[client]` section: `token`, `tls`, `retry_for`.
+    """
+    return Coalescer(_calls.connect(servers, config, settings))

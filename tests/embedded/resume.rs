@@ -1,0 +1,151 @@
+//! `load --resume`: each line of a named input counts once.
+
+use std::{io::Write, path::Path};
+
+use tempfile::TempDir;
+
+use crate::common::{command::*, json, ms};
+
+const RULE: [&str; 4] = ["--key", "url", "--incr", "n"];
+
+struct Log(TempDir);
+
+impl Log {
+    fn new(text: &str) -> Self {
+        let log = Self(tempfile::tempdir().unwrap());
+        log.append(text);
+        log
+    }
+
+    fn path(&self) -> String {
+        self.0.path().join("log").to_str().unwrap().into()
+    }
+
+    fn append(&self, text: &str) {
+        let file = std::fs::File::options().create(true).append(true).open(self.path());
+        file.unwrap().write_all(text.as_bytes()).unwrap();
+    }
+
+    fn load(&self, flags: &[&str]) -> Output {
+        run(self.0.path(), &[&["load", &self.path(), "--resume", "web"], &RULE[..], flags].concat())
+    }
+
+    fn total(&self) -> i64 {
+        total(self.0.path())
+    }
+}
+
+fn total(data: &Path) -> i64 {
+    run(data, &["dump"]).out.lines().map(|it| json(it)["fields"]["n"].as_i64().unwrap()).sum()
+}
+
+#[test]
+fn a_log_that_is_cut_anywhere_and_then_grows_counts_each_line_once() {
+    let files = [
+        "\u{feff}url,n\r\n\"a\nb\",1\r\n\r\nc,20\r\nd,300\r\n",
+        "{\"url\":\"a\",\"n\":1}\n{\"url\":1,\"n\":20}\n\n{\"url\":\"d\",\"n\":300}\n",
+    ];
+    for (file, first) in files.into_iter().zip([8, 17]) {
+        let log = Log::new(&file[..first]);
+        for piece in file.as_bytes()[first..].chunks(2) {
+            assert_eq!(log.load(&[]).status, 0);
+            log.append(str::from_utf8(piece).unwrap());
+        }
+        assert_eq!((&*log.load(&[]).err, log.total()), ("", 321), "{file}");
+    }
+}
+
+#[test]
+fn lines_keep_their_numbers_and_each_mistake_is_reported_once() {
+    let log = Log::new("url,n\na,x\na,1\na,2");
+    let first = log.load(&[]);
+    assert!(
+        first.err.contains("log:2: column")
+            && first.err.contains("log:4: the line has no line break")
+    );
+    log.append("0\na,y\n");
+    assert_eq!(log.load(&["--dry-run"]).out.lines().count(), 1);
+    let second = log.load(&[]);
+    assert!(second.err.contains("log:5: column") && second.err.lines().count() == 1, "{second:?}");
+    assert_eq!((log.load(&[]).status, log.total()), (0, 21));
+}
+
+#[test]
+fn a_position_outlives_the_horizon_of_ids() {
+    let log = Log::new("url,n\na,1\n");
+    let config = log.0.path().join("config.toml");
+    std::fs::write(&config, "id_horizon = '1s'").unwrap();
+    for pause in [2100, 0, 0] {
+        assert_eq!(log.load(&["--config", config.to_str().unwrap()]).status, 0);
+        std::thread::sleep(ms(pause));
+    }
+    assert_eq!(log.total(), 1);
+}
+
+#[test]
+fn another_file_under_the_name_is_noticed_and_read_only_if_it_is_said_to_be_rotated() {
+    let rows = "a,1\n".repeat(10_000);
+    let log = Log::new(&format!("url,n\n{rows}a,1\n{rows}"));
+    log.load(&[]);
+    for other in
+        [format!("url,n\n{rows}b,1\n{rows}{rows}"), "url,n\n".into(), format!("url,n\n{rows}")]
+    {
+        std::fs::write(log.path(), other).unwrap();
+        let refused = log.load(&[]);
+        assert!(refused.status == 2 && refused.err.contains("--rotated"), "{refused:?}");
+    }
+    assert_eq!(log.total(), 20_001);
+    for _ in 0..2 {
+        assert_eq!((log.load(&["--rotated"]).status, log.total()), (0, 30_001));
+    }
+}
+
+#[test]
+fn a_load_that_a_full_buffer_stopped_in_mid_batch_goes_on_where_it_was() {
+    let rows = String::from_iter((0..3000).map(|n| format!("{n},1\n")));
+    let log = Log::new(&format!("url,n\n{rows}"));
+    assert_eq!(load(log.0.path(), "").status, 0);
+    let store = rusqlite::Connection::open(log.0.path().join("store.db")).unwrap();
+    store.execute_batch("BEGIN EXCLUSIVE").unwrap();
+    let stopped = log.load(&["--max-memory", "128KiB", "--timeout", "300ms", "--json"]);
+    let accepted = json(&stopped.out)["accepted"].as_u64().unwrap();
+    assert!(stopped.status == 1 && (1..3000).contains(&accepted), "{stopped:?}");
+    drop(store);
+
+    let config = log.0.path().join("two.toml");
+    std::fs::write(&config, "[[rules]]\nkey = ['url']\ncount = 'n'\n".repeat(2)).unwrap();
+    let two = ["load", &log.path(), "--resume", "web", "--config", config.to_str().unwrap()];
+    assert!(run(log.0.path(), &two).err.contains("was stopped with 1 rule(s)"));
+
+    let rest = json(&log.load(&["--json"]).out);
+    assert_eq!([&rest["duplicates"], &rest["accepted"]], [accepted, 3000 - accepted]);
+    assert_eq!(log.total(), 3000);
+}
+
+#[test]
+fn kills_at_any_moment_leave_the_totals_exact() {
+    let item = |n| format!("{{\"url\":{},\"n\":1}}", n % 500);
+    let rows = String::from_iter((0..60_000).map(|n| format!("{},1\n", n % 500)));
+    let array = Vec::from_iter((0..60_000).map(item)).join(",\n");
+    for file in [format!("url,n\n{rows}"), format!("[{array}]")] {
+        let (log, mut rng) = (Log::new(&file), fastrand::Rng::with_seed(1));
+        for round in 1..=8 {
+            let mut load = command(log.0.path(), &["load", &log.path(), "--resume", "web"]);
+            let _killed = Guard(load.args(RULE).spawn().unwrap());
+            std::thread::sleep(ms(rng.u64(..round * 30)));
+        }
+        assert_eq!((log.load(&[]).status, log.total()), (0, 60_000));
+    }
+}
+
+#[test]
+fn a_position_of_format_version_2_is_understood() {
+    let log = Log::new("url,n\na,1\nb,20\nc,300\n");
+    let (from, to) =
+        (Path::new("tests/fixtures/v2/position/journal"), log.0.path().join("journal"));
+    std::fs::create_dir(&to).unwrap();
+    for file in from.read_dir().unwrap().map(Result::unwrap) {
+        std::fs::copy(file.path(), to.join(file.file_name())).unwrap();
+    }
+    assert_eq!((log.load(&[]).status, log.total()), (0, 300));
+}
