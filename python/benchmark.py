@@ -1,4 +1,4 @@
-"""The package beside redis-py on durable Redis. `coalescer` and `redis-server` must be on the PATH."""
+"""The package beside redis-py on durable Redis. It runs `coalescer` and `redis-server`."""
 
 import asyncio
 import contextlib

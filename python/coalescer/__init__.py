@@ -7,6 +7,8 @@ with coalescer.connect("127.0.0.1:7420") as c:  # or coalescer.open("data", sink
 `coalescer.aio` has the same calls for asyncio.
 """
 
+import pkgutil
+
 from . import aio
 from ._blocking import Coalescer, connect, open
 from ._errors import (
@@ -54,3 +56,6 @@ __all__ = [
     "connect",
     "open",
 ]
+
+# Stubs that are generated from the gRPC contract are named coalescer.v1, and must still be found.
+__path__ = pkgutil.extend_path(__path__, __name__)

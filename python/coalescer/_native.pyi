@@ -5,6 +5,8 @@ from typing import Any, Generic, TypeVar, final
 
 from ._values import DeadLetter, Receipt
 
+__all__ = ["Bell", "Call", "Handle", "connect", "open"]
+
 _T = TypeVar("_T", covariant=True)
 
 @final

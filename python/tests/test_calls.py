@@ -150,12 +150,12 @@ def test_a_full_buffer_says_when_to_retry_and_nothing_is_lost(tmp_path):
         c = coalescer.open(tmp_path, sink=sink, max_memory="64KiB")
         with pytest.raises(coalescer.BufferFull) as raised:
             for count in range(10_000):
-                c.try_write(count, incr={"n": 1})
+                c.try_write(str(count), incr={"n": 1})
         assert raised.value.retry_after == 0.1
         with pytest.raises(coalescer.TimedOut, match=f"{count} record"):
             c.close(timeout=0.1)
     with coalescer.open(tmp_path, change_store=True) as c:
-        assert c.get_many(range(count + 1)) == [{"n": 1}] * count + [None]
+        assert c.get_many(map(str, range(count + 1))) == [{"n": 1}] * count + [None]
 
 
 def test_tokens_and_several_instances(serve):
