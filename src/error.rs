@@ -137,9 +137,13 @@ impl Error {
         Self::new(ErrorKind::Closed, "the coalescer is shutting down")
     }
 
-    pub(crate) fn of_update(mut self, place: usize) -> Self {
-        Arc::make_mut(&mut self.0).update = Some(place);
-        self.context(format_args!("update {place} of the batch"))
+    pub(crate) fn of_update(self, place: usize) -> Self {
+        self.about_update(Some(place)).context(format_args!("update {place} of the batch"))
+    }
+
+    pub(crate) fn about_update(mut self, place: Option<usize>) -> Self {
+        Arc::make_mut(&mut self.0).update = place;
+        self
     }
 
     #[cfg(feature = "server")]

@@ -56,9 +56,13 @@ macro_rules! conversions {
     )+};
 }
 
+#[cfg(feature = "server")]
+mod backend;
 #[cfg(feature = "client")]
 mod client;
 mod clock;
+#[cfg(feature = "kafka")]
+mod cluster;
 pub mod config;
 mod engine;
 mod error;
@@ -70,12 +74,16 @@ pub mod hotkeys;
 #[doc(hidden)]
 pub mod ingest;
 mod journal;
+#[cfg(feature = "kafka")]
+mod kafka;
 mod lab;
 mod layout;
 mod model;
 #[cfg(feature = "server")]
 mod service;
 pub mod sink;
+#[cfg(feature = "kafka")]
+mod source;
 #[cfg(feature = "client")]
 #[doc(hidden)]
 pub mod target;
@@ -106,6 +114,9 @@ pub use model::{Bound, DeadLetter, Key, Name, Path, Record, RecordId, Side, Text
 pub use rust_decimal::Decimal;
 #[cfg(feature = "server")]
 pub use service::Server;
+#[cfg(feature = "server")]
+#[doc(hidden)]
+pub use service::Serving;
 #[cfg(feature = "resp")]
 #[doc(hidden)]
 pub use service::resp::fuzz_resp;

@@ -48,7 +48,7 @@ impl Target {
         table: &str,
         key: &str,
     ) -> Result<Option<(crate::RecordId, crate::Record)>> {
-        crate::handle::find(&**self, table, key, &crate::Read::default()).await
+        crate::handle::find(table, key, |id| self.get(id)).await
     }
 
     /// Where the input of this name is to go on.

@@ -23,12 +23,12 @@ async fn http_rate(records: usize) -> f64 {
         keys.iter().cycle().map(|key| format!(r#"{{"key":{key},"incr":{{"likes":1}}}}"#));
     let mut body = || format!("[{}]", Vec::from_iter(updates.by_ref().take(BATCH)).join(","));
     let requests = Vec::from_iter((0..10).map(|_| request("POST /v1/updates", JSON, &body())));
-    let writer = |first| {
+    let writer = |first: usize| {
         let (port, requests) = (service.port, requests.clone());
         move |end| async move {
             let (mut http, mut sent) = (Http::connect(port).await, 0);
             while Instant::now() < end {
-                assert_eq!(http.send(&requests[(first + sent) % 10]).await.status, 200);
+                assert_eq!(http.send(requests[(first + sent) % 10].as_str()).await.status, 200);
                 sent += 1;
             }
             sent * BATCH

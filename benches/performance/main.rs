@@ -5,6 +5,8 @@
 #![allow(clippy::unwrap_used)]
 
 mod busy;
+#[cfg(feature = "kafka")]
+mod cluster;
 #[path = "../../tests/common/mod.rs"]
 mod common;
 mod footprint;
@@ -33,6 +35,10 @@ async fn main() {
         ("http", input::http().boxed_local()),
         ("csv", input::csv().boxed_local()),
         ("resp", resp::resp().boxed_local()),
+        #[cfg(feature = "kafka")]
+        ("cluster", cluster::rates().boxed_local()),
+        #[cfg(feature = "kafka")]
+        ("takeover", cluster::takeover().boxed_local()),
         ("mixed", mixed::mixed().boxed_local()),
         ("lock", lock::share().boxed_local()),
         ("latency", speed::latency().boxed_local()),

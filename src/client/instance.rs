@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 use tonic::{
-    Request, Response, Status,
+    Request, Status,
     metadata::AsciiMetadataValue,
     service::{Interceptor, interceptor::InterceptedService},
     transport::{Certificate, Channel, ClientTlsConfig, Endpoint, Identity},
@@ -12,9 +12,9 @@ use tonic::{
 
 use super::link::Link;
 use crate::{
-    Error, ErrorKind, Result,
+    Error, Result,
     config::{self, Tls},
-    grpc::{error::from_status, pb::coalescer_client::CoalescerClient},
+    grpc::pb::coalescer_client::CoalescerClient,
 };
 
 /// A silent instance is pinged after this long, and given up on after as long again.
@@ -55,62 +55,52 @@ fn tls(files: &Tls) -> Result<ClientTlsConfig> {
     })
 }
 
+/// It connects on first use.
+pub fn connect(server: &str, settings: &config::Client) -> Result<Wire> {
+    let (scheme, address) = crate::model::route::split(server);
+    let is_secure = scheme == "https" || settings.tls != Tls::default();
+    let endpoint =
+        Endpoint::from_shared(format!("{}://{address}", if is_secure { "https" } else { "http" }))
+            .ok();
+    let is_plain = |endpoint: &Endpoint| {
+        endpoint.uri().port().is_some()
+            && !address.contains(['@', '/'])
+            && ["http", "https"].contains(&scheme)
+    };
+    // What was given may hold a password.
+    let endpoint = endpoint
+        .filter(is_plain)
+        .ok_or_else(|| Error::config("server: expected HOST:PORT or https://HOST:PORT"))?;
+    let mut endpoint = endpoint
+        .connect_timeout(SILENCE)
+        .http2_keep_alive_interval(SILENCE)
+        .keep_alive_timeout(SILENCE);
+    if is_secure {
+        let wrong = |_| Error::config("TLS: the client's certificates or key cannot be used");
+        endpoint = endpoint.tls_config(tls(&settings.tls)?.timeout(SILENCE)).map_err(wrong)?;
+    }
+    let token = settings
+        .token
+        .as_ref()
+        .map(|token| AsciiMetadataValue::try_from(format!("Bearer {}", token.expose())));
+    let mut token = token
+        .transpose()
+        .map_err(|_| Error::config("token: expected printable ASCII characters"))?;
+    token.iter_mut().for_each(|token| token.set_sensitive(true));
+    Ok(InterceptedService::new(endpoint.connect_lazy(), Bearer(token)))
+}
+
 impl Instance {
     pub fn new(server: &str, settings: &config::Client) -> Result<Self> {
-        let (scheme, address) = crate::model::route::split(server);
-        let is_secure = scheme == "https" || settings.tls != Tls::default();
-        let endpoint = Endpoint::from_shared(format!(
-            "{}://{address}",
-            if is_secure { "https" } else { "http" }
-        ))
-        .ok();
-        let is_plain = |endpoint: &Endpoint| {
-            endpoint.uri().port().is_some()
-                && !address.contains(['@', '/'])
-                && ["http", "https"].contains(&scheme)
-        };
-        // What was given may hold a password.
-        let endpoint = endpoint
-            .filter(is_plain)
-            .ok_or_else(|| Error::config("server: expected HOST:PORT or https://HOST:PORT"))?;
-        let mut endpoint = endpoint
-            .connect_timeout(SILENCE)
-            .http2_keep_alive_interval(SILENCE)
-            .keep_alive_timeout(SILENCE);
-        if is_secure {
-            let wrong = |_| Error::config("TLS: the client's certificates or key cannot be used");
-            endpoint = endpoint.tls_config(tls(&settings.tls)?.timeout(SILENCE)).map_err(wrong)?;
-        }
-        let token = settings
-            .token
-            .as_ref()
-            .map(|token| AsciiMetadataValue::try_from(format!("Bearer {}", token.expose())));
-        let mut token = token
-            .transpose()
-            .map_err(|_| Error::config("token: expected printable ASCII characters"))?;
-        token.iter_mut().for_each(|token| token.set_sensitive(true));
-        let wire = InterceptedService::new(endpoint.connect_lazy(), Bearer(token));
+        let (wire, address) =
+            (connect(server, settings)?, crate::model::route::split(server).1.into());
         let stub = CoalescerClient::new(wire.clone()).max_decoding_message_size(usize::MAX);
         let links = [Link::start(wire.clone())?, Link::start(wire)?];
-        Ok(Self { address: address.into(), stub, retry_for: settings.retry_for, links })
+        Ok(Self { address, stub, retry_for: settings.retry_for, links })
     }
 
-    /// Makes a call that is safe to repeat, until it gets through or `retry_for` is over.
-    pub async fn call<T, F>(&self, call: impl Fn(Stub) -> F) -> Result<T>
-    where
-        F: Future<Output = Result<Response<T>, Status>>,
-    {
-        let mut outage = Outage::default();
-        loop {
-            let cause = match call(self.stub.clone()).await.map_err(|status| from_status(&status)) {
-                Ok(response) => return Ok(response.into_inner()),
-                Err(Ok(verdict)) if verdict.kind() != ErrorKind::Closed => return Err(verdict),
-                Err(Ok(cause) | Err(cause)) => cause,
-            };
-            if !outage.pause(self.retry_for).await {
-                return Err(cause.context(&self.address));
-            }
-        }
+    pub fn stub(&self) -> Stub {
+        self.stub.clone()
     }
 }
 

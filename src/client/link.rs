@@ -49,8 +49,8 @@ pub struct Call {
     pub is_atomic: bool,
     pub sharing: Sharing,
     pub resent_after: Option<Duration>,
-    /// The input that numbers its updates, in place of the link.
-    pub input: Option<Box<pb::Producer>>,
+    /// Whose numbers its updates have, if not the link's.
+    pub producer: Option<Box<pb::Producer>>,
 }
 
 impl Call {
@@ -91,27 +91,37 @@ struct Producer {
 }
 
 /// Sequence numbers, which the service remembers for as long as this lives.
-pub struct Numbers<'a> {
+pub struct Numbers {
     pub first: u64,
-    producer: &'a Producer,
+    producer: Arc<Producer>,
 }
 
-impl Drop for Numbers<'_> {
+impl Numbers {
+    /// For a resend through another instance of a cluster.
+    pub fn producer(&self, resent_after: Option<Duration>) -> pb::Producer {
+        self.producer.message(resent_after)
+    }
+}
+
+impl Drop for Numbers {
     fn drop(&mut self) {
         self.producer.numbers.lock().1.remove(&self.first);
     }
 }
 
 impl Producer {
-    fn request(&self, mut call: Call, request_id: u64) -> Vec<u8> {
-        let floor = self.numbers.lock().1.first().copied().unwrap_or(0);
-        let own = || pb::Producer {
+    fn message(&self, resent_after: Option<Duration>) -> pb::Producer {
+        pb::Producer {
             name: self.name.clone(),
-            floor,
-            resent_after: call.resent_after.map(from_duration),
+            floor: self.numbers.lock().1.first().copied().unwrap_or(0),
+            resent_after: resent_after.map(from_duration),
             position: String::new(),
-        };
-        let producer = call.input.take().map_or_else(own, |input| *input);
+        }
+    }
+
+    fn request(&self, mut call: Call, request_id: u64) -> Vec<u8> {
+        let producer =
+            call.producer.take().map_or_else(|| self.message(call.resent_after), |it| *it);
         let rest = pb::WriteRequest {
             updates: Vec::new(),
             ack: from_ack(call.ack),
@@ -155,17 +165,17 @@ impl Link {
         Ok(Self { grpc, producer, queue })
     }
 
-    pub fn numbers(&self, count: usize) -> Numbers<'_> {
+    pub fn numbers(&self, count: usize) -> Numbers {
         let mut numbers = self.producer.numbers.lock();
         let first = numbers.0 + 1;
         numbers.0 += count as u64;
         numbers.1.insert(first);
-        Numbers { first, producer: &self.producer }
+        Numbers { first, producer: self.producer.clone() }
     }
 
     pub async fn send(&self, call: Call) -> Answer {
         // Apart from the stream, which it would hold up, or end if it is over the service's limit.
-        if call.bytes.len() > REQUEST_BYTES || call.input.is_some() {
+        if call.bytes.len() > REQUEST_BYTES || call.producer.is_some() {
             return Box::pin(self.send_alone(call)).await;
         }
         let (reply, answer) = oneshot::channel();

@@ -1,5 +1,7 @@
 //! The client, with the embedded handle's methods.
 
+mod call;
+mod fleet;
 mod instance;
 mod link;
 #[cfg(feature = "cli")]
@@ -16,15 +18,18 @@ use std::{
 
 use futures::future::{join_all, try_join_all};
 
-use self::{instance::Instance, write::Share};
+#[cfg(feature = "kafka")]
+pub(crate) use self::instance::{Wire, connect};
+use self::{
+    fleet::{Fleet, Map},
+    instance::Instance,
+    write::Share,
+};
 use crate::{
     Ack, DeadLetter, Error, ErrorKind, Read, Receipt, Record, RecordId, Result, Stats, Update,
     Value, config,
     engine::Origin,
-    grpc::{
-        limits::{MAX_GETS, MAX_UPDATES},
-        pb, report, value,
-    },
+    grpc::{limits::MAX_UPDATES, pb, report, value},
     handle::only,
     hotkeys::Top,
     model::route,
@@ -34,6 +39,7 @@ use crate::{
 ///
 /// Concurrent calls travel together. After a lost connection it reconnects and resends, and each
 /// update still counts once. With several instances, each record has one that it always goes to.
+/// If they are a cluster, it finds the others, sends each record to its owner, and fails over.
 ///
 /// ```no_run
 /// # async fn example() -> coalescer::Result<()> {
@@ -47,6 +53,8 @@ use crate::{
 #[derive(Clone)]
 pub struct Client {
     instances: Arc<[Arc<Instance>]>,
+    /// A client of one chosen instance has none.
+    fleet: Option<Arc<Fleet>>,
     is_closed: Arc<AtomicBool>,
     ack: Ack,
     max_wait: Option<Duration>,
@@ -88,7 +96,14 @@ impl Client {
         {
             return Err(Error::config("client: a server is named twice"));
         }
-        Ok(Self { instances, is_closed: Arc::default(), ack: Ack::default(), max_wait: None })
+        let fleet = Some(Fleet::new(instances.clone(), settings));
+        Ok(Self {
+            instances,
+            fleet,
+            is_closed: Arc::default(),
+            ack: Ack::default(),
+            max_wait: None,
+        })
     }
 
     /// A client whose writes are acknowledged at this level.
@@ -105,9 +120,9 @@ impl Client {
 
     /// Each instance's address, with a client of that instance alone.
     pub fn instances(&self) -> impl Iterator<Item = (&str, Self)> {
-        self.instances
-            .iter()
-            .map(|it| (&*it.address, Self { instances: [it.clone()].into(), ..self.clone() }))
+        self.instances.iter().map(|it| {
+            (&*it.address, Self { instances: [it.clone()].into(), fleet: None, ..self.clone() })
+        })
     }
 
     fn addresses(&self) -> impl Iterator<Item = &str> {
@@ -116,6 +131,18 @@ impl Client {
 
     fn route(&self, record: &RecordId) -> usize {
         if self.instances.len() == 1 { 0 } else { route::choose(self.addresses(), record) }
+    }
+
+    fn map(&self) -> Option<Arc<Map>> {
+        self.fleet.as_ref()?.map()
+    }
+
+    async fn settled_map(&self) -> Option<Arc<Map>> {
+        self.fleet.as_ref()?.settled_map().await
+    }
+
+    async fn fresh_map(&self) -> Option<Arc<Map>> {
+        self.fleet.as_ref()?.fresh_map().await
     }
 
     fn check(&self, update: &Update) -> Result<()> {
@@ -136,19 +163,29 @@ impl Client {
         self.with_max_wait(Duration::ZERO).write(update).await
     }
 
-    /// Each update's result so far, and each instance's share of the valid ones.
+    /// Each update's result so far, and each instance's share of the valid ones. In a cluster, a
+    /// last share has those whose owner cannot be reached.
     fn divide(
         &self,
         updates: impl IntoIterator<Item = Update>,
+        map: Option<&Map>,
     ) -> (Vec<Result<Receipt>>, Vec<Share>) {
-        let updates = updates.into_iter();
+        let (updates, count) =
+            (updates.into_iter(), map.map_or(self.instances.len(), |it| it.instances.len()));
         let mut results = Vec::with_capacity(updates.size_hint().0);
-        let share = || Share::new(results.capacity() / self.instances.len());
-        let mut shares = Vec::from_iter(std::iter::repeat_with(share).take(self.instances.len()));
+        let share = || Share::new(results.capacity() / count);
+        let mut shares = Vec::from_iter(std::iter::repeat_with(share).take(count));
+        shares.extend(map.map(|_| Share::detour()));
         updates.for_each(|update| {
             let checked = self.check(&update);
             if checked.is_ok() {
-                shares[self.route(&update.record)].push(results.len(), &update);
+                let shard = map.map_or(0, |map| map.shard(&update.record));
+                let place = map.map_or_else(
+                    || self.route(&update.record),
+                    |it| it.owner(shard).unwrap_or(count),
+                );
+                shares[place].shard = shard;
+                shares[place].push(results.len(), &update);
             }
             results.push(checked.map(|()| Receipt::default()));
         });
@@ -169,12 +206,18 @@ impl Client {
         input: Option<&Origin>,
         updates: impl IntoIterator<Item = Update>,
     ) -> Vec<Result<Receipt>> {
-        let (mut results, mut shares) = self.divide(updates);
-        let noted = match (&*self.instances, shares.pop()) {
-            ([only], Some(share)) => self.deliver(only, share, false, input).await,
-            (_, last) => {
+        let map = self.map();
+        let (mut results, shares) = self.divide(updates, map.as_deref());
+        let instances = map.as_ref().map_or(&self.instances, |map| &map.instances);
+        let mut shares =
+            Vec::from_iter(instances.iter().cycle().zip(shares).filter(|(_, it)| !it.is_empty()));
+        let noted = match shares.pop() {
+            Some((only, share)) if shares.is_empty() => {
+                self.deliver(only, share, false, input).await
+            }
+            last => {
                 let mut deliveries = Vec::new();
-                for (instance, share) in self.instances.iter().zip(shares.into_iter().chain(last)) {
+                for (instance, share) in shares.into_iter().chain(last) {
                     deliveries.push(self.deliver(instance, share, false, input));
                 }
                 join_all(deliveries).await.concat()
@@ -184,25 +227,31 @@ impl Client {
         results
     }
 
-    /// Accepts all of up to 10,000 updates or none. Their records must all go to one instance.
+    /// Accepts all of up to 10,000 updates or none. Their records must all go to one instance,
+    /// or lie in one shard of a cluster.
     pub async fn write_atomic(
         &self,
         updates: impl IntoIterator<Item = Update>,
     ) -> Result<Vec<Receipt>> {
         let updates = Vec::from_iter(updates.into_iter().enumerate());
-        let instance = updates.first().map_or(0, |(_, update)| self.route(&update.record));
+        let map = self.settled_map().await;
+        let Some((_, first)) = updates.first() else { return Ok(Vec::new()) };
+        let (instance, shard) = self.locate(&first.record, map.as_deref());
         for (place, update) in &updates {
             self.check(update).map_err(|error| error.of_update(*place))?;
-            if *place >= MAX_UPDATES || self.route(&update.record) != instance {
+            if *place >= MAX_UPDATES
+                || map.is_none() && self.route(&update.record) != self.route(&first.record)
+            {
                 return Err(Error::invalid(format_args!(
                     "an atomic batch holds up to {MAX_UPDATES} updates for one instance; see Client::instances"
                 )));
             }
         }
         let mut share = Share::new(updates.len());
+        share.shard = shard;
         let mut receipts = vec![Receipt::default(); updates.len()];
         updates.into_iter().for_each(|(place, update)| share.push(place, &update));
-        for (place, result) in self.deliver(&self.instances[instance], share, true, None).await {
+        for (place, result) in self.deliver(&instance, share, true, None).await {
             receipts[place] = result?;
         }
         Ok(receipts)
@@ -239,10 +288,15 @@ impl Client {
         how: &Read,
     ) -> Result<Vec<Option<Record>>> {
         let records: Vec<RecordId> = records.into_iter().map(Into::into).collect();
-        let (mut shares, mut found) = (vec![Vec::new(); self.instances.len()], Vec::new());
+        let (map, mut shares, mut found) =
+            (self.map(), Vec::<(Arc<Instance>, _, Vec<_>)>::new(), Vec::new());
         for id in records {
             id.validate()?;
-            shares[self.route(&id)].push((found.len(), id));
+            let (instance, shard) = self.locate(&id, map.as_deref());
+            match shares.iter_mut().find(|(other, ..)| Arc::ptr_eq(other, &instance)) {
+                Some((.., share)) => share.push((found.len(), id)),
+                None => shares.push((instance, shard, vec![(found.len(), id)])),
+            }
             found.push(None);
         }
         // To the service, no fields means all of them.
@@ -250,27 +304,15 @@ impl Client {
             return Ok(found);
         }
         let mut reads = Vec::new();
-        for (instance, share) in self.instances.iter().zip(&shares) {
-            reads.push(read(instance, share, how));
+        for (instance, shard, share) in &shares {
+            reads.push(self.read(instance, *shard, share, how));
         }
-        for (share, records) in shares.iter().zip(try_join_all(reads).await?) {
+        for ((.., share), records) in shares.iter().zip(try_join_all(reads).await?) {
             for ((place, _), record) in share.iter().zip(records) {
                 found[*place] = value::to_record(record)?;
             }
         }
         Ok(found)
-    }
-
-    /// Makes one call of every instance.
-    async fn ask_all<T, F>(&self, call: impl Fn(instance::Stub) -> F) -> Result<Vec<T>>
-    where
-        F: Future<Output = Result<tonic::Response<T>, tonic::Status>>,
-    {
-        let mut calls = Vec::new();
-        for instance in self.instances.iter() {
-            calls.push(instance.call(&call));
-        }
-        try_join_all(calls).await
     }
 
     /// Ends when everything that the instances have accepted so far is stored or a dead letter.
@@ -309,27 +351,18 @@ impl Client {
         Ok(all.into_iter().reduce(Top::join).unwrap_or_default())
     }
 
-    fn sole_instance(&self) -> Result<&Instance> {
-        match &*self.instances {
-            [instance] => Ok(instance),
-            _ => Err(Error::invalid(
-                "each instance numbers its own dead letters, so name one at a time",
-            )),
-        }
-    }
-
     /// Up to `limit` dead letters with an id above `after`, oldest first.
     ///
-    /// Like the two methods below, it needs a client of [one instance](Self::instances).
+    /// Like the two methods below, it needs a cluster, or a client of [one instance](Self::instances).
     pub async fn dead_letters(&self, mut after: u64, limit: usize) -> Result<Vec<DeadLetter>> {
-        let (instance, mut letters) = (self.sole_instance()?, Vec::new());
+        let (instance, mut letters) = (self.sole_instance().await?, Vec::new());
         while letters.len() < limit {
             let request = pb::ListDeadLettersRequest {
                 after,
                 limit: (limit - letters.len()).try_into().unwrap_or(0),
             };
-            let page = instance
-                .call(|mut stub| async move { stub.list_dead_letters(request).await })
+            let page = self
+                .call(&instance, 0, |mut stub| async move { stub.list_dead_letters(request).await })
                 .await?
                 .letters;
             let Some(last) = page.last() else { break };
@@ -342,37 +375,20 @@ impl Client {
     /// Sends each of these dead letters again, as a new update.
     pub async fn retry_dead_letters(&self, ids: &[u64]) -> Result<()> {
         let request = || pb::RetryDeadLettersRequest { ids: ids.into() };
-        self.sole_instance()?
-            .call(|mut stub| async move { stub.retry_dead_letters(request()).await })
-            .await
-            .map(drop)
+        self.call(&self.sole_instance().await?, 0, |mut stub| async move {
+            stub.retry_dead_letters(request()).await
+        })
+        .await
+        .map(drop)
     }
 
     /// Discards these dead letters.
     pub async fn drop_dead_letters(&self, ids: &[u64]) -> Result<()> {
         let request = || pb::DropDeadLettersRequest { ids: ids.into() };
-        self.sole_instance()?
-            .call(|mut stub| async move { stub.drop_dead_letters(request()).await })
-            .await
-            .map(drop)
+        self.call(&self.sole_instance().await?, 0, |mut stub| async move {
+            stub.drop_dead_letters(request()).await
+        })
+        .await
+        .map(drop)
     }
-}
-
-async fn read(
-    instance: &Instance,
-    ids: &[(usize, RecordId)],
-    how: &Read,
-) -> Result<Vec<pb::Record>> {
-    let mut records = Vec::new();
-    for ids in ids.chunks(MAX_GETS) {
-        let request = || pb::GetRequest {
-            records: ids.iter().map(|(_, id)| value::from_id(id)).collect(),
-            fields: how.fields.iter().flatten().map(ToString::to_string).collect(),
-            fresh: how.is_fresh,
-        };
-        records.extend(
-            instance.call(|mut stub| async move { stub.get(request()).await }).await?.records,
-        );
-    }
-    Ok(records)
 }

@@ -1,6 +1,6 @@
 //! Sends a caller's updates to one instance, and resends them until each has a definite result.
 
-use std::{collections::HashMap, hash::BuildHasher, ops::Range, time::Duration};
+use std::{collections::HashMap, hash::BuildHasher, ops::Range, sync::Arc, time::Duration};
 
 use tokio::time::Instant;
 
@@ -32,6 +32,10 @@ pub fn producer(input: &Origin) -> pb::Producer {
 pub struct Share {
     bytes: Vec<u8>,
     open: Vec<Open>,
+    /// In a cluster: the shard whose owner takes it if its own instance fails.
+    pub shard: u16,
+    /// Its records' owners cannot be reached, so it must not hold back the others' calls.
+    is_detour: bool,
 }
 
 /// An update without a definite result.
@@ -53,7 +57,16 @@ struct Open {
 
 impl Share {
     pub fn new(updates: usize) -> Self {
-        Self { bytes: Vec::with_capacity(32 * updates), open: Vec::with_capacity(updates) }
+        let (bytes, open) = (Vec::with_capacity(32 * updates), Vec::with_capacity(updates));
+        Self { bytes, open, shard: 0, is_detour: false }
+    }
+
+    pub fn detour() -> Self {
+        Self { is_detour: true, ..Self::new(0) }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.open.is_empty()
     }
 
     /// Takes a valid update.
@@ -77,7 +90,9 @@ impl Share {
 /// A share on its way. Each result that is not a plain success is noted, with its place.
 struct Delivery<'a> {
     client: &'a Client,
-    instance: &'a Instance,
+    instance: Arc<Instance>,
+    shard: u16,
+    is_detour: bool,
     bytes: Vec<u8>,
     is_atomic: bool,
     input: Option<&'a Origin>,
@@ -92,7 +107,7 @@ impl Open {
         (self.place, Err(self.last_word(cause)))
     }
     /// Takes what one try gave, and returns it if it is final.
-    fn judge(&mut self, result: Result<Receipt>) -> Option<Result<Receipt>> {
+    fn judge(&mut self, result: Result<Receipt>, is_cluster: bool) -> Option<Result<Receipt>> {
         let error = match result {
             // The client's own resend is no duplicate to its caller.
             Ok(receipt) => {
@@ -106,7 +121,8 @@ impl Open {
         match error.kind() {
             ErrorKind::RecordFull | ErrorKind::BufferFull | ErrorKind::Closed => {}
             ErrorKind::InDoubt | ErrorKind::TimedOut => self.is_in_doubt = true,
-            ErrorKind::Unavailable if self.is_in_doubt => {}
+            // A shard is unavailable while it moves.
+            ErrorKind::Unavailable if self.is_in_doubt || is_cluster => {}
             ErrorKind::Invalid | ErrorKind::Rejected => return Some(Err(error)),
             _ => return Some(Err(self.last_word(error))),
         }
@@ -129,14 +145,22 @@ impl Client {
     /// The updates go a request at a time, which keeps their order.
     pub(super) async fn deliver(
         &self,
-        instance: &Instance,
+        instance: &Arc<Instance>,
         share: Share,
         is_atomic: bool,
         input: Option<&Origin>,
     ) -> Results {
-        let (Share { bytes, mut open }, mut room) = (share, Outage::default());
-        let mut delivery =
-            Delivery { client: self, instance, bytes, is_atomic, input, results: Vec::new() };
+        let (Share { bytes, mut open, shard, is_detour }, mut room) = (share, Outage::default());
+        let mut delivery = Delivery {
+            client: self,
+            instance: instance.clone(),
+            shard,
+            is_detour,
+            bytes,
+            is_atomic,
+            input,
+            results: Vec::new(),
+        };
         loop {
             let (held, is_gone) = delivery.pass(open).await;
             if held.is_empty()
@@ -201,11 +225,13 @@ impl Delivery<'_> {
 
     /// Sends until all that is left in `open` was refused for lack of room. `false` says that it gave up.
     async fn settle(&mut self, open: &mut Vec<Open>) -> bool {
-        let (Client { ack, max_wait, .. }, instance) = (self.client, self.instance);
+        let Client { ack, max_wait, .. } = self.client;
         let awaits_store = *ack == Ack::Stored || open.iter().any(|it| it.asks);
-        let link = &instance.links[usize::from(awaits_store)];
         let (mut numbers, mut first_sent, mut outage) = (None, Instant::now(), Outage::default());
+        let mut has_moved = false;
         loop {
+            let instance = self.instance.clone();
+            let link = &instance.links[usize::from(awaits_store)];
             let is_resend = open.iter().any(|it| it.is_in_doubt);
             if let Some(input) = self.input {
                 open.iter_mut().for_each(|it| it.sequence = input.sequences[it.place]);
@@ -213,7 +239,7 @@ impl Delivery<'_> {
                 // Only an update in doubt needs its old number, which the service has to keep.
                 let first = numbers.insert(link.numbers(open.len())).first;
                 open.iter_mut().zip(first..).for_each(|(it, sequence)| it.sequence = sequence);
-                first_sent = Instant::now();
+                (first_sent, has_moved) = (Instant::now(), false);
             }
             let mut bytes =
                 Vec::with_capacity(64 + open.iter().map(|it| it.bytes.len() + 8).sum::<usize>());
@@ -222,6 +248,7 @@ impl Delivery<'_> {
             let record = open[0].record;
             let sharing = match awaits_store {
                 _ if self.is_atomic || is_resend => Sharing::None,
+                false if self.is_detour => Sharing::Of(0),
                 false => Sharing::Any,
                 true if open.iter().all(|it| it.record == record) => Sharing::Of(record),
                 true => Sharing::None,
@@ -236,12 +263,27 @@ impl Delivery<'_> {
                 is_atomic: self.is_atomic,
                 sharing,
                 resent_after,
-                input: self.input.map(|input| Box::new(producer(input))),
+                producer: (self.input.map(producer))
+                    .or_else(|| {
+                        numbers.as_ref().filter(|_| has_moved).map(|it| it.producer(resent_after))
+                    })
+                    .map(Box::new),
             };
             let (mut answers, failure) = match link.send(call).await {
                 Ok(answers) => (answers.into_iter(), None),
                 Err(failure) => (Vec::new().into_iter(), Some(failure)),
             };
+            let is_away = |error: &Error| {
+                !error.is_full() && (error.may_resend() || error.kind() == ErrorKind::InDoubt)
+            };
+            let has_failed = failure.is_some()
+                || answers.as_slice().iter().any(|it| it.as_ref().is_err_and(is_away));
+            let map = if has_failed { Box::pin(self.client.fresh_map()).await } else { None };
+            if let Some(map) = &map {
+                self.instance = map.instance(self.shard);
+                has_moved |= !Arc::ptr_eq(&self.instance, &instance);
+                self.is_detour = true;
+            }
             open.retain_mut(|it| {
                 let result = match (answers.next(), &failure) {
                     (Some(Ok(Receipt { duplicate: false, reply: None })), _) => return false,
@@ -257,7 +299,9 @@ impl Delivery<'_> {
                     }
                 };
                 it.has_id |= self.input.is_some() && !it.is_in_doubt;
-                it.judge(result).map(|result| self.results.push((it.place, result))).is_none()
+                it.judge(result, map.is_some())
+                    .map(|result| self.results.push((it.place, result)))
+                    .is_none()
             });
             let is_full = open.iter().all(|it| it.cause.as_ref().is_some_and(Error::is_full));
             if is_full && open.iter().all(|it| !it.is_in_doubt) {

@@ -1,6 +1,7 @@
 //! Settings, as a TOML file gives them. `docs/configuration.md` describes each.
 
 mod aerospike;
+mod kafka;
 mod monitor;
 mod reads;
 mod rule;
@@ -15,6 +16,7 @@ use std::{
 };
 
 pub use aerospike::{Aerospike, CommitLevel, ReadMode, Replica};
+pub use kafka::Kafka;
 pub use monitor::Monitor;
 pub use reads::Reads;
 pub use rule::{ColumnType, DateOrder, Rule};
@@ -91,6 +93,8 @@ pub struct Config {
     pub sink_tls: Tls,
     /// Connections to Aerospike.
     pub aerospike: Aerospike,
+    /// Connections to Kafka.
+    pub kafka: Kafka,
     /// Shared and cached reads.
     pub reads: Reads,
     /// Metrics, and hot and large records.
@@ -133,6 +137,7 @@ impl Default for Config {
             pool_size: 8,
             sink_tls: Tls::default(),
             aerospike: Aerospike::default(),
+            kafka: Kafka::default(),
             reads: Reads::default(),
             monitor: Monitor::default(),
             service: Service::default(),

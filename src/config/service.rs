@@ -56,8 +56,12 @@ pub struct Service {
     pub resp: Option<SocketAddr>,
     /// All instances, as clients name them. With these, another's records are refused.
     pub instances: Vec<String>,
-    /// Which of `instances` this one is.
+    /// Which of `instances` this one is, or where the others of a cluster reach it.
     pub advertise: Option<String>,
+    /// `kafka://HOST:PORT,…/TOPIC`: joins the cluster whose journal is that topic.
+    pub journal: Option<String>,
+    /// `kafka://HOST:PORT,…/TOPIC`: reads updates from that topic, or events if there are rules.
+    pub source: Option<String>,
     /// Bearer tokens that may write and read records.
     pub write_tokens: Vec<Secret>,
     /// Bearer tokens that may do everything.
@@ -94,6 +98,8 @@ impl Default for Service {
             resp: None,
             instances: Vec::new(),
             advertise: None,
+            journal: None,
+            source: None,
             write_tokens: Vec::new(),
             admin_tokens: Vec::new(),
             monitor_tokens: Vec::new(),

@@ -84,7 +84,7 @@ impl Builder {
     /// Locks the directory, recovers the journal and starts flushing on the current Tokio runtime.
     /// It succeeds while the store is down.
     pub async fn open(self) -> Result<Coalescer> {
-        self.open_with(None).await
+        Coalescer::open_local(self.host()?).await
     }
 
     #[cfg(any(feature = "client", feature = "server"))]
@@ -97,22 +97,14 @@ impl Builder {
         self.sink.is_some()
     }
 
-    /// Its metrics go to this recorder, or else to the program's.
-    pub(crate) async fn open_with(
-        self,
-        recorder: Option<Box<dyn metrics::Recorder + Send + Sync>>,
-    ) -> Result<Coalescer> {
+    /// Its metrics go to the recorder that is in place.
+    pub(crate) fn host(self) -> Result<(Arc<Host>, Arc<Intake>)> {
         let Self { config, sink } = self;
         config.validate()?;
         let layouts = Layouts::new(&config)?;
         let sink = layouts.guard(sink.map_or_else(|| sink::connect(&config), Ok)?);
         let intake = Arc::new(Intake::new(&config, sink.clone(), layouts)?);
-        let data = config.data.clone();
-        let host = match recorder {
-            Some(recorder) => metrics::with_local_recorder(&*recorder, || Host::new(config, sink)),
-            None => Host::new(config, sink),
-        };
-        start(Arc::new(host), intake, data).await
+        Ok((Arc::new(Host::new(config, sink)), intake))
     }
 }
 
@@ -124,12 +116,31 @@ impl Coalescer {
     pub async fn open_beside(&self, data: impl AsRef<Path>) -> Result<Self> {
         start(self.engine().host.clone(), self.inner.intake.clone(), data.as_ref().into()).await
     }
+
+    pub(crate) async fn open_local((host, intake): (Arc<Host>, Arc<Intake>)) -> Result<Self> {
+        let data = host.config.data.clone();
+        start(host, intake, data).await
+    }
+
+    #[cfg(feature = "kafka")]
+    pub(crate) async fn open_shard(
+        host: Arc<Host>,
+        (shard, shards): (u16, u16),
+        log: impl crate::journal::Log,
+    ) -> Result<Self> {
+        let mut intake = Intake::new(&host.config, host.sink.clone(), Layouts::new(&host.config)?)?;
+        intake.routing = Some(super::routing::Routing::Shard(shard, shards));
+        Ok(Self::new(Running::start(host, log, Some(shard)).await?, Arc::new(intake)))
+    }
+
+    fn new(running: Running, intake: Arc<Intake>) -> Self {
+        let inner = Arc::new(Inner { running, intake });
+        Self { inner, ack: Ack::default(), max_wait: Duration::MAX, waiting_room: None }
+    }
 }
 
 async fn start(host: Arc<Host>, intake: Arc<Intake>, data: PathBuf) -> Result<Coalescer> {
     let mut disk = blocking(move || Directory::lock(&data)).await?;
     disk.padding = (host.config.max_journal / 1024).min(PADDING) as usize;
-    let running = Running::start(host, Segments::new(disk, random()?)).await?;
-    let inner = Arc::new(Inner { running, intake });
-    Ok(Coalescer { inner, ack: Ack::default(), max_wait: Duration::MAX, waiting_room: None })
+    Ok(Coalescer::new(Running::start(host, Segments::new(disk, random()?), None).await?, intake))
 }

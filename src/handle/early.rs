@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use super::{Ack, Coalescer, Intake, write::Admitted};
+use super::{Ack, Coalescer, write::Admitted};
 use crate::{Receipt, Result, journal::Position};
 
 /// What has to be durable before the results that were taken early may be told.
@@ -32,9 +32,5 @@ impl Coalescer {
         unsynced.0 = None;
         self.engine().host.meters.acks[Ack::Durable as usize].record(started.elapsed());
         Ok(())
-    }
-
-    pub(crate) fn intake(&self) -> &Intake {
-        &self.inner.intake
     }
 }

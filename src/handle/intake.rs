@@ -31,7 +31,7 @@ pub struct Intake {
     /// Those of the configuration, each with who answers for it.
     tables: HashMap<String, Answers, foldhash::fast::RandomState>,
     answers: Answers,
-    routing: Option<Routing>,
+    pub(super) routing: Option<Routing>,
 }
 
 /// What becomes of a table that has no `[tables.NAME]`.

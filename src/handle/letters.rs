@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::Coalescer;
-use crate::{DeadLetter, Result};
+use crate::{DeadLetter, Error, Result, model::UNREADABLE};
 
 /// How often a retry that a cap holds back is tried again.
 const PAUSE: Duration = Duration::from_millis(10);
@@ -58,7 +58,7 @@ impl Coalescer {
         for &id in ids {
             outcome = outcome.and(self.retry_letter(id).await);
         }
-        self.journaled().await.and(outcome)
+        self.engine().journaled().await.and(outcome)
     }
 
     /// Discards these dead letters. One that fails stops no other, and the first error is returned.
@@ -66,7 +66,7 @@ impl Coalescer {
         let dropped =
             ids.iter().map(|&id| self.engine().with(|core, now| core.drop_letter(id, now)));
         let outcome = dropped.fold(Ok(()), Result::and);
-        self.journaled().await.and(outcome)
+        self.engine().journaled().await.and(outcome)
     }
 
     /// Its updates with limits are left out: their callers were told that they failed.
@@ -74,6 +74,11 @@ impl Coalescer {
         let (engine, intake) = (self.engine(), &self.inner.intake);
         let DeadLetter { mut record, patch, .. } =
             engine.with(|core, _| core.letters.get(id).cloned())?;
+        if &*record.table == UNREADABLE {
+            return Err(Error::invalid(format_args!(
+                "dead letter {id} is an event of a topic; send it again mended, and drop the letter"
+            )));
+        }
         let mut patch = patch.unasked()?;
         let mut spelled = intake.spell(&mut record, &mut patch);
         if spelled.is_err() && intake.relearn(&record.table).await {
@@ -87,9 +92,5 @@ impl Coalescer {
                 done => return done,
             }
         }
-    }
-
-    async fn journaled(&self) -> Result<()> {
-        self.engine().durable(self.engine().with(|core, _| core.staging.tail.position())).await
     }
 }

@@ -28,11 +28,11 @@ pub(crate) use read::find;
 #[cfg(feature = "server")]
 pub(crate) use room::Reserved;
 pub(crate) use room::Room;
-#[cfg(feature = "server")]
-pub(crate) use write::Checked;
 #[cfg(feature = "client")]
 pub(crate) use write::only;
 pub use write::{Accepted, Ack};
+#[cfg(feature = "server")]
+pub(crate) use write::{Admitted, Checked};
 
 use crate::{
     Error, ErrorKind, Result, Stats,
@@ -132,27 +132,12 @@ impl Coalescer {
 impl Coalescer {
     /// The floor and the position that a producer gave last, once they are durable.
     pub(crate) async fn position(&self, name: &crate::Text) -> Result<Option<(u64, crate::Text)>> {
-        let (found, end) = self.engine().with(|core, _| {
-            let found = core.position(name);
-            (found.map(|(floor, it)| (floor, it.clone())), core.staging.tail.position())
-        });
-        self.engine().durable(end).await.map(|()| found)
+        let found =
+            self.engine().with(|core, _| core.position(name).map(|it| (it.0, it.1.clone())));
+        self.engine().journaled().await.map(|()| found)
     }
 
-    pub(crate) fn publish_metrics(&self) {
-        self.engine().host.publish();
-    }
-
-    /// Whether it has stopped by itself, for good.
-    pub(crate) fn has_failed(&self) -> bool {
-        self.engine().failure().is_some()
-    }
-
-    pub(crate) fn store_name(&self) -> &str {
-        &self.engine().host.settings.store.name
-    }
-
-    pub(crate) fn longest_window(&self) -> Duration {
-        self.engine().host.settings.longest_window()
+    pub(crate) fn intake(&self) -> &Intake {
+        &self.inner.intake
     }
 }

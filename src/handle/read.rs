@@ -74,16 +74,15 @@ impl Coalescer {
 /// A shell or a URL cannot say whether 42 is text, so the text is tried first, and then the JSON
 /// that it spells. A table may refuse either as a key.
 #[cfg(feature = "server")]
-pub(crate) async fn find(
-    api: &dyn crate::Api,
+pub(crate) async fn find<F: Future<Output = Result<Option<Record>>>>(
     table: &str,
     key: &str,
-    how: &Read,
+    get: impl Fn(RecordId) -> F,
 ) -> Result<Option<(RecordId, Record)>> {
     let mut outcome = None;
     for key in [Some(key.into()), crate::Key::from_json(key).ok()].into_iter().flatten() {
         let id = RecordId::new(table, key);
-        match api.get_many(vec![id.clone()], how).await.map(|mut all| all.pop().flatten()) {
+        match get(id.clone()).await {
             Ok(Some(record)) => return Ok(Some((id, record))),
             Err(error) if error.kind() != crate::ErrorKind::Invalid => return Err(error),
             Err(error) => outcome = outcome.or(Some(Err(error))),

@@ -47,6 +47,29 @@ pub fn salvage(data: impl AsRef<Path>) -> Result<Report> {
     Ok(report)
 }
 
+/// The positions in a local journal that is being left for a cluster. Nothing else may be in it.
+#[cfg(feature = "kafka")]
+pub(crate) fn positions_left(data: &Path) -> Result<Vec<crate::engine::Origin>> {
+    if !data.join("journal").is_dir() {
+        return Ok(Vec::new());
+    }
+    let (Report { pending_records, dead_letters, gaps, .. }, recovered, _) = read(data)?;
+    let positions = match (pending_records, dead_letters, gaps.len()) {
+        (0, 0, 0) => recovered.core.positions(),
+        _ => Err(Error::config(format_args!(
+            "it has {pending_records} pending record(s), {dead_letters} dead letter(s) and {} gap(s)",
+            gaps.len()
+        ))),
+    };
+    positions.map_err(|why| {
+        Error::config(format_args!(
+            "the cluster would leave the journal in {} behind, and {why}; deal with that first, \
+             without --journal",
+            data.display()
+        ))
+    })
+}
+
 fn read(data: &Path) -> Result<(Report, Recovered, Segments)> {
     if !data.join("journal").is_dir() {
         return Err(Error::config(format_args!("there is no journal in {}", data.display())));

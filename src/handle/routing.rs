@@ -4,9 +4,12 @@ use std::collections::BTreeSet;
 
 use crate::{Error, RecordId, Result, config::Service, model::route};
 
-pub struct Routing {
-    addresses: Vec<String>,
-    own: usize,
+pub enum Routing {
+    /// Their addresses, and which is its own.
+    Instances(Vec<String>, usize),
+    /// Its own, and how many there are.
+    #[cfg_attr(not(feature = "kafka"), expect(dead_code, reason = "only a cluster has shards"))]
+    Shard(u16, u16),
 }
 
 impl Routing {
@@ -32,19 +35,24 @@ impl Routing {
                     "service.advertise: say which of service.instances this one is, spelled alike",
                 )
             })?;
-        Ok(Some(Self { addresses, own }))
+        Ok(Some(Self::Instances(addresses, own)))
     }
 
     pub fn check(&self, record: &RecordId) -> Result<()> {
-        let owner = route::choose(self.addresses.iter().map(|it| &**it), record);
-        if owner == self.own {
+        let (addresses, own) = match *self {
+            Self::Instances(ref addresses, own) => (addresses, own),
+            Self::Shard(own, shards) if route::shard(record, shards) == own => return Ok(()),
+            Self::Shard(..) => return Err(Error::invalid("this record belongs to another shard")),
+        };
+        let owner = route::choose(addresses.iter().map(|it| &**it), record);
+        if owner == own {
             return Ok(());
         }
         Err(Error::config(format_args!(
             "this record belongs to the instance {}, not {}; give the client these servers, spelled alike: {}",
-            self.addresses[owner],
-            self.addresses[self.own],
-            self.addresses.join(",")
+            addresses[owner],
+            addresses[own],
+            addresses.join(",")
         )))
     }
 }

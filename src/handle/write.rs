@@ -65,10 +65,10 @@ impl Coalescer {
         Self { ack, max_wait, ..self.clone() }
     }
 
-    /// A handle whose writes do not wait for room while this many bytes of others do.
+    /// A handle whose writes do not wait for room while others that wait fill this one.
     #[cfg(feature = "server")]
-    pub(crate) fn with_waiting_room(&self, bytes: usize) -> Self {
-        Self { waiting_room: Some(super::Room::new(bytes)), ..self.clone() }
+    pub(crate) fn with_room(&self, room: super::Room) -> Self {
+        Self { waiting_room: Some(room), ..self.clone() }
     }
 
     /// Writes one update. If the future is dropped, the update is accepted whole or not at all.
@@ -152,7 +152,12 @@ impl Coalescer {
         };
         let mut submission = Submission::new(terms, updates.size_hint().0);
         let mut sampler = self.engine().detection.sampler();
-        let unsure = self.inner.intake.take(updates, &mut submission, &mut sampler, wall_clock);
+        let unsure = if submission.terms.are_letters {
+            updates.flatten().for_each(|mut letter| submission.push(&mut letter, None, false));
+            None
+        } else {
+            self.inner.intake.take(updates, &mut submission, &mut sampler, wall_clock)
+        };
         Checked { submission, sampler, unsure, started }
     }
 

@@ -13,5 +13,5 @@ mod rules;
 #[cfg(feature = "cli")]
 pub use self::{
     file::{Batch, Input, Position, Resume},
-    rules::Rules,
+    rules::{MOST_RULES, Rules},
 };

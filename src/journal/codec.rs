@@ -130,7 +130,7 @@ macro_rules! forms {
         }
     )+};
 }
-pub(super) use forms;
+pub(crate) use forms;
 
 fn put_items<'a, T: Stored + 'a>(items: impl ExactSizeIterator<Item = &'a T>, out: &mut Vec<u8>) {
     (items.len() as u64).put(out);
@@ -196,4 +196,4 @@ macro_rules! layouts {
         layouts!($($rest)*);
     };
 }
-pub(super) use layouts;
+pub(crate) use layouts;

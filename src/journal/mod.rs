@@ -4,7 +4,7 @@
 //! [`Log`]. [`Segments`] is the log in local files. Each segment opens with a checkpoint of all
 //! that is pending, written a little at a time among new entries. Then the older segments go.
 
-mod codec;
+pub(crate) mod codec;
 mod disk;
 mod entry;
 mod format;
@@ -12,6 +12,8 @@ mod layout;
 mod log;
 mod reader;
 mod segments;
+#[cfg(any(test, feature = "kafka"))]
+pub(crate) mod shared;
 mod tail;
 mod takes;
 

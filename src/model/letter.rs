@@ -5,6 +5,9 @@ use serde::{Deserialize, Serialize};
 
 use super::{Patch, RecordId, Text, json, value::stored_time};
 
+/// The table of the dead letters that hold an event of a topic, and no change to a record.
+pub const UNREADABLE: &str = "(source)";
+
 /// The part of a patch that the store refused for good. It is kept until retried or dropped.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]

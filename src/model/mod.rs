@@ -40,6 +40,7 @@ pub(crate) use fence::Mark;
 pub use flush::{Conflict, Flush, FlushId, Outcome};
 pub use key::{Key, RecordId};
 pub use letter::DeadLetter;
+pub(crate) use letter::UNREADABLE;
 pub use limit::{Bound, Side};
 pub(crate) use limit::{Edge, Limit, infinity};
 pub use name::{Name, Path, Text};

@@ -1,4 +1,4 @@
-//! Which instance a record goes to: rendezvous hashing, as `docs/instances.md` specifies it.
+//! Which instance or shard a record goes to, as `docs/instances.md` and `docs/cluster.md` specify it.
 
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
@@ -31,6 +31,31 @@ pub fn choose<'a>(addresses: impl Iterator<Item = &'a str>, record: &RecordId) -
     scores.max().map_or(0, |(.., index)| index)
 }
 
+/// A dead letter's id ends in its shard, in three digits.
+pub const MOST_SHARDS: u16 = 1000;
+
+/// Letter case, spaces and punctuation make no difference, since stores take many such spellings
+/// for one key. Pending updates are found by it, so it must never change.
+#[inline]
+pub fn shard(record: &RecordId, shards: u16) -> u16 {
+    let mut hash = 0xcbf2_9ce4_8422_2325_u64;
+    let mut add = |bytes: &[u8]| {
+        for byte in bytes.iter().filter(|it| it.is_ascii_alphanumeric() || !it.is_ascii()) {
+            hash = (hash ^ u64::from(byte.to_ascii_lowercase())).wrapping_mul(0x100_0000_01b3);
+        }
+    };
+    add(record.table.as_bytes());
+    for part in record.key.parts() {
+        match part {
+            Key::Int(number) => add(super::Name::Int(*number).to_text().as_bytes()),
+            Key::Text(text) => add(text.as_bytes()),
+            Key::Bytes(raw) => add(raw),
+            Key::Composite(_) => {}
+        }
+    }
+    (xxh3_64(&hash.to_le_bytes()) % u64::from(shards)) as u16
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -44,6 +69,21 @@ mod tests {
         assert_eq!(
             records.map(|record| ADDRESSES[choose(ADDRESSES.into_iter(), &record)]),
             ["b:7420", "a:7420", "b:7420", "c:7420"]
+        );
+    }
+
+    #[test]
+    fn shards_stay_as_they_are_spread_evenly_and_join_spellings() {
+        let records =
+            ["post:1".into(), "post:2".into(), 42.into(), RecordId::new("spend", ("ann", 7))];
+        assert_eq!(records.map(|record| shard(&record, 12)), [9, 3, 7, 11]);
+        let mut counts = [0; 12];
+        (0..120_000).for_each(|key| counts[usize::from(shard(&key.into(), 12))] += 1);
+        assert!(counts.iter().all(|count| (9500..10_500).contains(count)), "{counts:?}");
+        let spellings = ["A0EEBC99-9C0B", "{a0eebc999c0b}"].map(|key| shard(&key.into(), 1000));
+        assert_eq!(
+            (spellings[0], shard(&42.into(), 1000)),
+            (spellings[1], shard(&"42".into(), 1000))
         );
     }
 

@@ -135,7 +135,7 @@ pub async fn guard_grpc(
     let roles: &[Role] = match request.uri().path().rsplit_once('/').unwrap_or_default() {
         ("/grpc.health.v1.Health", _) => return next.run(request).await,
         (_, "Write" | "WriteStream" | "Get" | "Flush" | "GetPosition") => &[Role::Write],
-        (_, "GetStats" | "ServerReflectionInfo") => &[Role::Write, Role::Monitor],
+        (_, "GetStats" | "GetOwners" | "ServerReflectionInfo") => &[Role::Write, Role::Monitor],
         (_, "GetTop") => &[Role::Monitor],
         _ => &[],
     };

@@ -4,9 +4,8 @@ use std::{sync::Arc, time::Duration};
 
 use prost::bytes::Bytes;
 
-use super::part_of_memory;
 use crate::{
-    Coalescer,
+    backend::Backend,
     config::Service,
     handle::{Reserved, Room},
 };
@@ -22,7 +21,7 @@ pub const PAGE_BYTES: usize = 3 << 20;
 
 pub struct Bounded {
     /// It limits the writes that wait for room.
-    pub coalescer: Coalescer,
+    pub backend: Backend,
     pub settings: Service,
     /// For large requests while they arrive.
     pub requests: Room,
@@ -31,11 +30,11 @@ pub struct Bounded {
 }
 
 impl Bounded {
-    pub fn new(coalescer: &Coalescer, settings: &Service) -> Self {
-        let part = |parts| part_of_memory(coalescer, parts);
+    pub fn new(backend: &Backend) -> Self {
+        let part = |parts| backend.host().part_of_memory(parts);
         Self {
-            coalescer: coalescer.with_waiting_room(part(8)),
-            settings: settings.clone(),
+            backend: backend.with_waiting_room(8),
+            settings: backend.host().config.service.clone(),
             requests: Room::new(part(16)),
             replies: Room::new(part(16)),
         }

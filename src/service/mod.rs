@@ -6,6 +6,7 @@ mod bounds;
 mod connections;
 mod grpc;
 mod http;
+mod open;
 #[cfg(feature = "resp")]
 pub mod resp;
 mod status;
@@ -21,18 +22,22 @@ use metrics_exporter_prometheus::PrometheusHandle;
 use tokio::sync::watch;
 use tonic_health::{ServingStatus, server::HealthReporter};
 
-use self::{access::Access, bounds::Bounded, connections::Listener, status::History};
-use crate::{Builder, Coalescer, Error, Result, config::Service, grpc::SERVICE_NAME};
+use self::{access::Access, bounds::Bounded, connections::Listener, open::Work, status::History};
+use crate::{Builder, Coalescer, Error, Result, grpc::SERVICE_NAME};
 
 /// How long the last answers get to leave, once the coalescer has stopped.
 const LAST_ANSWERS: Duration = Duration::from_secs(1);
-const SMALLEST_ROOM: usize = 4 << 20;
 
-/// A coalescer behind gRPC and HTTP, as `coalescer serve` runs it. [`Service`] holds its settings.
-#[derive(Debug)]
+/// A coalescer behind gRPC and HTTP, as `coalescer serve` runs it.
+/// [`Service`](crate::config::Service) holds its settings.
 pub struct Server {
     coalescer: Coalescer,
-    settings: Service,
+    serving: Serving,
+}
+
+/// A [`Server`], or an instance of a cluster. It is public for the binary's sake.
+pub struct Serving {
+    work: Work,
     grpc: Listener,
     http: Listener,
     #[cfg(feature = "resp")]
@@ -54,8 +59,52 @@ impl Stopping {
     }
 }
 
+impl std::fmt::Debug for Server {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_tuple("Server").field(&self.coalescer).field(&self.grpc_address()).finish()
+    }
+}
+
 impl Server {
     /// Binds its addresses and opens the coalescer, whose metrics go to the service's `/metrics`.
+    pub async fn open(builder: Builder) -> Result<Self> {
+        let serving = Serving::open(builder).await?;
+        let coalescer = serving.work.backend.alone().cloned();
+        let coalescer =
+            coalescer.ok_or_else(|| Error::config("only `coalescer serve` can join a cluster"))?;
+        Ok(Self { coalescer, serving })
+    }
+
+    /// The coalescer, for writes from this process.
+    pub fn coalescer(&self) -> &Coalescer {
+        &self.coalescer
+    }
+
+    /// Where gRPC and the HTTP API are served.
+    pub fn grpc_address(&self) -> SocketAddr {
+        self.serving.grpc_address()
+    }
+
+    /// Where metrics, probes and the status page are served.
+    pub fn http_address(&self) -> SocketAddr {
+        self.serving.http_address()
+    }
+
+    /// Where the Redis protocol is served, if it is.
+    #[cfg(feature = "resp")]
+    pub fn resp_address(&self) -> Option<SocketAddr> {
+        self.serving.resp_address()
+    }
+
+    /// Serves until `stop` ends. Then it turns unready, and [shuts down](Coalescer::shutdown)
+    /// with `drain_timeout` as the deadline.
+    pub async fn run(self, stop: impl Future<Output = ()>) -> Result<()> {
+        self.serving.run(stop).await
+    }
+}
+
+#[allow(missing_docs)]
+impl Serving {
     pub async fn open(builder: Builder) -> Result<Self> {
         let settings = builder.config().service.clone();
         access::validate(&settings)?;
@@ -76,10 +125,8 @@ impl Server {
         if settings.resp.is_some() && !cfg!(feature = "resp") {
             return Err(Error::config("service.resp needs a build with the resp feature"));
         }
-        let coalescer = builder.open_with(Some(Box::new(recorder))).await?;
         Ok(Self {
-            coalescer,
-            settings,
+            work: Work::open(builder, &recorder, grpc.address).await?,
             grpc,
             http,
             #[cfg(feature = "resp")]
@@ -88,65 +135,65 @@ impl Server {
         })
     }
 
-    /// The coalescer, for writes from this process.
-    pub fn coalescer(&self) -> &Coalescer {
-        &self.coalescer
+    pub fn pending_records(&self) -> u64 {
+        self.work.backend.own_stats().pending_records
     }
 
-    /// Where gRPC and the HTTP API are served.
     pub fn grpc_address(&self) -> SocketAddr {
         self.grpc.address
     }
 
-    /// Where metrics, probes and the status page are served.
     pub fn http_address(&self) -> SocketAddr {
         self.http.address
     }
 
-    /// Where the Redis protocol is served, if it is.
     #[cfg(feature = "resp")]
     pub fn resp_address(&self) -> Option<SocketAddr> {
         self.resp.as_ref().map(resp::Setup::address)
     }
 
-    /// Serves until `stop` ends. Then it turns unready, and [shuts down](Coalescer::shutdown)
-    /// with `drain_timeout` as the deadline.
     pub async fn run(self, stop: impl Future<Output = ()>) -> Result<()> {
-        let Self { coalescer, settings, grpc, http, metrics, .. } = self;
+        let Self { work, grpc, http, metrics, .. } = self;
+        let backend = &work.backend;
         let ((begin, stopping), (end, ended)) = (watch::channel(false), watch::channel(false));
         let (stopping, ended) = (Stopping(stopping), Stopping(ended));
-        let (access, history) = (Arc::new(Access::new(&settings)), Arc::<History>::default());
-        let bounded = Arc::new(Bounded::new(&coalescer, &settings));
+        let bounded = Arc::new(Bounded::new(backend));
+        let (access, history) =
+            (Arc::new(Access::new(&bounded.settings)), Arc::<History>::default());
         let (health, calls) = grpc::routes(&bounded, &stopping)?;
         let calls = calls.layer(from_fn_with_state(access.clone(), access::guard_grpc));
         let api = http::routes(&bounded, &access);
-        let pages = status::routes(&coalescer, &metrics, &history, &stopping);
+        let pages = status::routes(backend, &metrics, &history, &stopping);
         let pages = pages.layer(from_fn_with_state(access.clone(), access::guard_pages));
 
-        let life = async {
-            let mut stop = std::pin::pin!(stop);
+        let watch = async {
             let mut ticks = tokio::time::interval(Duration::from_secs(1));
             ticks.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Skip);
             loop {
-                tokio::select! { () = &mut stop => break, _ = ticks.tick() => {} }
-                let stats = coalescer.stats();
+                ticks.tick().await;
+                let stats = backend.own_stats();
                 history.add(&stats);
                 metrics.run_upkeep();
                 report(&health, stats.journal_error.is_none()).await;
             }
+        };
+        let stop = async {
+            tokio::select! { () = stop => {}, () = watch => {} }
             report(&health, false).await;
             begin.send_replace(true);
-            tracing::info!(pending_records = coalescer.stats().pending_records, "stopping");
-            let drained = coalescer.shutdown(settings.drain_timeout).await;
+            tracing::info!(pending_records = backend.own_stats().pending_records, "stopping");
+        };
+        let life = async {
+            let ended = work.run(stop).await;
             end.send_replace(true);
-            drained
+            ended
         };
         let grpc =
             grpc.serve(move |it| if is_grpc(it) { &calls } else { &api }.clone(), ended.clone());
         let resp = async {
             #[cfg(feature = "resp")]
             if let Some(resp) = self.resp {
-                resp.serve(&coalescer, access, stopping.clone(), ended.clone()).await;
+                resp.serve(backend, access, stopping.clone(), ended.clone()).await;
             }
         };
         tokio::join!(life, grpc, resp, http.serve(move |_| pages.clone(), ended.clone())).0
@@ -158,11 +205,6 @@ fn is_grpc(request: &Request) -> bool {
     let kind = request.headers().get(header::CONTENT_TYPE);
     request.version() == Version::HTTP_2
         && kind.is_some_and(|kind| kind.as_bytes().starts_with(b"application/grpc"))
-}
-
-/// One in so many parts of `max_memory`, for what waits outside the buffer.
-fn part_of_memory(coalescer: &Coalescer, parts: u64) -> usize {
-    ((coalescer.stats().max_memory_bytes / parts) as usize).max(SMALLEST_ROOM)
 }
 
 async fn report(health: &HealthReporter, is_ready: bool) {

@@ -6,6 +6,8 @@ pub mod certificates;
 pub mod command;
 pub mod faulty;
 pub mod http;
+#[cfg(all(unix, feature = "kafka", feature = "postgres"))]
+pub mod kafka;
 pub mod proxy;
 #[cfg(all(unix, feature = "postgres", feature = "redis"))]
 pub mod resp;
@@ -13,6 +15,8 @@ pub mod resp;
 pub mod servers;
 #[cfg(all(unix, feature = "postgres", feature = "redis"))]
 pub mod service;
+#[cfg(all(unix, feature = "postgres", feature = "redis"))]
+pub mod workload;
 
 use std::time::{Duration, Instant};
 

@@ -237,3 +237,12 @@ impl Drop for Postgres {
 pub fn aerospike_url() -> String {
     std::env::var("COALESCER_TEST_AEROSPIKE").expect("COALESCER_TEST_AEROSPIKE names the cluster")
 }
+
+pub fn variable(name: &str) -> String {
+    std::env::var(name).unwrap_or_else(|_| panic!("{name} is needed: see docs/testing.md"))
+}
+
+pub fn restart_aerospike() {
+    let command = variable("COALESCER_TEST_AEROSPIKE_RESTART");
+    assert!(Command::new("sh").args(["-c", &command]).status().unwrap().success())
+}

@@ -45,6 +45,15 @@ impl Service {
         service
     }
 
+    /// For the next start.
+    pub fn configure(&self, toml: &str) {
+        std::fs::write(self.data.path().join("config.toml"), toml).unwrap();
+    }
+
+    pub fn signal(&self, name: &str) {
+        command::signal(&self.process.as_ref().unwrap().0, name);
+    }
+
     pub fn kill(&mut self) {
         self.process = None;
     }
@@ -62,7 +71,7 @@ impl Service {
     }
 
     pub fn terminate(&self) {
-        command::signal(&self.process.as_ref().unwrap().0, "TERM");
+        self.signal("TERM");
     }
 
     pub fn wait(&mut self) -> ExitStatus {

@@ -105,7 +105,22 @@ pub struct Serve {
     /// All instances, as clients name them; another's records are then refused
     #[arg(long, env = "COALESCER_INSTANCES", value_name = "HOST:PORT,…", value_delimiter = ',')]
     pub instances: Vec<String>,
-    /// Which of the instances this one is
+    /// Join the cluster whose journal is this Kafka topic
+    #[arg(long, env = "COALESCER_JOURNAL", value_name = "kafka://HOST:PORT,…/TOPIC")]
+    pub journal: Option<String>,
+    /// The shards of a new cluster [default: 12]
+    #[arg(long, env = "COALESCER_SHARDS", value_name = "N")]
+    pub shards: Option<u16>,
+    /// Read updates from this Kafka topic, or events if there are rules
+    #[arg(long, env = "COALESCER_SOURCE", value_name = "kafka://HOST:PORT,…/TOPIC")]
+    pub source: Option<String>,
+    /// Go on reading a source that another journal has read, or whose topic is new
+    #[arg(long)]
+    pub adopt_source: bool,
+    /// The password for Kafka's SASL; prefer the variable, which other users cannot see
+    #[arg(long, env = "COALESCER_KAFKA_PASSWORD", hide_env_values = true, value_name = "PASSWORD")]
+    pub kafka_password: Option<String>,
+    /// Which of the instances this one is, or where the others of a cluster reach it
     #[arg(long, env = "COALESCER_ADVERTISE", value_name = "HOST:PORT")]
     pub advertise: Option<String>,
     /// How long it goes on storing after SIGTERM [default: 20s]
@@ -236,7 +251,7 @@ pub struct Options {
     /// Who answers limits, takes and returning [default: store]
     #[arg(long, global = true, env = "COALESCER_ANSWERS", value_name = "WHO", value_parser = ["store", "local"])]
     answers: Option<String>,
-    /// How long a record's updates gather [default: 100ms]
+    /// How long a record's updates gather [default: 100ms; 1s while a file is loaded]
     #[arg(long, global = true, env = "COALESCER_WINDOW", value_name = "TIME", value_parser = humantime::parse_duration)]
     window: Option<Duration>,
     /// How far busy answers may widen a record's window [default: 5s]
@@ -268,7 +283,8 @@ pub fn set<T>(setting: &mut T, given: Option<impl Into<T>>) {
 }
 
 impl Options {
-    pub fn config(self) -> Result<Config> {
+    /// `window` takes the place of the default one.
+    pub fn config(self, window: Option<Duration>) -> Result<Config> {
         let mut config = self.config.map_or_else(|| Ok(Config::default()), Config::from_file)?;
         config.change_store |= self.change_store;
         config.allow_restored |= self.allow_restored;
@@ -277,7 +293,8 @@ impl Options {
         set(&mut config.sink, self.sink.map(coalescer::config::Secret::from));
         let answers = |who: String| if who == "local" { Answers::Local } else { Answers::Store };
         set(&mut config.answers, self.answers.map(answers));
-        set(&mut config.window, self.window);
+        let window = window.filter(|_| config.window == Config::default().window);
+        set(&mut config.window, self.window.or(window));
         set(&mut config.max_window, self.max_window);
         set(&mut config.eager, self.eager);
         set(&mut config.max_memory, self.max_memory.map(|size| size.as_u64()));

@@ -16,6 +16,8 @@ use crate::{
     target,
 };
 
+/// Nobody waits for one line of a file, and with many records a short window merges little.
+pub const FILE_WINDOW: Duration = Duration::from_secs(1);
 /// The updates that a dry run prints.
 const SHOWN: usize = 10;
 /// How long a stopped load may go on storing what it has accepted.

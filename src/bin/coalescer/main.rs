@@ -57,7 +57,8 @@ fn main() -> ExitCode {
 }
 
 async fn run(args: Args) -> Result<Success> {
-    let config = args.options.config()?;
+    let is_file = matches!(&args.command, Command::Load(load) if load.source.is_file());
+    let config = args.options.config(is_file.then_some(load::FILE_WINDOW))?;
     match args.command {
         Command::Load(flags) => load::run(config, flags).await,
         Command::Get { key, table } => records::get(config, &table, &key).await,

@@ -110,6 +110,10 @@ impl RuleFlags {
 }
 
 impl Source {
+    pub fn is_file(&self) -> bool {
+        self.file.is_file()
+    }
+
     pub fn open(&self, config: &Config) -> Result<Input> {
         let mut rules = match self.rule.rule()? {
             _ if self.no_rules => Vec::new(),

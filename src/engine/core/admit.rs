@@ -62,7 +62,10 @@ impl Core {
         submission.copy_results();
         self.note_sequences(submission, &pass);
         self.note_key(submission, &pass);
-        submission.position = self.staging.tail.position();
+        submission.position = match submission.results.iter().any(Result::is_ok) {
+            true => self.position_for_answer(now),
+            false => self.staging.tail.position(),
+        };
 
         if let Some(Wait::InLine(cap, bytes)) = pass.wait.filter(|_| will_wait) {
             let place = waiter.filter(|_| pass.accepted == 0);
@@ -139,6 +142,9 @@ impl Core {
         }
         if let Some(refusal) = pass.rest.as_ref().or_else(|| pass.records.get(&item.hash)) {
             return Err(refusal.clone());
+        }
+        if submission.terms.are_letters {
+            return self.accept_letter(&item.update, pass).map(|()| Receipt::default());
         }
         let Some(question) = item.local_question() else {
             return self.accept(item, submission, pass).map(|()| Receipt::default());

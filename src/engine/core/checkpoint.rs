@@ -8,7 +8,7 @@ use std::borrow::Cow;
 use super::{Core, Now, records::Slot, staging::Cursor};
 use crate::{
     Error, Result,
-    journal::{Carried, CarriedFlush, Entry, Group, Log},
+    journal::{Carried, CarriedFlush, Entry, Group, Log, Position},
 };
 
 /// Empty slots take no bytes, so a chunk is limited in steps too.
@@ -34,6 +34,16 @@ impl Core {
         self.sleepers.is_stopping
             || self.staging.tail.len() > LARGE_GROUP
             || self.sleepers.callers >= callers && self.has_group()
+    }
+
+    /// Where the journal must be before anyone is told what holds now. A shard has to write
+    /// something for that, since only a write shows that it has not been taken over.
+    #[inline]
+    pub fn position_for_answer(&mut self, now: Now) -> Position {
+        if self.settings.shard.is_some() && self.staging.tail.is_empty() {
+            self.staging.tail.mark(now.wall);
+        }
+        self.staging.tail.position()
     }
 
     /// Refuses all updates, and has the journal's thread end once it has written what is staged.

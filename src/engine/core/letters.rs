@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::{budgets::Divided, records::Slot};
 use crate::{
     Error, Result,
-    model::{DeadLetter, RecordId, Text},
+    model::{DeadLetter, RecordId, Text, route::MOST_SHARDS},
 };
 
 pub struct Letters {
@@ -17,11 +17,12 @@ pub struct Letters {
     held: BTreeMap<Text, Vec<Slot>>,
     /// Ids are never used twice, so that a stale command cannot hit another letter.
     last_id: u64,
+    shard: Option<u16>,
     weight: u64,
 }
 
 impl Letters {
-    pub fn new(cap: u64) -> Self {
+    pub fn new(cap: u64, shard: Option<u16>) -> Self {
         Self {
             cap: Divided(cap),
             by_id: BTreeMap::new(),
@@ -29,6 +30,7 @@ impl Letters {
             bytes_by_table: BTreeMap::new(),
             held: BTreeMap::new(),
             last_id: 0,
+            shard,
             weight: 0,
         }
     }
@@ -43,6 +45,12 @@ impl Letters {
 
     pub fn last_id(&self) -> u64 {
         self.last_id
+    }
+
+    /// In a cluster they end in the shard, so that no two shards give out the same.
+    pub fn new_ids(&self) -> impl Iterator<Item = u64> + use<> {
+        let (step, end) = self.shard.map_or((1, 0), |shard| (MOST_SHARDS.into(), shard.into()));
+        (self.last_id / step + 1..).map(move |count| count * step + end)
     }
 
     pub fn skip_ids_to(&mut self, id: u64) {
@@ -126,7 +134,7 @@ impl Letters {
     }
 }
 
-fn at_cap(detail: std::fmt::Arguments<'_>) -> Error {
+pub fn at_cap(detail: std::fmt::Arguments<'_>) -> Error {
     Error::unavailable(format_args!(
         "the dead letters are at their cap, max_dead_letters, and {detail}; retry or drop them"
     ))

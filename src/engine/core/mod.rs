@@ -111,7 +111,7 @@ impl Core {
             budgets: Budgets::new(&settings),
             copies: Copies::new(&settings),
             duplicates: Duplicates::new(&settings),
-            letters: Letters::new(settings.max_letters),
+            letters: Letters::new(settings.max_letters, settings.shard),
             schedule: Schedule::new(&settings, seed),
             writers: Writers::new(seed >> 1),
             staging: Staging::new(&settings),

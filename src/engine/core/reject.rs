@@ -4,14 +4,19 @@ use std::borrow::Cow;
 
 use super::{
     Core, Now,
+    admit::Pass,
+    letters::at_cap,
     records::{self, Conflicted, RecordHash, Slot},
+    room::Refusal,
     schedule::Aside,
 };
 use crate::{
     Result,
     config::OnReject,
     journal::Entry,
-    model::{DeadLetter, Division, Flush, Millis, Patch, RecordId, Rejection, Reply, timestamp},
+    model::{
+        DeadLetter, Division, Flush, Millis, Patch, RecordId, Rejection, Reply, Update, timestamp,
+    },
     sink::FENCE_HORIZON,
 };
 
@@ -72,7 +77,7 @@ impl Core {
     /// Makes the dead letters and goes on, or holds the flush until they have room.
     fn bury(&mut self, slot: Slot, division: Division, takes_everything: bool, now: Now) {
         let record = self.records[slot].id.clone();
-        let numbered = (self.letters.last_id() + 1..).zip(division.dead);
+        let numbered = self.letters.new_ids().zip(division.dead);
         let letters = Vec::from_iter(
             numbered.map(|(id, (patch, why))| letter(id, &record, patch, &why, now)),
         );
@@ -120,7 +125,26 @@ impl Core {
         why: &Rejection,
         now: Now,
     ) {
-        self.keep_letter(letter(self.letters.last_id() + 1, record, patch, why, now), now);
+        let id = self.letters.new_ids().next().unwrap_or_default();
+        self.keep_letter(letter(id, record, patch, why, now), now);
+    }
+
+    /// Makes a dead letter of an update with a mistake, whose sender cannot be refused.
+    pub(super) fn accept_letter(
+        &mut self,
+        update: &Update,
+        pass: &mut Pass,
+    ) -> Result<(), Refusal> {
+        let (Update { record, patch, .. }, now) = (update, pass.now);
+        let why = update.mistake.clone().unwrap_or_else(|| Rejection::new("it cannot be read"));
+        let bytes = letter(0, record, patch.clone(), &why, now).weight() as u64;
+        if !self.letters.has_room(&record.table, bytes) {
+            return Err(at_cap(format_args!("a topic has more to add")).into());
+        }
+        self.check_journal(bytes, pass.is_called)?;
+        self.make_letter(record, patch.clone(), &why, now);
+        pass.accepted += 1;
+        Ok(())
     }
 
     /// Seals the next part of a divided patch, and says whether there was one.

@@ -37,6 +37,12 @@ impl Core {
         self.duplicates.producers.position(producer)
     }
 
+    /// Every position, unless an input was stopped in the middle of a batch.
+    #[cfg(feature = "kafka")]
+    pub fn positions(&self) -> Result<Vec<super::Origin>> {
+        self.duplicates.producers.positions()
+    }
+
     pub(super) fn note_sequences(&mut self, submission: &Submission, pass: &Pass) {
         let Some(origin) = &submission.terms.origin else { return };
         let (producers, tail) = (&mut self.duplicates.producers, &mut self.staging.tail);

@@ -48,6 +48,8 @@ impl Rules {
 #[derive(Clone)]
 pub struct Settings {
     pub store: Store,
+    /// In a cluster, where another instance may take the journal over at any time.
+    pub shard: Option<u16>,
     pub max_memory: u64,
     pub max_record: u64,
     pub flush_size: u64,
@@ -82,6 +84,7 @@ impl Settings {
         let max_record = config.max_record_memory.min(max_memory / 4).min(1 << 30);
         Self {
             store: Store { name: store, mappings },
+            shard: None,
             max_memory,
             max_record,
             flush_size: config.flush_size.min(max_record / 2),
@@ -101,7 +104,6 @@ impl Settings {
         }
     }
 
-    #[cfg(feature = "server")]
     pub fn longest_window(&self) -> Duration {
         Duration::from_micros(
             self.tables.values().fold(self.default.window, |most, rules| most.max(rules.window)),

@@ -28,6 +28,8 @@ pub struct Terms {
     /// Its caller does not wait for the journal.
     pub is_buffered: bool,
     pub wants_stored: bool,
+    /// Each update has a mistake, and is to be a dead letter.
+    pub are_letters: bool,
     pub origin: Option<Origin>,
     pub key: Option<CallKey>,
 }

@@ -65,6 +65,9 @@ async fn send(engine: Arc<Engine>, batch: Batch) {
             flush.patch().find_other_faults(&snapshot.record, why);
         }
     }
+    if engine.is_shard {
+        wait_for_neighbours(host, &batch, &mut outcomes);
+    }
     host.meters.store_call.record(latency);
     observe(&engine, &batch, &outcomes);
     #[cfg(feature = "resp")]
@@ -74,6 +77,19 @@ async fn send(engine: Arc<Engine>, batch: Batch) {
         core.settle(&batch, outcomes, micros(latency), now);
     });
     engine.settled.notify_waiters();
+}
+
+/// A row's parent may be pending in another shard, which this one cannot see. So a conflict counts
+/// as busy for as long as that shard could need for a takeover and a window.
+fn wait_for_neighbours(host: &Host, batch: &Batch, outcomes: &mut [Outcome]) {
+    let patience = micros(host.config.store_timeout + host.settings.longest_window());
+    for (sending, outcome) in batch.sendings.iter().zip(outcomes) {
+        if matches!(outcome, Outcome::Conflict(_))
+            && host.clock.now().steady < sending.since + patience
+        {
+            *outcome = Outcome::Busy;
+        }
+    }
 }
 
 /// One answer for each flush, whatever the sink does.

@@ -12,11 +12,14 @@ use parking_lot::Mutex;
 
 use super::{Engine, meters::Meters};
 use crate::{
-    Config,
+    Config, Error, ErrorKind, Result,
     clock::wall_clock,
     engine::core::{Micros, Now, Settings, Stats, micros},
     sink::Sink,
 };
+
+/// How long a start waits for a store that does not answer.
+const CHECK_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Copy)]
 pub struct Clock(Instant);
@@ -65,6 +68,27 @@ impl Host {
         }
     }
 
+    /// Checks the store, and then `more`. A store that is down stops no start.
+    pub async fn check_store(&self, more: impl Future<Output = Result<()>>) -> Result<()> {
+        let checks = async { self.sink.check().await.map(|()| more)?.await };
+        let checked =
+            tokio::time::timeout(self.config.store_timeout.min(CHECK_TIMEOUT), checks).await;
+        match checked.unwrap_or_else(|_| Err(Error::unavailable("no answer"))) {
+            Err(error) if error.kind() == ErrorKind::Unavailable => {
+                tracing::warn!(%error, "the store is unavailable; updates will wait in the journal");
+                Ok(())
+            }
+            other => other,
+        }
+    }
+
+    /// One in so many parts of `max_memory`, for what waits outside the buffer.
+    #[cfg(feature = "server")]
+    pub fn part_of_memory(&self, parts: u64) -> usize {
+        const SMALLEST: usize = 4 << 20;
+        ((self.settings.max_memory / parts) as usize).max(SMALLEST)
+    }
+
     pub(super) fn add(&self, engine: &Arc<Engine>) {
         let mut engines = self.engines.lock();
         engines.retain(|engine| engine.strong_count() > 0);
@@ -103,8 +127,7 @@ impl Host {
             self.meters.count(&stats, &engine.told);
             stats
         };
-        if let Some(all) = self.engines().iter().map(count).reduce(Stats::join) {
-            self.meters.show(&Stats { max_memory_bytes: self.settings.max_memory, ..all });
-        }
+        let all = self.engines().iter().map(count).reduce(Stats::join).unwrap_or_default();
+        self.meters.show(&Stats { max_memory_bytes: self.settings.max_memory, ..all });
     }
 }

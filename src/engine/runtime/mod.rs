@@ -58,6 +58,8 @@ pub(crate) struct Engine {
     counted: AtomicU64,
     reads: Reads,
     restored: Restored,
+    /// Its journal can be taken over, and its neighbours have some of its tables' records.
+    is_shard: bool,
     told: Told,
     #[cfg(feature = "resp")]
     twins: OnceLock<Twins>,
@@ -154,10 +156,9 @@ impl Engine {
         let drained = async {
             loop {
                 let settled = self.settled.notified();
-                let (is_settled, position) =
-                    self.locked(|core| (core.is_settled(hurry), core.staging.tail.position()));
+                let is_settled = self.locked(|core| core.is_settled(hurry));
                 if is_settled != Ok(false) {
-                    return self.durable(position).await.and(is_settled.map(drop));
+                    return self.journaled().await.and(is_settled.map(drop));
                 }
                 settled.await;
             }
@@ -167,6 +168,19 @@ impl Engine {
             outcome = drained => outcome,
             () = self.stopped() => Err(self.closed()),
         }
+    }
+
+    /// Waits until all that holds now is durable.
+    pub async fn journaled(&self) -> Result<()> {
+        self.durable(self.with(Core::position_for_answer)).await
+    }
+
+    /// Ends when the journal cannot be written, or the engine has stopped.
+    #[cfg(feature = "kafka")]
+    pub async fn fault(&self) -> Error {
+        let mut progress = self.progress.subscribe();
+        let progress = progress.wait_for(|now| now.fault.is_some() || now.has_stopped).await;
+        progress.ok().and_then(|now| now.fault.clone()).unwrap_or_else(|| self.closed())
     }
 
     /// Waits until the journal has synced this position, or has failed to.

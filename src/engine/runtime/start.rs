@@ -1,22 +1,19 @@
 //! Starts an engine on a log, and stops it.
 
-use std::{sync::Arc, thread, time::Duration};
+use std::{sync::Arc, thread};
 
 use parking_lot::Mutex;
 use tokio::{sync::watch::Sender, task::JoinHandle};
 
 use super::{Engine, Host, Progress, driver, journal, read, restored::Restored, watch};
 use crate::{
-    Error, ErrorKind, Result,
+    Error, Result,
     clock::random,
     engine::core::{self, Core},
     hotkeys::Detection,
     journal::Log,
     sink::support::blocking,
 };
-
-/// How long a start waits for a store that does not answer.
-const CHECK_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// An engine with its thread and its tasks. Dropping it stops them.
 pub struct Running {
@@ -27,20 +24,12 @@ pub struct Running {
 
 impl Running {
     /// Recovers the log, checks the store, and begins to flush. It succeeds while the store is down.
-    pub async fn start(host: Arc<Host>, log: impl Log) -> Result<Self> {
-        let (core, log) = recover(host.clone(), log).await?;
+    pub async fn start(host: Arc<Host>, log: impl Log, shard: Option<u16>) -> Result<Self> {
+        let (core, log) = recover(host.clone(), log, shard).await?;
         let restored = Restored::new(&core, host.config.allow_restored);
-        let checks = async {
-            host.sink.check().await?;
-            restored.check(&host, &core.some_records(Restored::SAMPLE)).await
-        };
-        let checked =
-            tokio::time::timeout(host.config.store_timeout.min(CHECK_TIMEOUT), checks).await;
-        match checked.unwrap_or_else(|_| Err(Error::unavailable("no answer"))) {
-            Err(error) if error.kind() == ErrorKind::Unavailable => {
-                tracing::warn!(%error, "the store is unavailable; updates will wait in the journal");
-            }
-            other => other?,
+        // A takeover must not wait for the store. Its first flushes are checked instead.
+        if shard.is_none() {
+            host.check_store(restored.check(&host, &core.some_records(Restored::SAMPLE))).await?;
         }
         let (mut core, mut log, clock) = (core, log, host.clock);
         restored.forget_if_checked(&mut core);
@@ -61,6 +50,7 @@ impl Running {
             counted: Default::default(),
             reads: read::Reads::new(&host.config.reads),
             restored,
+            is_shard: shard.is_some(),
             told: Default::default(),
             #[cfg(feature = "resp")]
             twins: Default::default(),
@@ -103,15 +93,12 @@ impl Drop for Running {
     }
 }
 
-async fn recover<L: Log>(host: Arc<Host>, mut log: L) -> Result<(Core, L)> {
+async fn recover<L: Log>(host: Arc<Host>, mut log: L, shard: Option<u16>) -> Result<(Core, L)> {
+    let mut settings = host.settings.clone();
+    settings.shard = shard;
     blocking(move || {
-        let recovered = core::recover(
-            &mut log,
-            host.settings.clone(),
-            host.sink.clone(),
-            random()?,
-            host.clock.now(),
-        )?;
+        let recovered =
+            core::recover(&mut log, settings, host.sink.clone(), random()?, host.clock.now())?;
         if recovered.scan.torn_bytes > 0 {
             tracing::info!(
                 bytes = recovered.scan.torn_bytes,
@@ -125,9 +112,11 @@ async fn recover<L: Log>(host: Arc<Host>, mut log: L) -> Result<(Core, L)> {
 
 #[cfg(all(test, feature = "sqlite"))]
 mod tests {
+    use std::time::Duration;
+
     use super::*;
     use crate::{
-        Config, Update,
+        Config, ErrorKind, Update,
         engine::{Submission, Terms},
         journal::{Entry, Group, Input, Scan, Stored},
         sink::SqliteSink,
@@ -177,14 +166,14 @@ mod tests {
             ..Config::default()
         };
         let host = Arc::new(Host::new(config.clone(), Arc::new(SqliteSink::embedded(&config))));
-        let engine = &Running::start(host.clone(), log.clone()).await.unwrap();
+        let engine = &Running::start(host.clone(), log.clone(), None).await.unwrap();
         write(&engine.engine, "k").await.unwrap();
         assert_eq!(write(&engine.engine, "panic").await.unwrap_err().kind(), ErrorKind::InDoubt);
         assert!(
             write(&engine.engine, "k").await.unwrap_err().to_string().contains("journal's thread")
         );
 
-        let next = Running::start(host, log).await.unwrap();
+        let next = Running::start(host, log, None).await.unwrap();
         assert_eq!(next.engine.read(&"k".into(), true).await.unwrap().int("n"), Some(1));
     }
 }

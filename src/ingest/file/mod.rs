@@ -19,7 +19,7 @@ use self::{
 use super::{
     Rules,
     frames::{BYTE_ORDER_MARK, Frames},
-    rules::{Column, Event},
+    rules::Column,
 };
 use crate::{Error, ErrorKind, Name, Result, Update, model::json};
 
@@ -228,10 +228,7 @@ impl Input {
                 survey.iter_mut().for_each(|survey| survey.see(bytes, columns));
                 Ok(frames.parse(bytes, |text| match rules {
                     None => Update::from_json(text).map(|update| made(0, update)),
-                    Some(rules) => {
-                        let event = Event::read(text)?;
-                        rules.apply(|_, name| event.cell(name), made)
-                    }
+                    Some(rules) => rules.apply_to_json(text, made),
                 }))
             }
             _ => Ok(None),

@@ -21,7 +21,7 @@ use crate::{
     config::{self, ColumnType},
 };
 
-const MOST_RULES: usize = 64;
+pub const MOST_RULES: usize = 64;
 
 pub struct Rules {
     /// All that any rule reads.
@@ -141,6 +141,16 @@ impl Rules {
     /// For input of a kind in which `1.234` may well be a thousand and more.
     pub(super) fn doubt_points(&mut self) {
         self.rules.iter_mut().for_each(|rule| rule.spelling.marks.may_be_comma = true);
+    }
+
+    /// Like [`apply`](Self::apply), for an event of JSON.
+    pub(crate) fn apply_to_json(
+        &mut self,
+        text: &str,
+        made: impl FnMut(usize, Update),
+    ) -> Result<()> {
+        let event = Event::read(text)?;
+        self.apply(|_, name| event.cell(name), made)
     }
 
     /// Gives `made` each update with its rule's place. After an error, drop those of this event.

@@ -45,7 +45,7 @@ impl State {
         self.names.values().map(|&file| self.files[file].bytes.len() as u64).sum()
     }
 
-    fn attempt(&mut self) -> io::Result<()> {
+    pub fn attempt(&mut self) -> io::Result<()> {
         self.dies_after = self.dies_after.map(|left| left.saturating_sub(1));
         let fails =
             self.is_dead() || self.fails_one_in.is_some_and(|odds| self.rng.u32(..odds) == 0);

@@ -21,7 +21,7 @@ fn recover(version: &str, now: Now) -> (Instance, tempfile::TempDir) {
     for file in std::fs::read_dir(fixture(version, "journal")).unwrap().map(Result::unwrap) {
         std::fs::copy(file.path(), data.path().join("journal").join(file.file_name())).unwrap();
     }
-    (Instance::on(Segments::new(disk, 1), &Config::default(), 1, now).unwrap(), data)
+    (Instance::on(Segments::new(disk, 1), None, &Config::default(), 1, now).unwrap(), data)
 }
 
 fn drain(instance: &mut Instance, store: &mut Store, now: Now) {

@@ -29,7 +29,7 @@ pub fn at(steady: Micros) -> Now {
 pub struct Instance {
     pub core: Core,
     pub intake: Intake,
-    log: Segments,
+    log: Box<dyn Log>,
     pub synced: Position,
     /// Taken from the core, and not yet written.
     group: Option<Group>,
@@ -44,20 +44,27 @@ pub struct Instance {
 
 impl Instance {
     pub fn start(disk: &SimulatedDisk, config: &Config, seed: u64, now: Now) -> Result<Self> {
-        Self::on(Segments::new(disk.clone(), seed), config, seed, now)
+        Self::on(Segments::new(disk.clone(), seed), None, config, seed, now)
     }
 
-    pub fn on(mut log: Segments, config: &Config, seed: u64, now: Now) -> Result<Self> {
+    pub fn on(
+        mut log: impl Log,
+        shard: Option<u16>,
+        config: &Config,
+        seed: u64,
+        now: Now,
+    ) -> Result<Self> {
         let mut settings = Settings::new(config, "simulated".into());
         // No run is long enough to fill this, so every resend can be told from a new update.
         settings.max_producer_bytes = 1 << 20;
+        settings.shard = shard;
         let mut core = recover(&mut log, settings, Arc::new(Layout), seed, now)?.checked(false)?;
         core.write_base(&mut log, now)?;
         Ok(Self {
             intake: Intake::new(config, Arc::new(Layout), Layouts::new(config)?)?,
             synced: core.staging.tail.position(),
             core,
-            log,
+            log: Box::new(log),
             group: None,
             is_journal_awake: true,
             alarm: 0,

@@ -4,6 +4,7 @@
 #![allow(clippy::unwrap_used)]
 
 mod callers;
+mod deposed;
 mod disk;
 mod fixture;
 mod instance;
@@ -11,6 +12,7 @@ mod isolation;
 mod model;
 mod reads;
 mod store;
+mod topic;
 mod turns;
 mod world;
 
@@ -31,6 +33,10 @@ enum Sabotage {
     LinkedTables,
     /// A local copy is read without the fence.
     CopyFence,
+    /// An owner does not look for a later claim before its record.
+    ClaimCheck,
+    /// An owner answers from memory where it has nothing to journal.
+    OwnerCheck,
 }
 
 fn seeds() -> std::ops::Range<u64> {
@@ -63,7 +69,17 @@ fn a_healthy_table_does_not_notice_stuck_ones() {
 #[test]
 fn each_missing_safeguard_is_caught() {
     use Sabotage::*;
-    for sabotage in [Sync, FenceCheck, DurableSeal, Wakes, CacheNews, LinkedTables, CopyFence] {
+    for sabotage in [
+        Sync,
+        FenceCheck,
+        DurableSeal,
+        Wakes,
+        CacheNews,
+        LinkedTables,
+        CopyFence,
+        ClaimCheck,
+        OwnerCheck,
+    ] {
         let mut caught = (0..300).filter(|&seed| World::new(seed, Some(sabotage)).run().is_err());
         assert!(caught.nth(2).is_some(), "{sabotage:?} was caught in under 3 of 300 runs");
     }

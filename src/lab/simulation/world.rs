@@ -7,16 +7,19 @@ use fastrand::Rng;
 use super::{
     Sabotage, Verdict,
     callers::{Callers, Manner},
+    deposed::Deposed,
     disk::SimulatedDisk,
     instance::{Instance, at},
     model::{BY_RECORD, LOCAL, MEMBERS, MIXED, Model, Request, SPLIT},
     reads::Reads,
     store::{PARENT, Store},
+    topic::SimulatedTopic,
 };
 use crate::{
     Config, DeadLetter, RecordId,
     config::{Answers, OnReject},
     engine::core::{Batch, Micros, Now},
+    journal::shared::Shared,
     model::Millis,
     sink::Outcome,
 };
@@ -33,6 +36,9 @@ pub struct World {
     /// How far the wall clock has been set.
     skew: Millis,
     disk: SimulatedDisk,
+    /// In one run of three, the journal is a shard's, and each restart is a takeover.
+    topic: Option<SimulatedTopic>,
+    deposed: Deposed,
     store: Store,
     model: Model,
     numbers: u64,
@@ -72,14 +78,33 @@ fn config(rng: &mut Rng) -> Config {
     config
 }
 
+fn start(
+    (disk, topic): (&SimulatedDisk, &mut Option<SimulatedTopic>),
+    (config, sabotage): (&Config, Option<Sabotage>),
+    seed: u64,
+    now: Now,
+) -> crate::Result<Instance> {
+    let shard = (sabotage != Some(Sabotage::OwnerCheck)).then_some(7);
+    let mut instance = match topic {
+        Some(topic) => {
+            Instance::on(Shared::new(topic.connect(disk), 12), shard, config, seed, now)?
+        }
+        None => Instance::start(disk, config, seed, now)?,
+    };
+    instance.loses_wakes = sabotage == Some(Sabotage::Wakes);
+    Ok(instance)
+}
+
 impl World {
     pub fn new(seed: u64, sabotage: Option<Sabotage>) -> Self {
         let mut rng = Rng::with_seed(seed);
         let config = config(&mut rng);
         let disk = SimulatedDisk::default();
         disk.0.lock().rng = rng.fork();
-        let mut instance = Instance::start(&disk, &config, rng.u64(..), at(0)).unwrap();
-        instance.loses_wakes = sabotage == Some(Sabotage::Wakes);
+        let largest_record = [100, 1000, 1 << 19][seed as usize / 3 % 3];
+        let mut topic = (seed % 3 == 1).then(|| SimulatedTopic::new(largest_record, sabotage));
+        let mut first = || start((&disk, &mut topic), (&config, sabotage), rng.u64(..), at(0)).ok();
+        let instance = (0..9).find_map(|_| first()).unwrap();
         disk.0.lock().ignores_sync = sabotage == Some(Sabotage::Sync);
         let store = Store {
             is_flaky: true,
@@ -96,6 +121,8 @@ impl World {
             steady: 0,
             skew: 0,
             disk,
+            topic,
+            deposed: Deposed::default(),
             store,
             model: Model::default(),
             numbers: 0,
@@ -134,6 +161,9 @@ impl World {
                 96 => self.retry_letter(),
                 97..100 => self.fault(),
                 _ => self.read_copy()?,
+            }
+            if self.topic.is_some() && self.rng.u8(..4) == 0 {
+                self.deposed.step((&mut self.store, &self.model), &mut self.rng, now)?;
             }
             if self.disk.0.lock().is_dead() {
                 self.restart()?;
@@ -208,6 +238,9 @@ impl World {
             return Err(format!("the journal takes {used} bytes"));
         }
         self.model.acknowledge(self.instance.synced);
+        if outcome.is_err() && self.topic.is_some() {
+            return self.restart();
+        }
         self.disk_is_suspect = outcome.is_err() || self.disk_is_suspect && !ends_checkpoint;
         Ok(())
     }
@@ -249,6 +282,8 @@ impl World {
     fn fault(&mut self) {
         let mut disk = self.disk.0.lock();
         match self.rng.u8(..18) {
+            // An owner that is merely paused is taken over with its journal in order.
+            0 if self.topic.is_some() => disk.dies_after = Some(0),
             0..3 => disk.dies_after = Some(self.rng.u32(..12)),
             3 => disk.fails_one_in = Some(self.rng.u32(2..30)),
             4 => disk.is_full = true,
@@ -272,10 +307,10 @@ impl World {
     }
 
     fn restart(&mut self) -> Verdict {
-        let unanswered =
-            self.batches.drain(..).filter(|(batch, _)| batch.position <= self.instance.synced);
-        self.store.late.extend(unanswered.flat_map(|(batch, _)| batch.flushes));
-        self.instance = loop {
+        let batches = Vec::from_iter(self.batches.drain(..).map(|(batch, _)| batch));
+        let unanswered = batches.iter().filter(|batch| batch.position <= self.instance.synced);
+        self.store.late.extend(unanswered.flat_map(|batch| batch.flushes.clone()));
+        let next = loop {
             let mut disk = self.disk.0.lock();
             if self.rng.u8(..3) > 0 {
                 disk.lose_power();
@@ -283,14 +318,19 @@ impl World {
             (disk.is_full, disk.fails_one_in) = (false, None);
             disk.dies_after = (self.rng.u8(..3) == 0).then(|| self.rng.u32(..14));
             drop(disk);
-            let seed = self.rng.u64(..);
-            match Instance::start(&self.disk, &self.config, seed, self.now()) {
+            let (seed, now) = (self.rng.u64(..), self.now());
+            match start((&self.disk, &mut self.topic), (&self.config, self.sabotage), seed, now) {
                 Ok(instance) => break instance,
                 Err(_) if self.disk.0.lock().is_dead() => {}
+                // A late copy of a claim has deposed it.
+                Err(error) if self.topic.is_some() && error.retry_after().is_some() => {}
                 Err(error) => return Err(format!("recovery failed: {error}")),
             }
         };
-        self.instance.loses_wakes = self.sabotage == Some(Sabotage::Wakes);
+        let last = std::mem::replace(&mut self.instance, next);
+        if self.topic.is_some() {
+            self.deposed.add(last, batches);
+        }
         self.callers = Callers::default();
         self.reads = Reads::new(&self.config);
         let earlier = &self.instance.core.writers.earlier;

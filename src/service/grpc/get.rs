@@ -9,7 +9,8 @@ use hyper::body::Frame;
 use prost::{Message, bytes::Bytes};
 
 use crate::{
-    Coalescer, Error, Read, RecordId, Result,
+    Error, Read, RecordId, Result,
+    backend::Backend,
     grpc::{
         limits::{MAX_GETS, Shape, decode},
         pb,
@@ -29,7 +30,7 @@ const COPIES: usize = 2;
 struct Pieces(Vec<Bytes>);
 
 pub async fn get(
-    coalescer: &Coalescer,
+    backend: &Backend,
     room: &Room,
     request: Bytes,
 ) -> Result<tonic::Response<Vec<u8>>> {
@@ -46,7 +47,7 @@ pub async fn get(
     let mut wanted = 0;
     loop {
         let mut reserved = room.take(wanted).await.ok_or_else(Error::closed)?;
-        match read(coalescer, &ids, &how, &mut reserved).await? {
+        match read(backend, &ids, &how, &mut reserved).await? {
             // It waits with nothing in its hands, and reads again.
             Attempt::NeedsRoom(bytes) => wanted = bytes.max(2 * wanted),
             Attempt::Reply(records, bytes) if bytes <= SMALL_REPLY => {
@@ -71,13 +72,13 @@ enum Attempt {
 }
 
 async fn read(
-    coalescer: &Coalescer,
+    backend: &Backend,
     ids: &[RecordId],
     how: &Read,
     reserved: &mut Reserved,
 ) -> Result<Attempt> {
     let encoded = |place: usize| async move {
-        let records = vec![from_record(coalescer.get_with(&ids[place], how).await?)];
+        let records = vec![from_record(backend.get(&ids[place], how).await?)];
         Ok::<_, Error>((place, pb::GetResponse { records }.encode_to_vec()))
     };
     let mut replies = vec![Vec::new(); ids.len()];

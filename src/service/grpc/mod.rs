@@ -2,6 +2,8 @@
 
 mod get;
 mod incoming;
+#[cfg(feature = "kafka")]
+mod peer;
 mod write;
 
 use std::{sync::Arc, time::Duration};
@@ -37,7 +39,7 @@ struct Api {
 }
 
 pub fn routes(bounded: &Arc<Bounded>, stopping: &Stopping) -> Result<(HealthReporter, Router)> {
-    let writes = Writes::new(bounded.coalescer.clone(), &bounded.settings, stopping);
+    let writes = Writes::new(bounded.backend.clone(), &bounded.settings, stopping);
     let api = Arc::new(Api { bounded: bounded.clone(), writes: Arc::new(writes) });
     let (health, probes) = tonic_health::server::health_reporter();
     let reflection = || {
@@ -55,6 +57,7 @@ pub fn routes(bounded: &Arc<Bounded>, stopping: &Stopping) -> Result<(HealthRepo
         "Get",
         "Flush",
         "GetPosition",
+        "GetOwners",
         "GetStats",
         "GetTop",
         "ListDeadLetters",
@@ -68,7 +71,10 @@ pub fn routes(bounded: &Arc<Bounded>, stopping: &Stopping) -> Result<(HealthRepo
             post(move |request| api.serve(name, request)),
         )
     };
-    Ok((health, calls.into_iter().fold(routes.into_axum_router(), add)))
+    let routes = calls.into_iter().fold(routes.into_axum_router(), add);
+    #[cfg(feature = "kafka")]
+    let routes = peer::add(routes, bounded);
+    Ok((health, routes))
 }
 
 /// The `grpc-timeout` header: up to eight digits and a unit.
@@ -124,42 +130,44 @@ impl Api {
         let (deadline, bytes) = (deadline(&request), request.into_inner());
         let ids =
             || decode::<pb::RetryDeadLettersRequest>(Shape::Ids, &bytes).map(|request| request.ids);
-        let Bounded { coalescer, replies, .. } = &*self.bounded;
+        let Bounded { backend, replies, .. } = &*self.bounded;
         // A message without fields is no bytes.
         let empty = |()| Vec::new();
         let reply = match name {
             "Write" => self.writes.batch(bytes, deadline).await?,
-            "Get" => return get::get(coalescer, replies, bytes).await,
-            "Flush" => coalescer.flush().await.map(empty)?,
+            "Get" => return get::get(backend, replies, bytes).await,
+            "Flush" => backend.flush().await.map(empty)?,
             "GetPosition" => {
                 let request = pb::GetPositionRequest::decode(bytes).map_err(Error::invalid)?;
-                let found = coalescer.position(&request.producer.into()).await?;
+                let found = backend.position(&request.producer.into()).await?;
                 let (floor, position) = found.unwrap_or_default();
                 pb::GetPositionResponse { floor, position: position.to_string() }.encode_to_vec()
             }
-            "GetStats" => from_stats(coalescer.stats()).encode_to_vec(),
-            "GetTop" => from_top(&coalescer.top()).encode_to_vec(),
+            "GetOwners" => pb::GetOwnersResponse { owners: backend.owners() }.encode_to_vec(),
+            "GetStats" => from_stats(backend.stats().await).encode_to_vec(),
+            "GetTop" => from_top(&backend.top().await).encode_to_vec(),
             "ListDeadLetters" => {
-                self.list_dead_letters(Message::decode(bytes).map_err(Error::invalid)?)
+                self.list_dead_letters(Message::decode(bytes).map_err(Error::invalid)?).await?
             }
-            "RetryDeadLetters" => coalescer.retry_dead_letters(&ids()?).await.map(empty)?,
-            "DropDeadLetters" => coalescer.drop_dead_letters(&ids()?).await.map(empty)?,
+            "RetryDeadLetters" => backend.retry_dead_letters(&ids()?).await.map(empty)?,
+            "DropDeadLetters" => backend.drop_dead_letters(&ids()?).await.map(empty)?,
             _ => return Err(Error::invalid("there is no such call")),
         };
         Ok(Response::new(reply))
     }
 
-    fn list_dead_letters(
+    async fn list_dead_letters(
         &self,
         pb::ListDeadLettersRequest { after, limit }: pb::ListDeadLettersRequest,
-    ) -> Vec<u8> {
+    ) -> Result<Vec<u8>> {
         let limit = if limit == 0 { PAGE_LETTERS } else { PAGE_LETTERS.min(limit as usize) };
         let mut letters = Vec::new();
         let mut bytes = 0;
         for letter in self
             .bounded
-            .coalescer
-            .dead_letters_within(after, limit, PAGE_BYTES)
+            .backend
+            .dead_letters(after, limit, PAGE_BYTES)
+            .await?
             .into_iter()
             .map(from_letter)
         {
@@ -169,6 +177,6 @@ impl Api {
             }
             letters.push(letter);
         }
-        pb::ListDeadLettersResponse { letters }.encode_to_vec()
+        Ok(pb::ListDeadLettersResponse { letters }.encode_to_vec())
     }
 }

@@ -17,7 +17,8 @@ use tokio::{
 use tonic::{Status, Streaming};
 
 use crate::{
-    Coalescer, Error, Result,
+    Error, Result,
+    backend::{Backend, Checked, Order},
     config::Service,
     engine::{Origin, Terms},
     grpc::{
@@ -27,7 +28,6 @@ use crate::{
         update::to_ack,
         value::to_duration,
     },
-    handle::Checked,
     service::Stopping,
 };
 
@@ -37,7 +37,7 @@ const LARGE_REQUEST: usize = 128;
 const UNANSWERED_UPDATES: usize = 65_536;
 
 pub struct Writes {
-    coalescer: Coalescer,
+    backend: Backend,
     max_wait: Duration,
     idle_timeout: Duration,
     stopping: Stopping,
@@ -67,9 +67,9 @@ fn origin(producer: Option<pb::Producer>, sequences: Vec<u64>) -> Result<Option<
 }
 
 impl Writes {
-    pub fn new(coalescer: Coalescer, settings: &Service, stopping: &Stopping) -> Self {
+    pub fn new(backend: Backend, settings: &Service, stopping: &Stopping) -> Self {
         Self {
-            coalescer,
+            backend,
             max_wait: settings.max_wait,
             idle_timeout: settings.idle_timeout,
             stopping: stopping.clone(),
@@ -77,7 +77,7 @@ impl Writes {
     }
 
     /// `left` is the time until the caller's deadline.
-    fn check(&self, request: Request<'_>, left: Option<Duration>) -> Result<(Coalescer, Checked)> {
+    fn check(&self, request: Request<'_>, left: Option<Duration>) -> Result<Checked> {
         let Request { header, sequences, updates } = request;
         // The answer has to arrive before the deadline.
         let allowed =
@@ -88,18 +88,17 @@ impl Writes {
             .transpose()?
             .map_or(allowed, |asked| asked.min(allowed));
         let origin = origin(header.producer, sequences)?;
-        let coalescer = self.coalescer.on_terms(to_ack(header.ack)?, max_wait);
         let terms = Terms { is_atomic: header.atomic, origin, ..Terms::default() };
-        let checked = coalescer.check(updates.into_iter().map(Sent::into_update), terms);
-        Ok((coalescer, checked))
+        let updates = updates.into_iter().map(Sent::into_update);
+        Ok(self.backend.check(updates, terms, (to_ack(header.ack)?, max_wait)))
     }
 
     pub async fn batch(&self, bytes: Bytes, deadline: Option<Duration>) -> Result<Vec<u8>> {
         let request = read_request(&bytes)?;
         let request_id = request.header.request_id;
-        let (coalescer, checked) = self.check(request, deadline)?;
+        let checked = self.check(request, deadline)?;
         drop(bytes);
-        let results = coalescer.run(checked).await;
+        let results = checked.run().await;
         // The call itself fails if it did nothing and can be sent again, which gRPC's own retries need.
         match results.last() {
             Some(Err(error))
@@ -122,8 +121,9 @@ impl Writes {
         let (opened, window) = (Instant::now(), Arc::new(Semaphore::new(UNANSWERED_UPDATES)));
         let failure = Arc::new(OnceLock::new());
         let noted = failure.clone();
-        let admitted =
-            stream::unfold((requests, 0), move |(mut requests, last_count): (_, usize)| {
+        let admitted = stream::unfold(
+            (requests, Order::default(), 0),
+            move |(mut requests, mut order, last_count): (_, _, usize)| {
                 let (this, window, noted) = (self.clone(), window.clone(), noted.clone());
                 async move {
                     // Otherwise no response leaves while requests keep coming, and the client idles.
@@ -145,20 +145,21 @@ impl Writes {
                     let checked = this.check(request, left);
                     drop(bytes);
                     let admitted = match checked {
-                        Ok((coalescer, checked)) => Ok((coalescer.admit(checked).await, coalescer)),
+                        Ok(checked) => Ok(checked.admit(&mut order).await),
                         Err(error) => Err(error),
                     };
                     let response = async move {
                         let results = match admitted {
-                            Ok((admitted, coalescer)) => coalescer.acknowledge(admitted).await,
+                            Ok(admitted) => admitted.acknowledge().await,
                             Err(error) => vec![Err(error); count],
                         };
                         drop(room);
                         Ok(write_response(request_id, &results))
                     };
-                    Some((response, (requests, count)))
+                    Some((response, (requests, order, count)))
                 }
-            });
+            },
+        );
         // A bad request ends the stream only once those before it are answered.
         let end =
             stream::once(async move { stream::iter(failure.get().cloned().map(Err)) }).flatten();

@@ -113,15 +113,17 @@ async fn record(api: Api, path: Result<Path<(String, String)>, PathRejection>, u
     let fields = fields.map(|fields| fields.split(',').map(Into::into).collect());
     let how = Read { is_fresh: fresh, fields };
     let absent = || Failure::new(StatusCode::NOT_FOUND, "not_found", "there is no such record");
+    let (backend, how) = (&api.backend, &how);
+    let get = |id| async move { backend.get(&id, how).await };
     let read = || async {
-        let (id, record) = find(&api.coalescer, &table, &key, &how).await?.ok_or_else(absent)?;
+        let (id, record) = find(&table, &key, get).await?.ok_or_else(absent)?;
         Ok(record.to_json(&id))
     };
     reserved(&api, read).await
 }
 
 async fn flush(api: Api) -> Reply {
-    api.coalescer.flush().await?;
+    api.backend.flush().await?;
     Ok(json("{}\n"))
 }
 
@@ -136,7 +138,7 @@ async fn letters(api: Api, uri: Uri) -> Reply {
     let Options { after, limit } = options(&uri)?;
     let limit = limit.map_or(PAGE_LETTERS, |limit| limit.min(PAGE_LETTERS));
     let list = || async {
-        let letters = api.coalescer.dead_letters_within(after, limit, PAGE_BYTES);
+        let letters = api.backend.dead_letters(after, limit, PAGE_BYTES).await?;
         let letters = Vec::from_iter(letters.iter().map(|letter| letter.to_json()));
         Ok(format!(r#"{{"dead_letters":[{}]}}"#, letters.join(",")))
     };
@@ -155,11 +157,11 @@ async fn ids(api: &Bounded, request: Request) -> Result<Vec<u64>, Failure> {
 }
 
 async fn retry_letters(api: Api, request: Request) -> Reply {
-    api.coalescer.retry_dead_letters(&ids(&api, request).await?).await?;
+    api.backend.retry_dead_letters(&ids(&api, request).await?).await?;
     Ok(json("{}\n"))
 }
 
 async fn drop_letters(api: Api, request: Request) -> Reply {
-    api.coalescer.drop_dead_letters(&ids(&api, request).await?).await?;
+    api.backend.drop_dead_letters(&ids(&api, request).await?).await?;
     Ok(json("{}\n"))
 }

@@ -49,11 +49,10 @@ pub async fn write(api: Api, request: Request) -> Reply {
     if let Some((&line, Err(error))) = lines.iter().zip(&updates).find(is_invalid) {
         return Err(at(line, error));
     }
-    let coalescer = api.coalescer.on_terms(ack, max_wait);
     let terms = Terms { is_atomic: atomic, waits_whole: true, key, ..Terms::default() };
-    let checked = coalescer.check(updates, terms);
+    let checked = api.backend.check(updates, terms, (ack, max_wait));
     drop(body);
-    let results = coalescer.run(checked).await;
+    let results = checked.run().await;
 
     let error = verdict(&lines, &results, key.is_some());
     let body = report(error.as_ref(), &lines, &results);

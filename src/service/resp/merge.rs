@@ -154,10 +154,9 @@ impl Merging<'_> {
         left.extend(self.offer(local, Side::Local).await);
         if may_ask && !self.is_atomic && !left.is_empty() {
             // Redis tells best what is wrong with it, and an update would wait in the journal.
-            front
-                .coalescer
-                .engine()
-                .with(|core, now| left.retain(|it| !core.is_failing(&it.record, now)));
+            if let Some(engine) = front.backend.alone().map(|it| it.engine()) {
+                engine.with(|core, now| left.retain(|it| !core.is_failing(&it.record, now)));
+            }
             self.offer(left, Side::Ask).await;
         }
     }

@@ -11,6 +11,7 @@ pub enum Way {
     Passed,
 }
 
+#[derive(Clone)]
 pub struct Meters {
     commands: [Counter; 3],
     connections: Gauge,

@@ -4,6 +4,8 @@
 //! passes through to [`redis`] if that is the store, and is worked out from [`rows`] if not.
 
 mod fold;
+#[cfg(feature = "kafka")]
+mod forward;
 mod gate;
 mod json;
 mod login;
@@ -35,10 +37,10 @@ use super::{
     Stopping,
     access::Access,
     connections::{GREETING, Listener},
-    part_of_memory,
 };
 use crate::{
-    Ack, Builder, Coalescer, Config, Error, ErrorKind, Receipt, RecordId, Result, Update,
+    Ack, Builder, Config, Error, ErrorKind, Receipt, RecordId, Result, Update,
+    backend::{Admitted, Backend, Order},
     config::{Answers, OnReject},
     handle::{Room, Unsynced},
     model::{Millis, Patch},
@@ -75,7 +77,8 @@ struct Client {
 impl Client {
     /// It comes before any use of the socket. If it fails, the client sees what a crash would show.
     async fn sync(&mut self, front: &Front) -> Flow {
-        front.coalescer.sync(&mut self.unsynced).await.map_err(|_| Gone)
+        let Some(coalescer) = front.backend.alone() else { return Ok(()) };
+        coalescer.sync(&mut self.unsynced).await.map_err(|_| Gone)
     }
 
     async fn make_room(&mut self, front: &Front) -> Flow {
@@ -102,10 +105,10 @@ impl std::fmt::Debug for Setup {
 
 /// What all connections share.
 struct Front {
-    coalescer: Coalescer,
+    backend: Backend,
     redis: Option<Redis>,
     access: Arc<Access>,
-    gate: Gate,
+    gate: Arc<Gate>,
     meters: Meters,
     requests: Room,
     replies: Room,
@@ -133,30 +136,34 @@ impl Setup {
 
     pub async fn serve(
         self,
-        coalescer: &Coalescer,
+        backend: &Backend,
         access: Arc<Access>,
         stopping: Stopping,
         ended: Stopping,
     ) {
         let Self { listener, redis, meters } = self;
-        let config = &coalescer.engine().host.config;
+        let (host, config) = (backend.host(), &backend.host().config);
         let answers = config.tables.values().filter_map(|table| table.answers);
-        let handle = coalescer.with_waiting_room(part_of_memory(coalescer, 16));
+        let keeps_copies = config.reads.cache > 0
+            || config.reads.share
+            || answers.chain([config.answers]).any(|it| it == Answers::Local);
         let front = Arc::new(Front {
-            coalescer: handle.on_terms(Ack::Durable, config.service.max_wait),
+            backend: backend.with_waiting_room(16),
             redis,
             access,
-            gate: Gate::default(),
+            gate: Arc::default(),
             meters,
-            requests: Room::new(part_of_memory(coalescer, 16)),
-            replies: Room::new(part_of_memory(coalescer, 4)),
-            keeps_copies: config.reads.cache > 0
-                || config.reads.share
-                || answers.chain([config.answers]).any(|it| it == Answers::Local),
-            window: (coalescer.engine().host.settings.rules(raw::TABLE).window / 1000) as Millis,
+            requests: Room::new(host.part_of_memory(16)),
+            replies: Room::new(host.part_of_memory(4)),
+            keeps_copies: keeps_copies && backend.alone().is_some(),
+            window: (host.settings.rules(raw::TABLE).window / 1000) as Millis,
         });
-        if let Some(redis) = front.redis.as_ref().filter(|_| front.keeps_copies) {
-            coalescer.engine().set_twins(redis.twins());
+        if let Some((redis, engine)) = front.redis.as_ref().zip(front.copies()) {
+            engine.set_twins(redis.twins());
+        }
+        #[cfg(feature = "kafka")]
+        if let Backend::Cluster(cluster) = backend {
+            let _ = cluster.commands.set(forward::runner(&front, listener.address, ended.clone()));
         }
         let attend = |socket| attend(front.clone(), socket, listener.tls.clone(), stopping.clone());
         listener.accept(&Notify::new(), attend, ended).await;
@@ -185,13 +192,35 @@ async fn attend(
         Wire::new(socket, &front.requests, &front.replies),
         address,
         stopping,
+        false,
     )
     .await;
 }
 
 impl Front {
     fn config(&self) -> &Config {
-        &self.coalescer.engine().host.config
+        &self.backend.host().config
+    }
+
+    /// The engine, if it keeps copies that commands must respect. In a cluster, commands pass to
+    /// Redis from any instance, so they rely on none.
+    fn copies(&self) -> Option<&Arc<crate::engine::Engine>> {
+        self.backend.alone().filter(|_| self.keeps_copies).map(|it| it.engine())
+    }
+
+    /// The same in front of one shard.
+    #[cfg(feature = "kafka")]
+    fn on(&self, backend: Backend) -> Self {
+        Self {
+            backend,
+            redis: None,
+            access: self.access.clone(),
+            gate: self.gate.clone(),
+            meters: self.meters.clone(),
+            requests: self.requests.clone(),
+            replies: self.replies.clone(),
+            ..*self
+        }
     }
 
     /// How long a command waits for the store to take what is pending.
@@ -206,7 +235,9 @@ impl Front {
 
     /// A key's record, and whether its answers are local.
     fn locate(&self, key: &[u8]) -> (RecordId, bool) {
-        let is_local = |table: &str| self.coalescer.intake().has_local_answers(table);
+        let is_local = |table: &str| {
+            self.backend.alone().is_some_and(|it| it.intake().has_local_answers(table))
+        };
         match &self.redis {
             Some(redis) => (redis::raw_record(key), is_local(&redis.table_of(key, self.config()))),
             None => {
@@ -218,7 +249,7 @@ impl Front {
     }
 
     fn is_storable(&self, record: &RecordId, patch: &Patch) -> bool {
-        self.coalescer.intake().sink.prepare(&mut record.clone(), &mut patch.clone()).is_ok()
+        self.backend.intake().sink.prepare(&mut record.clone(), &mut patch.clone()).is_ok()
     }
 
     /// The hold ends once the updates are accepted. The results may be told once `unsynced` is synced.
@@ -231,9 +262,18 @@ impl Front {
     ) -> Vec<Result<Receipt>> {
         let count = updates.len();
         let terms = crate::engine::Terms { is_atomic, ..Default::default() };
-        let admitted = self.coalescer.admit(self.coalescer.check(updates, terms)).await;
+        let checked =
+            self.backend.check(updates, terms, (Ack::Durable, self.config().service.max_wait));
+        let admitted = checked.admit(&mut Order::default()).await;
         drop(hold);
-        let results = timeout(self.patience(), self.coalescer.results(admitted, unsynced)).await;
+        let results = match admitted {
+            Admitted::Alone(coalescer, admitted) => {
+                timeout(self.patience(), coalescer.results(admitted, unsynced)).await
+            }
+            // It may also have to wait for an owner.
+            #[cfg(feature = "kafka")]
+            Admitted::Cluster(results) => timeout(2 * self.patience(), results).await,
+        };
         results.unwrap_or_else(|_| {
             let why = "the store has not answered in time, so this may or may not take effect";
             vec![Err(Error::new(ErrorKind::InDoubt, why)); count]

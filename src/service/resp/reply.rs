@@ -9,7 +9,7 @@ use redis_protocol::{
 };
 
 use super::request::Command;
-use crate::{Error, ErrorKind};
+use crate::Error;
 
 /// How much of a command an error repeats, as in Redis.
 const QUOTED_BYTES: usize = 128;
@@ -27,6 +27,9 @@ pub enum Reply {
     Set(Vec<Reply>),
     /// Names and values in turn.
     Map(Vec<Reply>),
+    /// As another instance has given it.
+    #[cfg(feature = "kafka")]
+    Encoded(Vec<u8>),
 }
 
 conversions!(Reply: &str, String, &[u8] => |bytes| Reply::Bulk(bytes.into()));
@@ -36,8 +39,10 @@ conversions!(Reply: usize => |count| Reply::Int(count as i64));
 /// `TRYAGAIN` says that nothing was done.
 impl From<Error> for Reply {
     fn from(error: Error) -> Self {
-        let is_undone = error.retry_after().is_some() || error.kind() == ErrorKind::Closed;
-        Self::Error(format!("{} coalescer: {error}", if is_undone { "TRYAGAIN" } else { "ERR" }))
+        Self::Error(format!(
+            "{} coalescer: {error}",
+            if error.may_resend() { "TRYAGAIN" } else { "ERR" }
+        ))
     }
 }
 
@@ -100,6 +105,8 @@ impl Reply {
             Self::Error(text) => {
                 return add_2(&Frame2::Error(&text.replace(char::is_control, " ")), out);
             }
+            #[cfg(feature = "kafka")]
+            Self::Encoded(bytes) => return out.extend_from_slice(bytes),
             Self::Bulk(bytes) => return add_bulk(bytes, out),
             Self::Null if is_resp3 => return add_3(&Frame3::Null, out),
             Self::Null => return add_2(&Frame2::Null, out),

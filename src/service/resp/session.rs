@@ -51,7 +51,14 @@ struct Session<'a> {
     steps: Vec<Step>,
 }
 
-pub async fn converse(front: &Front, wire: Wire, address: SocketAddr, stopping: Stopping) {
+/// A pipeline that `is_forwarded` comes from a client that has logged in elsewhere.
+pub async fn converse(
+    front: &Front,
+    wire: Wire,
+    address: SocketAddr,
+    stopping: Stopping,
+    is_forwarded: bool,
+) {
     let client = Client { wire, unsynced: Default::default(), is_admin: false };
     let mut session = Session {
         front,
@@ -63,7 +70,9 @@ pub async fn converse(front: &Front, wire: Wire, address: SocketAddr, stopping: 
         skips_one: false,
         steps: Vec::new(),
     };
-    session.reset();
+    if !is_forwarded {
+        session.reset();
+    }
     let Err(Gone) = session.converse(stopping).await;
     let Session { mut client, behind, .. } = session;
     drop(behind);
@@ -338,6 +347,18 @@ impl Session<'_> {
         let Self { front, client, behind, steps, .. } = self;
         let (mut rest, mut waits) = (&mut steps[..], 0);
         while let Some(first) = rest.first() {
+            #[cfg(feature = "kafka")]
+            if let (crate::backend::Backend::Cluster(cluster), Behind::Rows(rows), false) =
+                (&front.backend, &mut *behind, matches!(first, Step::Write(_)))
+            {
+                let taken =
+                    Box::pin(super::forward::forward((front, cluster), client.wire.is_resp3, rest))
+                        .await?;
+                let now;
+                (now, rest) = rest.split_at_mut(taken.max(1));
+                rows.answer(front, client, now).await?;
+                continue;
+            }
             let least_to_ask = if waits < FREE_WAITS { 0 } else { WORTH_A_WAIT };
             let leave = match behind {
                 Behind::Redis(upstream) => upstream.leave(least_to_ask),
@@ -351,6 +372,8 @@ impl Session<'_> {
             waits += usize::from(taken > 0);
             let is_next = |&place: &usize| match (&rest[place - 1], &rest[place]) {
                 (_, Step::Write(_)) => true,
+                // What follows may have to be forwarded.
+                _ if front.backend.alone().is_none() && front.redis.is_none() => true,
                 (Step::One(last), _) if &*last.name == "select" => true,
                 (_, step) => leave.is_some() && merge::begins(step, front.layout()),
             };

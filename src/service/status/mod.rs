@@ -16,7 +16,7 @@ use metrics_exporter_prometheus::{
 
 pub use self::report::History;
 use super::Stopping;
-use crate::{Coalescer, Error, Result};
+use crate::{Error, Result, backend::Backend};
 
 #[rustfmt::skip]
 const SECONDS: [f64; 19] = [
@@ -43,35 +43,40 @@ fn content(kind: &'static str, body: impl IntoResponse) -> impl IntoResponse {
     (headers, body)
 }
 
+/// A shard that fails is started again, so only an instance on its own needs a restart.
+fn has_failed(backend: &Backend) -> bool {
+    backend.alone().is_some_and(|it| it.engine().failure().is_some())
+}
+
 pub fn routes(
-    coalescer: &Coalescer,
+    backend: &Backend,
     metrics: &PrometheusHandle,
     history: &Arc<History>,
     stopping: &Stopping,
 ) -> Router {
-    let own = coalescer.clone();
+    let own = backend.clone();
     let alive = move || async move {
-        if own.has_failed() {
+        if has_failed(&own) {
             (StatusCode::SERVICE_UNAVAILABLE, FAILED)
         } else {
             (StatusCode::OK, "alive\n")
         }
     };
-    let (own, stopping) = (coalescer.clone(), stopping.clone());
+    let (own, stopping) = (backend.clone(), stopping.clone());
     let ready = move || async move {
-        match own.stats().journal_error {
+        match own.own_stats().journal_error {
             _ if stopping.has_begun() => (StatusCode::SERVICE_UNAVAILABLE, "stopping\n"),
-            _ if own.has_failed() => (StatusCode::SERVICE_UNAVAILABLE, FAILED),
+            _ if has_failed(&own) => (StatusCode::SERVICE_UNAVAILABLE, FAILED),
             Some(_) => (StatusCode::SERVICE_UNAVAILABLE, "the journal cannot be written\n"),
             None => (StatusCode::OK, "ready\n"),
         }
     };
-    let (own, metrics) = (coalescer.clone(), metrics.clone());
+    let (own, metrics) = (backend.clone(), metrics.clone());
     let scrape = move || async move {
-        own.publish_metrics();
+        own.host().publish();
         content("text/plain; version=0.0.4; charset=utf-8", metrics.render())
     };
-    let (own, history) = (coalescer.clone(), history.clone());
+    let (own, history) = (backend.clone(), history.clone());
     let status = move || async move { content("application/json", report::report(&own, &history)) };
     let file = |kind, text: &'static str| get(move || async move { content(kind, text) });
     Router::new()

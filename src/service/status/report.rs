@@ -5,7 +5,11 @@ use std::{collections::VecDeque, time::Instant};
 use parking_lot::Mutex;
 use serde_json::json;
 
-use crate::{Coalescer, RecordId, Stats, hotkeys::HotRecord};
+use crate::{
+    Coalescer, DeadLetter, RecordId, Stats,
+    backend::Backend,
+    hotkeys::{HotRecord, Top},
+};
 
 const SAMPLES: usize = 301;
 const ROWS: usize = 10;
@@ -33,8 +37,8 @@ impl History {
             let percent = |part: u64, cap: u64| 100.0 * part as f64 / cap as f64;
             json!({
                 "ago": at.elapsed().as_secs_f64(),
-                "updates": (new.accepted - old.accepted) as f64 / seconds,
-                "writes": (new.store_writes - old.store_writes) as f64 / seconds,
+                "updates": new.accepted.saturating_sub(old.accepted) as f64 / seconds,
+                "writes": new.store_writes.saturating_sub(old.store_writes) as f64 / seconds,
                 "lag": new.oldest_age.as_secs_f64(),
                 "memory": percent(new.memory_bytes, new.max_memory_bytes),
                 "journal": percent(new.journal_bytes, new.max_journal_bytes),
@@ -49,8 +53,10 @@ fn name(record: &RecordId) -> [String; 2] {
     [record.table.to_string(), record.key.to_string()]
 }
 
-pub fn report(coalescer: &Coalescer, history: &History) -> String {
-    let (stats, top) = (coalescer.stats(), coalescer.top());
+pub fn report(backend: &Backend, history: &History) -> String {
+    let (stats, engines, settings) =
+        (backend.own_stats(), backend.engines(), &backend.host().settings);
+    let top = engines.iter().map(Coalescer::top).reduce(Top::join).unwrap_or_default();
     let hot = |list: &[HotRecord]| {
         let row = |hot: &HotRecord| {
             json!({
@@ -63,17 +69,17 @@ pub fn report(coalescer: &Coalescer, history: &History) -> String {
     let large = top.large.iter().take(ROWS).map(|it| {
         json!({"record": name(&it.record), "bytes": it.bytes, "members": it.members, "patch": it.patch_bytes})
     });
-    let letters = coalescer.newest_dead_letters(ROWS, |it| {
-        json!({"id": it.id, "time": format!("{:.0}", it.time), "record": name(&it.record), "reason": it.reason})
-    });
+    let letter = |it: &DeadLetter| json!({"id": it.id, "time": format!("{:.0}", it.time), "record": name(&it.record), "reason": it.reason});
+    let letters = engines.iter().flat_map(|it| it.newest_dead_letters(ROWS, letter));
+    let letters = Vec::from_iter(letters.take(ROWS));
     // The record that waits longest may be the cause without leading any one list.
     let slowest =
         [&top.writes, &top.bytes, &top.busy].into_iter().flatten().max_by_key(|hot| hot.lag);
     let report = json!({
-        "store": coalescer.store_name(),
+        "store": settings.store.name,
         "error": stats.journal_error.as_ref().or(stats.store_error.as_ref()),
         "lag": stats.oldest_age.as_secs_f64(),
-        "window": coalescer.longest_window().as_secs_f64(),
+        "window": settings.longest_window().as_secs_f64(),
         "pending": stats.pending_records,
         "widened": stats.widened_records,
         "letterCount": stats.dead_letters,

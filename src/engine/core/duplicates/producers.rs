@@ -92,6 +92,18 @@ impl Producers {
         Some((producer.floor, producer.position.as_ref()?))
     }
 
+    #[cfg(feature = "kafka")]
+    pub fn positions(&self) -> Result<Vec<Origin>> {
+        let origin = |(name, it): (&Text, &Producer)| match it.accepted.as_slice() {
+            [] => {
+                let (producer, position) = (name.clone(), it.position.clone());
+                Ok(Origin { producer, floor: it.floor, position, ..Origin::default() })
+            }
+            _ => Err(Error::config(format_args!("the input {name} was stopped in mid-batch"))),
+        };
+        self.by_name.iter().filter(|(_, it)| it.position.is_some()).map(origin).collect()
+    }
+
     /// Nothing of a producer with a position may be forgotten, so it is refused past the limits.
     pub fn check_position(&self, origin: &Origin) -> Result<()> {
         let most = (self.cap / CAP_A_POSITION).max(1);

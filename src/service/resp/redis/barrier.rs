@@ -22,7 +22,7 @@ pub struct Barrier<'a> {
 
 impl Drop for Barrier<'_> {
     fn drop(&mut self) {
-        let engine = self.front.coalescer.engine();
+        let Some(engine) = self.front.copies() else { return };
         if self.is_all_stale {
             engine.forget_all();
         } else if !self.stale.is_empty() {
@@ -34,7 +34,7 @@ impl Drop for Barrier<'_> {
 async fn in_time<T>(front: &Front, stored: impl Future<Output = Result<T>>) -> Result<T> {
     timeout(front.patience(), stored).await.unwrap_or_else(|_| {
         let cause =
-            front.coalescer.stats().store_error.map(|it| format!(": {it}")).unwrap_or_default();
+            front.backend.own_stats().store_error.map(|it| format!(": {it}")).unwrap_or_default();
         Err(Error::unavailable(format_args!("earlier updates are not stored yet{cause}")))
     })
 }
@@ -72,15 +72,14 @@ impl Redis {
         mut records: Vec<RecordId>,
         side: Side,
     ) -> Result<Barrier<'a>> {
-        let (engine, is_all_stale) =
-            (front.coalescer.engine(), front.keeps_copies && reach.writes_all);
+        let is_all_stale = front.keeps_copies && reach.writes_all;
         let is_gated = is_all_stale || front.keeps_copies && !reach.keys.is_empty();
         let hold =
             if is_gated { front.gate.enter(&reach.keys, is_all_stale, side).await } else { None };
         if reach.sees_all {
-            in_time(front, engine.flush()).await?;
+            in_time(front, front.backend.flush()).await?;
         } else if !records.is_empty() {
-            in_time(front, engine.settle(&records)).await?;
+            in_time(front, front.backend.settle(&records)).await?;
         }
         records.retain(|_| front.keeps_copies && reach.writes);
         Ok(Barrier { front, stale: records, is_all_stale, _hold: hold })
@@ -89,7 +88,7 @@ impl Redis {
     /// Stores what other front ends have pending at these keys, as records of their tables.
     pub async fn settle_others(&self, front: &Front, keys: &[&[u8]]) -> Result<()> {
         let others = Vec::from_iter(keys.iter().flat_map(|key| self.shapes.records_at(key)));
-        in_time(front, front.coalescer.engine().settle(&others)).await
+        in_time(front, front.backend.settle(&others)).await
     }
 
     /// Finds the other records that lie at a record's key.
@@ -105,6 +104,6 @@ impl Redis {
     pub async fn settle_raw(&self, front: &Front, updates: &[Update]) -> Result<()> {
         let keys =
             Vec::from_iter(updates.iter().map(|it| raw_record(&self.shapes.name(&it.record))));
-        in_time(front, front.coalescer.engine().settle(&keys)).await
+        in_time(front, front.backend.settle(&keys)).await
     }
 }

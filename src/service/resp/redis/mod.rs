@@ -13,6 +13,8 @@ use std::{sync::Arc, time::Duration};
 use tokio::{sync::OnceCell, time::timeout};
 use tokio_rustls::TlsConnector;
 
+#[cfg(feature = "kafka")]
+pub use self::pass::{frames, hidden};
 use self::table::Table;
 pub use self::{link::frame_end, upstream::Upstream};
 use super::{reply::Reply, request::Command};

@@ -34,14 +34,13 @@ fn keys(command: &Command) -> Vec<&[u8]> {
 impl Upstream<'_> {
     #[inline]
     pub(super) fn reads_pending(&self, command: &Command) -> bool {
-        let (front, engine) = (self.front, self.front.coalescer.engine());
+        let (front, Some(engine)) = (self.front, self.front.copies()) else { return false };
         let is_worth_it = |place| {
             let record = raw_record(command.word(place));
             engine.is_read_often(&record)
                 || engine.has_pending(&record) && front.locate(command.word(place)).1
         };
-        front.keeps_copies
-            && Layout::Raw.arity(&command.name).is_some_and(|arity| command.has_arity(arity))
+        Layout::Raw.arity(&command.name).is_some_and(|arity| command.has_arity(arity))
             && view::keys(command).len() <= MOST_KEYS
             && view::keys(command).any(is_worth_it)
     }
@@ -68,7 +67,7 @@ impl Upstream<'_> {
 
     /// `None` where Redis must answer.
     async fn overlay(&mut self, command: &Command, last: &mut Overlay) -> Option<Reply> {
-        let (front, keys) = (self.front, keys(command));
+        let (front, engine, keys) = (self.front, self.front.copies()?, keys(command));
         if !keys.iter().all(|&key| last.0.contains_key(key)) {
             self.redis.settle_others(front, &keys).await.ok()?;
             // Several keys are read one by one, and must still be as of one moment.
@@ -77,11 +76,8 @@ impl Upstream<'_> {
                 .enter(&keys, false, if keys.len() > 1 { Side::Alone } else { Side::Local })
                 .await?;
             let ids = Vec::from_iter(keys.iter().map(|key| raw_record(key)));
-            let records = try_join_all(
-                ids.iter().map(|id| front.coalescer.engine().read_with(id, false, true)),
-            )
-            .await
-            .ok()?;
+            let records =
+                try_join_all(ids.iter().map(|id| engine.read_with(id, false, true))).await.ok()?;
             last.0 = keys.iter().map(|&key| key.into()).zip(records).collect();
         }
         if last.0.values().any(|record| record.get(raw::UNFIT).is_some()) {

@@ -22,15 +22,21 @@ const GRACE: Duration = Duration::from_secs(5);
 /// The node that a step goes to, or else its reply, which is the step's own if `None`.
 pub(super) type Route = Result<u16, Option<Reply>>;
 
+pub fn frames(step: &Step) -> impl Iterator<Item = &[u8]> {
+    let around = |frame: &'static [u8]| matches!(step, Step::Exec(_)).then_some(frame);
+    let commands = step.commands().iter().map(|command| &command.frame[..]);
+    around(b"*1\r\n$5\r\nMULTI\r\n")
+        .into_iter()
+        .chain(commands)
+        .chain(around(b"*1\r\n$4\r\nEXEC\r\n"))
+}
+
 fn add(link: &mut Link, step: &Step) {
-    let is_transaction = matches!(step, Step::Exec(_));
-    link.add(if is_transaction { b"*1\r\n$5\r\nMULTI\r\n" } else { b"" });
-    step.commands().iter().for_each(|command| link.add(&command.frame));
-    link.add(if is_transaction { b"*1\r\n$4\r\nEXEC\r\n" } else { b"" });
+    frames(step).for_each(|frame| link.add(frame));
 }
 
 /// The replies to `MULTI` and to each command after it, which the client has had already.
-fn hidden(step: &Step) -> usize {
+pub fn hidden(step: &Step) -> usize {
     if let Step::Exec(commands) = step { commands.len() + 1 } else { 0 }
 }
 

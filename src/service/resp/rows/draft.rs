@@ -87,7 +87,7 @@ impl<'a> Draft<'a> {
         let Some((id, record)) = self.records.get_mut(key) else { return Ok(()) };
         let (update, now) = (change(Update::new(&*id)), timestamp(self.view.now));
         let mut patch = update.clone().into_patch(now)?;
-        if let Err(why) = self.front.coalescer.intake().sink.prepare(&mut id.clone(), &mut patch) {
+        if let Err(why) = self.front.backend.intake().sink.prepare(&mut id.clone(), &mut patch) {
             self.refused_by = Some(id.table.clone());
             return Err(crate::Error::from(why).into());
         }

@@ -55,7 +55,11 @@ pub fn vet(command: &Command) -> Result<(), Reply> {
     }
 }
 
-fn keys(command: &Command) -> impl Iterator<Item = &[u8]> {
+pub fn writes(commands: &[Command]) -> bool {
+    commands.iter().any(|command| draft::arity(&command.name).is_some())
+}
+
+pub fn keys(command: &Command) -> impl Iterator<Item = &[u8]> {
     let (places, step) = match &*command.name {
         name if server::arity(name).is_some() => (0..0, 1),
         "del" | "unlink" => (1..command.len(), 1),
@@ -101,7 +105,7 @@ impl Rows {
         if keys.len() > MOST_KEYS {
             return Err(Reply::error("coalescer: a command or a transaction can have 1,000 keys"));
         }
-        let writes = commands.iter().any(|command| draft::arity(&command.name).is_some());
+        let writes = writes(commands);
         let hold = if writes || keys.len() > 1 {
             front.gate.enter(&keys, false, Side::Alone).await
         } else {
@@ -112,7 +116,7 @@ impl Rows {
             let ids = Vec::from_iter(keys.iter().map(|key| record(key, front.config())));
             // A change that looks needless is left out, which a cached record must not decide.
             let how = Read { is_fresh: writes, fields: None };
-            let records = front.coalescer.get_many(&ids, &how).await?;
+            let records = front.backend.get_many(&ids, &how).await?;
             let mut draft = Draft::new(front, &keys, ids, records);
             let answer = |command: &Command| match server::arity(&command.name) {
                 Some(_) => server::answer(command, &mut self.name),
@@ -120,7 +124,7 @@ impl Rows {
             };
             let replies = Vec::from_iter(commands.iter().map(answer));
             match draft.refused_by.filter(|_| std::mem::take(&mut may_relearn)) {
-                Some(table) if front.coalescer.intake().relearn(&table).await => {}
+                Some(table) if front.backend.intake().relearn(&table).await => {}
                 _ => break (replies, draft.updates),
             }
         };

@@ -1,0 +1,137 @@
+//! Divides a call's updates among their shards, and joins the results.
+
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+use futures::{
+    FutureExt,
+    future::{BoxFuture, join_all, maybe_done},
+};
+use tokio::sync::oneshot;
+
+use super::{
+    Cluster, doubt,
+    message::{Request, Response},
+};
+use crate::{
+    Ack, Error, ErrorKind, Receipt, Result, Update,
+    engine::{Origin, Terms},
+};
+
+/// Keeps a stream's requests in order on each shard, and lets other shards go on meanwhile.
+#[derive(Default)]
+pub struct Order(BTreeMap<u16, oneshot::Receiver<()>>);
+
+/// One shard's updates, and their places in the call.
+type Part = (Vec<usize>, Vec<Update>);
+
+impl Cluster {
+    /// Ends when the stream's next request may follow. What it gives has the results.
+    pub async fn write(
+        self: &Arc<Self>,
+        updates: impl Iterator<Item = Result<Update>>,
+        (terms, ack, max_wait): (Terms, Ack, Duration),
+        order: &mut Order,
+    ) -> BoxFuture<'static, Vec<Result<Receipt>>> {
+        let (mut results, parts) = self.divide(updates, &terms);
+        let weight = |update: &Update| size_of::<Update>() + update.patch.weight();
+        let weight = parts.values().flat_map(|(_, updates)| updates).map(weight).sum();
+        let seat = self.waiting.try_take(weight);
+        let max_wait = if seat.is_some() { max_wait } else { Duration::ZERO };
+        // A deposed owner must acknowledge nothing, and only its journal can tell it that it is one.
+        let ack = ack.max(Ack::Durable);
+        let admit = |(shard, (places, updates)): (u16, Part)| {
+            let (this, terms) = (self.clone(), narrowed(&terms, &places));
+            let (is_admitted, next) = oneshot::channel();
+            let earlier = order.0.insert(shard, next);
+            async move {
+                let _ = futures::future::OptionFuture::from(earlier).await;
+                let request = Request::Write { updates, terms, ack, max_wait };
+                let pending = this.admit(shard, request, max_wait).await;
+                drop(is_admitted);
+                (places, pending)
+            }
+        };
+        let mut admitted = Box::pin(maybe_done(join_all(parts.into_iter().map(admit))));
+        if seat.is_none() {
+            admitted.as_mut().await;
+        }
+        async move {
+            admitted.as_mut().await;
+            drop(seat);
+            let (all, mut unplaced) = (admitted.as_mut().take_output().unwrap_or_default(), None);
+            for (places, pending) in all {
+                let answer = async { pending?.await.map_err(doubt)? }.await;
+                match answer {
+                    Ok(Response::Results(own)) if own.len() == places.len() => {
+                        places
+                            .into_iter()
+                            .zip(own)
+                            .for_each(|(place, it)| results[place] = moved(it));
+                    }
+                    other => {
+                        let error = other.err().unwrap_or_else(|| doubt(super::calls::misfit()));
+                        places.iter().for_each(|&place| results[place] = Err(error.clone()));
+                        unplaced = unplaced.or(places.is_empty().then_some(error));
+                    }
+                }
+            }
+            // A position without updates has no other way to tell of its failure.
+            results.extend(unplaced.map(Err));
+            results
+        }
+        .boxed()
+    }
+
+    fn divide(
+        &self,
+        updates: impl Iterator<Item = Result<Update>>,
+        terms: &Terms,
+    ) -> (Vec<Result<Receipt>>, BTreeMap<u16, Part>) {
+        let mut results = Vec::with_capacity(updates.size_hint().0);
+        let mut parts = BTreeMap::<u16, Part>::new();
+        for update in updates {
+            let place = results.len();
+            results.push(update.map(|update| {
+                let (places, updates) = parts.entry(self.shard_of(&update.record)).or_default();
+                places.push(place);
+                updates.push(update);
+                Receipt::default()
+            }));
+        }
+        if results.is_empty() && terms.origin.as_ref().is_some_and(|it| it.position.is_some()) {
+            parts.extend((0..self.shards()).map(|shard| (shard, Part::default())));
+        }
+        let mistake = results
+            .iter()
+            .enumerate()
+            .find_map(|(place, it)| Some(it.as_ref().err()?.clone().of_update(place)));
+        let spans = (parts.len() > 1).then(|| {
+            Error::invalid(
+                "an atomic batch must stay within one shard, and these records lie in several",
+            )
+        });
+        if let Some(error) = mistake.or(spans).filter(|_| terms.is_atomic) {
+            results.fill(Err(error));
+            parts.clear();
+        }
+        (results, parts)
+    }
+}
+
+fn narrowed(terms: &Terms, places: &[usize]) -> Terms {
+    let origin = terms.origin.as_ref().map(|all| Origin {
+        sequences: places.iter().map(|&place| all.sequences[place]).collect(),
+        producer: all.producer.clone(),
+        position: all.position.clone(),
+        ..*all
+    });
+    Terms { origin, ..*terms }
+}
+
+/// An engine that has closed is no reason to leave this instance: its shard is moving.
+fn moved(result: Result<Receipt>) -> Result<Receipt> {
+    result.map_err(|error| match error.kind() {
+        ErrorKind::Closed => Error::unavailable("the shard is moving"),
+        _ => error,
+    })
+}

@@ -1,0 +1,120 @@
+//! One partition of the journal's topic.
+
+use std::{
+    sync::{Arc, mpsc},
+    time::{Duration, Instant},
+};
+
+use parking_lot::Mutex;
+use rdkafka::{
+    ClientContext, Message,
+    error::{KafkaError, KafkaResult},
+    producer::{BaseRecord, DeliveryResult, ProducerContext, ThreadedProducer},
+};
+
+use super::{Detached, JournalTopic, Reader, TIMEOUT, Trouble};
+use crate::{
+    Result,
+    journal::shared::{Partition, Records},
+};
+
+/// Long enough for Kafka to replace a broker that has died, which takes it about ten seconds.
+const APPEND_TIMEOUT: &str = "15000";
+const STALL: Duration = Duration::from_secs(1);
+
+/// Since when an append has been under way.
+#[derive(Clone, Default)]
+pub struct Stall(Arc<Mutex<Option<Instant>>>);
+
+impl Stall {
+    /// What is accepted now would likely end in doubt.
+    pub fn is_long(&self) -> bool {
+        self.0.lock().is_some_and(|since| since.elapsed() > STALL)
+    }
+}
+
+struct Reports(Trouble, mpsc::Sender<KafkaResult<u64>>);
+
+impl ClientContext for Reports {
+    fn error(&self, error: KafkaError, reason: &str) {
+        self.0.error(error, reason);
+    }
+}
+
+impl ProducerContext for Reports {
+    type DeliveryOpaque = ();
+
+    fn delivery(&self, result: &DeliveryResult<'_>, (): ()) {
+        let offset = result.as_ref().map(|message| message.offset() as u64);
+        let _ = self.1.send(offset.map_err(|(error, _)| error.clone()));
+    }
+}
+
+/// Each has a connection of its own, since a broker answers a connection's requests in turn.
+pub struct JournalPartition {
+    journal: Arc<JournalTopic>,
+    number: u16,
+    producer: Detached<ThreadedProducer<Reports>>,
+    reports: mpsc::Receiver<KafkaResult<u64>>,
+    stall: Stall,
+}
+
+impl JournalPartition {
+    pub fn new(journal: Arc<JournalTopic>, number: u16, stall: Stall) -> Result<Self> {
+        let settings = [
+            ("acks", "all"),
+            ("linger.ms", "0"),
+            // One record is under way at a time, and the log itself tells copies.
+            ("enable.idempotence", "false"),
+            ("message.timeout.ms", APPEND_TIMEOUT),
+            ("request.timeout.ms", "5000"),
+            ("socket.timeout.ms", "6000"),
+        ];
+        let (sender, reports) = mpsc::channel();
+        let producer =
+            journal.topic.client(Reports(journal.topic.trouble.clone(), sender), &settings)?;
+        Ok(Self { journal, number, producer, reports, stall })
+    }
+}
+
+impl Partition for JournalPartition {
+    fn append(&mut self, record: &[u8]) -> Result<u64> {
+        let topic = &self.journal.topic;
+        let record =
+            BaseRecord::<(), _>::to(&topic.name).partition(self.number.into()).payload(record);
+        self.producer.send(record).map_err(|(error, _)| topic.failed(error))?;
+        *self.stall.0.lock() = Some(Instant::now());
+        let report = self.reports.recv().map_err(|error| topic.failed(error))?;
+        *self.stall.0.lock() = None;
+        // An offset of -1 would not show a claim before it.
+        let known =
+            |offset| i64::try_from(offset).map(|_| offset).map_err(|_| topic.failed("no offset"));
+        report.map_err(|error| topic.failed(error)).and_then(known)
+    }
+
+    fn read(&mut self, from: Option<u64>, last: u64, visit: Records<'_>) -> Result<()> {
+        let reader = Reader::new(&self.journal.topic, self.number.into())?;
+        reader.start(from)?;
+        let mut heard = Instant::now();
+        while heard.elapsed() < 2 * TIMEOUT {
+            let Some(record) = reader.next(Duration::from_millis(100))? else { continue };
+            if record.offset() > last {
+                return Err(self.journal.topic.failed("another instance has taken the shard over"));
+            }
+            visit(record.offset(), record.bytes())?;
+            if record.offset() == last {
+                return Ok(());
+            }
+            heard = Instant::now();
+        }
+        Err(self.journal.topic.failed("the journal cannot be read"))
+    }
+
+    fn delete_before(&mut self, offset: u64) {
+        self.journal.delete_before(self.number, offset);
+    }
+
+    fn largest_record(&self) -> usize {
+        self.journal.largest_record
+    }
+}

@@ -1,0 +1,146 @@
+//! A Kafka topic as input. Each partition is a producer with a position, so its events take
+//! effect once, whoever reads them and however often.
+//!
+//! Two journals know nothing of each other's positions. So the consumer group keeps a note of
+//! which journal reads the topic, and any other stops.
+
+mod partition;
+mod position;
+
+use std::{sync::Arc, time::Duration};
+
+use metrics::Gauge;
+use tokio::sync::watch;
+
+use crate::{
+    Ack, Error, ErrorKind, Receipt, Result, Text, Update,
+    backend::Backend,
+    clock::random,
+    cluster::patiently,
+    engine::{Origin, Terms},
+    ingest::Rules,
+    kafka::{Group, Reader, Release, Topic},
+};
+
+const PAUSE: Duration = Duration::from_millis(250);
+/// For trouble that needs a person.
+const LONG_PAUSE: Duration = Duration::from_secs(30);
+/// How long one try waits for room.
+const TRY: Duration = Duration::from_millis(500);
+
+pub struct Source {
+    backend: Backend,
+    topic: Topic,
+    group: Arc<Group>,
+    /// Names this journal in the group's notes.
+    identity: tokio::sync::OnceCell<Text>,
+    lag: Gauge,
+    /// Why this instance must not read at all.
+    refusal: watch::Sender<Option<Error>>,
+}
+
+pub fn gauge() -> Gauge {
+    let name = "coalescer_source_lag_events";
+    metrics::describe_gauge!(name, "Offsets of the source that this instance has yet to read.");
+    metrics::gauge!(name)
+}
+
+impl Source {
+    pub async fn open(backend: &Backend, url: &str, lag: Gauge) -> Result<Arc<Self>> {
+        let (config, store) = (&backend.host().config, &backend.host().settings.store.name);
+        Rules::new(&config.rules)?;
+        let topic = Topic::new(url, &config.kafka)?;
+        if matches!(backend, Backend::Cluster(cluster) if cluster.topic() == topic.name) {
+            return Err(Error::config("the source and the journal need a topic each"));
+        }
+        let checked = topic.clone();
+        patiently(config.timeout, move || Reader::new(&checked, 0)?.partitions()).await?;
+        let store = xxhash_rust::xxh3::xxh3_64(store.as_bytes()) as u32;
+        let group = config.kafka.source_group.clone();
+        let group = group.unwrap_or_else(|| format!("coalescer-source-{}-{store:08x}", topic.name));
+        tracing::info!(topic = topic.name, group, "reading a topic");
+        Ok(Arc::new(Self {
+            backend: backend.clone(),
+            group: Group::new(&topic, &group)?,
+            topic,
+            identity: Default::default(),
+            lag,
+            refusal: Default::default(),
+        }))
+    }
+
+    /// Reads the partitions that it is given, until `stop` or until it must not.
+    pub async fn run(self: &Arc<Self>, stop: impl Future<Output = ()>) -> Result<()> {
+        let mut refusal = self.refusal.subscribe();
+        let stop = async {
+            tokio::select! { () = stop => {}, _ = refusal.wait_for(Option::is_some) => {} }
+        };
+        self.group.run(|number, release| self.clone().follow(number, release), stop).await?;
+        self.refusal.borrow().clone().map_or(Ok(()), Err)
+    }
+
+    /// After any error it starts again from the position in the journal.
+    async fn follow(self: Arc<Self>, number: u32, mut release: Release) {
+        let mut lag = partition::Lag::new(self.lag.clone());
+        let mut reported = None;
+        while !release.is_due() {
+            let Err(error) = partition::read(&self, number, &release, &mut lag).await else {
+                return;
+            };
+            if error.kind() == ErrorKind::Locked {
+                self.refusal.send_replace(Some(error));
+                return;
+            }
+            let needs_person = error.kind() == ErrorKind::Config;
+            if (needs_person || reported.as_ref() != Some(&error)) && !release.is_due() {
+                tracing::warn!(partition = number, %error, "the source is not being read");
+            }
+            reported = Some(error);
+            let _ = tokio::time::timeout(
+                if needs_person { LONG_PAUSE } else { PAUSE },
+                release.comes(),
+            )
+            .await;
+        }
+    }
+
+    /// A cluster goes by its topic, unless it has taken over a local journal's positions.
+    async fn identity(&self) -> Result<&Text> {
+        let find = async {
+            let producer = Text::from(format!("kafka:{}", self.topic.name));
+            let identity = match (self.backend.position(&producer).await?, &self.backend) {
+                (Some((_, identity)), _) => return Ok(identity),
+                (None, Backend::Cluster(cluster)) => {
+                    return Ok(format!("topic {}", cluster.topic()).into());
+                }
+                (None, Backend::Alone(_)) => Text::from(format!("journal {:016x}", random()?)),
+            };
+            let position = Some(identity.clone());
+            note(&self.backend, Origin { producer, position, ..Origin::default() }).await?;
+            Ok(identity)
+        };
+        self.identity.get_or_try_init(|| find).await
+    }
+
+    async fn write(
+        &self,
+        updates: Vec<Update>,
+        origin: Origin,
+        are_letters: bool,
+    ) -> Vec<Result<Receipt>> {
+        let terms = Terms { origin: Some(origin), are_letters, ..Terms::default() };
+        self.backend.check(updates.into_iter().map(Ok), terms, (Ack::Durable, TRY)).run().await
+    }
+}
+
+/// Ends when the journal holds the position, or a further one.
+pub async fn note(backend: &Backend, origin: Origin) -> Result<()> {
+    let (producer, floor) = (origin.producer.clone(), origin.floor);
+    let terms = Terms { origin: Some(origin), ..Terms::default() };
+    let results = backend.check([], terms, (Ack::Durable, TRY)).run().await;
+    results.into_iter().try_for_each(|result| result.map(drop))?;
+    match backend.position(&producer).await? {
+        Some((noted, _)) if noted >= floor => Ok(()),
+        _ => Err(Error::unavailable("the journal has no room for the position")),
+    }
+}
