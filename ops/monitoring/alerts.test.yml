@@ -116,3 +116,37 @@ tests:
         exp_alerts:
           - exp_labels: {job: coalescer, severity: warning}
             exp_annotations: {summary: "Another writer changes a field that local answers judge."}
+  - interval: 15s
+    input_series:
+      - {series: 'coalescer_shards{job="coalescer"}', values: 12x30}
+      - {series: 'coalescer_served_shards{job="coalescer",instance="a"}', values: 6x30}
+      - {series: 'coalescer_served_shards{job="coalescer",instance="b"}', values: 6x8 5x20}
+    alert_rule_test:
+      - {eval_time: 2m, alertname: CoalescerShardUnserved, exp_alerts: []}
+      - eval_time: 5m
+        alertname: CoalescerShardUnserved
+        exp_alerts:
+          - exp_labels: {job: coalescer, severity: critical}
+            exp_annotations: {summary: "A shard of the cluster takes no writes."}
+  - interval: 15s
+    input_series:
+      - {series: 'coalescer_source_lag_events{job="coalescer"}', values: 50x8 20000x20}
+      - {series: 'coalescer_updates_total{job="coalescer",result="accepted"}', values: 0+9x30}
+    alert_rule_test:
+      - {eval_time: 2m, alertname: CoalescerSourceLagging, exp_alerts: []}
+      - eval_time: 5m
+        alertname: CoalescerSourceLagging
+        exp_alerts:
+          - exp_labels: {job: coalescer, severity: warning}
+            exp_annotations: {summary: "The source topic is far ahead, or is not being read."}
+  - interval: 15s
+    input_series:
+      - {series: 'coalescer_source_lag_events{job="coalescer"}', values: 0x8 5x20}
+      - {series: 'coalescer_updates_total{job="coalescer",result="accepted"}', values: 7x30}
+    alert_rule_test:
+      - {eval_time: 2m, alertname: CoalescerSourceLagging, exp_alerts: []}
+      - eval_time: 5m
+        alertname: CoalescerSourceLagging
+        exp_alerts:
+          - exp_labels: {job: coalescer, severity: warning}
+            exp_annotations: {summary: "The source topic is far ahead, or is not being read."}

@@ -59,3 +59,15 @@ groups:
         expr: increase(coalescer_outside_changes_total[5m]) > 0
         labels: {severity: warning}
         annotations: {summary: "Another writer changes a field that local answers judge."}
+      - alert: CoalescerShardUnserved
+        expr: sum by (job) (coalescer_served_shards) < max by (job) (coalescer_shards)
+        for: 30s
+        labels: {severity: critical}
+        annotations: {summary: "A shard of the cluster takes no writes."}
+      - alert: CoalescerSourceLagging
+        expr: >-
+          min_over_time(coalescer_source_lag_events[1m]) > 10000
+          or min_over_time(coalescer_source_lag_events[2m]) > 0
+          and ignoring (result) rate(coalescer_updates_total{result="accepted"}[2m]) == 0
+        labels: {severity: warning}
+        annotations: {summary: "The source topic is far ahead, or is not being read."}

@@ -136,7 +136,10 @@ async fn answer(shard: Coalescer, request: Request) -> Result<Response> {
         Request::RetryLetters(ids) => shard.retry_dead_letters(&ids).await.map(done),
         Request::DropLetters(ids) => shard.drop_dead_letters(&ids).await.map(done),
         Request::Position(name) => shard.position(&name).await.map(Response::Position),
-        Request::Settle(records) => shard.engine().settle(&records).await.map(done),
+        Request::Settle(records) => {
+            shard.engine().settle(&records).await?;
+            shard.engine().journaled().await.map(done)
+        }
         Request::Write { .. } | Request::Commands(_) => Err(Error::invalid("it needs admission")),
     }
 }

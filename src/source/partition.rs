@@ -142,7 +142,9 @@ impl Reading<'_> {
         let (mut position, (oldest, end)) = (kept.unwrap_or_default(), self.span().await?);
         self.lag.set(end.saturating_sub(position.next.max(oldest)));
 
-        if !journal.is_empty() && journal != **source.identity().await? || offset > position.next {
+        let is_foreign = !journal.is_empty() && journal != **source.identity().await?;
+        let adopted = xxhash_rust::xxh3::xxh3_64_with_seed(journal.as_bytes(), offset);
+        if (is_foreign || offset > position.next) && position.adopted != adopted {
             if !may_adopt {
                 return Err(Error::new(
                     ErrorKind::Locked,
@@ -153,6 +155,7 @@ impl Reading<'_> {
                 ));
             }
             position = position.anew(offset);
+            position.adopted = adopted;
         } else if self.is_another_topic(position, (oldest, end)).await? {
             if !may_adopt {
                 self.lag.set(end - oldest);

@@ -14,6 +14,8 @@ pub struct Position {
     pub last: Option<(u64, u64)>,
     /// The numbers that earlier topics of this name have used up.
     base: u64,
+    /// A hash of the other journal's note that it went on from, so that two readers do that once.
+    pub adopted: u64,
 }
 
 impl Position {
@@ -29,7 +31,7 @@ impl Position {
     /// At an offset whose numbers must be new, though the offset may not be.
     pub fn anew(&self, next: u64) -> Self {
         // A batch that was under way may have used numbers far beyond the position.
-        Self { next, last: None, base: self.number(self.next + (1 << 32), 0) }
+        Self { next, last: None, base: self.number(self.next + (1 << 32), 0), ..*self }
     }
 
     pub fn origin(&self, producer: &Text, sequences: Vec<u64>) -> Origin {

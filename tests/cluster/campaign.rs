@@ -26,6 +26,20 @@ const SESSION: &str = "kafka.properties = { 'session.timeout.ms' = '1500' }";
 /// This many faults overlap, and then the writers must get on before the next.
 const AT_ONCE: u32 = 4;
 
+/// Each is drawn by the numbers below its own, of 64.
+const FAULTS: [(&str, u32); 10] = [
+    ("instance killed", 16),
+    ("instance paused", 28),
+    ("instance cut off from Kafka", 36),
+    ("instance cut off from all", 42),
+    ("instance cut off from callers", 46),
+    ("store cut off", 51),
+    ("store killed", 56),
+    ("broker paused", 60),
+    ("broker cut off", 62),
+    ("broker killed", 64),
+];
+
 /// An instance, and the relays on all of its ways: from callers, and to each broker.
 struct Member {
     front: Front,
@@ -92,33 +106,26 @@ async fn campaign(toml: &str, to_store: &[Proxy], restart_store: &mut (dyn FnMut
         for fault in round * AT_ONCE..(round + 1) * AT_ONCE {
             tokio::time::sleep(ms(fastrand::u64(..200))).await;
             let member = &mut members[fastrand::usize(..3)];
-            let name =
-                match if fault < 16 { fault * 4 % 64 + fault / 4 } else { fastrand::u32(..64) } {
-                    0..16 => ("instance killed", member.front.service.kill()).0,
-                    16..28 if member.front.service.process.is_some() => {
-                        ("instance paused", member.front.service.signal("STOP")).0
-                    }
-                    16..36 => ("instance cut off from Kafka", member.silence(false, true)).0,
-                    36..42 => ("instance cut off from all", member.silence(true, true)).0,
-                    42..46 => ("instance cut off from callers", member.silence(true, false)).0,
-                    46..51 => ("store cut off", to_store.iter().for_each(|it| it.silence(true))).0,
-                    51..56 => ("store killed", block_in_place(&mut *restart_store)).0,
-                    56..60 => {
-                        (
-                            "broker paused",
-                            command::signal(&kafka.brokers[broker].as_ref().unwrap().0, "STOP"),
-                        )
-                            .0
-                    }
-                    60..62 => {
-                        (
-                            "broker cut off",
-                            members.iter().for_each(|it| it.brokers[broker].silence(true)),
-                        )
-                            .0
-                    }
-                    _ => ("broker killed", kafka.restart(broker)).0,
-                };
+            if member.front.service.process.is_none() {
+                block_in_place(|| member.front.service.restart());
+            }
+            // The first rounds go through nearly every kind.
+            let draw = if fault < 16 { fault * 4 + fault / 4 } else { fastrand::u32(..64) };
+            let name = FAULTS.iter().find(|(_, below)| draw < *below).unwrap().0;
+            match name {
+                "instance killed" => member.front.service.kill(),
+                "instance paused" => member.front.service.signal("STOP"),
+                "instance cut off from Kafka" => member.silence(false, true),
+                "instance cut off from all" => member.silence(true, true),
+                "instance cut off from callers" => member.silence(true, false),
+                "store cut off" => to_store.iter().for_each(|it| it.silence(true)),
+                "store killed" => block_in_place(&mut *restart_store),
+                "broker paused" => {
+                    command::signal(&kafka.brokers[broker].as_ref().unwrap().0, "STOP")
+                }
+                "broker cut off" => members.iter().for_each(|it| it.brokers[broker].silence(true)),
+                _ => kafka.restart(broker),
+            }
             *made.entry(name).or_default() += 1;
         }
         tokio::time::sleep(ms(fastrand::u64(..3500))).await;

@@ -12,7 +12,7 @@ use crate::{
     common::{
         kafka::{Cluster, WAIT},
         resp::Front,
-        servers::await_that,
+        servers::{Redis, await_that},
         *,
     },
     start::serve,
@@ -145,6 +145,25 @@ async fn aborted_events_do_not_count_and_refused_or_deleted_ones_are_dead_letter
             .contains("mended")
     );
     assert_eq!((letters.len(), count_of_k(&front).await), (2, 7));
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs Kafka and Redis"]
+async fn an_update_that_waits_for_the_store_is_not_passed_by_its_records_next() {
+    let (kafka, mut redis) = (broker(), Redis::start(&[]));
+    kafka.create("ordered", 1, &[]);
+    let limited = r#"{"key":"k","incr":{"n":5},"limit":{"n":{"at_most":1000}}}"#;
+    kafka.produce("ordered", [limited, r#"{"key":"k","set":{"n":100}}"#].map(|it| (0, it.into())));
+    redis.kill();
+    let (sink, source) = (redis.url(), kafka.url("ordered"));
+    let front =
+        Front::start(&format!("sink = '{sink}'\nanswers = 'local'\nservice.source = '{source}'"));
+    let client = front.service.client();
+    until("it is refused", async || client.stats().await.unwrap().refused > 0).await;
+    redis.restart();
+    until("both are taken", async || client.stats().await.unwrap().accepted == 2).await;
+    until("the store answers", async || count_of_k(&front).await > 0).await;
+    assert_eq!(count_of_k(&front).await, 100);
 }
 
 #[tokio::test(flavor = "multi_thread")]

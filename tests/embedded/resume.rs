@@ -71,6 +71,23 @@ fn lines_keep_their_numbers_and_each_mistake_is_reported_once() {
 }
 
 #[test]
+fn what_was_left_can_be_mended_and_what_was_learned_is_kept() {
+    let log = Log::new("url\tn\na\t1,0\n\"b\t20\nc\t300\n");
+    assert!(log.load(&[]).err.contains("log:3: a quote is not closed"));
+    std::fs::write(log.path(), "url\tn\na\t1,0\nb\t20\nc\t300\n").unwrap();
+    assert_eq!((log.load(&[]).status, log.total()), (0, 321));
+    log.append("d\t4.000\n");
+    assert!(log.load(&[]).err.contains("decimal_mark"));
+
+    let log = Log::new("{\"url\":1,\"n\":1}\n");
+    log.load(&[]);
+    assert_eq!(log.load(&["--max", "typo"]).status, 0);
+    log.append("{\"url\":1,\"n\":20}\n");
+    assert!(log.load(&["--max", "typo"]).err.contains("no column \"typo\""));
+    assert_eq!((log.load(&[]).status, log.total()), (0, 21));
+}
+
+#[test]
 fn a_position_outlives_the_horizon_of_ids() {
     let log = Log::new("url,n\na,1\n");
     let config = log.0.path().join("config.toml");

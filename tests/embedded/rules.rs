@@ -1,5 +1,7 @@
 //! Files of events, and the rules that turn them into updates.
 
+use std::io::{BufRead, BufReader, Write};
+
 use serde_json::{Value, json};
 
 use crate::common::{command::*, json};
@@ -37,6 +39,7 @@ fn a_file_as_people_save_it_gives_what_a_clean_one_does() {
             .into(),
         "url | size | ms\n/ | 10 | 7.5\n/é,\"a\" | NULL | 3\n/ | \"\" | 2\n"
             .replace("\"\"", "1,200.0"),
+        "size, url, ms\n10, \"/\", 7.5\n,\"/é,\"\"a\"\"\", 3\n1200, /, 2\n".into(),
         "A log\n".to_owned()
             + r#"{"url":"/","size":"10","ms":7.5}
                  {"URL":"/\u00e9,\"a\"","size":null,"ms":3}
@@ -131,6 +134,25 @@ coalescer: -:9: a quote is never closed
 "#;
     assert_eq!((output.status, &*output.err), (1, expected));
     assert_eq!(records, json!([["/", {"hits": 1, "bytes": 1, "worst": 1}]]));
+}
+
+#[test]
+fn two_stray_quotes_do_not_swallow_rows_in_silence() {
+    let file = "id\tq\n1\t\"foo\n2\tbar\n3\t\"baz\n4\t\"a\"\"\nb\"\n5\t5\" disk\n";
+    let (output, records) = loaded("--key id --count n", "", file);
+    assert!(output.err.starts_with("-:2: a quote opens here") && output.status == 1, "{output:?}");
+    assert_eq!(records, json!([["4", {"n": 1}], ["5", {"n": 1}]]));
+}
+
+#[test]
+fn a_row_of_a_slow_pipe_does_not_wait_for_the_next() {
+    let data = tempfile::tempdir().unwrap();
+    let mut load = command(data.path(), &["load", "-", "--key", "url", "--count", "n"]);
+    let mut load = Guard(load.spawn().unwrap());
+    load.0.stdin.as_mut().unwrap().write_all(b"url\r\n/\r\n,,x\r\n").unwrap();
+    let mut said = String::new();
+    BufReader::new(load.0.stderr.take().unwrap()).read_line(&mut said).unwrap();
+    assert!(said.starts_with("-:3: "), "{said}");
 }
 
 #[test]

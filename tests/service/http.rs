@@ -158,6 +158,8 @@ async fn an_idempotency_key_makes_a_request_safe_to_resend_across_a_kill() {
     assert_eq!(send("a", &body).await.json(), told(true));
     let other = send("a", ONE).await;
     assert!(other.status == 400 && other.body.contains("another request"), "{other:?}");
+    let partly = format!("[{},{{}}]", ONE.replace("\"k\"", "1"));
+    assert_eq!([send("c", &partly).await.status, send("c", &partly).await.status], [422, 422]);
     // A request of which nothing was accepted does not use its key up.
     assert_eq!([send("b", "{}").await.status, send("b", ONE).await.status], [400, 200]);
     assert_eq!(service.client().get("k").await.unwrap().unwrap().int("n"), Some(3));

@@ -214,9 +214,13 @@ impl Load {
             self.counts.refused += u64::from(error.kind() != ErrorKind::Rejected);
             self.bar.suspend(|| note(format_args!("{}:{line}: {error}", self.name)));
         }
-        if let Some(line) = unfinished {
-            let why = "the line has no line break yet, so it is left for the next run";
-            self.bar.suspend(|| note(format_args!("{}:{line}: {why}", self.name)));
+        if let Some((line, why)) = unfinished {
+            self.bar.suspend(|| {
+                note(format_args!(
+                    "{}:{line}: {why}, so the rest is left for the next run",
+                    self.name
+                ))
+            });
         }
         outcome
     }
@@ -233,8 +237,9 @@ impl Load {
             let updates = waiting.iter().map(|(_, update)| update.clone());
             let results = self.target.write_from(position.as_ref(), updates).await;
             // With a sound journal, the cap on dead letters can make single records unavailable.
-            let is_sound =
-                matches!(&self.target, Target::Embedded(it) if it.stats().journal_error.is_none());
+            // A named input's position would pass such a line for good.
+            let is_sound = position.is_none()
+                && matches!(&self.target, Target::Embedded(it) if it.stats().journal_error.is_none());
             let mut stays = Vec::with_capacity(results.len());
             for (&(line, _), result) in waiting.iter().zip(results) {
                 let error = result.map(|receipt| self.counts.add(&receipt)).err();

@@ -32,6 +32,8 @@ pub struct Pass {
     pub has_new_numbers: bool,
     /// The caps have been checked for all of its updates together.
     pub has_room: bool,
+    /// Its caller resends what is unavailable, so a record's later updates must not pass that.
+    is_retried: bool,
     pub accepted: u64,
     /// The places of the updates that got their replies in it.
     pub told: Vec<usize>,
@@ -62,7 +64,8 @@ impl Core {
         submission.copy_results();
         self.note_sequences(submission, &pass);
         self.note_key(submission, &pass);
-        submission.position = match submission.results.iter().any(Result::is_ok) {
+        let is_over = !will_wait || !submission.is_held_back();
+        submission.position = match is_over && submission.results.iter().any(Result::is_ok) {
             true => self.position_for_answer(now),
             false => self.staging.tail.position(),
         };
@@ -71,7 +74,7 @@ impl Core {
             let place = waiter.filter(|_| pass.accepted == 0);
             submission.waiter = Some(self.budgets.line.join(cap, bytes, place));
         }
-        if !will_wait || !submission.is_held_back() {
+        if is_over {
             let awaits_journal = !submission.terms.is_buffered && submission.claims.is_empty();
             self.sleepers.callers += if awaits_journal { submission.results.len() } else { 0 };
             self.totals.refused +=
@@ -85,6 +88,8 @@ impl Core {
     fn begin(&mut self, submission: &mut Submission, now: Now) -> Pass {
         let origin = submission.terms.origin.as_ref();
         let has_new_numbers = origin.is_none_or(|origin| self.duplicates.producers.are_new(origin));
+        let is_retried =
+            self.settings.shard.is_some() || origin.is_some_and(|it| it.position.is_some());
         let rest = self
             .check_open()
             .map_err(Refusal::from)
@@ -99,6 +104,7 @@ impl Core {
             is_called: false,
             has_new_numbers,
             has_room: false,
+            is_retried,
             accepted: 0,
             told: Vec::new(),
             wait: None,
@@ -211,6 +217,7 @@ impl Core {
             refusal.wait = Some(Wait::ForUnfolding);
         }
         let holds_all = match refusal.wait {
+            None if pass.is_retried && refusal.error.kind() == ErrorKind::Unavailable => false,
             None => return refusal,
             Some(Wait::ForUnfolding | Wait::ForCopy | Wait::InLine(Cap::Record(_), _)) => false,
             // The call keeps its order, unless that would have it wait for a table that is stuck.

@@ -85,12 +85,11 @@ impl Engine {
             capture.detach();
             // A shared read may not ask for the fence of a flush from an earlier start.
             let is_fresh = is_fresh || capture.writers.len() > 1;
-            let snapshot = self.snapshot(id, &capture.writers, is_fresh);
-            let snapshot = match self.is_shard {
-                // An owner that was deposed would miss what the next has acknowledged.
-                true => Box::pin(futures::future::try_join(snapshot, self.journaled())).await?.0,
-                false => snapshot.await?,
-            };
+            let snapshot = self.snapshot(id, &capture.writers, is_fresh).await?;
+            // The next owner may have acknowledged more by now, or stored what is pending here.
+            if self.is_shard {
+                self.journaled().await?;
+            }
             if let Some(record) =
                 snapshot.and_then(|snapshot| capture.overlay(snapshot, wall_clock()))
             {

@@ -1,6 +1,7 @@
 //! Finds the header of a CSV or TSV file, whatever its separator, and then reads its rows.
 
 use std::{
+    borrow::Cow,
     collections::BTreeSet,
     io::{self, BufRead},
 };
@@ -32,13 +33,15 @@ struct Parser {
     len: usize,
     cells: usize,
     is_complete: bool,
+    /// The row as the file has it.
+    raw: Vec<u8>,
 }
 
 impl Parser {
     fn new(separator: u8) -> Self {
         let csv = csv_core::ReaderBuilder::new().delimiter(separator).build();
         let (bytes, ends) = (vec![0; 1024], vec![0; 64]);
-        Self { csv, separator, bytes, ends, len: 0, cells: 0, is_complete: false }
+        Self { csv, separator, bytes, ends, len: 0, cells: 0, is_complete: false, raw: Vec::new() }
     }
 
     /// Reads up to the end of a row, and gives the bytes that it used.
@@ -46,6 +49,7 @@ impl Parser {
     fn feed(&mut self, input: &[u8]) -> io::Result<usize> {
         if std::mem::take(&mut self.is_complete) {
             (self.len, self.cells) = (0, 0);
+            self.raw.clear();
         }
         let mut used = 0;
         while used < input.len() && !self.is_complete {
@@ -63,7 +67,31 @@ impl Parser {
                 result => self.is_complete = result == ReadRecordResult::Record,
             }
         }
+        // Blank lines before a row are not kept.
+        let part = &input[..used];
+        self.raw.extend_from_slice(if self.raw.is_empty() {
+            part.trim_ascii_start()
+        } else {
+            part
+        });
         Ok(used)
+    }
+
+    /// The parser lets a quote end in mid-cell, so two stray ones would swallow the rows between.
+    fn has_stray_quote(&self) -> bool {
+        let (mut is_quoted, mut has_break, mut before) = (false, false, self.separator);
+        for &byte in &self.raw {
+            let is_end = [self.separator, b'\r', b'\n', b'"', b' '].contains(&byte);
+            match byte {
+                _ if !is_quoted && has_break && before == b'"' && !is_end => return true,
+                b'"' if is_quoted || before == b'"' => is_quoted = !is_quoted,
+                b'"' if before == self.separator => (is_quoted, has_break) = (true, false),
+                b'\n' | b'\r' => has_break = true,
+                _ => {}
+            }
+            before = byte;
+        }
+        false
     }
 
     #[inline]
@@ -190,6 +218,10 @@ impl Rows {
         }
     }
 
+    pub fn is_in_quote(&self) -> bool {
+        !self.parser.is_complete
+    }
+
     /// Whether the row is blank, or is the header again, as in files that were joined.
     #[inline]
     pub fn is_no_event(&self) -> bool {
@@ -203,7 +235,15 @@ impl Rows {
 
     /// Some programs leave out empty cells at the end, but one cell alone is a note.
     #[inline]
-    pub fn check_width(&self) -> Result<()> {
+    pub fn check_shape(&self) -> Result<()> {
+        let text = &self.parser.bytes[..self.parser.len];
+        if text.contains(&b'\n') && self.parser.has_stray_quote() {
+            return Err(Error::invalid(format_args!(
+                "a quote opens here and ends in the middle of a cell, {} line(s) further on; none \
+                 of those lines is loaded",
+                text.iter().filter(|&&byte| byte == b'\n').count()
+            )));
+        }
         let (cells, width) = (self.parser.cells, self.header.len());
         let has_more = (width..cells).any(|place| !self.parser.cell(place).trim_ascii().is_empty());
         if has_more || cells == 1 && width > 1 {
@@ -219,6 +259,11 @@ impl Rows {
         let bytes = self.places[column].map_or(&[][..], |place| self.parser.cell(place));
         let text =
             str::from_utf8(bytes).map_err(|_| Error::invalid("not UTF-8; save it as that"))?;
-        Ok(Some(text.trim()).filter(|text| !text.is_empty()).map(|text| Cell::Text(text.into())))
+        // The parser takes a quote after a space for text.
+        let quoted =
+            text.strip_prefix(' ').and_then(|it| it.trim().strip_prefix('"')?.strip_suffix('"'));
+        let text =
+            quoted.map_or(text.trim().into(), |it| Cow::from(it.trim().replace("\"\"", "\"")));
+        Ok((!text.is_empty()).then_some(Cell::Text(text)))
     }
 }

@@ -44,8 +44,11 @@ pub struct Input {
     /// Until the first lines have shown what the file is.
     survey: Option<Survey>,
     resume: Option<Resume>,
-    /// The offset after the last line or row that was dealt with.
+    /// The offset after the last line or row that was dealt with, and the hash up to there.
     done: u64,
+    hash: u64,
+    /// As in a [`Mark`].
+    columns: u64,
     /// The next update's.
     number: u64,
     /// Follows the batch that is being read.
@@ -58,7 +61,7 @@ pub struct Batch {
     pub updates: Vec<(u64, Update)>,
     pub mistakes: Vec<(u64, Error)>,
     /// The last line, if it is left for a later run because it may still grow.
-    pub unfinished: Option<u64>,
+    pub unfinished: Option<(u64, &'static str)>,
     /// How far the file has been read.
     pub offset: u64,
     /// For a named input: what to send with the updates, and what holds once they are dealt with.
@@ -124,6 +127,8 @@ impl Input {
             survey: None,
             resume: None,
             done: 0,
+            hash: 0,
+            columns: 0,
             number: 1,
             failure: None,
         })
@@ -150,13 +155,22 @@ impl Input {
             )));
         }
         self.reader.expect(mark);
-        (self.number, self.done) = (*floor, mark.done);
+        (self.number, self.done, self.columns) = (*floor, mark.done, mark.columns);
+        self.rules.iter_mut().filter(|_| mark.has_decimal_comma).for_each(Rules::doubt_points);
         self.resume = Some(resume);
         Ok(())
     }
 
     fn numbers_an_event(&self) -> u64 {
         self.rules.as_ref().map_or(1, Rules::len) as u64
+    }
+
+    fn hash_of_columns(&self) -> u64 {
+        self.rules.as_ref().map_or(0, Rules::hash_of_columns)
+    }
+
+    fn advance(&mut self) {
+        (self.done, self.hash) = (self.reader.offset, self.reader.hash());
     }
 
     /// Finds the format, and goes to where an earlier run ended.
@@ -194,7 +208,8 @@ impl Input {
         if self.done > self.reader.offset {
             frames.breaks += self.reader.skip_to(self.done)?;
             (frames.is_in_array, frames.count) = (is_array, None);
-        } else {
+        }
+        if self.number == 1 || self.columns != self.hash_of_columns() {
             self.survey = Some(Survey::default());
         }
         self.format = Format::Json(frames);
@@ -209,7 +224,7 @@ impl Input {
         let line = match format {
             Format::Json(frames) => frames.next(reader, bytes)?,
             Format::Csv(rows) => rows.next(reader, is_named)?,
-            Format::Unknown => return self.begin().map(|()| true),
+            Format::Unknown => return self.begin().map(|()| self.advance()).map(|()| true),
             Format::Ended => None,
         };
         let Some(line) = line else { return Ok(false) };
@@ -218,10 +233,12 @@ impl Input {
             batch.numbers.extend(is_named.then_some(number + place as u64));
         };
         let outcome = match (format, rules) {
-            (Format::Csv(rows), _) if is_named && rows.is_unfinished => Err(()),
-            (Format::Json(it), _) if is_named && !it.spans_lines && is_unfinished(bytes) => Err(()),
+            (Format::Csv(rows), _) if is_named && rows.is_unfinished => Err(rows.is_in_quote()),
+            (Format::Json(it), _) if is_named && !it.spans_lines && is_unfinished(bytes) => {
+                Err(false)
+            }
             (Format::Csv(rows), Some(rules)) if !rows.is_no_event() => Ok(Some(
-                rows.check_width().and_then(|()| rules.apply(|place, _| rows.cell(place), made)),
+                rows.check_shape().and_then(|()| rules.apply(|place, _| rows.cell(place), made)),
             )),
             (Format::Json(frames), rules) => {
                 let columns = rules.as_ref().map_or(&[][..], |rules| &rules.columns);
@@ -233,11 +250,19 @@ impl Input {
             }
             _ => Ok(None),
         };
-        let Ok(outcome) = outcome else {
-            batch.unfinished = Some(line);
-            return Ok(false);
+        let outcome = match outcome {
+            Ok(outcome) => outcome,
+            Err(is_in_quote) => {
+                let why = if is_in_quote {
+                    "a quote is not closed yet"
+                } else {
+                    "the line has no line break yet"
+                };
+                batch.unfinished = Some((line, why));
+                return Ok(false);
+            }
         };
-        self.done = self.reader.offset;
+        self.advance();
         self.number += outcome.as_ref().map_or(0, |_| self.numbers_an_event());
         match outcome {
             Some(Err(error)) if error.kind() == ErrorKind::Config => {
@@ -264,6 +289,9 @@ impl Input {
                 let is_enough = is_enough || self.done - start >= 16 * BATCH_BYTES;
                 let Some(verdict) = survey.verdict(columns, is_enough) else { continue };
                 verdict.map_err(|error| Stop::Wrong(None, error))?;
+                if survey.has_object {
+                    self.columns = self.hash_of_columns();
+                }
                 self.survey = None;
             }
             if !has_more {
@@ -276,7 +304,8 @@ impl Input {
                 b'\n'
             };
             let is_full = self.number - first >= BATCH_UPDATES || self.done - start >= BATCH_BYTES;
-            let would_wait = || self.len.is_none() && !self.reader.buffer().contains(&end);
+            let would_wait =
+                || self.len.is_none() && !self.reader.buffer().trim_ascii_start().contains(&end);
             // Nothing is sent before the file is known to be the same.
             if (is_full || would_wait()) && self.reader.is_confirmed() {
                 return Ok(());
@@ -322,7 +351,9 @@ impl Iterator for Input {
         let mut batch = Batch::default();
         batch.updates.reserve(BATCH_UPDATES as usize);
         if let Err(stop) = self.fill(&mut batch) {
-            let keeps_batch = matches!(stop, Stop::Unreadable(_)) && self.reader.is_confirmed();
+            let keeps_batch = matches!(stop, Stop::Unreadable(_))
+                && self.reader.is_confirmed()
+                && !matches!(self.format, Format::Unknown);
             self.failure = Some(self.explain(stop));
             self.format = Format::Ended;
             if !keeps_batch {
@@ -331,9 +362,15 @@ impl Iterator for Input {
         }
         batch.offset = self.reader.offset;
         if let Some(resume) = &self.resume {
-            let (read, hash) = (self.reader.offset, self.reader.hash());
-            let mark =
-                Mark { done, read, hash, unused: self.number, rules: self.numbers_an_event() };
+            let mark = Mark {
+                done,
+                read: self.done,
+                hash: self.hash,
+                unused: self.number,
+                rules: self.numbers_an_event(),
+                columns: self.columns,
+                has_decimal_comma: self.rules.as_ref().is_some_and(Rules::doubts_points),
+            };
             batch.position =
                 Some(resume.position(first, &mark, std::mem::take(&mut batch.numbers)));
             let after = Mark { done: self.done, ..mark };

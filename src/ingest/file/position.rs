@@ -24,6 +24,11 @@ pub struct Mark {
     pub unused: u64,
     /// The numbers that each event takes.
     pub rules: u64,
+    /// A hash of the columns that events have been seen to have.
+    #[serde(default)]
+    pub columns: u64,
+    #[serde(default)]
+    pub has_decimal_comma: bool,
 }
 
 /// A mark, with the numbers of the updates that go with it.

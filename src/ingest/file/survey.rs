@@ -15,7 +15,7 @@ const MOST_NAMES: usize = 100;
 #[derive(Default)]
 pub struct Survey {
     lines: usize,
-    has_object: bool,
+    pub has_object: bool,
     first_line: Option<String>,
     /// The places of the columns that an event has had.
     seen: BTreeSet<usize>,

@@ -143,6 +143,15 @@ impl Rules {
         self.rules.iter_mut().for_each(|rule| rule.spelling.marks.may_be_comma = true);
     }
 
+    pub(super) fn doubts_points(&self) -> bool {
+        self.rules.iter().any(|rule| rule.spelling.marks.may_be_comma)
+    }
+
+    pub(super) fn hash_of_columns(&self) -> u64 {
+        let names = self.columns.iter().filter(|it| it.is_needed).map(|it| it.name.as_bytes());
+        names.fold(0, |hash, name| xxhash_rust::xxh3::xxh3_64_with_seed(name, hash))
+    }
+
     /// Like [`apply`](Self::apply), for an event of JSON.
     pub(crate) fn apply_to_json(
         &mut self,

@@ -50,11 +50,12 @@ impl Calendar {
             None => &[],
         };
         let time = (text.parse().ok())
+            .or_else(|| self.compact(text))
             .or_else(|| since_1970(text))
             .or_else(|| self.spelled(&DATES, text))
             .or_else(|| self.spelled(ordered, text))
             .or_else(|| self.zone.to_timestamp(text.parse::<DateTime>().ok()?).ok())
-            .or_else(|| Some(rfc2822::parse(text).ok()?.timestamp()));
+            .or_else(|| mail(text));
         time.ok_or_else(|| {
             let found = Name::from(text);
             // Even 13/04 asks, or half of a file would load before 03/04 stopped it.
@@ -69,6 +70,14 @@ impl Calendar {
                 )),
             }
         })
+    }
+
+    /// As `20260131091502`, which as a count since 1970 would be centuries away.
+    fn compact(&self, text: &str) -> Option<Timestamp> {
+        let is_compact = text.starts_with("20") && text.bytes().all(|it| it.is_ascii_digit());
+        let (date, time) =
+            text.split_at_checked(8).filter(|it| is_compact && [4, 6].contains(&it.1.len()))?;
+        self.zone.to_timestamp(format!("{date}T{time}").parse().ok()?).ok()
     }
 
     fn spelled(&self, dates: &[&str], text: &str) -> Option<Timestamp> {
@@ -115,6 +124,13 @@ fn start<'a>(format: &str, text: &'a str) -> Option<(BrokenDownTime, &'a str)> {
     Some((parsed, text.get(len..)?))
 }
 
+/// RFC 2822, whose parser would take a zone that it does not know for UTC.
+fn mail(text: &str) -> Option<Timestamp> {
+    let zone = text.rsplit(' ').next()?;
+    let is_known = zone.starts_with(['+', '-']) || ["GMT", "UT", "UTC"].contains(&zone);
+    Some(rfc2822::parse(text).ok().filter(|_| is_known)?.timestamp())
+}
+
 fn since_1970(text: &str) -> Option<Timestamp> {
     let count = Decimal::from_str_exact(text).ok()?;
     let mut seconds = (0..4).map(|step| count / Decimal::from(1000_i64.pow(step)));
@@ -143,6 +159,8 @@ mod tests {
             "3-Apr-26 14:05",
             "April 3, 2026 2:05:00 pm",
             "Fri, 03 Apr 2026 14:05:00 GMT",
+            "20260403140500",
+            "202604031405",
             "1775225100",
             "1775225100.000",
             "1775225100000",
@@ -156,7 +174,8 @@ mod tests {
             ["03/04/2026", "13/04/26 10:00", "03-04-2026"].map(kind),
             [ErrorKind::Config; 3]
         );
-        let wrong = ["46115", "2026-02-30", "14:05", "2026-04-03 14:05 CET", "2026-04-03x"];
+        let wrong =
+            ["46115", "2026-02-30", "14:05", "2026-04-03 14:05 CET", "3 Apr 2026 14:05 JST"];
         assert_eq!(wrong.map(kind), [ErrorKind::Invalid; 5]);
         for (order, day) in [(DateOrder::Dmy, "2026-04-03"), (DateOrder::Mdy, "2026-03-04")] {
             let calendar = Calendar { order: Some(order), zone: TimeZone::UTC };

@@ -113,8 +113,9 @@ fn verdict(lines: &[u64], results: &[Result<Receipt>], has_key: bool) -> Option<
         at(error.update().and_then(|place| lines.get(place).copied()).unwrap_or(line), error);
     // Clients resend after 429 and 503, and take 400 to mean that nothing was done.
     let is_safe = has_key && error.may_resend();
-    let is_new = |result: &Result<Receipt>| result.as_ref().is_ok_and(|it| !it.duplicate);
-    if rank(error) > 0 && !is_safe && results.iter().any(is_new) {
+    let is_accepted =
+        |result: &Result<Receipt>| result.as_ref().is_ok_and(|it| has_key || !it.duplicate);
+    if rank(error) > 0 && !is_safe && results.iter().any(is_accepted) {
         failure.status = StatusCode::UNPROCESSABLE_ENTITY;
     }
     Some(failure)

@@ -7,7 +7,7 @@ use futures::{FutureExt, future::join_all};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use super::{
-    Front, Step,
+    Front, Step, merge,
     redis::{self, frame_end},
     reply::Reply,
     rows, session,
@@ -22,6 +22,8 @@ use crate::{
 
 /// The first byte of a pipeline that is forwarded.
 const RESP3: u8 = 3;
+/// A round's replies are held whole, so it has only this many steps that may have large ones.
+const LARGE_REPLIES: usize = 16;
 
 /// Runs a forwarded pipeline as a client of the shard's engine alone.
 pub fn runner(front: &Arc<Front>, address: std::net::SocketAddr, ended: Stopping) -> Commands {
@@ -56,7 +58,7 @@ pub async fn forward(
     steps: &mut [Step],
 ) -> Flow<usize> {
     let mut pipelines = BTreeMap::<u16, (Vec<usize>, Vec<u8>)>::new();
-    let mut taken = 0;
+    let (mut taken, mut large) = (0, 0);
     for (place, step) in steps.iter_mut().enumerate() {
         let commands = step.commands();
         let keys = commands.iter().filter(|it| rows::vet(it).is_ok()).flat_map(rows::keys);
@@ -65,7 +67,7 @@ pub async fn forward(
         let spans = shards.any(|shard| Some(shard) != first);
         drop(shards);
         match first {
-            _ if matches!(step, Step::Write(_)) => break,
+            _ if matches!(step, Step::Write(_)) || large == LARGE_REPLIES => break,
             _ if spans && rows::writes(commands) => {
                 let why = "CROSSSLOT coalescer: keys that change together must lie in one shard";
                 *step = Step::Ready(Reply::Error(why.into()));
@@ -76,6 +78,7 @@ pub async fn forward(
                 let version = if is_resp3 { RESP3 } else { 2 };
                 let (places, bytes) = pipelines.entry(shard).or_insert((Vec::new(), vec![version]));
                 places.push(place);
+                large += usize::from(!merge::begins(step, front.layout()));
                 redis::frames(step).for_each(|frame| bytes.extend_from_slice(frame));
             }
             None => {}

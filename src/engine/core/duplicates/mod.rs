@@ -41,7 +41,11 @@ impl Duplicates {
     pub fn new(settings: &Settings) -> Self {
         Self {
             ids: Ids::new(settings.max_ids, settings.id_horizon_seconds),
-            producers: Producers::new(settings.max_producer_bytes, settings.id_horizon_seconds),
+            producers: Producers::new(
+                settings.max_producer_bytes,
+                settings.id_horizon_seconds,
+                settings.shard.is_some(),
+            ),
         }
     }
 

@@ -18,6 +18,7 @@ use crate::{
 
 /// Past this many gaps, the oldest are forgotten, and resends from there are refused.
 const MAX_RANGES: usize = 4096;
+const RANGE_BYTES: usize = 20;
 /// There is room for one position in this much of the cap, so that they take at most half of it.
 const CAP_A_POSITION: u64 = 2048;
 
@@ -43,7 +44,7 @@ fn unpacked(reply: &Option<Box<Reply>>) -> Reply {
 impl Producer {
     fn weight(&self, name: &Text) -> u64 {
         let position = self.position.as_ref().map_or(0, |it| it.len());
-        let ranges = 20 * self.accepted.as_slice().len();
+        let ranges = RANGE_BYTES * self.accepted.as_slice().len();
         (96 + name.weight() + position + ranges + self.reply_weight) as u64
     }
 
@@ -59,6 +60,7 @@ impl Producer {
 #[derive(Default)]
 pub struct Producers {
     cap: u64,
+    most_ranges: usize,
     horizon_seconds: u32,
     by_name: BTreeMap<Text, Producer>,
     weight: u64,
@@ -69,8 +71,10 @@ pub struct Producers {
 }
 
 impl Producers {
-    pub fn new(cap: u64, horizon_seconds: u32) -> Self {
-        Self { cap, horizon_seconds, ..Self::default() }
+    /// A shard sees a gap wherever a number went to another, so it keeps up to a quarter of the cap.
+    pub fn new(cap: u64, horizon_seconds: u32, is_shard: bool) -> Self {
+        let most_ranges = MAX_RANGES.max(if is_shard { cap as usize / 4 / RANGE_BYTES } else { 0 });
+        Self { cap, most_ranges, horizon_seconds, ..Self::default() }
     }
 
     #[inline]
@@ -174,7 +178,8 @@ impl Producers {
         let producer = self.by_name.entry(name.clone()).or_default();
         accepted.as_slice().iter().for_each(|&(first, last)| producer.accepted.insert(first, last));
         let ranges = producer.accepted.as_slice();
-        let excess = ranges.len().checked_sub(MAX_RANGES).filter(|_| producer.position.is_none());
+        let excess =
+            ranges.len().checked_sub(self.most_ranges).filter(|_| producer.position.is_none());
         let oldest_kept = excess.map_or(0, |index| ranges[index].0);
         producer.raise_floor(floor.max(oldest_kept));
         producer.seen = producer.seen.max(seen);
@@ -241,5 +246,22 @@ impl Producers {
         let replies = Vec::from_iter(replies.iter().map(|(number, it)| (*number, unpacked(it))));
         entries.extend((!replies.is_empty()).then(|| Entry::Replies(name.clone(), replies)));
         Some((name.clone(), entries))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_shard_tells_an_old_resend_behind_a_million_numbers_that_it_shares_with_eleven_others() {
+        let mut producers = Producers::new(12 << 20, 600, true);
+        let origin = Origin { producer: "p".into(), sequences: vec![12, 13], ..Origin::default() };
+        for number in (12..1_000_000).step_by(12) {
+            let mut accepted = Ranges::default();
+            accepted.insert(number, number);
+            producers.add(&origin.producer, 0, &accepted, 0);
+        }
+        assert_eq!([0, 1].map(|place| producers.has(&origin, place)), [Ok(true), Ok(false)]);
     }
 }

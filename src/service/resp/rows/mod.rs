@@ -80,6 +80,7 @@ impl Rows {
             let replies = match step {
                 Step::Ready(reply) => {
                     client.wire.reply(reply);
+                    client.make_room(front).await?;
                     continue;
                 }
                 step => Box::pin(self.transact(front, client, step.commands())).await,
