@@ -39,7 +39,7 @@ pub struct Order(#[cfg(feature = "kafka")] cluster::Order);
 pub enum Checked {
     Alone(Coalescer, handle::Checked),
     #[cfg(feature = "kafka")]
-    Cluster(Arc<Cluster>, Vec<Result<Update>>, (Terms, Ack, Duration)),
+    Cluster(Arc<Cluster>, cluster::Divided, (Terms, Ack, Duration)),
 }
 
 #[allow(clippy::large_enum_variant, reason = "it lives on the stack of one call")]
@@ -61,9 +61,9 @@ impl Checked {
                 Admitted::Alone(coalescer, admitted)
             }
             #[cfg(feature = "kafka")]
-            Self::Cluster(cluster, updates, terms) => Admitted::Cluster(
-                Box::pin(cluster.write(updates.into_iter(), terms, &mut order.0)).await,
-            ),
+            Self::Cluster(cluster, divided, terms) => {
+                Admitted::Cluster(Box::pin(cluster.write(divided, terms, &mut order.0)).await)
+            }
         }
     }
 
@@ -130,7 +130,7 @@ impl Backend {
             let coalescer = it.on_terms(ack, max_wait);
             let checked = coalescer.check(updates, terms);
             Checked::Alone(coalescer, checked)
-        }, it => Checked::Cluster(it.clone(), updates.into_iter().collect(), (terms, ack, max_wait)))
+        }, it => Checked::Cluster(it.clone(), it.divide(updates.into_iter(), &terms), (terms, ack, max_wait)))
     }
 
     pub async fn get(&self, record: &RecordId, how: &Read) -> Result<Option<Record>> {

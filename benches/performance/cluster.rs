@@ -16,7 +16,7 @@ use crate::{
 };
 
 const JAVA: &str = "-Xmx1g -XX:+UseSerialGC";
-const EVENTS: usize = 5_000_000;
+const EVENTS: usize = 3_000_000;
 
 fn brokers() -> Kafka {
     Kafka::start(Setup { brokers: 3, java: JAVA, ..Setup::default() })
@@ -107,6 +107,7 @@ pub async fn rates() {
         .iter()
         .for_each(|topic| kafka.create(topic, 12, &[("min.insync.replicas", "2")]));
     produce(&kafka, "events");
+    let producer = median(async || (produce(&kafka, "peer"), 1.0)).await.0;
     let (mut table, mut notes) = (Table::new(), Vec::new());
     for instances in [1, 3] {
         let cluster = Cluster::start(&kafka.url(&format!("rate{instances}")), instances, &sink);
@@ -118,8 +119,7 @@ pub async fn rates() {
             rate(64, 100).await;
         }
         for (callers, batch) in [(64, 100), (64, 1000)] {
-            let rates =
-                median(async || (rate(callers, batch).await, produce(&kafka, "peer"))).await;
+            let rates = median(async || (rate(callers, batch).await, producer)).await;
             let load = format!("{instances} instance(s), {callers} callers, batches of {batch}");
             table.row(&load, "`kafka-producer-perf-test`", rates, Some(1.0));
             let own = || cpu_seconds(cluster.0.iter().filter_map(|it| it.service.process.as_ref()));
@@ -138,12 +138,11 @@ pub async fn rates() {
         let Percentiles { p50, p99, .. } = Percentiles::of(times);
         notes.push(format!("{instances} instance(s), one caller: {p50:.1} ms at the median, {p99:.1} at the 99th percentile."));
     }
+    let consumer = median(async || (consume(&kafka, "events"), 1.0)).await.0;
     for (load, is_cluster) in
         [("A source, with a local journal", false), ("A source, in a cluster of one", true)]
     {
-        let rates =
-            median(async || (source_rate(&kafka, is_cluster).await, consume(&kafka, "events")))
-                .await;
+        let rates = median(async || (source_rate(&kafka, is_cluster).await, consumer)).await;
         table.row(load, "`kafka-consumer-perf-test`", rates, Some(0.5));
     }
     println!("\n{}", notes.join("\n"));

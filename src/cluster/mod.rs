@@ -26,7 +26,10 @@ use self::{
     peer::{Miss, Peers},
     shard::State,
 };
-pub use self::{peer::PATH as PEER_PATH, write::Order};
+pub use self::{
+    peer::PATH as PEER_PATH,
+    write::{Divided, Order},
+};
 use crate::{
     Coalescer, Error, ErrorKind, RecordId, Result,
     engine::Host,

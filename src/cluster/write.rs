@@ -24,17 +24,21 @@ pub struct Order(BTreeMap<u16, oneshot::Receiver<()>>);
 /// One shard's updates, and their places in the call.
 type Part = (Vec<usize>, Vec<Update>);
 
+pub struct Divided {
+    /// So far.
+    results: Vec<Result<Receipt>>,
+    parts: Vec<(u16, Part)>,
+    weight: usize,
+}
+
 impl Cluster {
     /// Ends when the stream's next request may follow. What it gives has the results.
     pub async fn write(
         self: &Arc<Self>,
-        updates: impl Iterator<Item = Result<Update>>,
+        Divided { mut results, parts, weight }: Divided,
         (terms, ack, max_wait): (Terms, Ack, Duration),
         order: &mut Order,
     ) -> BoxFuture<'static, Vec<Result<Receipt>>> {
-        let (mut results, parts) = self.divide(updates, &terms);
-        let weight = |update: &Update| size_of::<Update>() + update.patch.weight();
-        let weight = parts.values().flat_map(|(_, updates)| updates).map(weight).sum();
         let seat = self.waiting.try_take(weight);
         let max_wait = if seat.is_some() { max_wait } else { Duration::ZERO };
         // A deposed owner must acknowledge nothing, and only its journal can tell it that it is one.
@@ -82,24 +86,28 @@ impl Cluster {
         .boxed()
     }
 
-    fn divide(
-        &self,
-        updates: impl Iterator<Item = Result<Update>>,
-        terms: &Terms,
-    ) -> (Vec<Result<Receipt>>, BTreeMap<u16, Part>) {
-        let mut results = Vec::with_capacity(updates.size_hint().0);
-        let mut parts = BTreeMap::<u16, Part>::new();
+    pub fn divide(&self, updates: impl Iterator<Item = Result<Update>>, terms: &Terms) -> Divided {
+        let (count, shards) = (updates.size_hint().0, usize::from(self.shards()));
+        let (mut results, mut weight) = (Vec::with_capacity(count), 0);
+        let mut parts = Vec::from_iter((0..self.shards()).map(|shard| (shard, Part::default())));
         for update in updates {
             let place = results.len();
             results.push(update.map(|update| {
-                let (places, updates) = parts.entry(self.shard_of(&update.record)).or_default();
+                let (_, (places, updates)) = &mut parts[usize::from(self.shard_of(&update.record))];
+                if updates.is_empty() {
+                    // Updates are large, and a vector that grows moves them all.
+                    updates.reserve_exact(1 + count * 3 / 2 / shards);
+                    places.reserve_exact(updates.capacity());
+                }
+                weight += size_of::<Update>() + update.patch.weight();
                 places.push(place);
                 updates.push(update);
                 Receipt::default()
             }));
         }
-        if results.is_empty() && terms.origin.as_ref().is_some_and(|it| it.position.is_some()) {
-            parts.extend((0..self.shards()).map(|shard| (shard, Part::default())));
+        // A position alone goes to every shard.
+        if !results.is_empty() || terms.origin.as_ref().is_none_or(|it| it.position.is_none()) {
+            parts.retain(|(_, (places, _))| !places.is_empty());
         }
         let mistake = results
             .iter()
@@ -114,7 +122,7 @@ impl Cluster {
             results.fill(Err(error));
             parts.clear();
         }
-        (results, parts)
+        Divided { results, parts, weight }
     }
 }
 

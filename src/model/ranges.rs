@@ -20,10 +20,10 @@ impl Ranges {
 
     #[inline]
     pub fn insert(&mut self, first: u64, last: u64) {
-        if let Some((_, end)) =
-            self.0.last_mut().filter(|(_, end)| end.checked_add(1) == Some(first))
-        {
-            return *end = last;
+        match self.0.last_mut() {
+            Some((_, end)) if end.checked_add(1) == Some(first) => return *end = last,
+            Some((_, end)) if *end < first => return self.0.push((first, last)),
+            _ => {}
         }
         let from = self.0.partition_point(|&(_, end)| end.saturating_add(1) < first);
         let to = self.0.partition_point(|&(start, _)| start <= last.saturating_add(1));

@@ -13,8 +13,8 @@ use metrics::Gauge;
 use tokio::sync::watch;
 
 use crate::{
-    Ack, Error, ErrorKind, Receipt, Result, Text, Update,
-    backend::Backend,
+    Ack, Error, ErrorKind, Result, Text, Update,
+    backend::{Backend, Checked},
     clock::random,
     cluster::patiently,
     engine::{Origin, Terms},
@@ -122,14 +122,14 @@ impl Source {
         self.identity.get_or_try_init(|| find).await
     }
 
-    async fn write(
+    fn check(
         &self,
-        updates: Vec<Update>,
+        updates: impl Iterator<Item = Result<Update>>,
         origin: Origin,
         are_letters: bool,
-    ) -> Vec<Result<Receipt>> {
+    ) -> Checked {
         let terms = Terms { origin: Some(origin), are_letters, ..Terms::default() };
-        self.backend.check(updates.into_iter().map(Ok), terms, (Ack::Durable, TRY)).run().await
+        self.backend.check(updates, terms, (Ack::Durable, TRY))
     }
 }
 

@@ -213,9 +213,12 @@ impl Reading<'_> {
     ) -> Result<Numbered> {
         let mut letters = Vec::new();
         while !waiting.is_empty() {
-            let (numbers, updates) = waiting.iter().cloned().unzip();
-            let origin = position.origin(&self.producer, numbers);
-            let results = self.source.write(updates, origin, are_letters).await;
+            let origin = position.origin(&self.producer, waiting.iter().map(|it| it.0).collect());
+            let updates = waiting.iter().map(|(_, update)| Ok(update.clone()));
+            let results = self.source.check(updates, origin, are_letters).run().await;
+            if results.iter().all(Result::is_ok) {
+                break;
+            }
             let mut cause = None;
             for ((number, update), result) in std::mem::take(&mut waiting).into_iter().zip(results)
             {
@@ -274,6 +277,7 @@ impl Parser {
         while updates.len() + letters.len() < BATCH_UPDATES && bytes < BATCH_BYTES {
             let wait = if last.is_none() { POLL } else { Duration::ZERO };
             let Some(record) = self.reader.next(wait)? else { break };
+            updates.reserve_exact(if last.is_none() { BATCH_UPDATES } else { 0 });
             let (offset, count) = (record.offset(), updates.len());
             let mut made = |rule, update| updates.push((start.number(offset, rule), update));
             let parsed = frames.parse(record.bytes(), |text| match &mut self.rules {

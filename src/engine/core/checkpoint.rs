@@ -15,6 +15,8 @@ use crate::{
 const CHUNK_STEPS: usize = 1 << 14;
 /// A group this large gains little from more callers, and its sync can overlap their work.
 const LARGE_GROUP: usize = 16 << 10;
+/// An append costs Kafka far more than a sync costs a disk.
+const LARGE_SHARD_GROUP: usize = 256 << 10;
 
 impl Core {
     /// No less than a checkpoint would take.
@@ -31,8 +33,9 @@ impl Core {
     /// Whether the journal's thread, waiting for this many callers, should go on.
     #[inline]
     pub fn is_group_ready(&self, callers: usize) -> bool {
+        let large = if self.settings.shard.is_some() { LARGE_SHARD_GROUP } else { LARGE_GROUP };
         self.sleepers.is_stopping
-            || self.staging.tail.len() > LARGE_GROUP
+            || self.staging.tail.len() > large
             || self.sleepers.callers >= callers && self.has_group()
     }
 

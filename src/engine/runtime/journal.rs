@@ -13,6 +13,8 @@ use crate::{
 const QUIET: Duration = Duration::from_millis(50);
 const REPAIR_PAUSE: Duration = Duration::from_millis(500);
 const LONGEST_LINGER: Duration = Duration::from_millis(2);
+const SHARD_LINGER_EACH: Duration = Duration::from_micros(300);
+const LONGEST_SHARD_LINGER: Duration = Duration::from_millis(15);
 
 /// Tells those who wait that the thread is gone, however it ends.
 struct Stopped<'a>(&'a Engine);
@@ -54,12 +56,19 @@ pub fn run(engine: &std::sync::Arc<Engine>, log: Box<dyn Log>) {
             // Without this, callers that each await their own write split into two groups that
             // take turns, and each waits for two syncs.
             Ok(_) if callers > 0 => {
-                sleep(engine, waiting + callers, Some((took / 2).min(LONGEST_LINGER)))
+                sleep(engine, waiting + callers, Some(linger(engine, took, callers)))
             }
             Ok(_) => {}
         }
         spare = group.bytes;
     }
+}
+
+/// A busy shard waits longer, or its small appends would take the processors from its callers.
+fn linger(engine: &Engine, took: Duration, callers: usize) -> Duration {
+    let callers = if engine.is_shard { u32::try_from(callers).unwrap_or(u32::MAX) } else { 0 };
+    let busy = SHARD_LINGER_EACH.saturating_mul(callers).min(LONGEST_SHARD_LINGER);
+    (took / 2).min(LONGEST_LINGER).max(busy)
 }
 
 /// Acknowledges the group's callers, or fails them, and tells the core.
