@@ -94,7 +94,8 @@ impl Partition for JournalPartition {
 
     fn read(&mut self, from: Option<u64>, last: u64, visit: Records<'_>) -> Result<()> {
         let reader = Reader::new(&self.journal.topic, self.number.into())?;
-        reader.start(from)?;
+        // librdkafka would pause for half a second before it looked the oldest offset up.
+        reader.start(Some(from.map_or_else(|| reader.span().map(|span| span.0), Ok)?))?;
         let mut heard = Instant::now();
         while heard.elapsed() < 2 * TIMEOUT {
             let Some(record) = reader.next(Duration::from_millis(100))? else { continue };
