@@ -112,7 +112,7 @@ impl Error {
     }
 
     /// Whether nothing was accepted, and a later try, here or elsewhere, may be.
-    #[cfg(feature = "server")]
+    #[cfg(feature = "_grpc")]
     pub(crate) fn may_resend(&self) -> bool {
         self.retry_after().is_some() || self.kind() == ErrorKind::Closed
     }

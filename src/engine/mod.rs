@@ -8,8 +8,10 @@ pub(crate) mod runtime;
 
 #[cfg(feature = "server")]
 pub(crate) use self::core::CallKey;
+#[cfg(any(test, feature = "_grpc"))]
+pub(crate) use self::core::Origin;
 pub use self::core::{Receipt, Stats};
 pub(crate) use self::{
-    core::{Origin, Submission, Terms},
+    core::{Submission, Terms},
     runtime::{Engine, Host},
 };

@@ -79,7 +79,7 @@ pub(super) fn largest(mut large: Vec<LargeRecord>, limits: &Monitor) -> Vec<Larg
 
 impl Top {
     /// Two instances taken as one.
-    #[cfg(feature = "client")]
+    #[cfg(feature = "_grpc")]
     pub(crate) fn join(self, other: Self) -> Self {
         let join = |a: Vec<HotRecord>, b: Vec<HotRecord>| {
             let total: f64 =

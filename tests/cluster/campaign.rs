@@ -101,12 +101,17 @@ async fn campaign(toml: &str, to_store: &[Proxy], restart_store: &mut (dyn FnMut
             assert!(waited.elapsed() < 6 * WAIT, "no progress after {made:?}\n{}", logs());
             tokio::time::sleep(ms(20)).await;
         }
+        if round % 10 == 9 {
+            println!("{} faults in {:.0?}", round * AT_ONCE, started.elapsed());
+        }
         // Kafka itself loses entries if two of three brokers fail, so a round has one at most.
         let broker = round as usize % 3;
         for fault in round * AT_ONCE..(round + 1) * AT_ONCE {
             tokio::time::sleep(ms(fastrand::u64(..200))).await;
             let member = &mut members[fastrand::usize(..3)];
             if member.front.service.process.is_none() {
+                // A start waits for Kafka, and this waits for the start.
+                member.silence(false, false);
                 block_in_place(|| member.front.service.restart());
             }
             // The first rounds go through nearly every kind.

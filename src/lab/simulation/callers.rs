@@ -59,7 +59,7 @@ impl Callers {
         let terms = Terms {
             is_atomic,
             wants_stored,
-            waits_whole: requests.len() % 2 == 0,
+            waits_whole: requests.len().is_multiple_of(2),
             origin: Request::origin(&requests),
             ..Terms::default()
         };
