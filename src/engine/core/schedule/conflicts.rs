@@ -42,23 +42,21 @@ pub struct Conflicts(Vec<Group>);
 impl Conflicts {
     pub fn park(&mut self, own: &Text, linked: &[Text], parked: Parked, is_first_time: bool) {
         let tables = || linked.iter().chain([own]);
-        let known =
-            self.0.iter().position(|group| tables().any(|table| group.tables.contains(table)));
-        let place = known.unwrap_or(self.0.len());
-        if known.is_none() {
-            self.0.push(Group {
-                tables: BTreeSet::new(),
-                parked: Vec::new(),
-                before: parked.waits_for,
-                sent: None,
-            });
-        }
-        let group = &mut self.0[place];
+        let is_linked = |group: &mut Group| tables().any(|table| group.tables.contains(table));
+        // A table can be the link between groups that began apart.
+        let known = self.0.extract_if(.., is_linked).reduce(Group::join);
+        let mut group = known.unwrap_or_else(|| Group {
+            tables: BTreeSet::new(),
+            parked: Vec::new(),
+            before: parked.waits_for,
+            sent: None,
+        });
         group.tables.extend(tables().cloned());
         if is_first_time && parked.since < group.before {
             group.sent = None;
         }
         group.parked.push(parked);
+        self.0.push(group);
     }
 
     /// The flushes to send now.
@@ -90,6 +88,12 @@ impl Conflicts {
 }
 
 impl Group {
+    fn join(mut self, mut other: Self) -> Self {
+        self.tables.append(&mut other.tables);
+        self.parked.append(&mut other.parked);
+        Self { before: self.before.max(other.before), sent: None, ..self }
+    }
+
     fn round(
         &mut self,
         next_since: impl Fn(Slot) -> Option<Micros>,
