@@ -4,7 +4,10 @@
 
 use std::time::Duration;
 
-use coalescer::{Bound, Coalescer, Decimal, RecordId, Update, config::Answers};
+use coalescer::{
+    Bound, Coalescer, Decimal, RecordId, Update,
+    config::{Answers, OnMissing, Table},
+};
 
 /// A NULL budget is no limit.
 fn charge(record: RecordId, cost: Decimal, request: &str) -> Update {
@@ -28,6 +31,12 @@ async fn admit(
     Ok(failed.map(|place| ["the key's budget", "the team's budget"][place]))
 }
 
+/// A charge to a key or a team that does not exist is told no.
+fn existing_rows(table: &mut Table) {
+    table.key = vec!["id".into()];
+    table.on_missing = OnMissing::Skip;
+}
+
 #[tokio::main]
 async fn main() -> Result<(), Box<dyn std::error::Error>> {
     let url = std::env::args().nth(1).ok_or("give the database's URL")?;
@@ -36,8 +45,8 @@ async fn main() -> Result<(), Box<dyn std::error::Error>> {
     let coalescer = Coalescer::builder(data.path())
         .sink_url(url)
         .with(|config| config.answers = Answers::Local)
-        .table("api_keys", |table| table.key = vec!["id".into()])
-        .table("teams", |table| table.key = vec!["id".into()])
+        .table("api_keys", existing_rows)
+        .table("teams", existing_rows)
         .open()
         .await?;
 

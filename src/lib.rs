@@ -82,6 +82,7 @@ mod kafka;
 mod lab;
 mod layout;
 mod model;
+mod private;
 #[cfg(any(feature = "sled", feature = "sqlite"))]
 mod scratch;
 #[cfg(feature = "server")]

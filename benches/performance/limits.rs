@@ -20,7 +20,7 @@ const SCRIPT: &str = "local row = redis.call('HMGET', KEYS[1], 'spend', 'budget'
 async fn rate(postgres: &Postgres, answers: Answers, is_limited: bool) -> f64 {
     let (session, data) = (postgres.session().await, scratch());
     let create = format!(
-        "DROP TABLE IF EXISTS keys; CREATE TABLE keys (id bigint PRIMARY KEY, spend bigint, budget bigint);
+        "DROP TABLE IF EXISTS keys; CREATE TABLE keys (id bigint PRIMARY KEY, spend bigint DEFAULT 0, budget bigint DEFAULT 0);
          INSERT INTO keys VALUES (1, 0, {BUDGET})"
     );
     session.batch_execute(&create).await.unwrap();

@@ -103,7 +103,7 @@ pub async fn takes() {
     let (postgres, data) = (Postgres::start(&["max_connections=300"]), scratch());
     let session = postgres.session().await;
     let create = format!(
-        "CREATE TABLE items (id bigint PRIMARY KEY, stock bigint); INSERT INTO items VALUES (1, {STOCK})"
+        "CREATE TABLE items (id bigint PRIMARY KEY, stock bigint DEFAULT 0); INSERT INTO items VALUES (1, {STOCK})"
     );
     session.batch_execute(&create).await.unwrap();
     let builder = Coalescer::builder(data.path())

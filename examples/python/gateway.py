@@ -34,7 +34,8 @@ async def admit(budgets: aio.Coalescer, key: str, request: str) -> str | None:
 
 
 async def main(url: str, data: str) -> None:
-    tables = {"api_keys": {"key": ["id"]}, "teams": {"key": ["id"]}}
+    existing_rows = {"key": ["id"], "on_missing": "skip"}
+    tables = {"api_keys": existing_rows, "teams": existing_rows}
     async with aio.open(data, sink=url, answers="local", tables=tables) as budgets:
         for key in ("trial", "unlimited"):
             answers = await asyncio.gather(

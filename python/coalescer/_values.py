@@ -58,6 +58,8 @@ class Receipt:
     failed_limit: tuple[str, Literal["at_most", "at_least"]] | None = None
     values: Mapping[str, Any] = field(default_factory=dict)
     """What `returning` asked for."""
+    missing: bool = False
+    """Its row does not exist and may not be made, so it changed nothing."""
 
     def __bool__(self) -> bool:
         return self.granted is not False

@@ -37,7 +37,13 @@ pub fn receipt(py: Python<'_>, receipt: Receipt) -> Shown<'_> {
     receipt.values().try_for_each(|(field, value)| values.set_item(field, show(py, value)?))?;
     let name = |side| if side == Side::AtMost { "at_most" } else { "at_least" };
     let limit = receipt.failed_limit().map(|(field, side)| (field, name(side)));
-    helper(py, "Receipt")?.call1((receipt.duplicate, receipt.granted(), limit, values))
+    helper(py, "Receipt")?.call1((
+        receipt.duplicate,
+        receipt.granted(),
+        limit,
+        values,
+        receipt.missing(),
+    ))
 }
 
 /// Raises if any has failed, since a list of errors is easily overlooked.

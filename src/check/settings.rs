@@ -70,7 +70,7 @@ fn rules(config: &Config) -> Result<()> {
     Rules::new(&config.rules)?;
     let tables = config.rules.iter().map(|rule| rule.table.as_deref());
     let mut tables = tables.map(|table| table.unwrap_or(RecordId::DEFAULT_TABLE));
-    match tables.find(|&table| config.strict_tables && !config.tables.contains_key(table)) {
+    match tables.find(|&table| config.is_strict() && !config.tables.contains_key(table)) {
         Some(table) => Err(crate::Error::config(format_args!(
             "a rule writes to the table {table:?}, which strict_tables refuses; add [tables.{table}]"
         ))),

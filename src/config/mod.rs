@@ -42,8 +42,14 @@ pub struct Config {
     pub change_store: bool,
     /// Stores what is pending even though the data directory is an old copy.
     pub allow_restored: bool,
-    /// Refuses an update to a table that has no `[tables.NAME]`.
+    /// Refuses an update to a table that has no `[tables.NAME]`, also where no table has a `key`.
+    #[serde(skip)]
     pub strict_tables: bool,
+    /// A file's `strict_tables`, where saying `false` differs from saying nothing.
+    #[serde(rename = "strict_tables")]
+    pub(crate) stated_strictness: Option<bool>,
+    /// Logs show keys whole, though they may be secrets.
+    pub log_keys: bool,
     /// Who answers limits, takes and `returning`.
     pub answers: Answers,
     /// Bytes of memory for the copies that local answers are given from.
@@ -121,6 +127,8 @@ impl Default for Config {
             change_store: false,
             allow_restored: false,
             strict_tables: false,
+            stated_strictness: None,
+            log_keys: false,
             answers: Answers::Store,
             max_copies: 32 << 20,
             window: Duration::from_millis(100),
@@ -171,6 +179,17 @@ impl Config {
             let line = 1 + before.iter().filter(|&&byte| byte == b'\n').count();
             Error::config(format_args!("line {line}: {}", error.message()))
         })
+    }
+
+    /// Accepts tables that have no `[tables.NAME]`, as `strict_tables = false` in a file does.
+    pub fn allow_any_table(&mut self) {
+        (self.strict_tables, self.stated_strictness) = (false, Some(false));
+    }
+
+    /// Whether a table needs a `[tables.NAME]`. Beside mapped tables, another name is likely a typo.
+    pub(crate) fn is_strict(&self) -> bool {
+        let has_mapped = || self.tables.values().any(|table| !table.key.is_empty());
+        self.strict_tables || self.stated_strictness.unwrap_or_else(has_mapped)
     }
 
     pub(crate) fn validate(&self) -> Result<()> {

@@ -98,12 +98,23 @@ pub enum OnReject {
 #[non_exhaustive]
 pub enum OnMissing {
     /// The row is created.
-    #[default]
     Create,
-    /// The update counts as applied, and changes nothing.
+    /// The update changes nothing.
     Skip,
-    /// The update becomes a dead letter.
+    /// The update becomes a dead letter, unless its caller waits for an answer.
     DeadLetter,
+    /// The row is created in a plain tally: its key is not generated, no table refers to it, and
+    /// every other column has a default. Any other table stops the start.
+    #[default]
+    #[serde(skip)]
+    Unset,
+}
+
+impl OnMissing {
+    /// Whether the store may make the row. Only its schema can tell for certain.
+    pub(crate) fn may_create(self) -> bool {
+        matches!(self, Self::Create | Self::Unset)
+    }
 }
 
 /// The Redis type that holds a record.

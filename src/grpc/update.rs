@@ -161,6 +161,7 @@ pub fn from_result(result: &Result<Receipt>) -> pb::Result {
     match result {
         Ok(receipt) => {
             (message.duplicate, message.granted) = (receipt.duplicate, receipt.granted());
+            message.missing = receipt.missing();
             message.failed_limit = receipt.failed_limit().map(|(field, side)| pb::FailedLimit {
                 field: field.into(),
                 at_most: side == Side::AtMost,
@@ -176,21 +177,20 @@ pub fn from_result(result: &Result<Receipt>) -> pb::Result {
 
 #[inline]
 pub fn to_result(result: pb::Result) -> Result<Receipt> {
-    let pb::Result { error, duplicate, granted, values, failed_limit } = result;
+    let pb::Result { error, duplicate, granted, values, failed_limit, missing } = result;
     if let Some(error) = error {
         return Err(error::from_message(&error));
     }
-    if granted.is_none() && values.is_empty() {
+    if granted.is_none() && values.is_empty() && !missing {
         return Ok(Receipt { duplicate, reply: None });
     }
     let values =
         values.into_iter().filter_map(|(field, value)| Some((field.into(), to_value(value).ok()?)));
     let side = |at_most| if at_most { Side::AtMost } else { Side::AtLeast };
     let failed = failed_limit.map(|limit| (limit.field.into(), side(limit.at_most)));
-    Ok(Receipt {
-        duplicate,
-        reply: Some(Box::new(Reply { granted, failed, values: values.collect(), rejection: None })),
-    })
+    let reply =
+        Reply { granted, failed, values: values.collect(), rejection: None, is_missing: missing };
+    Ok(Receipt { duplicate, reply: Some(Box::new(reply)) })
 }
 
 #[cfg(test)]

@@ -6,8 +6,6 @@ use std::{
     time::Duration,
 };
 
-use parking_lot::Mutex;
-
 use super::routing::Routing;
 use crate::{
     Config, Error, RecordId, Result, Text, Update,
@@ -21,25 +19,15 @@ use crate::{
 
 /// How long an update waits for a store to say whether its schema has changed.
 const RELEARN_TIMEOUT: Duration = Duration::from_secs(1);
-/// Unconfigured tables that are warned of.
-const MOST_WARNINGS: usize = 32;
 
 pub struct Intake {
     pub sink: Arc<dyn Sink>,
     pub layouts: Layouts,
-    strangers: Strangers,
+    is_strict: bool,
     /// Those of the configuration, each with who answers for it.
     tables: HashMap<String, Answers, foldhash::fast::RandomState>,
     answers: Answers,
     pub(super) routing: Option<Routing>,
-}
-
-/// What becomes of a table that has no `[tables.NAME]`.
-enum Strangers {
-    Accepted,
-    /// Beside mapped tables, its name is likely a typo. These are warned of already.
-    Suspected(Mutex<HashSet<Text>>),
-    Refused,
 }
 
 /// The updates from the first that the sink refused on. That one has had its other checks.
@@ -54,17 +42,11 @@ impl Unsure {
 
 impl Intake {
     pub fn new(config: &Config, sink: Arc<dyn Sink>, layouts: Layouts) -> Result<Self> {
-        let strangers = if config.strict_tables {
-            Strangers::Refused
-        } else if config.tables.values().any(|table| !table.key.is_empty()) {
-            Strangers::Suspected(Mutex::default())
-        } else {
-            Strangers::Accepted
-        };
+        let is_strict = config.is_strict();
         let (answers, routing) = (config.answers, Routing::new(&config.service)?);
         let tables =
             config.tables.iter().map(|(name, it)| (name.clone(), it.answers.unwrap_or(answers)));
-        Ok(Self { sink, layouts, strangers, tables: tables.collect(), answers, routing })
+        Ok(Self { sink, layouts, is_strict, tables: tables.collect(), answers, routing })
     }
 
     #[inline]
@@ -183,24 +165,10 @@ impl Intake {
 
     #[inline]
     pub(super) fn check_table(&self, table: &Text) -> Result<()> {
-        match &self.strangers {
-            Strangers::Accepted => {}
-            _ if self.tables.contains_key(&**table) => {}
-            Strangers::Refused => {
-                return Err(Error::invalid(format_args!(
-                    "table: {table:?} has no [tables.NAME] in the configuration, and strict_tables is on"
-                )));
-            }
-            Strangers::Suspected(warned) => {
-                let mut warned = warned.lock();
-                if warned.len() < MOST_WARNINGS && !warned.contains(table) {
-                    warned.insert(table.clone());
-                    tracing::warn!(
-                        ?table,
-                        "this table is not mapped, so its records go to coalescer_records; set strict_tables to refuse such updates"
-                    );
-                }
-            }
+        if self.is_strict && !self.tables.contains_key(&**table) {
+            return Err(Error::invalid(format_args!(
+                "table: {table:?} has no [tables.NAME] in the configuration, and strict_tables is on"
+            )));
         }
         Ok(())
     }
@@ -222,8 +190,10 @@ impl Intake {
             && self.has_local_answers(&update.record.table)
             && let Err(error) = self.check_owner(&update.record)
         {
-            return submission
-                .refuse(error.context(format_args!("spell the key as {}", update.record.key)));
+            return submission.refuse(error.context(format_args!(
+                "spell the key as the store does, {}",
+                update.record.key.masked()
+            )));
         }
         sampler.see(submission.results.len(), update);
         let asks_locally = self.asks_locally(update);

@@ -6,7 +6,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Result, private};
 
 pub trait Source: Read + Seek {}
 impl<T: Read + Seek> Source for T {}
@@ -73,8 +73,11 @@ impl Directory {
                 .caused_by(error)
         };
         create_durably(&path).map_err(failed)?;
-        let lock =
-            File::options().create(true).append(true).open(path.join("LOCK")).map_err(failed)?;
+        private::restrict(&path);
+        if holds_only_ours(data) {
+            private::restrict(data);
+        }
+        let lock = private::file().append(true).open(path.join("LOCK")).map_err(failed)?;
         match lock.try_lock() {
             Ok(()) => Ok(Self { path, file: None, lock, padding: 0 }),
             Err(TryLockError::Error(error)) => Err(failed(error)),
@@ -101,11 +104,20 @@ impl Drop for Directory {
     }
 }
 
+/// A data directory that was there before may be one that others use, such as a home.
+fn holds_only_ours(data: &Path) -> bool {
+    let is_ours = |entry: fs::DirEntry| {
+        let name = entry.file_name();
+        name == "journal" || name.as_encoded_bytes().starts_with(b"store.db")
+    };
+    fs::read_dir(data).is_ok_and(|mut entries| entries.all(|entry| entry.is_ok_and(is_ours)))
+}
+
 /// A new directory survives power loss only once its parent is synced.
 fn create_durably(path: &Path) -> io::Result<()> {
     let path = std::path::absolute(path)?;
     let missing = path.ancestors().take_while(|ancestor| !ancestor.exists()).count();
-    fs::create_dir_all(&path)?;
+    private::create_directory(&path)?;
     path.ancestors().skip(1).take(missing).try_for_each(|parent| File::open(parent)?.sync_all())
 }
 
@@ -121,7 +133,8 @@ impl Disk for Directory {
 
     fn create(&mut self, name: &str) -> io::Result<()> {
         self.file = None;
-        self.file = Some(Padded { file: File::create(self.path(name))?, len: 0, padded_len: 0 });
+        let file = private::file().write(true).truncate(true).open(self.path(name))?;
+        self.file = Some(Padded { file, len: 0, padded_len: 0 });
         Ok(())
     }
 

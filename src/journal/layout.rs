@@ -11,9 +11,9 @@ use super::{
     codec::{Decoded, Input, Stored, Unreadable, forms, layouts, put_counted},
 };
 use crate::model::{
-    Append, Arithmetic, Change, DeadLetter, Edge, Entries, Expectation, Expiry, FlushId, Key,
-    Limit, Name, Number, Patch, Question, Ranges, RecordId, Rejection, Reply, Side, Start, Text,
-    Value,
+    Answer, Append, Arithmetic, Change, DeadLetter, Edge, Entries, Expectation, Expiry, FlushId,
+    Key, Limit, Name, Number, Patch, Question, Ranges, RecordId, Rejection, Reply, Side, Start,
+    Text, Value,
 };
 
 layouts! {
@@ -85,6 +85,10 @@ const HAS_DEFAULTS: u8 = 2;
 const ASKS: u8 = 4;
 const NAMES_ITS_LIMIT: u8 = 2;
 
+fn missing() -> (Text, Value) {
+    (Text::fixed(Answer::MISSING), Value::Bool(true))
+}
+
 forms! {
     [] Text: |text, out| put_counted(text.as_bytes(), out), |input| input.text().map(Into::into);
     [] Patch: |patch @ Patch { delete, fields, asked, expiry, lapsed, has_defaults }, out| {
@@ -115,7 +119,7 @@ forms! {
         (patch.expiry, patch.lapsed) = Stored::take(input)?;
         Ok(patch)
     };
-    [] Reply: |Reply { granted, failed, values, rejection }, out| {
+    [] Reply: |Reply { granted, failed, values, rejection, is_missing }, out| {
         match failed {
             Some(failed) => {
                 out.push(NAMES_ITS_LIMIT);
@@ -123,7 +127,10 @@ forms! {
             }
             None => granted.put(out),
         }
-        values.put(out);
+        match is_missing {
+            true => vec![missing()].put(out),
+            false => values.put(out),
+        }
         rejection.put(out)
     }, |input| {
         let (granted, failed) = match u8::take(input)? {
@@ -132,7 +139,9 @@ forms! {
             NAMES_ITS_LIMIT => (Some(false), Some(Stored::take(input)?)),
             _ => return Err(Unreadable::UnknownTag),
         };
-        Ok(Reply { granted, failed, values: Stored::take(input)?, rejection: Stored::take(input)? })
+        let mut values = Vec::take(input)?;
+        let is_missing = values.pop_if(|last| *last == missing()).is_some();
+        Ok(Reply { granted, failed, values, rejection: Stored::take(input)?, is_missing })
     };
     [] Decimal: |number, out| (number.mantissa(), number.scale()).put(out), |input| {
         let (mantissa, scale) = Stored::take(input)?;

@@ -7,7 +7,7 @@ use std::{collections::BTreeMap, fmt};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Asker, Name, Number, Patch, Record, Rejection, Reply, Value, json};
+use super::{Asker, Name, Number, Patch, Question, Record, Rejection, Reply, Value, json};
 
 /// What the store must tell, and remember, for a flush's limits, takes and `returning` to be answered.
 ///
@@ -17,6 +17,24 @@ use super::{Asker, Name, Number, Patch, Record, Rejection, Reply, Value, json};
 pub struct Answer(pub(crate) Record);
 
 impl Answer {
+    pub(crate) const NO_ROW: &str = "the row does not exist";
+    /// Stored answers and replies are lists of values, so this field, set to true, says that the
+    /// record was missing. No field that is asked for holds a boolean.
+    pub(crate) const MISSING: &str = "(missing)";
+
+    /// The record does not exist and may not be made, so no field has changed.
+    #[allow(dead_code, reason = "only SQL tables leave records missing")]
+    pub(crate) fn missing() -> Self {
+        let mut record = Record::default();
+        record.insert(Self::MISSING, Value::Bool(true));
+        Self(record)
+    }
+
+    #[inline]
+    pub(crate) fn is_missing(&self) -> bool {
+        !self.0.fields.is_empty() && self.value(&Self::MISSING.into()) == Value::Bool(true)
+    }
+
     /// Reads the form that `Display` gives.
     pub(crate) fn parse(text: &str) -> Option<Self> {
         let field = |(name, json)| Some((Name::Text(name), json::read::value(json, 1).ok()?));
@@ -112,13 +130,22 @@ impl Patch {
     }
 
     fn replay(&self, answer: &Answer) -> Result<Vec<Reply>, Rejection> {
+        if answer.is_missing() {
+            return Ok(vec![Reply::missing(); self.questions().len()]);
+        }
         self.reply_to_each(self.asked_fields().map(|field| (field, answer.value(field))).collect())
     }
 
-    /// Whether each of its questions gets a no.
-    #[allow(dead_code, reason = "only SQL tables skip missing records")]
-    pub(crate) fn is_all_denied(&self, answer: &Answer) -> bool {
-        self.replay(answer).is_ok_and(|replies| replies.iter().all(Reply::is_denial))
+    /// Its updates without a question, which nobody waits to hear a no for, after any delete.
+    pub(crate) fn unanswered(&self) -> Vec<Self> {
+        let mut plain = vec![Self { delete: false, ..self.own_changes() }];
+        for Question { after, .. } in self.questions() {
+            if plain.last_mut().is_none_or(|last| last.follow_with(after.clone()).is_err()) {
+                plain.push(after.clone());
+            }
+        }
+        plain.retain(|patch| patch.fields.iter().any(|(_, change)| change.leaves_value()));
+        plain
     }
 
     /// Whether an expectation did not hold.

@@ -75,7 +75,7 @@ impl Fence {
         let mark = self.writers.entry(writer).or_default();
         mark.applied.insert(sequence, sequence);
         flush.releases().iter().for_each(|released| drop(mark.answers.remove(released)));
-        if !flush.patch().asks() {
+        if !flush.patch().asks() && !answer.is_missing() {
             return Outcome::Applied;
         }
         mark.answers.insert(sequence, answer.clone());

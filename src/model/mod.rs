@@ -14,6 +14,7 @@ mod key;
 mod letter;
 mod limit;
 pub(crate) mod limits;
+mod mask;
 mod merge;
 mod name;
 mod number;

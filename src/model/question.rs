@@ -32,11 +32,18 @@ pub struct Reply {
     pub values: Vec<(Text, Value)>,
     /// Why the store refused the update for good.
     pub rejection: Option<String>,
+    /// Its record does not exist and may not be made, so nothing changed.
+    pub is_missing: bool,
 }
 
 impl Reply {
     pub fn verdict(is_granted: bool) -> Self {
         Self { granted: Some(is_granted), ..Self::default() }
+    }
+
+    /// The no for any question about a record that is missing.
+    pub fn missing() -> Self {
+        Self { is_missing: true, ..Self::verdict(false) }
     }
 
     pub fn is_denial(&self) -> bool {
@@ -48,6 +55,7 @@ impl Reply {
         self.granted = self.granted.or(other.granted);
         self.failed = self.failed.take().or(other.failed);
         self.rejection = self.rejection.take().or(other.rejection);
+        self.is_missing |= other.is_missing;
         self.values.retain(|(field, _)| other.values.iter().all(|(newer, _)| newer != field));
         self.values.extend(other.values);
     }
@@ -56,7 +64,8 @@ impl Reply {
     pub fn bytes(&self) -> usize {
         let values = self.values.iter().map(|(field, _)| 24 + field.len()).sum::<usize>();
         let failed = self.failed.as_ref().map_or(0, |(field, _)| field.len());
-        values + failed + self.rejection.as_ref().map_or(0, String::len)
+        let missing = if self.is_missing { 16 } else { 0 };
+        values + failed + missing + self.rejection.as_ref().map_or(0, String::len)
     }
 }
 

@@ -9,7 +9,7 @@ use super::Sink;
 use crate::layout::chunks;
 use crate::{
     Config, Error, Result,
-    config::{Kind, OnMissing, Table},
+    config::{Kind, Table},
 };
 
 type Connect = Arc<dyn Fn(&Config) -> Result<Arc<dyn Sink>> + Send + Sync>;
@@ -54,7 +54,11 @@ pub fn connect(config: &Config) -> Result<Arc<dyn Sink>> {
             _,
         ) => chunks::wrap(super::RedisSink::new(scheme, rest, config)?, config),
         #[cfg(feature = "sled")]
-        ("sled", path) => Ok(Arc::new(super::SledSink::open(path)?)),
+        ("sled", path) => {
+            // sled reports a directory that it cannot make.
+            let _ = crate::private::create_directory(path.as_ref());
+            Ok(Arc::new(super::SledSink::open(path)?))
+        }
         // The URL itself may hold a password.
         _ => Err(Error::config(
             "sink: expected a URL that starts with sqlite://, sled://, redis://, rediss://, \
@@ -86,7 +90,7 @@ fn unsupported(scheme: &str, table: &Table) -> Option<&'static str> {
         ("key", !table.key.is_empty(), is_sql),
         ("sql_table", table.sql_table.is_some(), is_mapped),
         ("columns", !table.columns.is_empty(), is_mapped),
-        ("on_missing", table.on_missing != OnMissing::Create, is_mapped),
+        ("on_missing", !table.on_missing.may_create(), is_mapped),
         ("kind", table.kind.is_some(), is_redis),
         ("key_template", table.key_template.is_some(), is_redis),
         ("field", table.field.is_some(), table.kind.is_some_and(Kind::is_one_field)),

@@ -178,7 +178,7 @@ async fn a_child_row_waits_for_its_parent_in_another_shard() {
     session.batch_execute(tables).await.unwrap();
     let toml = format!(
         "sink = '{}'\nstore_timeout = '3s'\nmax_window = '200ms'\n\
-         [tables.posts]\nkey = ['id']\nwindow = '1s'\n[tables.likes]\nkey = ['id']",
+         [tables.posts]\nkey = ['id']\non_missing = 'create'\nwindow = '1s'\n[tables.likes]\nkey = ['id']\non_missing = 'create'",
         postgres.url()
     );
     let cluster = Cluster::start(&kafka.url("parents"), 2, &toml);

@@ -110,7 +110,9 @@ fn each_mapping_is_judged_alone() {
          CREATE TRIGGER log AFTER UPDATE ON watched BEGIN INSERT INTO audit VALUES (1); END",
     );
     let tables = ["posts", "titled", "loose", "watched", "absent"];
-    let tables = tables.map(|name| format!("tables.{name}.key = ['id']\n")).concat();
+    let tables = tables
+        .map(|name| format!("tables.{name} = {{ key = ['id'], on_missing = 'create' }}\n"))
+        .concat();
     let found = check(home.path(), &tables, &["--sink", "sqlite://app.db"]);
     has(&found, "fine tables.posts", "the fields likes");
     has(&found, "risk tables.titled", "unless it sets title");

@@ -121,8 +121,10 @@ async fn a_mapped_table_gives_its_defaults_and_refuses_a_mistyped_bound() {
         rusqlite::Connection::open(&path).unwrap().execute_batch(create).unwrap();
         let builder =
             Coalescer::builder(data.path()).sink_url(format!("sqlite://{}", path.display()));
-        let builder =
-            builder.table("keys", |it| (it.key, it.answers) = (vec!["id".into()], Some(answers)));
+        let builder = builder.table("keys", |it| {
+            (it.key, it.answers) = (vec!["id".into()], Some(answers));
+            it.on_missing = coalescer::config::OnMissing::Create;
+        });
         let (coalescer, key) = (builder.open().await.unwrap(), |key| RecordId::new("keys", key));
         let results =
             coalescer.write_batch(["new", "new", "free", "free"].map(key).map(charge)).await;

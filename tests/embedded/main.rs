@@ -15,6 +15,7 @@ mod journal;
 mod letters;
 mod limits;
 mod local_answers;
+mod missing_rows;
 mod own_sink;
 mod reads;
 mod relations;

@@ -25,7 +25,10 @@ fn mapped(data: &std::path::Path, schema: &str) -> (Builder, Connection) {
     let builder = Coalescer::builder(data)
         .sink_url(format!("sqlite://{}/app.db", data.display()))
         .window(ms(1));
-    (builder.table("spend", |table| table.key = vec!["customer".into(), "day".into()]), db)
+    let builder = builder.table("records", |_| ()).table("spend", |table| {
+        (table.key, table.on_missing) = (vec!["customer".into(), "day".into()], OnMissing::Create);
+    });
+    (builder, db)
 }
 
 const SPEND: &str = "CREATE TABLE spend (customer INTEGER, day TEXT, n INTEGER CHECK (n >= 0), total DECIMAL(12, 2),
@@ -149,7 +152,7 @@ async fn skipping_missing_rows_grants_no_take_and_brings_no_row_back() {
         .await
         .unwrap();
     let results = coalescer.write_batch([incr(day(2), 10), Update::new(day(2)).take("n", 1)]).await;
-    assert_eq!(results[1].as_ref().unwrap_err().kind(), ErrorKind::Rejected);
+    assert_eq!(results[1].as_ref().unwrap().granted(), Some(false));
     coalescer.write_atomic([Update::new(day(1)).delete(), incr(day(1), 1)]).await.unwrap();
     assert_eq!(count(&coalescer, day(1)).await, None);
     coalescer.flush().await.unwrap();

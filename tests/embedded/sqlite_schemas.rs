@@ -23,9 +23,12 @@ impl App {
         let path = data.path().join("app.db");
         let db = Connection::open(&path).unwrap();
         db.execute_batch(schema).unwrap();
-        let mut toml = format!("sink = 'sqlite://{}'\n[tables.t]\nkey = ['id']\n", path.display());
+        let mut toml = format!(
+            "sink = 'sqlite://{}'\n[tables.t]\nkey = ['id']\non_missing = 'create'\n",
+            path.display()
+        );
         if schema.contains("parents") {
-            toml += "[tables.parents]\nkey = ['id']\nwindow = '300ms'";
+            toml += "[tables.parents]\nkey = ['id']\non_missing = 'create'\nwindow = '300ms'";
         }
         Self { db, data, toml }
     }

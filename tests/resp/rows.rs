@@ -131,7 +131,7 @@ async fn postgres_rows_take_commands_in_their_columns_types() {
             score float8, title text, live boolean, tags text[]);
         CREATE TABLE spend (who text, day text, n bigint, PRIMARY KEY (who, day))";
     session.batch_execute(create).await.unwrap();
-    let tables = "[tables.posts]\nkey = ['id']\ncolumns = { value = 'tags' }\n[tables.spend]\nkey = ['who', 'day']\nanswers = 'local'";
+    let tables = "[tables.posts]\nkey = ['id']\non_missing = 'create'\ncolumns = { value = 'tags' }\n[tables.spend]\nkey = ['who', 'day']\non_missing = 'create'\nanswers = 'local'";
     let front = Front::start(&format!("sink = '{}'\n{tables}", postgres.url()));
     let mut talk = front.talk();
     assert_eq!(

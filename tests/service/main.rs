@@ -14,8 +14,10 @@ mod diagnosis;
 mod http;
 mod letters;
 mod limits;
+mod missing_rows;
 mod monitoring;
 mod page;
+mod privacy;
 mod rig;
 
 #[allow(clippy::all, dead_code)]

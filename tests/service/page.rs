@@ -55,7 +55,7 @@ async fn on_postgres_it_names_a_locked_row_and_groups_the_dead_letters() {
                   CREATE TABLE stock (sku text PRIMARY KEY, n int CHECK (n >= 0))";
     session.batch_execute(tables).await.unwrap();
     let service = Service::start(&format!(
-        "sink = '{}'\n[tables.posts]\nkey = ['id']\n[tables.stock]\nkey = ['sku']",
+        "sink = '{}'\n[tables.posts]\nkey = ['id']\non_missing = 'create'\n[tables.stock]\nkey = ['sku']\non_missing = 'create'",
         postgres.url()
     ));
     let (client, mut browser) = (service.client(), browse(&service));

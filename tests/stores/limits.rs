@@ -57,7 +57,12 @@ async fn postgres() {
         .await
         .unwrap();
     let trial = RecordId::new("api_keys", "trial");
-    holds_a_budget(&postgres.url(), "[tables.api_keys]\nkey = ['id']", trial).await;
+    holds_a_budget(
+        &postgres.url(),
+        "[tables.api_keys]\nkey = ['id']\non_missing = 'create'",
+        trial,
+    )
+    .await;
     holds_both(&postgres.url()).await;
 }
 
@@ -69,7 +74,8 @@ async fn mysql() {
         spend decimal(12, 2) NOT NULL DEFAULT 0, requests bigint unsigned NOT NULL DEFAULT 0)";
     mysql.session().await.run(keys).await;
     let trial = RecordId::new("api_keys", "trial");
-    holds_a_budget(&mysql.url(), "[tables.api_keys]\nkey = ['id']", trial).await;
+    holds_a_budget(&mysql.url(), "[tables.api_keys]\nkey = ['id']\non_missing = 'create'", trial)
+        .await;
     holds_both(&mysql.url()).await;
 }
 

@@ -27,7 +27,7 @@ const SPEND: &str = r#"CREATE TABLE spend (customer bigint, day date, n int CHEC
     plain datetime, extra json, photo blob, state enum('on', 'it''s', 'a\\b') NOT NULL,
     `odd `` name` varchar(9) DEFAULT 'it''s', twice int AS (n * 2), PRIMARY KEY (day, customer))
     CHARACTER SET utf8mb4"#;
-const MAPPING: &str = "[tables.spend]\nkey = ['customer', 'day']";
+const MAPPING: &str = "[tables.spend]\nkey = ['customer', 'day']\non_missing = 'create'";
 
 fn day(customer: i64) -> RecordId {
     RecordId::new("spend", (customer, "2026-01-31"))
@@ -112,7 +112,8 @@ async fn rows_of_one_statement_keep_their_own_lengths_and_digits() {
     let schema = "CREATE TABLE t (id varbinary(9) PRIMARY KEY, text longtext CHARACTER SET utf8mb4,
         bytes longblob, money decimal(60, 28), ratio double, n bigint)";
     let (mysql, _) = with_schema(&[], schema).await;
-    let (coalescer, _data) = open(&mysql.url(), "[tables.t]\nkey = ['id']").await;
+    let (coalescer, _data) =
+        open(&mysql.url(), "[tables.t]\nkey = ['id']\non_missing = 'create'").await;
     let id = |n: usize| RecordId::new("t", n.to_le_bytes().to_vec());
     let values = |n: usize| -> [(_, Value); 5] {
         let length = [0, 1, 600, 70_000][n % 4] * (1 + n / 90);
@@ -198,7 +199,9 @@ async fn keys_are_equal_where_their_collation_says_so() {
     ];
     let (mysql, session) =
         with_schema(&[], &String::from_iter(tables.map(|(a, b)| table(a, b)))).await;
-    let toml = tables.map(|(name, _)| format!("[tables.{name}]\nkey = ['id']\n")).concat();
+    let toml = tables
+        .map(|(name, _)| format!("[tables.{name}]\nkey = ['id']\non_missing = 'create'\n"))
+        .concat();
     let (coalescer, _data) = open(&mysql.url(), &toml).await;
     for (table, keys, rows) in [
         ("blind", ["Ann", "ANN ", "ann", "Ann"], "Ann 8 3"),
@@ -248,7 +251,7 @@ async fn constraints_between_rows_triggers_and_altered_tables_drop_nothing_unsee
             IF new.n > 5 THEN SIGNAL SQLSTATE '45000' SET MESSAGE_TEXT = 'frozen';
             ELSEIF new.n = 5 THEN SET new.n = (SELECT n FROM posts); END IF";
     let (mysql, session) = with_schema(&[], schema).await;
-    let toml = "[tables.posts]\nkey = ['id']\n[tables.likes]\nkey = ['id']";
+    let toml = "[tables.posts]\nkey = ['id']\non_missing = 'create'\n[tables.likes]\nkey = ['id']\non_missing = 'create'";
     let (coalescer, _data) = open(&mysql.url(), toml).await;
     let [post, like] = ["posts", "likes"].map(|table| move |id: i64| RecordId::new(table, id));
     let pairs = (0..200).flat_map(|id| [incr(post(id), -1), incr(like(id), 1)]);

@@ -14,7 +14,7 @@ const SPEND: &str = r#"
         note code, vip boolean, seen timestamptz, plain timestamp, tags text[] NOT NULL DEFAULT '{}', extra jsonb,
         photo bytea, "odd "" name" text DEFAULT 'kept', PRIMARY KEY (day, customer));
     CREATE TABLE devices (id uuid PRIMARY KEY, n bigint)"#;
-const MAPPING: &str = "[tables.spend]\nkey = ['customer', 'day']\n[tables.devices]\nkey = ['id']";
+const MAPPING: &str = "[tables.records]\n[tables.spend]\nkey = ['customer', 'day']\non_missing = 'create'\n[tables.devices]\nkey = ['id']\non_missing = 'create'";
 
 fn day(customer: i64) -> RecordId {
     RecordId::new("spend", (customer, "2026-01-31"))
@@ -96,8 +96,8 @@ async fn a_mapped_table_gets_typed_columns() {
     assert_eq!(text(&session, "SELECT n FROM devices").await, "4");
 
     for (mapping, message) in [
-        ("[tables.spend]\nkey = ['day']", "no unique index"),
-        ("[tables.gone]\nkey = ['id']", "does not exist"),
+        ("[tables.spend]\nkey = ['day']\non_missing = 'create'", "no unique index"),
+        ("[tables.gone]\nkey = ['id']\non_missing = 'create'", "does not exist"),
     ] {
         let (config, _data) = shared::config(&postgres.url(), mapping);
         let error = Builder::from(config).open().await.unwrap_err();
@@ -233,7 +233,8 @@ async fn defaults_triggers_and_altered_columns_drop_nothing_unseen() {
             RETURN CASE WHEN new.n <> 0 THEN new END; END $$;
         CREATE TRIGGER judge BEFORE INSERT OR UPDATE ON wallets FOR EACH ROW EXECUTE FUNCTION judge()";
     session.batch_execute(schema).await.unwrap();
-    let (coalescer, _data) = open(&postgres.url(), "[tables.wallets]\nkey = ['id']").await;
+    let (coalescer, _data) =
+        open(&postgres.url(), "[tables.wallets]\nkey = ['id']\non_missing = 'create'").await;
     let wallet = |id: i64| RecordId::new("wallets", id);
     coalescer.write(incr(wallet(1), 1).set(("tags", "a"), 1)).await.unwrap();
     coalescer.write(Update::new(wallet(1)).unset(("tags", "a"))).await.unwrap();
@@ -264,7 +265,8 @@ async fn rows_that_follow_a_long_run_of_new_ones_keep_their_values() {
     let schema = "CREATE TABLE t (id int PRIMARY KEY, n int);
         INSERT INTO t SELECT id, 7 FROM generate_series(-200, -1) id";
     let (postgres, session) = with_schema(schema).await;
-    let (coalescer, _data) = open(&postgres.url(), "[tables.t]\nkey = ['id']").await;
+    let (coalescer, _data) =
+        open(&postgres.url(), "[tables.t]\nkey = ['id']\non_missing = 'create'").await;
     let row = |id: i32| RecordId::new("t", id);
     let last: [Vec<_>; 2] = [
         (-100..0).chain(90_000..90_100).map(|id| incr(row(id), 1)).collect(),

@@ -16,7 +16,7 @@ use crate::{
 const POSTS: &str = "CREATE ROLE counter LOGIN;
     CREATE TABLE posts (id int PRIMARY KEY, n int, title text, secret text);
     INSERT INTO posts VALUES (1, 0, 'mine', 's'), (2, 0, 'theirs', 's'), (3, 0, 'mine', 's')";
-const MAPPING: &str = "[tables.posts]\nkey = ['id']";
+const MAPPING: &str = "[tables.posts]\nkey = ['id']\non_missing = 'create'";
 
 fn post(id: i64) -> RecordId {
     RecordId::new("posts", id)
@@ -51,7 +51,9 @@ async fn the_start_names_each_missing_grant() {
     open(&url, "").await.0.write(incr("k", 1)).await.unwrap();
 
     session.batch_execute("REVOKE UPDATE ON coalescer_fences FROM counter").await.unwrap();
-    let all = refusal(&url, &format!("{MAPPING}\n[tables.more]\nkey = ['id']")).await;
+    let all =
+        refusal(&url, &format!("{MAPPING}\n[tables.more]\nkey = ['id']\non_missing = 'create'"))
+            .await;
     for remedy in [
         "GRANT UPDATE ON coalescer_fences TO counter",
         "\"more\" has no unique index",

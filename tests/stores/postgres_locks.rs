@@ -16,7 +16,7 @@ use crate::{
 
 const TWO: &str = "CREATE TABLE a (id int PRIMARY KEY, n bigint, note text);
     CREATE TABLE b (LIKE a INCLUDING ALL)";
-const MAPPING: &str = "[tables.a]\nkey = ['id']\n[tables.b]\nkey = ['id']";
+const MAPPING: &str = "[tables.a]\nkey = ['id']\non_missing = 'create'\n[tables.b]\nkey = ['id']\non_missing = 'create'";
 const BACKENDS: &str = "SELECT count(*) FROM pg_stat_activity WHERE application_name = 'coalescer'";
 
 fn row(table: &str, id: i64) -> RecordId {
@@ -176,7 +176,8 @@ async fn a_locked_or_missing_partition_holds_back_its_own_rows() {
         CREATE TABLE old PARTITION OF hits FOR VALUES FROM ('2025-01-01') TO ('2026-01-01');
         CREATE TABLE new PARTITION OF hits FOR VALUES FROM ('2026-01-01') TO ('2027-01-01')";
     let (postgres, session) = with_schema(schema).await;
-    let (coalescer, _data) = open(&postgres.url(), "[tables.hits]\nkey = ['page', 'day']").await;
+    let (coalescer, _data) =
+        open(&postgres.url(), "[tables.hits]\nkey = ['page', 'day']\non_missing = 'create'").await;
     let hit = |year| RecordId::new("hits", ("a\"\\,{", format!("{year}-06-01")));
     session.batch_execute("BEGIN; LOCK TABLE old").await.unwrap();
     let all = [2025, 2026, 2027].map(|year| incr(hit(year), 1));

@@ -16,7 +16,7 @@ use crate::{
 
 /// An instance for the table `t`, which flushes only when it is told to.
 async fn held(postgres: &Postgres, key: &str) -> (Coalescer, TempDir) {
-    let toml = format!("[tables.t]\nkey = {key}\nwindow = '1h'");
+    let toml = format!("[tables.t]\nkey = {key}\non_missing = 'create'\nwindow = '1h'");
     let (coalescer, data) = open(&postgres.url(), &toml).await;
     (coalescer.with_ack(Ack::Durable), data)
 }
@@ -255,8 +255,7 @@ async fn the_letter_for_an_incomplete_row_names_the_column_that_it_lacks() {
 
 const FAMILY: &str = "CREATE TABLE parents (id int PRIMARY KEY, n int);
     CREATE TABLE children (id int PRIMARY KEY REFERENCES parents, n int UNIQUE)";
-const FAMILY_MAPPING: &str =
-    "[tables.children]\nkey = ['id']\n[tables.parents]\nkey = ['id']\nwindow = '300ms'";
+const FAMILY_MAPPING: &str = "[tables.children]\nkey = ['id']\non_missing = 'create'\n[tables.parents]\nkey = ['id']\non_missing = 'create'\nwindow = '300ms'";
 
 #[tokio::test]
 #[ignore = "needs PostgreSQL"]
@@ -291,7 +290,10 @@ async fn a_child_waits_for_the_parent_that_was_accepted_before_it() {
 async fn the_sink_learns_a_table_again_when_it_refuses_something() {
     let (postgres, session) =
         with_schema("CREATE TABLE t (id int PRIMARY KEY, n int2, old int)").await;
-    let sink = sink::connect(&config(&postgres.url(), "[tables.t]\nkey = ['id']").0).unwrap();
+    let sink = sink::connect(
+        &config(&postgres.url(), "[tables.t]\nkey = ['id']\non_missing = 'create'").0,
+    )
+    .unwrap();
     sink.check().await.unwrap();
     let mut patch = on(1).incr("shares", 1).into_patch(Timestamp::now()).unwrap();
     session.batch_execute("ALTER TABLE t ADD shares int").await.unwrap();
@@ -307,7 +309,8 @@ async fn the_sink_learns_a_table_again_when_it_refuses_something() {
 #[ignore = "needs PostgreSQL"]
 async fn a_column_that_is_added_while_serving_is_accepted() {
     let (postgres, session) = with_schema("CREATE TABLE t (id int PRIMARY KEY)").await;
-    let (coalescer, _data) = open(&postgres.url(), "[tables.t]\nkey = ['id']").await;
+    let (coalescer, _data) =
+        open(&postgres.url(), "[tables.t]\nkey = ['id']\non_missing = 'create'").await;
     assert_eq!(coalescer.write(incr(row(1), 1)).await.unwrap_err().kind(), ErrorKind::Invalid);
     session.batch_execute("ALTER TABLE t ADD n int").await.unwrap();
     until("it is accepted", async || coalescer.write(incr(row(1), 1)).await.is_ok()).await;

@@ -11,7 +11,7 @@ use super::{
     settings::Rules,
 };
 use crate::{
-    config::{OnMissing, OnReject},
+    config::OnReject,
     model::{Flush, FlushId, Millis, Patch, Record, RecordId},
     sink::Snapshot,
 };
@@ -71,7 +71,7 @@ impl Capture {
             return None;
         }
         snapshot.record.expire(now);
-        let creates = self.rules.on_missing == OnMissing::Create;
+        let creates = self.rules.on_missing.may_create();
         if snapshot.is_missing() && !creates {
             return Some(snapshot.record);
         }

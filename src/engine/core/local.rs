@@ -127,6 +127,7 @@ impl Core {
         if item.local_question().is_some_and(|question| question.expects.is_empty()) {
             self.totals.count_reply(&reply);
         }
+        self.totals.missing_rows += u64::from(reply.is_missing);
         for id in item.ids() {
             self.duplicates.ids.keep_reply(id, &reply);
             self.staging.tail.push(pass.now.wall, &Entry::Reply(id, Cow::Borrowed(&reply)));

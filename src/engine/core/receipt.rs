@@ -21,6 +21,13 @@ impl Receipt {
         self.reply.as_ref()?.granted
     }
 
+    /// Whether it changed nothing because its row does not exist and [may not be
+    /// made](crate::config::OnMissing). An update that asks for an answer is then not granted. Any
+    /// other learns this only if it waits for [`Ack::Stored`](crate::Ack::Stored).
+    pub fn missing(&self) -> bool {
+        self.reply.as_ref().is_some_and(|reply| reply.is_missing)
+    }
+
     /// The field and the side of its first limit that failed.
     pub fn failed_limit(&self) -> Option<(&str, Side)> {
         self.reply.as_ref()?.failed.as_ref().map(|(field, side)| (&**field, *side))

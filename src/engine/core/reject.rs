@@ -76,14 +76,31 @@ impl Core {
 
     /// Makes the dead letters and goes on, or holds the flush until they have room.
     fn bury(&mut self, slot: Slot, division: Division, takes_everything: bool, now: Now) {
+        if !self.keep_letters(slot, division.dead, takes_everything, now) {
+            return self.hold_for_letters(slot);
+        }
+        if let Some(underway) = self.records[slot].underway_mut() {
+            underway.parts.extend(division.parts.into_iter().rev());
+        }
+        self.advance(slot, true, now);
+    }
+
+    /// Makes dead letters of parts of a flush and tells their callers, unless there is no room.
+    pub(super) fn keep_letters(
+        &mut self,
+        slot: Slot,
+        dead: Vec<(Patch, Rejection)>,
+        takes_everything: bool,
+        now: Now,
+    ) -> bool {
         let record = self.records[slot].id.clone();
-        let numbered = self.letters.new_ids().zip(division.dead);
+        let numbered = self.letters.new_ids().zip(dead);
         let letters = Vec::from_iter(
             numbered.map(|(id, (patch, why))| letter(id, &record, patch, &why, now)),
         );
         let bytes = letters.iter().map(|letter| letter.weight() as u64).sum();
         if bytes > 0 && !self.letters.has_room(&record.table, bytes) {
-            return self.hold_for_letters(slot);
+            return false;
         }
         for letter in letters {
             self.copies.discard(&record, self.records[slot].hash);
@@ -98,10 +115,7 @@ impl Core {
             self.keep_letter(letter, now);
             self.reply(slot, replies, now);
         }
-        if let Some(underway) = self.records[slot].underway_mut() {
-            underway.parts.extend(division.parts.into_iter().rev());
-        }
-        self.advance(slot, true, now);
+        true
     }
 
     pub(super) fn hold_for_letters(&mut self, slot: Slot) {

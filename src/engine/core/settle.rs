@@ -12,8 +12,9 @@ use super::{
     seal::HUGE_BYTES,
 };
 use crate::{
+    config::OnMissing,
     journal::Entry,
-    model::{Answer, Asker, Conflict, Flush, Millis, Outcome, Reply},
+    model::{Answer, Asker, Conflict, Flush, Millis, Outcome, Rejection, Reply},
 };
 
 const FIRST_BACKOFF: Micros = 20_000;
@@ -81,6 +82,7 @@ impl Core {
                 self.revised(slot, now);
             }
             Outcome::Applied | Outcome::TooLate => self.stored(slot, None, is_cancel, now),
+            Outcome::Answered(answer) if answer.is_missing() => self.missed(slot, answer, now),
             Outcome::Answered(answer) => self.stored(slot, Some(answer), is_cancel, now),
             Outcome::Conflict(conflict)
                 if !is_cancel && underway.conflict != Conflicted::ForGood =>
@@ -114,6 +116,24 @@ impl Core {
                 self.schedule.back_off(slot, wait, now.steady);
             }
         }
+    }
+
+    /// The record is missing. Those who asked are told no, and the table decides on the rest.
+    fn missed(&mut self, slot: Slot, answer: Answer, now: Now) {
+        let Some(underway) = self.records[slot].underway() else { return };
+        let (flush, updates) = (underway.original().clone(), underway.updates);
+        if self.settings.rules(&flush.record().table).on_missing != OnMissing::Skip {
+            let with_reason = |patch| (patch, Rejection::new(Answer::NO_ROW));
+            let dead = flush.patch().unanswered().into_iter().map(with_reason).collect();
+            // The fence gives the same answer when the flush is sent again.
+            if !self.keep_letters(slot, dead, false, now) {
+                return self.hold_for_letters(slot);
+            }
+        }
+        let ticket = self.records[slot].underway().and_then(|it| it.ticket.as_ref());
+        ticket.into_iter().for_each(|ticket| ticket.miss());
+        self.totals.missing_rows += u64::from(updates.max(1));
+        self.stored(slot, Some(answer), false, now);
     }
 
     #[inline]

@@ -38,6 +38,8 @@ pub struct Stats {
     pub takes_granted: u64,
     /// Those of which a limit failed.
     pub takes_denied: u64,
+    /// Updates that changed nothing, because their row does not exist and may not be made.
+    pub missing_rows: u64,
     /// How often another writer was seen to have changed a field that local answers judge.
     pub outside_changes: u64,
     /// Memory of the copies that local answers are given from.
@@ -110,7 +112,7 @@ impl Stats {
             dead_letters_made, takes_granted, takes_denied, reads, store_reads, record_wait,
             buffer_wait, hot_records, large_records, cache_bytes, dead_letters, pending_records,
             widened_records, memory_bytes, max_memory_bytes, journal_bytes, max_journal_bytes,
-            open_breakers, in_flight, in_flight_limit, outside_changes, copy_bytes
+            open_breakers, in_flight, in_flight_limit, outside_changes, copy_bytes, missing_rows
         }
     }
 }

@@ -13,7 +13,7 @@ mod text;
 
 use std::time::Duration;
 
-pub use facts::{Backlog, Facts, Refusals};
+pub use facts::{Backlog, Cause, Facts, Obstacle, Refusals};
 pub use log::Log;
 pub use rules::diagnose;
 pub use signs::Signs;

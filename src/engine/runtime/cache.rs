@@ -9,7 +9,7 @@ use tokio::sync::watch;
 
 use crate::{
     Result,
-    config::{OnMissing, Reads},
+    config::Reads,
     engine::core::{Micros, Now, Settings, micros},
     model::{Answer, Flush, Outcome, RecordId},
     sink::Snapshot,
@@ -63,7 +63,7 @@ fn catch_up(snapshot: &mut Snapshot, flush: &Flush, settings: &Settings, now: No
         return true;
     }
     snapshot.fence.insert(flush, Answer::default());
-    let creates = settings.rules(&flush.record().table).on_missing == OnMissing::Create;
+    let creates = settings.rules(&flush.record().table).on_missing.may_create();
     flush.patch().is_empty()
         || snapshot.is_missing() && !creates
         || (creates || !flush.patch().delete) && snapshot.apply(flush.patch(), now.wall).is_ok()

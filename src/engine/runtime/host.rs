@@ -13,11 +13,11 @@ use parking_lot::Mutex;
 
 use super::{Engine, meters::Meters};
 use crate::{
-    Config, Error, ErrorKind, Result,
+    Config, Error, ErrorKind, Key, Result,
     clock::wall_clock,
     engine::{
         core::{Micros, Now, Settings, Stats, micros},
-        diagnosis::{Facts, Log, Signs, Verdict, diagnose},
+        diagnosis::{Cause, Facts, Log, Obstacle, Signs, Verdict, diagnose},
     },
     sink::Sink,
 };
@@ -152,6 +152,11 @@ impl Host {
         *unserved = why.map(|why| (why, since));
     }
 
+    /// A key as the log may show it.
+    pub(super) fn logged(&self, key: &Key) -> String {
+        if self.config.log_keys { key.to_string() } else { key.masked().to_string() }
+    }
+
     /// Works out the diagnosis, and brings the metrics and the log up to date.
     pub fn publish(&self) -> (Facts, Vec<Verdict>) {
         let engines = self.engines();
@@ -173,8 +178,22 @@ impl Host {
         self.signs.lock().report(&mut facts, now);
 
         let mut diagnosis = diagnose(&facts);
-        log.follow(&mut diagnosis, facts.uptime);
+        let mut logged =
+            if self.config.log_keys { diagnosis.clone() } else { diagnose(&masked(facts.clone())) };
+        log.follow(&mut logged, facts.uptime);
+        diagnosis.iter_mut().zip(logged).for_each(|(shown, logged)| shown.lasted = logged.lasted);
         self.meters.show(&facts.stats, &diagnosis);
         (facts, diagnosis)
     }
+}
+
+/// The facts without whole keys, which a store's message may repeat.
+fn masked(mut facts: Facts) -> Facts {
+    for Obstacle { record, cause, .. } in &mut facts.obstacles {
+        if let Cause::Error(message) | Cause::Timeout(message) = cause {
+            *message = record.key.mask_in(message);
+        }
+        record.key = record.key.masked();
+    }
+    facts
 }

@@ -17,7 +17,7 @@ type Labelled = (&'static str, fn(&Stats) -> u64);
 
 /// Each with its help, the name of its label, and its series.
 #[rustfmt::skip]
-const COUNTERS: [(&str, &str, &str, &[Labelled]); 8] = [
+const COUNTERS: [(&str, &str, &str, &[Labelled]); 9] = [
     ("coalescer_updates_total", "Updates, by what became of them.", "result",
         &[("accepted", |s| s.accepted), ("duplicate", |s| s.duplicates), ("refused", |s| s.refused)]),
     ("coalescer_flushes_total", "Flushes sent, by the store's answer.", "outcome",
@@ -27,6 +27,7 @@ const COUNTERS: [(&str, &str, &str, &[Labelled]); 8] = [
         &[("record", |s| s.record_wait.as_secs()), ("buffer", |s| s.buffer_wait.as_secs())]),
     ("coalescer_takes_total", "Updates with limits, takes included, by their answer.", "answer",
         &[("granted", |s| s.takes_granted), ("denied", |s| s.takes_denied)]),
+    ("coalescer_missing_rows_total", "Updates that changed nothing, because their row does not exist.", "", &[("", |s| s.missing_rows)]),
     ("coalescer_dead_letters_made_total", "Dead letters made.", "", &[("", |s| s.dead_letters_made)]),
     ("coalescer_outside_changes_total", "Changes by other writers to fields that local answers judge.", "", &[("", |s| s.outside_changes)]),
     ("coalescer_reads_total", "Reads of a record.", "", &[("", |s| s.reads)]),

@@ -19,7 +19,7 @@ use super::{
 use crate::{
     Error, Record, RecordId, Result,
     clock::wall_clock,
-    config::{self, OnMissing},
+    config,
     engine::core::{LocalCopy, Micros, Now, Settings, Stats},
     model::{Flush, Outcome},
     sink::{Sink, Snapshot},
@@ -169,14 +169,14 @@ async fn read_for_all(engine: Arc<Engine>, record: RecordId, result: Sender<Ende
 pub async fn read_copy(engine: Arc<Engine>, record: RecordId, writers: Vec<u64>) {
     let host = &engine.host;
     engine.reads.store_reads.fetch_add(1, Relaxed);
-    let creates = host.settings.rules(&record.table).on_missing == OnMissing::Create;
+    let creates = host.settings.rules(&record.table).on_missing.may_create();
     let read = from_store(host, &record, &writers, true).await;
     let read = read.map(|snapshot| (LocalCopy::new(&snapshot, creates), snapshot.fence));
     let changed = engine.with(|core, now| core.copy_was_read(&record, read, now));
     let period = 1 + host.clock.now().steady / WARNING_PAUSE;
     if let Some(field) = changed.filter(|_| engine.reads.warned.swap(period, Relaxed) != period) {
         tracing::warn!(
-            table = ?record.table, key = ?record.key, %field,
+            table = ?record.table, key = ?host.logged(&record.key), %field,
             "another writer has changed a field that local answers judge, so its limit may be passed; \
              send all its updates to this instance, or set answers = \"store\""
         );

@@ -22,10 +22,10 @@ async fn tick(engine: &Engine) {
         let (hot, cooled) = engine.detection.lock().turns(now);
         for hot in hot.iter().take(RECORDS_A_TICK) {
             let (rate, share) = (hot.rate.round(), (hot.share * 1000.0).round() / 1000.0);
-            tracing::info!(table = ?hot.record.table, key = ?hot.record.key.to_string(), rate, share, "a record is hot");
+            tracing::info!(table = ?hot.record.table, key = ?engine.host.logged(&hot.record.key), rate, share, "a record is hot");
         }
         for record in cooled.iter().take(RECORDS_A_TICK) {
-            tracing::info!(table = ?record.table, key = ?record.key.to_string(), "a record has cooled");
+            tracing::info!(table = ?record.table, key = ?engine.host.logged(&record.key), "a record has cooled");
         }
         engine.host.publish();
         tokio::time::sleep(TICK).await;

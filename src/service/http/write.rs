@@ -132,6 +132,8 @@ fn report(error: Option<&Failure>, lines: &[u64], results: &[Result<Receipt>]) -
         duplicate: bool,
         #[serde(skip_serializing_if = "Option::is_none")]
         granted: Option<bool>,
+        #[serde(skip_serializing_if = "std::ops::Not::not")]
+        missing: bool,
         #[serde(skip_serializing_if = "Option::is_none")]
         failed_limit: Option<Limit<'a>>,
         #[serde(skip_serializing_if = "BTreeMap::is_empty")]
@@ -156,6 +158,7 @@ fn report(error: Option<&Failure>, lines: &[u64], results: &[Result<Receipt>]) -
                 let told = Told {
                     duplicate: receipt.duplicate,
                     granted: receipt.granted(),
+                    missing: receipt.missing(),
                     failed_limit: receipt.failed_limit().map(limit),
                     values: receipt.values().map(|(field, value)| (field, Json(value))).collect(),
                 };

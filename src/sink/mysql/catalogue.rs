@@ -73,6 +73,19 @@ pub async fn define(lease: &mut Lease, mapped: &Mapped) -> Result<Definition> {
         check::in_table(&columns::tokens(line)).for_each(|check| add_check(&mut columns, check));
     }
     evaluate(lease, columns.iter_mut().zip(defaults)).await?;
+    // MariaDB opens every table to answer this, so it is asked once, and only where it matters.
+    let is_referred_to = match mapped.last_schema() {
+        Some(schema) => schema.traits.is_referred_to,
+        None if mapped.has_on_missing() => false,
+        None => {
+            let referrers = lease.run(format!(
+                "SELECT 1 FROM information_schema.key_column_usage WHERE
+                 referenced_table_schema = {database} AND referenced_table_name = {table} LIMIT 1"
+            ));
+            referrers.await.map_err(failure)?.iter().any(|reply| !reply.rows.is_empty())
+        }
+    };
+    let traits = Traits { is_referred_to, ..traits };
     let (index, parts) = key_index(indexes, mapped.key(), &columns).unzip();
     Ok(Definition {
         columns,

@@ -71,6 +71,8 @@ const TABLE: &str = "
         has_table_privilege(t.oid, 'DELETE') AS may_delete, quote_ident(current_user) AS role,
         EXISTS (SELECT FROM pg_trigger WHERE tgtype & 3 = 3 AND tgrelid = ANY (
             t.oid || array(SELECT inhrelid FROM pg_inherits WHERE inhparent = t.oid))) AS has_before_trigger,
+        EXISTS (SELECT FROM pg_constraint WHERE contype = 'f' AND confrelid = t.oid) AS is_referred_to,
+        relhassubclass AND relkind = 'r' AS has_heirs, relhasrules AS has_rules,
         array(SELECT relname::text FROM pg_class WHERE oid = ANY (array(
             SELECT unnest(ARRAY[conrelid, confrelid]) FROM pg_constraint
             WHERE contype = 'f' AND t.oid IN (conrelid, confrelid)))) AS linked,
@@ -210,6 +212,9 @@ async fn define(lease: &Lease, name: &str) -> Result<Definition, Error> {
         linked: table.try_get("linked")?,
         traits: Traits {
             has_before_trigger: table.try_get("has_before_trigger")?,
+            is_referred_to: table.try_get("is_referred_to")?,
+            has_heirs: table.try_get("has_heirs")?,
+            has_rules: table.try_get("has_rules")?,
             has_row_security: table.try_get("has_row_security")?,
             is_partitioned: table.try_get("is_partitioned")?,
             forbids_delete: !table.try_get("may_delete")?,

@@ -19,7 +19,9 @@ impl Column {
             Key::Bytes(bytes) => Value::Bytes(bytes.to_vec()),
             Key::Composite(_) => Value::Null,
         })
-        .map_err(|why| Rejection::new(format_args!("key {:?}: {why}", self.name)))
+        .map_err(|why| {
+            Rejection::new(format_args!("key {:?}: {}", self.name, part.mask_in(&why.to_string())))
+        })
     }
 
     fn has_spellings(&self) -> bool {

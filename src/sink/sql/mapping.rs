@@ -11,7 +11,7 @@ use parking_lot::RwLock;
 use super::{Definition, Schema};
 use crate::{
     Config, Error, Result,
-    config::Table,
+    config::{OnMissing, Table},
     model::{Expiry, Key, Patch, RecordId, Rejection, Text},
     sink::{names, support::Relearning},
 };
@@ -104,6 +104,10 @@ impl Mapped {
     /// The names of the key's columns.
     pub fn key(&self) -> &[String] {
         &self.config.key
+    }
+
+    pub fn has_on_missing(&self) -> bool {
+        self.config.on_missing != OnMissing::Unset
     }
 
     /// The store's names for all mapped tables.

@@ -1,9 +1,12 @@
 //! What a start and `coalescer check` say of a mapped table.
 
 use super::{Column, Initial, Mapped, Origin, Schema};
-use crate::sink::{Finding, Severity};
+use crate::{
+    config::OnMissing,
+    sink::{Finding, Severity},
+};
 
-/// Fails a table that the role can do nothing with, and warns of what may surprise later.
+/// Fails a table that cannot be used as it is set, and warns of what may surprise later.
 pub fn review(mapped: &Mapped, schema: &Schema) -> Finding {
     let (severity, message) = match (failure(schema), risk_for_new_rows(schema)) {
         (Some(failure), _) => (Severity::Failure, failure),
@@ -21,7 +24,24 @@ fn fields(schema: &Schema, is_wanted: impl Fn(&Column) -> bool) -> String {
     Vec::from_iter(wanted.map(|(field, _)| &**field)).join(", ")
 }
 
-fn failure(schema: &Schema) -> Option<String> {
+/// Why a start must not go on with this table.
+pub fn failure(schema: &Schema) -> Option<String> {
+    let all =
+        Vec::from_iter([lack_of_rights(schema), lack_of_choice(schema)].into_iter().flatten());
+    (!all.is_empty()).then(|| all.join("; "))
+}
+
+fn lack_of_choice(schema: &Schema) -> Option<String> {
+    let sign = schema.sign_of_an_owner().filter(|_| schema.on_missing == OnMissing::Unset)?;
+    Some(format!(
+        "{} is no plain tally, since {sign}, so set on_missing for an update whose row does not \
+         exist: \"skip\" if your application makes and deletes these rows, \"dead_letter\" to keep \
+         such updates for a look, or \"create\" if an update is to make the row",
+        schema.name
+    ))
+}
+
+fn lack_of_rights(schema: &Schema) -> Option<String> {
     let may_select = schema.key.iter().all(|column| column.rights.select);
     let may_update = schema.key.iter().chain(schema.fields.values()).any(|it| it.rights.update);
     let missing = match (may_select, may_update) {
@@ -36,7 +56,9 @@ fn failure(schema: &Schema) -> Option<String> {
 fn risk_for_new_rows(schema: &Schema) -> Option<String> {
     if !schema.key.iter().all(|column| column.rights.insert) {
         let grant = schema.grant("INSERT", []);
-        return Some(format!("updates to missing rows will wait: {grant}, or set on_missing"));
+        return Some(format!(
+            "updates to missing rows will wait: {grant}, or set on_missing = \"skip\""
+        ));
     }
     if schema.key.iter().any(|it| matches!(it.origin, Origin::Serial | Origin::Identity)) {
         let risk = "a sequence makes the keys, and a row that an update creates ahead of it \
@@ -49,7 +71,7 @@ fn risk_for_new_rows(schema: &Schema) -> Option<String> {
     (!needed.is_empty() && !schema.traits.has_before_trigger).then(|| {
         format!(
             "an update to a missing row becomes a dead letter unless it sets {needed}; \
-             give each a default, or set on_missing"
+             give each a default, or set on_missing = \"skip\""
         )
     })
 }

@@ -61,6 +61,11 @@ impl Schema {
         stored: Option<Record>,
         given: &Patch,
     ) -> Result<RowChange<'_>, Rejection> {
+        if !self.creates_rows() && (stored.is_none() || given.delete) {
+            let is_missed = given.asks() || self.changes(given).next().is_some();
+            let answer = if is_missed { Answer::missing() } else { Answer::default() };
+            return Ok(RowChange { deletes: stored.is_some(), answer, ..Default::default() });
+        }
         let start = |field: &Name| {
             let column = self.asked_column(field)?;
             Ok(match stored.as_ref().filter(|_| !given.starts_anew()) {
@@ -92,31 +97,17 @@ impl Schema {
             }
         }
         if kept.is_none() {
-            let is_asked = given.asked_fields().any(|field| patch.fields.get(field).is_some())
-                && !given.is_all_denied(&row.answer);
-            row.inserts = writes && self.inserts(&row.cells, leaves_value, is_asked)?;
+            row.inserts = writes && self.inserts(&row.cells, leaves_value)?;
             row.cells.retain(|_| row.inserts);
         }
         Ok(row)
     }
 
     /// Whether these cells make a row where there is none.
-    fn inserts(
-        &self,
-        cells: &[NewCell],
-        has_value: bool,
-        is_asked: bool,
-    ) -> Result<bool, Rejection> {
+    fn inserts(&self, cells: &[NewCell], has_value: bool) -> Result<bool, Rejection> {
+        // An update that asks has deleted the row, and no yes is given for what is not stored.
         if !self.creates_rows() {
-            return match self.on_missing {
-                _ if !has_value => Ok(false),
-                // No yes is given for a change that is not stored.
-                OnMissing::Skip if !is_asked => Ok(false),
-                OnMissing::Create => Err(Rejection::new(
-                    "the row does not exist, and only the store may generate its key",
-                )),
-                _ => Err(Rejection::new("the row does not exist")),
-            };
+            return if has_value { Err(Rejection::new(Answer::NO_ROW)) } else { Ok(false) };
         }
         let is_null = |column: &Column| match cells.iter().find(|it| it.column.name == column.name)
         {

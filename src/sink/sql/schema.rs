@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use super::{Column, ColumnType, Folding, Initial, Origin};
+use super::{Column, ColumnType, Folding, Initial, Limit, Origin};
 use crate::{
     config::{OnMissing, Table},
     model::{Conflict, Name, Outcome, Patch, Rejection, Text},
@@ -33,6 +33,12 @@ pub struct Traits {
     pub has_before_trigger: bool,
     /// Of any kind. Only SQLite tells.
     pub has_triggers: bool,
+    /// A foreign key leads to it, from another table or its own.
+    pub is_referred_to: bool,
+    /// PostgreSQL: other tables inherit from it, and a trigger may put its new rows there.
+    pub has_heirs: bool,
+    /// PostgreSQL: a rule rewrites statements on it.
+    pub has_rules: bool,
     pub has_row_security: bool,
     pub is_partitioned: bool,
     pub forbids_delete: bool,
@@ -57,6 +63,7 @@ pub struct Schema {
     pub name: String,
     pub key: Vec<Column>,
     pub fields: BTreeMap<Text, Column>,
+    /// It stays unset where the table is no plain tally.
     pub on_missing: OnMissing,
     /// The configured tables that a foreign key leads to or from.
     pub linked: Arc<[Text]>,
@@ -99,7 +106,31 @@ impl Schema {
                 column.folding = part.folding.or(column.folding);
             }
         }
-        Ok(Self { key, fields, on_missing: config.on_missing, traits, ..Self::default() })
+        let mut schema =
+            Self { key, fields, on_missing: config.on_missing, traits, ..Self::default() };
+        if schema.on_missing == OnMissing::Unset && schema.sign_of_an_owner().is_none() {
+            schema.on_missing = OnMissing::Create;
+        }
+        Ok(schema)
+    }
+
+    /// What shows that the application makes this table's rows. A plain tally has no such sign.
+    pub(super) fn sign_of_an_owner(&self) -> Option<String> {
+        // Today's date as a default hands out no identity.
+        let is_generated = |it: &&Column| {
+            let is_time = it.kind == ColumnType::Time || matches!(it.limit, Limit::Date { .. });
+            it.origin != Origin::Writer || it.initial == Initial::Varies && !is_time
+        };
+        if let Some(column) = self.key.iter().find(is_generated) {
+            return Some(format!("the store generates its key {:?}", column.name));
+        }
+        if self.traits.is_referred_to {
+            return Some("a foreign key refers to it".into());
+        }
+        let lacks_default =
+            |it: &&Column| it.origin == Origin::Writer && it.initial == Initial::Null;
+        let column = self.fields.values().find(lacks_default)?;
+        Some(format!("its column {:?} has no default", column.name))
     }
 
     pub fn column(&self, field: &Name) -> Result<&Column, Rejection> {

@@ -138,18 +138,23 @@ const LINKED: &str = "
     FROM sqlite_schema AS t, pragma_foreign_key_list(t.name) AS link
     WHERE t.type = 'table' AND ?1 COLLATE NOCASE IN (t.name, link.\"table\")";
 
+const REFERRERS: &str = "
+    SELECT 1 FROM sqlite_schema AS t, pragma_foreign_key_list(t.name) AS link
+    WHERE t.type = 'table' AND link.\"table\" = ? COLLATE NOCASE";
+
 fn define(db: &Connection, table: &str, version: i64) -> rusqlite::Result<Definition> {
     let sql = "SELECT sql FROM sqlite_schema WHERE type = 'table' AND name = ? COLLATE NOCASE";
     let created: Option<String> = db.query_one(sql, [table], |row| row.get(0)).optional()?;
     let rules = check::rules_in_table(&created.unwrap_or_default());
     let sql = "SELECT 1 FROM sqlite_schema WHERE type = 'trigger' AND tbl_name = ? COLLATE NOCASE";
     let has_triggers = db.prepare_cached(sql)?.exists([table])?;
+    let is_referred_to = db.prepare_cached(REFERRERS)?.exists([table])?;
     Ok(Definition {
         columns: rows(db, COLUMNS, table, |row| column(db, table, row, &rules))?,
         unique: unique_indexes(db, table)?,
         linked: rows(db, LINKED, table, |row| row.get(0))?,
         // SQLite's triggers cannot change the row that is written.
-        traits: Traits { version, has_triggers, ..Traits::default() },
+        traits: Traits { version, has_triggers, is_referred_to, ..Traits::default() },
     })
 }
 

@@ -14,7 +14,7 @@ use tokio::sync::Mutex;
 
 use super::unavailable;
 use crate::{
-    Error, Result,
+    Error, Result, private,
     sink::{sql, support::blocking},
 };
 
@@ -68,6 +68,15 @@ pub fn open(path: &Path) -> Result<Connection> {
     sql::check_format(version).map(|()| db)
 }
 
+/// SQLite gives a later log the mode of its database.
+fn open_privately(path: &Path) -> Result<Connection> {
+    let db = open(path)?;
+    for extension in ["db", "db-wal", "db-shm"] {
+        private::restrict(&path.with_extension(extension));
+    }
+    Ok(db)
+}
+
 pub fn format(db: &Connection) -> rusqlite::Result<i64> {
     db.query_one("SELECT max(version) FROM coalescer_format", [], |row| row.get(0))
 }
@@ -92,6 +101,8 @@ pub fn journal_mode_risk(db: &Connection, path: &Path) -> rusqlite::Result<Optio
 #[derive(Clone)]
 pub struct Link {
     path: Arc<PathBuf>,
+    /// The file is coalescer's own, so other users are kept out of it.
+    is_private: bool,
     /// Callers wait for it without a thread, and one that gives up leaves the line.
     connection: Arc<Mutex<Option<Connection>>>,
 }
@@ -107,8 +118,8 @@ impl Drop for Waiting {
 }
 
 impl Link {
-    pub fn new(path: PathBuf) -> Self {
-        Self { path: path.into(), connection: Arc::default() }
+    pub fn new(path: PathBuf, is_private: bool) -> Self {
+        Self { path: path.into(), is_private, connection: Arc::default() }
     }
 
     /// If the call is dropped, the statement that is running is interrupted.
@@ -119,6 +130,7 @@ impl Link {
         let mut slot = self.connection.clone().lock_owned().await;
         let (path, waiting) = (self.path.clone(), Waiting::default());
         let is_abandoned = waiting.0.clone();
+        let open = if self.is_private { open_privately } else { open };
         blocking(move || {
             let mut db = slot.take().map_or_else(|| open(&path), Ok)?;
             let stops = move || is_abandoned.load(Relaxed);

@@ -63,7 +63,8 @@ impl SqliteSink {
             Some(path) => (format!("sqlite://{}", path.display()), path),
             None => ("the embedded SQLite store".into(), config.data.join("store.db")),
         };
-        let (writer, reader) = (Link::new(path.clone()), Link::new(path.clone()));
+        let (writer, reader) =
+            (Link::new(path.clone(), is_embedded), Link::new(path.clone(), is_embedded));
         let (mappings, queue) = (Mappings::new(config).into(), Queue::default());
         Self(Arc::new(Database { path, name, is_embedded, mappings, queue, writer, reader }))
     }
@@ -132,12 +133,14 @@ impl Sink for SqliteSink {
                 tracing::warn!("SQLite: {risk}");
             }
             let check = |table: &Mapped| {
-                mapped::check(db, &*learn(db, table)?).map_err(|error| match error.into() {
-                    Failure::Table(error) => {
-                        Error::config(format_args!("tables.{}: {error}", table.name))
-                    }
+                let wrong =
+                    |why: String| Error::config(format_args!("tables.{}: {why}", table.name));
+                let schema = learn(db, table)?;
+                mapped::check(db, &schema).map_err(|error| match error.into() {
+                    Failure::Table(error) => wrong(error.to_string()),
                     other => other.into_error(),
-                })
+                })?;
+                sql::failure(&schema).map(wrong).map_or(Ok(()), Err)
             };
             sql::report(this.mappings.iter().filter_map(|table| check(table).err()).collect())
         };

@@ -154,7 +154,8 @@ async fn compare(store: Store, dialect: Dialect, url: &str) {
             url.into()
         };
         let (coalescer, _data) =
-            open(&url, "[tables.ours]\nkey = ['id', 'part']\nwindow = '1h'").await;
+            open(&url, "[tables.ours]\nkey = ['id', 'part']\non_missing = 'create'\nwindow = '1h'")
+                .await;
         let coalescer = coalescer.with_ack(Ack::Buffered);
         let context = format!("seed {seed}, {url}: {}", table.definition);
         for _ in 0..5 {

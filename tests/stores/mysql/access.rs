@@ -13,7 +13,7 @@ use crate::{
 
 const POSTS: &str = "CREATE TABLE posts (id int PRIMARY KEY, n int, extra json, secret int);
     CREATE USER counter IDENTIFIED BY 'p@ss'";
-const MAPPING: &str = "[tables.posts]\nkey = ['id']";
+const MAPPING: &str = "[tables.posts]\nkey = ['id']\non_missing = 'create'";
 
 /// The subjects that are not fine.
 async fn troubles(url: &str, toml: &str) -> Vec<(Severity, String)> {
@@ -80,7 +80,11 @@ async fn an_inspection_creates_nothing_and_tables_that_cannot_be_exact_are_refus
         ("seen", "is a view"),
         ("gone", "does not exist"),
     ] {
-        let error = refusal(&mysql.url(), &format!("[tables.{table}]\nkey = ['id']")).await;
+        let error = refusal(
+            &mysql.url(),
+            &format!("[tables.{table}]\nkey = ['id']\non_missing = 'create'"),
+        )
+        .await;
         assert!(error.contains(cause), "{error}");
     }
     session.run("ALTER TABLE coalescer_fences ENGINE = MyISAM").await;

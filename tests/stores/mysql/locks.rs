@@ -15,7 +15,7 @@ use crate::{
 
 const TWO: &str =
     "CREATE TABLE a (id int PRIMARY KEY, n bigint, parent int); CREATE TABLE b LIKE a";
-const MAPPING: &str = "[tables.a]\nkey = ['id']\n[tables.b]\nkey = ['id']";
+const MAPPING: &str = "[tables.a]\nkey = ['id']\non_missing = 'create'\n[tables.b]\nkey = ['id']\non_missing = 'create'";
 
 fn row(table: &str, id: i64) -> RecordId {
     RecordId::new(table, id)
@@ -39,7 +39,10 @@ async fn a_locked_or_half_inserted_row_is_busy_alone_under_any_kind_of_key() {
         session
             .run(&format!("DROP TABLE IF EXISTS a; CREATE TABLE a (id {kind} UNIQUE, n int)"))
             .await;
-        let sink = sink::connect(&config(&mysql.url(), "[tables.a]\nkey = ['id']").0).unwrap();
+        let sink = sink::connect(
+            &config(&mysql.url(), "[tables.a]\nkey = ['id']\non_missing = 'create'").0,
+        )
+        .unwrap();
         let key = |n| spell(n).parse().map_or_else(|_| spell(n).into(), coalescer::Key::Int);
         let write = async |last| {
             sink.write(&flushes((1..=last).map(|n| incr(RecordId::new("a", key(n)), 1)))).await
@@ -150,7 +153,9 @@ async fn a_missing_partition_holds_back_its_own_rows_and_a_run_of_new_rows_hides
     let schema = "CREATE TABLE a (id int PRIMARY KEY, n int) PARTITION BY RANGE (id) (PARTITION p VALUES LESS THAN (9000));
         INSERT INTO a VALUES (-1, 7), (-2, 7)";
     let (mysql, session) = with_schema(&[], schema).await;
-    let sink = sink::connect(&config(&mysql.url(), "[tables.a]\nkey = ['id']").0).unwrap();
+    let sink =
+        sink::connect(&config(&mysql.url(), "[tables.a]\nkey = ['id']\non_missing = 'create'").0)
+            .unwrap();
     for run in 0..12 {
         let old = (run == 10).then(|| [incr(row("a", -1), 1), Update::new(row("a", -2)).delete()]);
         let updates =

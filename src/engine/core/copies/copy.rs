@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 
 use crate::{
     model::{
-        Change, Expiry, Millis, Name, Number, Patch, Question, Record, Rejection, Reply, Value,
-        infinity,
+        Answer, Change, Expiry, Millis, Name, Number, Patch, Question, Record, Rejection, Reply,
+        Value, infinity,
     },
     sink::Snapshot,
 };
@@ -103,11 +103,14 @@ impl LocalCopy {
         patch: &Patch,
         now: Millis,
     ) -> Result<Reply, Rejection> {
+        if self.blank.is_none() && !self.exists {
+            return Ok(Reply::missing());
+        }
         let is_new = patch.delete || self.has_expired(now);
         let reply = question.judge(patch, |field| self.value(field, is_new))?;
         if !reply.is_denial() {
-            if self.blank.is_none() && (is_new || !self.exists) && !patch.fields.is_empty() {
-                return Err(Rejection::new("the row does not exist"));
+            if self.blank.is_none() && is_new && !patch.fields.is_empty() {
+                return Err(Rejection::new(Answer::NO_ROW));
             }
             // A yes is not given for what the store is known to refuse.
             patch.fields.try_for_each(|field, change| match change.arithmetic() {

@@ -33,6 +33,8 @@ struct Fate {
     /// The fields of each dead letter, or `None` for one that took everything.
     losses: Vec<(Option<Vec<Name>>, Error)>,
     replies: BTreeMap<Asker, Reply>,
+    /// The record was missing, so no field has changed.
+    is_missing: bool,
 }
 
 impl Ticket {
@@ -61,6 +63,10 @@ impl Ticket {
             }
             false
         });
+    }
+
+    pub fn miss(&self) {
+        self.fate.send_modify(|fate| fate.is_missing = true);
     }
 
     pub fn end(&self, position: Position) {
@@ -108,6 +114,9 @@ impl Claim {
         let outcome = match (self.asker, loss) {
             (Some(asker), _) => Ok(fate.replies.get(&asker).cloned()),
             (None, Some((_, error))) => Err(error.clone()),
+            (None, None) if fate.is_missing && !self.fields.is_empty() => {
+                Ok(Some(Reply { is_missing: true, ..Reply::default() }))
+            }
             (None, None) => Ok(None),
         };
         let needs_journal = outcome != Ok(None);

@@ -21,7 +21,10 @@ pub struct Table {
 
 impl Table {
     pub fn new(path: &str, run: u64) -> Self {
-        Self { link: Link::new(path.into()), name: format!("coalescer_bench_{run:x}").into() }
+        Self {
+            link: Link::new(path.into(), false),
+            name: format!("coalescer_bench_{run:x}").into(),
+        }
     }
 
     async fn with<T: Send + 'static>(
@@ -40,7 +43,8 @@ impl Direct for Table {
             db.execute_batch(&format!("CREATE TABLE {name} (id INTEGER PRIMARY KEY, n INTEGER)"))
         })
         .await?;
-        config.tables.entry(self.name.to_string()).or_default().key = vec!["id".into()];
+        let table = config.tables.entry(self.name.to_string()).or_default();
+        (table.key, table.on_missing) = (vec!["id".into()], crate::config::OnMissing::Create);
         crate::sink::connect(config)
     }
 

@@ -1,16 +1,14 @@
-//! The statements that lock and change a batch's rows.
+//! The statements that begin a batch and lock its rows.
 //!
 //! A retry locks only the partitions that it needs. Under a row policy it fails on a locked row, so
 //! that any row that it still cannot lock is a forbidden one.
-
-use tokio_postgres::error::SqlState;
 
 use super::{
     cells,
     failure::{of_rows, unavailable},
     lookup::Lookup,
-    own::{LOCK_FENCE, READ_FENCE, fence},
-    pool::{Lease, pipeline},
+    own::{READ_FENCE, fence},
+    pool::Lease,
     rows::Rows,
 };
 use crate::{
@@ -18,9 +16,13 @@ use crate::{
     model::{Fence, Outcome},
     sink::sql::{
         Inputs, quote,
-        server::{Attempt, Failure, Found, Purpose, Statement, Verb},
+        server::{Attempt, Failure, Found, Purpose},
     },
 };
+
+mod change;
+
+pub use change::change;
 
 fn lookup(attempt: &Attempt<'_>) -> Lookup {
     let known = attempt.flushes.iter().filter(|_| attempt.is_retry);
@@ -94,68 +96,6 @@ async fn lock(
         };
     }
     Ok(found)
-}
-
-pub async fn change(
-    lease: &Lease,
-    attempt: &Attempt<'_>,
-    statements: &[Statement<'_>],
-) -> Result<Fence, Failure> {
-    let lookup = lookup(attempt);
-    let changes = Vec::from_iter(statements.iter().map(|it| run(lease, attempt, &lookup, it)));
-    let (hasty, changed, patient, fence) = futures::join!(
-        lease.batch_execute("SET LOCAL lock_timeout = '50ms'"),
-        pipeline(changes),
-        lease.batch_execute("SET LOCAL lock_timeout = '5s'"),
-        fence(lease, LOCK_FENCE, &attempt.writers)
-    );
-    hasty?;
-    changed.into_iter().collect::<Result<(), _>>()?;
-    patient?;
-    fence
-}
-
-async fn run(
-    lease: &Lease,
-    attempt: &Attempt<'_>,
-    lookup: &Lookup,
-    statement: &Statement<'_>,
-) -> Result<(), Failure> {
-    let (schema, condition, verb) = (&attempt.table.schema, &lookup.condition, statement.verb);
-    let rows = Rows::new(&schema.key, &statement.columns, statement.rows());
-    let mut parameters = if verb == Verb::Insert { Vec::new() } else { lookup.parameters() };
-    let (name, values) = (&schema.name, rows.relation(&mut parameters));
-    let columns = statement.columns.iter().map(|column| quote(&column.name)).enumerate();
-    let sql = match verb {
-        Verb::Delete => format!("DELETE FROM {name} AS t USING {values} WHERE {condition}"),
-        Verb::Update => {
-            let changes = Vec::from_iter(columns.map(|(n, it)| format!("{it} = v.c{n}")));
-            let changes = changes.join(", ");
-            format!("UPDATE {name} AS t SET {changes} FROM {values} WHERE {condition}")
-        }
-        Verb::Insert => {
-            let key = Vec::from_iter(schema.key.iter().map(|it| quote(&it.name))).join(", ");
-            let parts = Vec::from_iter((0..schema.key.len()).map(|n| format!("k{n}")));
-            let parts = parts.join(", ");
-            let (names, cells): (String, String) =
-                columns.map(|(n, it)| (format!(", {it}"), format!(", c{n}"))).unzip();
-            // The clause costs each row another search of the index, so only a retry has it.
-            let rival = format!("ON CONFLICT ({key}) DO NOTHING");
-            let rival = if attempt.is_retry { &*rival } else { "" };
-            format!(
-                "INSERT INTO {name} ({key}{names}) SELECT {parts}{cells} FROM {values}
-                 ORDER BY {parts} {rival}"
-            )
-        }
-    };
-    let count = lease.execute_typed(&sql, &parameters).await;
-    let count = count.map_err(|error| match error.code() {
-        Some(&SqlState::UNIQUE_VIOLATION) if verb == Verb::Insert && !attempt.is_retry => {
-            Failure::Short
-        }
-        _ => of_rows(error, schema),
-    })?;
-    if count == statement.rows().len() as u64 { Ok(()) } else { Err(Failure::Short) }
 }
 
 pub async fn undo(lease: &Lease, failure: &Failure) -> Result<()> {
