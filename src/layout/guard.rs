@@ -7,16 +7,14 @@ use std::sync::Arc;
 use tokio::sync::OnceCell;
 
 use crate::{
-    Error, RecordId, Result, Timestamp, Update,
-    clock::random,
+    Error, RecordId, Result,
     model::{Name, Text},
     sink::{
-        Finding, Flush, FlushId, Outcome, Patch, Rejection, Severity, Sink, Snapshot, async_trait,
+        Finding, Flush, Outcome, Patch, Rejection, Severity, Sink, Snapshot, async_trait,
+        notes::{self, TABLE},
         support::failed,
     },
 };
-
-const TABLE: &str = "coalescer_layout";
 
 type Splits = Vec<(Text, Vec<(Name, u16)>)>;
 
@@ -47,31 +45,9 @@ impl Guarded {
         self.verified.get_or_try_init(compare_all).await.copied()
     }
 
-    /// The record that notes a field's number, and the patch that does so.
-    fn note(&self, table: &Text, field: &Name, count: i64) -> Result<(RecordId, Patch)> {
-        let mut id = RecordId::new(TABLE, (table.clone(), field.to_text()));
-        let mut patch =
-            Update::new(&id).set_if_absent("parts", count).into_patch(Timestamp::now())?;
-        self.sink.prepare(&mut id, &mut patch)?;
-        Ok((id, patch))
-    }
-
-    async fn noted(&self, id: &RecordId) -> Result<Option<i64>> {
-        Ok(self.sink.read(id, &[]).await?.record.int("parts"))
-    }
-
     async fn compare(&self, table: &Text, field: &Name, count: i64) -> Result<()> {
-        let (id, patch) = self.note(table, field, count)?;
-        let mut found = self.noted(&id).await?;
-        if found.is_none() {
-            let note =
-                Flush::new(FlushId { writer: random()? >> 1, sequence: 1 }, id.clone(), patch);
-            let outcomes = self.sink.write(&[note]).await;
-            let failure = || {
-                Error::unavailable(format_args!("cannot note the split in the store: {outcomes:?}"))
-            };
-            found = Some(self.noted(&id).await?.ok_or_else(failure)?);
-        }
+        let key = (table.clone(), field.to_text());
+        let found = notes::set_if_absent(&*self.sink, key, "parts", count).await?.as_i64();
         found.filter(|&found| found != count).map_or(Ok(()), |found| {
             Err(Error::config(format_args!("tables.{table}: {}", mismatch(field, found, count))))
         })
@@ -79,8 +55,8 @@ impl Guarded {
 
     /// Compares, and notes nothing.
     async fn look(&self, table: &Text, field: &Name, count: i64) -> Finding {
-        let found = async { self.noted(&self.note(table, field, count)?.0).await };
-        let (severity, message) = match found.await {
+        let found = notes::read(&*self.sink, (table.clone(), field.to_text())).await;
+        let (severity, message) = match found.map(|note| note.int("parts")) {
             Ok(Some(found)) if found != count => (Severity::Failure, mismatch(field, found, count)),
             Ok(Some(_)) => (Severity::Fine, format!("field {field} is in {count} records, as set")),
             Ok(None) => {

@@ -15,6 +15,7 @@ pub(crate) mod mysql;
 // Which of their helpers are used depends on the features.
 #[allow(dead_code)]
 pub(crate) mod names;
+pub(crate) mod notes;
 #[cfg(feature = "postgres")]
 pub(crate) mod postgres;
 #[cfg(feature = "redis")]

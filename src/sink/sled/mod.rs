@@ -20,7 +20,7 @@ pub(crate) use self::unopened::Unopened;
 use super::{
     Fence, Finding, Flush, Outcome, Patch, Rejection, Sink, Snapshot, async_trait,
     document::Document,
-    names,
+    names, notes,
     support::{FENCE_KEPT_SECONDS, blocking, failed, writers},
 };
 use crate::{
@@ -111,6 +111,7 @@ impl SledSink {
         };
         let mut ids =
             self.0.tree.scan_prefix(RECORDS).keys().map(id).collect::<Result<Vec<_>>>()?;
+        ids.retain(|id| &*id.table != notes::TABLE);
         ids.sort_unstable();
         for id in ids {
             let mut record = self.0.read(&id, &[])?.record;

@@ -10,7 +10,7 @@ use rusqlite::{
 use super::Failure;
 use crate::{
     model::{Answer, Flush, Key, Millis, Record, RecordId, Rejection},
-    sink::document::Document,
+    sink::{document::Document, notes},
 };
 
 pub struct Table<'a> {
@@ -94,11 +94,11 @@ pub fn dump(
 ) -> Result<ControlFlow<()>, Failure> {
     let mut select = db.prepare(
         "SELECT fields, expires_at, tbl, composite, key FROM coalescer_records
-         WHERE expires_at IS NULL OR expires_at > ?
+         WHERE (expires_at IS NULL OR expires_at > ?) AND tbl <> ?
          ORDER BY tbl, composite, iif(composite, key ->> 0, key), iif(composite, key ->> 1, 0),
             iif(composite, key ->> 2, 0), iif(composite, key ->> 3, 0), key",
     )?;
-    let mut rows = select.query([now])?;
+    let mut rows = select.query((now, notes::TABLE))?;
     while let Some(row) = rows.next()? {
         let key = match row.get_ref(4)? {
             ValueRef::Integer(number) => Key::Int(number),
