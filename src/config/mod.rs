@@ -173,12 +173,7 @@ impl Config {
 
     /// Reads TOML text.
     pub fn from_toml(text: &str) -> Result<Self> {
-        // The parser's own report quotes the line, which may hold a password.
-        toml::from_str(text).map_err(|error| {
-            let before = &text.as_bytes()[..error.span().map_or(0, |span| span.start)];
-            let line = 1 + before.iter().filter(|&&byte| byte == b'\n').count();
-            Error::config(format_args!("line {line}: {}", error.message()))
-        })
+        secret::parse(text)
     }
 
     /// Accepts tables that have no `[tables.NAME]`, as `strict_tables = false` in a file does.

@@ -24,6 +24,7 @@ mod resume;
 mod rules;
 mod running;
 mod scenarios;
+mod secrets;
 mod sqlite;
 mod sqlite_schemas;
 mod takes;

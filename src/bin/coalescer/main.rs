@@ -9,6 +9,7 @@ mod load;
 mod output;
 mod records;
 mod repair;
+mod secrets;
 mod serve;
 mod source;
 mod target;
@@ -17,7 +18,7 @@ mod top;
 use std::{io::Write, process::ExitCode};
 
 use args::{Args, Command};
-use clap::{CommandFactory, Parser};
+use clap::CommandFactory;
 use coalescer::{ErrorKind, Result};
 
 /// Whether all went well. If not, the command has said why.
@@ -28,7 +29,7 @@ static ALLOCATOR: allocator::BySize = allocator::BySize;
 
 fn main() -> ExitCode {
     allocator::return_large_blocks();
-    let args = Args::parse();
+    let args = secrets::parse::<Args>().unwrap_or_else(|error| error.exit());
     output::start_logging(
         matches!(args.command, Command::Serve(_)),
         args.options.log_format == "json",
