@@ -150,15 +150,12 @@ impl Fleet {
     }
 }
 
-/// The instance, with the owners that it knows of. A service of an older release knows of none.
+/// The instance, with the owners that it knows of. Outside a cluster there are none.
 async fn owners(instance: Arc<Instance>) -> Result<(Arc<Instance>, Vec<String>), ()> {
     let mut stub = instance.stub();
     match tokio::time::timeout(ANSWER, stub.get_owners(pb::GetOwnersRequest {})).await {
         Ok(Ok(response)) if response.get_ref().owners.len() <= route::MOST_SHARDS.into() => {
             Ok((instance, response.into_inner().owners))
-        }
-        Ok(Err(status)) if status.code() == tonic::Code::Unimplemented => {
-            Ok((instance, Vec::new()))
         }
         _ => Err(()),
     }

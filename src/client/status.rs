@@ -3,12 +3,10 @@
 use std::time::Duration;
 
 use futures::future::join_all;
-use tonic::Code;
 
 use super::{Client, instance::Stub};
 use crate::{
     Error, Result,
-    engine::diagnosis::{Level, Verdict},
     grpc::{
         error::from_status,
         pb,
@@ -39,37 +37,20 @@ impl Client {
 
 /// The instance at `address` comes first.
 pub async fn ask(
-    stub: Stub,
+    mut stub: Stub,
     address: &str,
     whole_cluster: bool,
     patience: Duration,
 ) -> Result<Vec<Status>> {
-    let asked = tokio::time::timeout(patience, call(stub, whole_cluster)).await;
+    let asked = stub.get_status(pb::GetStatusRequest { whole_cluster });
+    let asked = tokio::time::timeout(patience, asked).await;
     let asked = asked.map_err(|_| Error::unavailable("it has not answered in time"))?;
     let all = asked.map_err(|status| from_status(&status).unwrap_or_else(|cause| cause))?;
+    let all = all.into_inner().instances;
     let mut all = all.into_iter().map(to_instance).collect::<Result<Vec<_>>>()?;
     // Outside a cluster, an instance need not know what it is called.
     if let Some(own) = all.first_mut().filter(|own| own.shards.is_none()) {
         own.address = address.into();
-        if own.diagnosis.is_empty() {
-            let what = "This instance runs an older release, which makes no diagnosis.".into();
-            own.diagnosis.push(Verdict::new("older_release", Level::Unknown, what, ""));
-        }
     }
     Ok(all)
-}
-
-async fn call(
-    mut stub: Stub,
-    whole_cluster: bool,
-) -> Result<Vec<pb::InstanceStatus>, tonic::Status> {
-    match stub.get_status(pb::GetStatusRequest { whole_cluster }).await {
-        Err(status) if matches!(status.code(), Code::Unimplemented | Code::PermissionDenied) => {
-            // An older release takes an unknown call for an administrator's.
-            let top = Some(stub.get_top(pb::GetTopRequest {}).await?.into_inner());
-            let stats = Some(stub.get_stats(pb::GetStatsRequest {}).await?.into_inner());
-            Ok(vec![pb::InstanceStatus { stats, top, ..Default::default() }])
-        }
-        answer => Ok(answer?.into_inner().instances),
-    }
 }
