@@ -3,6 +3,9 @@
 //! It is public for the sake of the binary and of the Python package, and not part of the library's API.
 #![allow(missing_docs)]
 
+#[cfg(feature = "cli")]
+mod loads;
+
 use std::time::{Duration, Instant};
 
 use crate::{
@@ -14,6 +17,8 @@ use crate::{
     ingest::{Position, Resume},
 };
 
+#[cfg(feature = "cli")]
+pub use self::loads::{Bookmark, Start};
 pub use crate::{
     engine::{
         core::LetterGroup,
@@ -60,10 +65,14 @@ impl Target {
         crate::handle::find(table, key, |id| self.get(id)).await
     }
 
+    async fn position(&self, producer: &crate::Text) -> Result<Option<(u64, crate::Text)>> {
+        either!(self, it => it.position(producer).await)
+    }
+
     /// Where the input of this name is to go on.
     pub async fn resume(&self, name: &str) -> Result<Resume> {
-        let start = Resume::new(name)?;
-        match either!(self, it => it.position(&start.producer).await?) {
+        let start = Resume::named(name)?;
+        match self.position(&start.producer).await? {
             Some((floor, position)) => start.at(floor, &position),
             None => Ok(start),
         }
@@ -85,13 +94,14 @@ impl Target {
         }
     }
 
-    /// Ends when the position is durable.
-    pub async fn note(&self, position: &Position) -> Result<()> {
+    /// Ends when the position is durable, or says that the journal has no room for it.
+    pub async fn note(&self, position: &Position) -> Result<bool> {
         match self {
             Self::Service(client) => client.note_position(&position.0).await?,
             Self::Embedded(_) => drop(self.write_from(Some(position), []).await),
         }
-        either!(self, it => it.position(&position.0.producer).await).map(drop)
+        let kept = self.position(&position.0.producer).await?;
+        Ok(kept.is_some_and(|(floor, _)| floor >= position.0.floor))
     }
 }
 

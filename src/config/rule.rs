@@ -40,6 +40,10 @@ pub struct Rule {
     pub date_order: Option<DateOrder>,
     /// The zone of times without an offset, and of days and hours, if not UTC.
     pub time_zone: Option<String>,
+    /// Whether a time such as `2026013109` counts from 1970, and is no date.
+    pub epoch: Option<bool>,
+    /// Whether quotes enclose the cells of a CSV or TSV file, and are not text.
+    pub quotes: Option<bool>,
 }
 
 /// What a column's text is read as.

@@ -1,10 +1,15 @@
-//! `load --resume`: each line of a named input counts once.
+//! Each line counts once: of a named input, and of a file whose load is interrupted.
+
+mod interrupted;
 
 use std::{io::Write, path::Path};
 
 use tempfile::TempDir;
 
-use crate::common::{command::*, json, ms};
+use crate::{
+    common::{command::*, json, ms},
+    rules::gzip,
+};
 
 const RULE: [&str; 4] = ["--key", "url", "--incr", "n"];
 
@@ -44,8 +49,9 @@ fn a_log_that_is_cut_anywhere_and_then_grows_counts_each_line_once() {
     let files = [
         "\u{feff}url,n\r\n\"a\nb\",1\r\n\r\nc,20\r\nd,300\r\n",
         "{\"url\":\"a\",\"n\":1}\n{\"url\":1,\"n\":20}\n\n{\"url\":\"d\",\"n\":300}\n",
+        "url,n\na,1\nn,url\n20,c\nx\tn\turl\n\"\t100\td\n\t200\te\"\n",
     ];
-    for (file, first) in files.into_iter().zip([8, 17]) {
+    for (file, first) in files.into_iter().zip([8, 17, 5]) {
         let log = Log::new(&file[..first]);
         for piece in file.as_bytes()[first..].chunks(2) {
             assert_eq!(log.load(&[]).status, 0);
@@ -72,11 +78,11 @@ fn lines_keep_their_numbers_and_each_mistake_is_reported_once() {
 
 #[test]
 fn what_was_left_can_be_mended_and_what_was_learned_is_kept() {
-    let log = Log::new("url\tn\na\t1,0\n\"b\t20\nc\t300\n");
+    let log = Log::new("url|n\na|1,0\n\"b|20\nc|300\n");
     assert!(log.load(&[]).err.contains("log:3: a quote is not closed"));
-    std::fs::write(log.path(), "url\tn\na\t1,0\nb\t20\nc\t300\n").unwrap();
+    std::fs::write(log.path(), "url|n\na|1,0\nb|20\nc|300\n").unwrap();
     assert_eq!((log.load(&[]).status, log.total()), (0, 321));
-    log.append("d\t4.000\n");
+    log.append("d|4.000\n");
     assert!(log.load(&[]).err.contains("decimal_mark"));
 
     let log = Log::new("{\"url\":1,\"n\":1}\n");
@@ -85,6 +91,18 @@ fn what_was_left_can_be_mended_and_what_was_learned_is_kept() {
     log.append("{\"url\":1,\"n\":20}\n");
     assert!(log.load(&["--max", "typo"]).err.contains("no column \"typo\""));
     assert_eq!((log.load(&[]).status, log.total()), (0, 21));
+}
+
+#[test]
+fn a_log_goes_on_after_it_was_packed_and_as_members_are_added() {
+    let log = Log::new("url,n\na,1\n");
+    log.load(&[]);
+    let mut packed = gzip("url,n\na,1\nb,20\n");
+    for total in [21, 321] {
+        std::fs::write(log.path(), &packed).unwrap();
+        assert_eq!((log.load(&[]).status, log.total()), (0, total));
+        packed.extend(gzip("c,300\n"));
+    }
 }
 
 #[test]

@@ -8,6 +8,12 @@ use crate::common::{command::*, json};
 
 const RULE: &str = "--key url --count hits --incr bytes=size --max worst=ms";
 
+pub fn gzip(text: &str) -> Vec<u8> {
+    let mut packer = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
+    packer.write_all(text.as_bytes()).unwrap();
+    packer.finish().unwrap()
+}
+
 /// What the load said, and each record's key and fields.
 fn loaded(flags: &str, config: &str, input: impl AsRef<[u8]>) -> (Output, Value) {
     let data = tempfile::tempdir().unwrap();
@@ -40,7 +46,8 @@ fn a_file_as_people_save_it_gives_what_a_clean_one_does() {
         "url | size | ms\n/ | 10 | 7.5\n/é,\"a\" | NULL | 3\n/ | \"\" | 2\n"
             .replace("\"\"", "1,200.0"),
         "size, url, ms\n10, \"/\", 7.5\n,\"/é,\"\"a\"\"\", 3\n1200, /, 2\n".into(),
-        "A log\n".to_owned()
+        "url,size,ms\n/,10,7.5\nms,note,URL,size\n3,,\"/é,\"\"a\"\"\"\n\u{feff}size;url;ms\r\n1200;/;2\r\n".into(),
+        "\n".to_owned()
             + r#"{"url":"/","size":"10","ms":7.5}
                  {"URL":"/\u00e9,\"a\"","size":null,"ms":3}
                  {"url":"/","size":1200.0,"ms":"2"}"#,
@@ -97,6 +104,10 @@ fn what_is_ambiguous_or_missing_is_one_error_and_nothing_is_loaded() {
             "url,size,ms\n/,1,1\n\n/,\"1,234\",1\n",
             r#"-:4: column "size": "1,234" is 1234 or 1.234; set decimal_mark"#,
         ),
+        ("url,size,ms\n/,1,1\nms,url,bytes\n1,/,1\n", r#"-:3: there is no column "size""#),
+        ("url,size,ms\n/,1,1ms,url,size\n1,/,1\n", "-:2: another header begins in the middle"),
+        ("size,ms,url\n1,1,\"big sale\n1,1,x\n1,1,pizza 12\"\n", "-:2: the quotes here are either"),
+        ("url\tsize\tms\n\"a\t1\nb\"\t1\t1\n", "-:2: the quotes here are either"),
         ("url;size;ms\n/;1;1.234\n", r#"-:2: column "ms": "1.234" is 1.234 or 1234"#),
         (
             "url,size,ms\n\"a\nb\",1,1\n/,1,03/04/2026\n",
@@ -130,18 +141,151 @@ fn a_bad_row_is_named_by_its_line_and_stops_no_other() {
 -:5: the row has 1 cell(s), and the header has 3
 -:6: the row has 4 cell(s), and the header has 3
 -:7: column "url": not UTF-8; save it as that
-coalescer: -:9: a quote is never closed
+-:9: a quote opens a cell here, and none closes it; if quotes are plain text in this file, set quotes (--quotes) to false
 "#;
     assert_eq!((output.status, &*output.err), (1, expected));
-    assert_eq!(records, json!([["/", {"hits": 1, "bytes": 1, "worst": 1}]]));
+    assert_eq!(records, json!([["/", {"hits": 2, "bytes": 2, "worst": 1}]]));
 }
 
 #[test]
-fn two_stray_quotes_do_not_swallow_rows_in_silence() {
-    let file = "id\tq\n1\t\"foo\n2\tbar\n3\t\"baz\n4\t\"a\"\"\nb\"\n5\t5\" disk\n";
-    let (output, records) = loaded("--key id --count n", "", file);
-    assert!(output.err.starts_with("-:2: a quote opens here") && output.status == 1, "{output:?}");
-    assert_eq!(records, json!([["4", {"n": 1}], ["5", {"n": 1}]]));
+fn stray_quotes_in_tsv_are_text_and_fuse_no_rows_or_cells() {
+    let files: [&[[&str; 2]]; 6] = [
+        &[["\"big sale", "a"], ["hat", "b"], ["pizza 12\"", "c"]],
+        &[["a", "\"big sale"], ["b", "hat"], ["c", "pizza 12\""]],
+        &[["\"Harbour", "\"Harbour"], ["b", "c"]],
+        &[["\"", "\""], ["\"Harbour\" inn", "5\" disk"]],
+        &[["a", "\"foo"], ["b", "bar"], ["c", "\"baz"]],
+        &[["a", "b"], ["\"last", "c"]],
+    ];
+    for (rows, end) in files.into_iter().flat_map(|rows| [(rows, "\n"), (rows, "\r\n\r\n")]) {
+        let lines = rows.iter().zip(0..).map(|([x, y], id)| format!("{id}\t{x}\t{y}{end}"));
+        let file = format!("id\tx\ty{end}{}", String::from_iter(lines));
+        let (output, records) = loaded("--key id --set x --set y", "", &file);
+        let record = |([x, y], id): (&[&str; 2], u8)| json!([id.to_string(), {"x": x, "y": y}]);
+        let expected = Value::from_iter(rows.iter().zip(0..).map(record));
+        assert_eq!((output.status, &*output.err, records), (0, "", expected), "{file}");
+    }
+    let (_, records) = loaded("--key id --set x", "", "id\tx\n1\t\"a\"\"\nb\"\n2\t\"c\td\"\n");
+    assert_eq!(records, json!([["1", {"x": "a\"\nb"}], ["2", {"x": "c\td"}]]));
+}
+
+#[test]
+fn stray_quotes_in_csv_are_reported_or_settled_by_the_setting() {
+    let rule = "--key id --set x";
+    let (output, records) = loaded(rule, "", "id,x\n1,\"foo\n2,bar\n3,\"a, b\nc, d\"\n");
+    assert!(output.status == 1 && output.err.starts_with("-:2: a quote opens"), "{output:?}");
+    assert_eq!(records, json!([["2", {"x": "bar"}], ["3", {"x": "a, b\nc, d"}]]));
+
+    let file = "id,x\n1,\"a\n2,b\"\n";
+    let with = |quotes| loaded(&format!("{rule} --quotes {quotes}"), "", file).1;
+    assert_eq!(with(true), json!([["1", {"x": "a\n2,b"}]]));
+    assert_eq!(with(false), json!([["1", {"x": "\"a"}], ["2", {"x": "b\""}]]));
+}
+
+#[test]
+fn only_a_tables_title_is_passed_over() {
+    let rest = "{\"url\":\"/\"}\n{\"url\":\"/\"}\n";
+    for torn in ["rl\":\"/\"}", "\"/\"}", "}", "{", "{\"url\":\"/", "\"a\":[1,\"url\",2]}", "A log"]
+    {
+        let (output, records) = loaded("--key url --count n", "", format!("{torn}\n{rest}"));
+        assert!(output.err.starts_with("-:1: ") && output.err.lines().count() == 1, "{output:?}");
+        assert_eq!((output.status, records), (1, json!([["/", {"n": 2}]])), "{torn}");
+    }
+    let (output, records) = loaded("--key url --count n", "", "Hits, today\n/a,5\nurl,ms\n/,1\n");
+    assert_eq!(output.err, "-:2: this row stands above the header, so it is not loaded\n");
+    assert_eq!((output.status, records), (1, json!([["/", {"n": 1}]])));
+}
+
+#[test]
+fn a_value_that_is_a_columns_name_is_no_header() {
+    let (output, records) = loaded("--key name --count n", "", "name,field\nann,name\nname,x\n");
+    assert_eq!((output.status, records), (0, json!([["ann", {"n": 1}], ["name", {"n": 1}]])));
+}
+
+#[test]
+fn digits_that_can_be_a_date_or_an_epoch_need_the_setting() {
+    let hour = |flags: &str, digits: &str| {
+        let rule = format!("--key t:hour --count n {flags}");
+        let (output, records) = loaded(&rule, "", format!("{{\"t\":{digits}}}"));
+        (output.status, records[0][0].as_str().unwrap_or(&output.err).to_owned())
+    };
+    for digits in ["2026013109", "2026013124", "2601310915", "260131091502", "310120260915"] {
+        let (status, said) = hour("", digits);
+        assert!(status == 2 && said.contains("set epoch (--epoch)"), "{digits}: {said}");
+    }
+    let cases = [
+        ("--epoch false", "2026013109", "2026-01-31T09"),
+        ("--epoch true", "2026013109", "2034-03-15T05"),
+        ("--epoch false --date-order dmy", "310120260915", "2026-01-31T09"),
+        ("", "1701011200", "2023-11-26T15"),
+        ("", "20260131091502123", "2026-01-31T09"),
+        ("", "20260131", "2026-01-31T00"),
+    ];
+    for (flags, digits, start) in cases {
+        assert_eq!(hour(flags, digits), (0, format!("{start}:00:00Z")), "{digits}");
+    }
+    assert_eq!(hour("--epoch false", "1775225100").0, 1);
+}
+
+#[test]
+fn a_web_servers_own_format_has_the_documented_columns() {
+    let log = r#"10.0.0.1 - ann lee [31/Jan/2026:23:30:00 -0100] "GET /caf\xC3\xA9?a=1 HTTP/1.1" 200 612 "https://a.example/" "Bot \"x\" \x22y\x22" "10.9.9.9"
+shop.example:443 ::1 - - [01/Feb/2026:10:00:00 +0000] "HEAD / HTTP/2.0" 304 - "-" "curl" 0.004
+10.0.0.2 - - [01/Feb/2026:10:00:01 +0000] "\x16\x03\x01" 400 150
+"#;
+    let columns = "host,remote_addr,remote_user,time_local:day,request,request_method,request_uri,\
+                   uri,args,server_protocol,status,http_referer,http_user_agent,http_x_forwarded_for";
+    let (output, records) = loaded(&format!("--key {columns} --incr b=body_bytes_sent"), "", log);
+    let record = |key: &str, bytes| json!([Vec::from_iter(key.split('|')), {"b": bytes}]);
+    let expected = [
+        record(
+            r#"-|10.0.0.1|ann lee|2026-02-01|GET /café?a=1 HTTP/1.1|GET|/café?a=1|/café|a=1|HTTP/1.1|200|https://a.example/|Bot "x" "y"|10.9.9.9"#,
+            612,
+        ),
+        record(r"-|10.0.0.2|-|2026-02-01|\x16\x03\x01|-|-|-|-|-|400|-|-|-", 150),
+        record(
+            "shop.example:443|::1|-|2026-02-01|HEAD / HTTP/2.0|HEAD|/|/|-|HTTP/2.0|304|-|curl|-",
+            0,
+        ),
+    ];
+    assert_eq!((output.status, &*output.err, records), (0, "", json!(expected)));
+    assert!(
+        loaded("--key url --count n", "", log).0.err.contains(r#"found are "host", "remote_addr""#)
+    );
+    assert!(loaded("", "", log).0.err.contains("looks like a web server's log"));
+}
+
+#[test]
+fn a_request_that_was_torn_and_ran_into_the_next_is_reported() {
+    let line = r#"10.0.0.1 - - [31/Jan/2026:09:15:02 +0000] "GET / HTTP/1.1" 200 612 "-" "curl""#;
+    // A cut within the address leaves a line that is whole, with another address.
+    let cuts = "10.0.0.1 - -".len()..=line.len();
+    let fused = String::from_iter(cuts.clone().map(|cut| format!("{}{line}\n", &line[..cut])));
+    let (output, records) =
+        loaded("--key uri --count n", "", format!("{}\n{line}\n{fused}", &line[20..]));
+    assert_eq!(output.err.lines().count(), 1 + cuts.count(), "{output:?}");
+    assert_eq!(records, json!([["/", {"n": 1}]]));
+}
+
+#[test]
+fn gzip_is_read_by_its_content_and_a_cut_is_reported() {
+    let members = [gzip("url,size,ms\n/,1,1\n/,"), gzip(""), gzip("20,1\n")].concat();
+    let (output, records) = loaded(RULE, "", &members);
+    assert_eq!((output.status, records), (0, json!([["/", {"hits": 2, "bytes": 21, "worst": 1}]])));
+
+    let file = gzip(&String::from_iter(
+        (0..5000).map(|n| format!("{{\"url\":0,\"size\":1000,\"ms\":{n}}}\n")),
+    ));
+    let (output, records) = loaded(RULE, "", &file[..file.len() / 2]);
+    let hits = records[0][1]["hits"].as_u64().unwrap();
+    assert_eq!(output.err, format!("coalescer: -:{}: the gzip data is cut off here\n", hits + 1));
+    assert_eq!((output.status, records[0][1]["bytes"].as_u64()), (1, Some(1000 * hits)));
+    for cut in [2, 11, file.len() - 1] {
+        assert!(loaded(RULE, "", &file[..cut]).0.err.contains("cut off"), "{cut}");
+    }
+    let mut damaged = file.clone();
+    damaged[file.len() - 6] ^= 1;
+    assert!(loaded(RULE, "", damaged).0.err.contains("is damaged"));
 }
 
 #[test]

@@ -29,7 +29,7 @@ pub struct Args {
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Send a file of updates in JSON, or of events in CSV, TSV or JSON through rules
+    /// Send files of updates in JSON, or of events in CSV, TSV, JSON or a web server's format
     Load(Load),
     /// Print a record, pending updates included
     Get {
@@ -103,6 +103,9 @@ pub struct Load {
     /// Read the file from its start if it is not the one that had this name
     #[arg(long, requires = "resume")]
     pub rotated: bool,
+    /// Count the whole file, even though an earlier load has counted some of it
+    #[arg(long)]
+    pub restart: bool,
     #[command(flatten)]
     pub source: Source,
 }

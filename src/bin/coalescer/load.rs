@@ -1,11 +1,11 @@
-//! `coalescer load`: sends a file, reports its bad lines, and goes on.
+//! `coalescer load`: sends files, reports their bad lines, and goes on.
 
-use std::{error::Error as _, time::Duration};
+use std::{collections::BTreeSet, error::Error as _, path::Path, time::Duration};
 
 use coalescer::{
     Builder, Config, Error, ErrorKind, Receipt, Result, Stats, Update,
     ingest::{Batch, Input, Position},
-    target::Target,
+    target::{Bookmark, Start, Target},
 };
 use indicatif::{ProgressBar, ProgressStyle};
 use serde::Serialize;
@@ -47,48 +47,78 @@ impl Counts {
 
 struct Load {
     target: Target,
-    name: String,
-    timeout: Duration,
+    config: Config,
+    flags: args::Load,
     bar: ProgressBar,
     counts: Counts,
     has_rejections: bool,
-    /// The lines before this one are all acknowledged or reported.
+    /// The file that is being sent. Its lines before `next_line` are all acknowledged or reported.
+    name: String,
     next_line: u64,
+    /// Of the files that the same command would go on with.
+    bookmarks: Vec<Bookmark>,
+}
+
+fn wrong_call(message: impl std::fmt::Display) -> Error {
+    Error::new(ErrorKind::Config, message)
+}
+
+/// Finds what is wrong with the call, before anything is loaded.
+fn check(config: &Config, flags: &args::Load) -> Result<()> {
+    let (source, mut seen) = (&flags.source, BTreeSet::new());
+    if flags.resume.is_some() && source.files.len() > 1 {
+        return Err(wrong_call("--resume names one input, so give it one file"));
+    }
+    for file in &source.files {
+        // A named pipe can be opened only once.
+        let is_pipe = file.exists() && !file.is_file() && !file.is_dir();
+        let is_file = !is_pipe && source.open(file, config)?.len.is_some();
+        if flags.rotated && !is_file {
+            return Err(wrong_call("--rotated needs a file, which can be read twice"));
+        }
+        if !seen.insert(file.canonicalize().unwrap_or(file.clone())) {
+            return Err(wrong_call(format_args!("{} is given twice", file.display())));
+        }
+    }
+    Ok(())
+}
+
+/// The input of `--resume`, at the place where it goes on.
+async fn open_named(
+    target: &Target,
+    name: &str,
+    config: &Config,
+    flags: &args::Load,
+) -> Result<Input> {
+    let open = || flags.source.open(&flags.source.files[0], config);
+    let (mut input, resume) = (open()?, target.resume(name).await?);
+    let is_new = flags.restart || flags.rotated && open()?.continues(&resume)?.is_none();
+    input.resume(if is_new { resume.rotated() } else { resume }).map(|()| input)
 }
 
 pub async fn run(config: Config, flags: args::Load) -> Result<Success> {
-    let (mut input, timeout) = (flags.source.open(&config)?, config.timeout);
+    check(&config, &flags)?;
     if flags.dry_run && flags.resume.is_none() {
-        return dry_run(input);
-    }
-    if flags.rotated && input.len.is_none() {
-        return Err(Error::new(
-            ErrorKind::Config,
-            "--rotated needs a file, which can be read twice",
-        ));
+        return dry_run(flags.source.files.iter().map(|file| flags.source.open(file, &config)));
     }
     let target = Target::open(Builder::from(config.clone())).await?;
-    if let Some(name) = &flags.resume {
-        let resume = target.resume(name).await?;
-        let is_new = flags.rotated && !flags.source.open(&config)?.continues(&resume)?;
-        input.resume(if is_new { resume.rotated() } else { resume })?;
+    if let Some(name) = flags.resume.as_ref().filter(|_| flags.dry_run) {
+        return dry_run([open_named(&target, name, &config, &flags).await]);
     }
-    if flags.dry_run {
-        return dry_run(input);
-    }
-    let (target, stopped) = (target.with_max_wait(TRY.min(timeout / 4)), target::stop_signal());
-    let (name, bar) = (input.name.clone(), progress_bar(input.len));
+    let stopped = target::stop_signal();
     let mut load = Load {
-        target,
-        name,
-        timeout,
-        bar,
+        target: target.with_max_wait(TRY.min(config.timeout / 4)),
+        config,
+        flags,
+        bar: ProgressBar::hidden(),
         counts: Counts::default(),
         has_rejections: false,
-        next_line: 1,
+        name: String::new(),
+        next_line: u64::MAX,
+        bookmarks: Vec::new(),
     };
     let outcome = tokio::select! {
-        outcome = load.send_and_store(input) => Some(outcome),
+        outcome = load.send_and_store() => Some(outcome),
         () = stopped => None,
     };
     load.bar.finish_and_clear();
@@ -96,7 +126,7 @@ pub async fn run(config: Config, flags: args::Load) -> Result<Success> {
     let outcome = outcome.unwrap_or_else(|| {
         Err(load.incomplete(Error::new(ErrorKind::Closed, "stopped by a signal")))
     });
-    let mut counts = load.counts;
+    let mut counts = std::mem::take(&mut load.counts);
     // A service stores in its own time, along with other callers' updates.
     if let Target::Embedded(coalescer) = &load.target {
         if is_stopped && let Err(error) = coalescer.shutdown(GRACE).await {
@@ -107,7 +137,7 @@ pub async fn run(config: Config, flags: args::Load) -> Result<Success> {
         (counts.store_writes, counts.dead_letters) = (store_writes, dead_letters_made);
         stored = format!(", {store_writes} store writes, {dead_letters_made} dead letters");
     }
-    if flags.json {
+    if load.flags.json {
         print(serde_json::to_string(&counts).unwrap_or_default())?;
     } else {
         let Counts { accepted, duplicates, refused, granted, .. } = counts;
@@ -116,21 +146,31 @@ pub async fn run(config: Config, flags: args::Load) -> Result<Success> {
             "{accepted} accepted, {duplicates} duplicates, {refused} refused{stored}{granted}"
         ))?;
     }
-    outcome.map(|()| counts.dead_letters + counts.refused == 0 && !load.has_rejections)
+    if let Err(error) = outcome {
+        let advice = "; the same command goes on from there, and counts no line twice";
+        let advice = if load.bookmarks.is_empty() { "" } else { advice };
+        return Err(Error::new(error.kind(), format_args!("{error}{advice}")));
+    }
+    // This comes last: whoever kills the load before it has printed its counts will run it again.
+    load.note_in_time(load.target.end_loads(&load.bookmarks)).await?;
+    Ok(counts.dead_letters + counts.refused == 0 && !load.has_rejections)
 }
 
-fn dry_run(input: Input) -> Result<Success> {
-    let (name, mut updates, mut refused) = (input.name.clone(), 0, 0);
-    for batch in input {
-        let batch = batch?;
-        for line in batch.lines().take(SHOWN.saturating_sub(updates)) {
-            print(line)?;
+fn dry_run(inputs: impl IntoIterator<Item = Result<Input>>) -> Result<Success> {
+    let (mut updates, mut refused) = (0, 0);
+    for input in inputs {
+        let input = input?;
+        let name = input.name.clone();
+        for batch in input {
+            let batch = batch?;
+            for line in batch.lines().take(SHOWN.saturating_sub(updates)) {
+                print(line)?;
+            }
+            for (line, error) in &batch.mistakes {
+                note(format_args!("{name}:{line}: {error}"));
+            }
+            (updates, refused) = (updates + batch.updates.len(), refused + batch.mistakes.len());
         }
-        batch
-            .mistakes
-            .iter()
-            .for_each(|(line, error)| note(format_args!("{name}:{line}: {error}")));
-        (updates, refused) = (updates + batch.updates.len(), refused + batch.mistakes.len());
     }
     note(format_args!("{updates} updates, {refused} refused, and nothing was sent"));
     Ok(refused == 0)
@@ -148,10 +188,73 @@ fn progress_bar(len: Option<u64>) -> ProgressBar {
 }
 
 impl Load {
-    async fn send_and_store(&mut self, mut input: Input) -> Result<()> {
+    /// It stops at a file that cannot be read to its end, and stores what came before.
+    async fn send_and_store(&mut self) -> Result<()> {
+        let mut unread = Ok(());
+        for file in self.flags.source.files.clone() {
+            (self.name, self.next_line) = (file.display().to_string(), 1);
+            unread = match self.open(&file).await {
+                Ok((input, start)) => self.send_file(input, start).await?,
+                Err(error) if error.kind() == ErrorKind::Config => Err(error),
+                Err(error) => return Err(self.incomplete(error)),
+            };
+            if unread.is_err() {
+                break;
+            }
+        }
+        self.next_line = u64::MAX;
+        if let Target::Service(_) = self.target {
+            return unread;
+        }
+        let show = |stats: &Stats| {
+            self.bar.set_message(format!("storing {} records", stats.pending_records))
+        };
+        self.target.drain(self.config.timeout, show).await.and(unread)
+    }
+
+    async fn open(&mut self, file: &Path) -> Result<(Input, Option<Start>)> {
+        let Self { target, config, flags, .. } = &*self;
+        if let Some(name) = &flags.resume {
+            return Ok((open_named(target, name, config, flags).await?, None));
+        }
+        let mut input = flags.source.open(file, config)?;
+        // Nothing says that a pipe will bring the same lines again.
+        if input.len.is_none() {
+            return Ok((input, None));
+        }
+        let start =
+            target.start_load(file, flags.source.open(file, config)?, flags.restart).await?;
+        input.resume(start.resume.clone())?;
+        if let Some(lines) = start.lines {
+            self.bar.finish_and_clear();
+            note(format_args!(
+                "coalescer: going on with the interrupted load of {}, which had read {lines} lines",
+                self.name
+            ));
+        }
+        Ok((input, Some(start)))
+    }
+
+    /// Awaits the noting of positions, which waits for as long as the journal has no room.
+    async fn note_in_time(&self, noting: impl Future<Output = Result<()>>) -> Result<()> {
+        tokio::time::timeout(self.config.timeout, noting).await.unwrap_or_else(|_| {
+            let message = "the journal has no room to note how far the load is; flush it, or \
+                           raise max_journal";
+            Err(Error::new(ErrorKind::TimedOut, message))
+        })
+    }
+
+    /// The inner error is the file's own.
+    async fn send_file(
+        &mut self,
+        mut input: Input,
+        mut start: Option<Start>,
+    ) -> Result<Result<()>> {
+        self.bar.finish_and_clear();
+        self.bar = progress_bar(input.len);
         // Parsing goes on in its own thread while the last batch is synced.
         let (sender, mut batches) = tokio::sync::mpsc::channel(2);
-        std::thread::spawn(move || {
+        let parser = std::thread::spawn(move || {
             input.try_for_each(|lines| {
                 let has_failed = lines.is_err();
                 sender.blocking_send(lines).ok().filter(|()| !has_failed)
@@ -162,6 +265,11 @@ impl Load {
             match batch {
                 Ok(mut batch) => {
                     let (offset, position) = (batch.offset, batch.position_after.take());
+                    if let Some(start) = start.take() {
+                        let noted = self.note_in_time(self.target.set_bookmarks(&start)).await;
+                        noted.map_err(|error| self.incomplete(error))?;
+                        self.bookmarks.push(start.bookmark);
+                    }
                     self.send(batch).await.map_err(|error| self.incomplete(error))?;
                     reached = position;
                     self.bar.set_position(offset);
@@ -173,17 +281,13 @@ impl Load {
                 Err(error) => unread = Err(error),
             }
         }
+        if parser.join().is_err() {
+            unread = Err(self.incomplete(Error::new(ErrorKind::Unavailable, "the reading failed")));
+        }
         if let Some(position) = reached {
             self.target.note(&position).await?;
         }
-        self.next_line = u64::MAX;
-        if let Target::Service(_) = self.target {
-            return unread;
-        }
-        let show = |stats: &Stats| {
-            self.bar.set_message(format!("storing {} records", stats.pending_records))
-        };
-        self.target.drain(self.timeout, show).await.and(unread)
+        Ok(unread)
     }
 
     fn incomplete(&self, error: Error) -> Error {
@@ -203,7 +307,7 @@ impl Load {
         let Batch { updates: mut waiting, mistakes: mut reports, position, unfinished, .. } = batch;
         let last = waiting.last().map(|it| it.0).max(reports.last().map(|it| it.0));
         let end = last.map_or(self.next_line, |line| line + 1);
-        let (target, timeout) = (self.target.clone(), self.timeout);
+        let (target, timeout) = (self.target.clone(), self.config.timeout);
         let outcome = target
             .patiently(timeout, self.offer(&mut waiting, &mut reports, position), |_| ())
             .await
@@ -237,7 +341,7 @@ impl Load {
             let updates = waiting.iter().map(|(_, update)| update.clone());
             let results = self.target.write_from(position.as_ref(), updates).await;
             // With a sound journal, the cap on dead letters can make single records unavailable.
-            // A named input's position would pass such a line for good.
+            // A position would pass such a line for good.
             let is_sound = position.is_none()
                 && matches!(&self.target, Target::Embedded(it) if it.stats().journal_error.is_none());
             let mut stays = Vec::with_capacity(results.len());

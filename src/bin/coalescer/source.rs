@@ -1,6 +1,6 @@
 //! The flags that say what a file holds.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use coalescer::{
     Config, Error, ErrorKind, Result,
@@ -13,8 +13,9 @@ use crate::args::set;
 
 #[derive(clap::Args)]
 pub struct Source {
-    /// The file, or - for standard input
-    file: PathBuf,
+    /// The files, plain or gzip, or - for standard input
+    #[arg(required = true, value_name = "FILE")]
+    pub files: Vec<PathBuf>,
     /// Read updates, even though the configuration has [[rules]]
     #[arg(long, conflicts_with = "rule")]
     no_rules: bool,
@@ -29,9 +30,16 @@ pub struct Source {
     /// The zone of times without an offset, and of days and hours [default: UTC]
     #[arg(long, help_heading = HEADING, value_name = "ZONE")]
     time_zone: Option<String>,
+    /// Whether a time such as 2026013109 counts from 1970, and is no date
+    #[arg(long, help_heading = HEADING, value_name = "BOOL")]
+    epoch: Option<bool>,
+    /// Whether quotes enclose the cells of CSV or TSV, and are not text
+    #[arg(long, help_heading = HEADING, value_name = "BOOL")]
+    quotes: Option<bool>,
 }
 
-const HEADING: &str = "Events (CSV, TSV or JSON), in place of the configuration's [[rules]]";
+const HEADING: &str =
+    "Events (CSV, TSV, JSON or a web server's log), in place of the configuration's [[rules]]";
 
 #[derive(clap::Args)]
 #[group(id = "rule")]
@@ -111,10 +119,10 @@ impl RuleFlags {
 
 impl Source {
     pub fn is_file(&self) -> bool {
-        self.file.is_file()
+        self.files.iter().all(|file| file.is_file())
     }
 
-    pub fn open(&self, config: &Config) -> Result<Input> {
+    pub fn open(&self, file: &Path, config: &Config) -> Result<Input> {
         let mut rules = match self.rule.rule()? {
             _ if self.no_rules => Vec::new(),
             rule if rule == Rule::default() => config.rules.clone(),
@@ -124,7 +132,9 @@ impl Source {
             set(&mut rule.decimal_mark, self.decimal_mark);
             set(&mut rule.date_order, self.date_order);
             set(&mut rule.time_zone, self.time_zone.clone());
+            set(&mut rule.epoch, self.epoch);
+            set(&mut rule.quotes, self.quotes);
         }
-        Input::open(&self.file, Rules::new(&rules)?)
+        Input::open(file, Rules::new(&rules)?)
     }
 }

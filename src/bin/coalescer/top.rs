@@ -217,16 +217,17 @@ pub async fn top(mut config: Config, json: bool) -> Result<Success> {
 }
 
 pub fn analyze(config: &Config, source: &Source, rate: NonZeroU32, json: bool) -> Result<Success> {
-    let (input, mut analysis, mut refused) = (source.open(config)?, Analysis::new(config, rate), 0);
-    let name = input.name.clone();
-    for lines in input {
-        let Batch { updates, mut mistakes, .. } = lines?;
-        let refusal = |(line, update)| Some((line, analysis.add(update).err()?));
-        mistakes.extend(updates.into_iter().filter_map(refusal));
-        mistakes.sort_by_key(|(line, _)| *line);
-        for (line, error) in mistakes {
-            note(format_args!("{name}:{line}: {error}"));
-            refused += 1;
+    let (mut analysis, mut refused) = (Analysis::new(config, rate), 0);
+    for file in &source.files {
+        for lines in source.open(file, config)? {
+            let Batch { updates, mut mistakes, .. } = lines?;
+            let refusal = |(line, update)| Some((line, analysis.add(update).err()?));
+            mistakes.extend(updates.into_iter().filter_map(refusal));
+            mistakes.sort_by_key(|(line, _)| *line);
+            for (line, error) in mistakes {
+                note(format_args!("{}:{line}: {error}", file.display()));
+                refused += 1;
+            }
         }
     }
     let Findings { updates, records, store_writes, top, .. } = analysis.findings();

@@ -1,7 +1,10 @@
 //! Reads a file of updates or events, a batch at a time and in bounded memory.
 
+mod access_log;
 mod csv;
+mod format;
 mod position;
+mod reader;
 mod survey;
 
 use std::{
@@ -11,27 +14,26 @@ use std::{
 };
 
 pub use self::position::{Position, Resume};
-use self::{
-    csv::{Head, Rows},
-    position::{Mark, Reader},
-    survey::Survey,
-};
-use super::{
-    Rules,
-    frames::{BYTE_ORDER_MARK, Frames},
-    rules::Column,
-};
+use self::{access_log::Request, format::Format, position::Mark, reader::Reader, survey::Survey};
+use super::{Rules, frames::FRAME_BYTES, rules::Column};
 use crate::{Error, ErrorKind, Name, Result, Update, model::json};
 
 /// Few enough that the gaps in a batch's numbers fit what the engine keeps of a producer.
 const BATCH_UPDATES: u64 = 4096;
 const BATCH_BYTES: u64 = 1 << 20;
 
-enum Format {
-    Unknown,
-    Json(Frames),
-    Csv(Box<Rows>),
-    Ended,
+/// What a line or a row has turned out to be.
+enum Line {
+    Event,
+    Mistake(Error),
+    /// Or a header.
+    Blank,
+    /// It may still grow, for this reason.
+    Unfinished(&'static str),
+}
+
+impl Line {
+    const WITHOUT_BREAK: Self = Self::Unfinished("the line has no line break yet");
 }
 
 pub struct Input {
@@ -44,10 +46,9 @@ pub struct Input {
     /// Until the first lines have shown what the file is.
     survey: Option<Survey>,
     resume: Option<Resume>,
-    /// The offset after the last line or row that was dealt with, and the hash up to there.
-    done: u64,
-    hash: u64,
     /// As in a [`Mark`].
+    done: u64,
+    header: u64,
     columns: u64,
     /// The next update's.
     number: u64,
@@ -64,7 +65,7 @@ pub struct Batch {
     pub unfinished: Option<(u64, &'static str)>,
     /// How far the file has been read.
     pub offset: u64,
-    /// For a named input: what to send with the updates, and what holds once they are dealt with.
+    /// For an input that resumes: what to send with the updates, and what holds once they are dealt with.
     pub position: Option<Position>,
     pub position_after: Option<Position>,
     numbers: Vec<u64>,
@@ -127,22 +128,24 @@ impl Input {
             survey: None,
             resume: None,
             done: 0,
-            hash: 0,
+            header: 0,
             columns: 0,
             number: 1,
             failure: None,
         })
     }
 
-    /// Whether it begins with all that was read before. It is of no further use afterwards.
-    pub fn continues(mut self, resume: &Resume) -> Result<bool> {
-        self.reader.expect(&resume.mark);
-        match self.reader.skip_to(resume.mark.read) {
-            Err(error) if !self.reader.is_different => {
-                Err(Error::unavailable(error).context(&self.name))
-            }
-            _ => Ok(self.reader.is_confirmed()),
-        }
+    /// How many lines were read before, if it begins with those.
+    pub fn continues(mut self, resume: &Resume) -> Result<Option<u64>> {
+        self.reader.expect(resume.mark.read, resume.mark.hash);
+        let breaks = self.reader.compare();
+        let breaks = breaks.map_err(|error| Error::unavailable(error).context(&self.name))?;
+        Ok(self.reader.is_confirmed().then_some(breaks))
+    }
+
+    /// A hash of what its rules make of an event.
+    pub(crate) fn purpose(&self) -> u64 {
+        self.rules.as_ref().map_or(0, |rules| rules.purpose)
     }
 
     /// Has it pass over what was read before, and number its updates.
@@ -154,8 +157,9 @@ impl Input {
                 self.name, mark.rules
             )));
         }
-        self.reader.expect(mark);
-        (self.number, self.done, self.columns) = (*floor, mark.done, mark.columns);
+        self.reader.expect(mark.read, mark.hash);
+        (self.number, self.done) = (*floor, mark.done);
+        (self.header, self.columns) = (mark.header, mark.columns);
         self.rules.iter_mut().filter(|_| mark.has_decimal_comma).for_each(Rules::doubt_points);
         self.resume = Some(resume);
         Ok(())
@@ -169,98 +173,98 @@ impl Input {
         self.rules.as_ref().map_or(0, Rules::hash_of_columns)
     }
 
+    fn differs(&mut self) -> Stop {
+        self.reader.is_different = true;
+        io::Error::other("it differs from what was read before").into()
+    }
+
     fn advance(&mut self) {
-        (self.done, self.hash) = (self.reader.offset, self.reader.hash());
+        (self.done, self.reader.done) = (self.reader.offset, self.reader.offset);
+        if let Format::Csv(rows) = &self.format {
+            self.header = rows.header_offset;
+        }
     }
 
     /// Finds the format, and goes to where an earlier run ended.
-    fn begin(&mut self) -> Result<(), Stop> {
-        let start = self.reader.peek()?;
-        if start.starts_with(b"\xff\xfe") || start.starts_with(b"\xfe\xff") {
-            return Err(io::Error::other("the file is UTF-16; save it as UTF-8").into());
-        }
-        if start.starts_with(BYTE_ORDER_MARK.as_bytes()) {
-            self.reader.skip_to(BYTE_ORDER_MARK.len() as u64)?;
-        }
-        let (is_array, is_indented, is_json) = match self.reader.peek()?.trim_ascii_start() {
-            [b'[', rest @ ..] if matches!(rest.trim_ascii_start(), [] | [b'{' | b']', ..]) => {
-                (true, false, true)
-            }
-            [b'{', b'\n', ..] | [b'{', b'\r', b'\n', ..] => (false, true, true),
-            start => (false, false, start.starts_with(b"{")),
-        };
-        let mut frames = Frames::new(is_array || is_indented);
-        if let Some(rules) = self.rules.as_mut().filter(|_| !is_json) {
-            let head = csv::find_header(&mut self.reader, &rules.columns)?;
-            match head.map_err(|error| Stop::Wrong(None, error))? {
-                Head::Json(breaks) => frames.breaks = breaks,
-                Head::Empty => {}
-                Head::Rows(mut rows) => {
-                    if rows.has_semicolons() {
-                        rules.doubt_points();
-                    }
-                    rows.skipped_breaks = self.reader.skip_to(self.done)?;
-                    self.format = Format::Csv(rows);
-                    return Ok(());
+    fn begin(&mut self, batch: &mut Batch) -> Result<(), Stop> {
+        let (reader, mut mistakes) = (&mut self.reader, Vec::new());
+        let mut format = format::find(reader, self.rules.as_mut(), &mut mistakes)?;
+        batch.mistakes.extend(mistakes.into_iter().filter(|_| self.done == 0));
+        match (&mut format, &mut self.rules) {
+            (Format::Csv(rows), Some(rules)) => {
+                if self.header > 0 {
+                    rows.skip_to_header(self.header, reader, rules)?;
                 }
+                rows.breaks += reader.skip_to(self.done)?;
             }
+            (Format::Json(frames) | Format::AccessLog(frames, _), _)
+                if self.done > reader.offset =>
+            {
+                let is_array = frames.spans_lines && reader.buffer().trim_ascii().starts_with(b"[");
+                frames.breaks += reader.skip_to(self.done)?;
+                (frames.is_in_array, frames.count) = (is_array, None);
+            }
+            _ => {}
         }
-        if self.done > self.reader.offset {
-            frames.breaks += self.reader.skip_to(self.done)?;
-            (frames.is_in_array, frames.count) = (is_array, None);
-        }
-        if self.number == 1 || self.columns != self.hash_of_columns() {
+        if matches!(format, Format::Json(_))
+            && (self.number == 1 || self.columns != self.hash_of_columns())
+        {
             self.survey = Some(Survey::default());
         }
-        self.format = Format::Json(frames);
+        self.format = format;
+        if self.reader.offset < self.done {
+            return Err(self.differs());
+        }
+        self.advance();
         Ok(())
     }
 
     /// Adds the next line or row, and says whether there was one.
     #[inline]
     fn read(&mut self, batch: &mut Batch, bytes: &mut Vec<u8>) -> Result<bool, Stop> {
-        let (count, number, is_named) = (batch.updates.len(), self.number, self.resume.is_some());
+        let (count, number, resumes) = (batch.updates.len(), self.number, self.resume.is_some());
+        let is_followed = self.resume.as_ref().is_some_and(|it| it.is_followed);
         let Self { reader, format, rules, survey, .. } = self;
-        let line = match format {
-            Format::Json(frames) => frames.next(reader, bytes)?,
-            Format::Csv(rows) => rows.next(reader, is_named)?,
-            Format::Unknown => return self.begin().map(|()| self.advance()).map(|()| true),
-            Format::Ended => None,
+        let next = match (&mut *format, &mut *rules) {
+            (Format::Csv(rows), Some(rules)) => rows.next(reader, rules, is_followed)?,
+            (Format::Json(frames) | Format::AccessLog(frames, _), _) => {
+                let may_grow = is_followed && !frames.spans_lines;
+                let line = frames.next(reader, bytes)?;
+                let is_unfinished = may_grow && is_unfinished(bytes);
+                line.map(|it| (it, if is_unfinished { Line::WITHOUT_BREAK } else { Line::Event }))
+            }
+            (Format::Unknown, _) => return self.begin(batch).map(|()| true),
+            _ => None,
         };
-        let Some(line) = line else { return Ok(false) };
+        let Some((line, kind)) = next else { return Ok(false) };
         let mut made = |place: usize, update| {
             batch.updates.push((line, update));
-            batch.numbers.extend(is_named.then_some(number + place as u64));
+            batch.numbers.extend(resumes.then_some(number + place as u64));
         };
-        let outcome = match (format, rules) {
-            (Format::Csv(rows), _) if is_named && rows.is_unfinished => Err(rows.is_in_quote()),
-            (Format::Json(it), _) if is_named && !it.spans_lines && is_unfinished(bytes) => {
-                Err(false)
-            }
-            (Format::Csv(rows), Some(rules)) if !rows.is_no_event() => Ok(Some(
-                rows.check_shape().and_then(|()| rules.apply(|place, _| rows.cell(place), made)),
-            )),
-            (Format::Json(frames), rules) => {
-                let columns = rules.as_ref().map_or(&[][..], |rules| &rules.columns);
-                survey.iter_mut().for_each(|survey| survey.see(bytes, columns));
-                Ok(frames.parse(bytes, |text| match rules {
-                    None => Update::from_json(text).map(|update| made(0, update)),
-                    Some(rules) => rules.apply_to_json(text, made),
-                }))
-            }
-            _ => Ok(None),
-        };
-        let outcome = match outcome {
-            Ok(outcome) => outcome,
-            Err(is_in_quote) => {
-                let why = if is_in_quote {
-                    "a quote is not closed yet"
-                } else {
-                    "the line has no line break yet"
-                };
+        let outcome = match (kind, format, rules) {
+            (Line::Unfinished(why), ..) => {
                 batch.unfinished = Some((line, why));
                 return Ok(false);
             }
+            (Line::Mistake(error), ..) => Some(Err(error)),
+            (Line::Event, Format::Csv(rows), Some(rules)) => {
+                Some(rules.apply(|place, _| rows.cell(place), made))
+            }
+            (Line::Event, Format::AccessLog(frames, places), Some(rules)) => {
+                frames.parse(bytes, |text| {
+                    let request = Request::read(text)?;
+                    rules.apply(|place, _| Ok(request.cell(places, place)), made)
+                })
+            }
+            (Line::Event, Format::Json(frames), rules) => {
+                let columns = rules.as_ref().map_or(&[][..], |rules| &rules.columns);
+                survey.iter_mut().for_each(|survey| survey.see(bytes, columns));
+                frames.parse(bytes, |text| match rules {
+                    None => Update::from_json(text).map(|update| made(0, update)),
+                    Some(rules) => rules.apply_to_json(text, made),
+                })
+            }
+            _ => None,
         };
         self.advance();
         self.number += outcome.as_ref().map_or(0, |_| self.numbers_an_event());
@@ -283,6 +287,9 @@ impl Input {
         let (first, start, mut bytes) = (self.number, self.done, Vec::new());
         loop {
             let has_more = self.read(batch, &mut bytes)?;
+            if self.reader.is_different || !has_more && !self.reader.is_confirmed() {
+                return Err(self.differs());
+            }
             if let Some(survey) = &self.survey {
                 let columns = self.rules.as_ref().map_or(&[][..], |rules| &rules.columns);
                 let is_enough = !has_more || self.number - first >= BATCH_UPDATES;
@@ -313,12 +320,16 @@ impl Input {
         }
     }
 
-    fn explain(&self, stop: Stop) -> Error {
+    fn explain(&mut self, stop: Stop) -> Error {
         let line = match &self.format {
-            Format::Json(frames) => frames.breaks + 1,
-            Format::Csv(rows) => rows.line(),
+            Format::Json(frames) | Format::AccessLog(frames, _) => frames.breaks + 1,
+            Format::Csv(rows) => rows.breaks + 1,
             _ => 1,
         };
+        // If it is another file, that is the cause to name.
+        if let Stop::Wrong(..) = stop {
+            let _ = self.reader.compare();
+        }
         let name = &self.name;
         match stop {
             _ if self.reader.is_different => Error::config(format_args!(
@@ -335,7 +346,7 @@ impl Input {
 /// A last line without its break counts only if it is whole JSON.
 fn is_unfinished(line: &[u8]) -> bool {
     !line.ends_with(b"\n")
-        && line.len() < super::frames::FRAME_BYTES
+        && line.len() < FRAME_BYTES
         && !line.trim_ascii().is_empty()
         && serde_json::from_slice::<serde::de::IgnoredAny>(line).is_err()
 }
@@ -347,7 +358,7 @@ impl Iterator for Input {
         if let Format::Ended = self.format {
             return self.failure.take().map(Err);
         }
-        let (first, done) = (self.number, self.done);
+        let (first, done, header) = (self.number, self.done, self.header);
         let mut batch = Batch::default();
         batch.updates.reserve(BATCH_UPDATES as usize);
         if let Err(stop) = self.fill(&mut batch) {
@@ -360,20 +371,24 @@ impl Iterator for Input {
                 return self.next();
             }
         }
-        batch.offset = self.reader.offset;
+        batch.offset = self.reader.taken();
         if let Some(resume) = &self.resume {
             let mark = Mark {
                 done,
                 read: self.done,
-                hash: self.hash,
+                hash: self.reader.hash(),
                 unused: self.number,
                 rules: self.numbers_an_event(),
                 columns: self.columns,
                 has_decimal_comma: self.rules.as_ref().is_some_and(Rules::doubts_points),
+                header,
+                is_whole: false,
             };
             batch.position =
                 Some(resume.position(first, &mark, std::mem::take(&mut batch.numbers)));
-            let after = Mark { done: self.done, ..mark };
+            let has_ended = matches!(self.format, Format::Ended) && self.failure.is_none();
+            let is_whole = has_ended && batch.unfinished.is_none();
+            let after = Mark { done: self.done, header: self.header, is_whole, ..mark };
             batch.position_after = Some(resume.position(self.number, &after, Vec::new()));
         }
         Some(Ok(batch))

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use super::missing_columns;
+use super::{access_log::Request, missing_columns};
 use crate::{
     Error, Result,
     ingest::rules::{Column, Event},
@@ -28,7 +28,7 @@ impl Survey {
         self.lines += usize::from(!line.is_empty());
         self.has_object |= line.starts_with(b"{");
         if self.first_line.is_none() && !line.is_empty() {
-            self.first_line = Some(String::from_utf8_lossy(&line[..line.len().min(200)]).into());
+            self.first_line = Some(String::from_utf8_lossy(&line[..line.len().min(8192)]).into());
         }
         let text = str::from_utf8(line).ok().filter(|_| !columns.is_empty());
         if let Some(event) = text.and_then(|text| Event::read(text).ok()) {
@@ -57,12 +57,14 @@ impl Survey {
 pub fn is_binary(text: &str) -> bool {
     text.contains('\0')
         || text.starts_with(char::is_control)
-        || text.matches('\u{fffd}').count() > 3
+        || text.chars().take(200).filter(|&it| it == '\u{fffd}').count() > 3
 }
 
 fn wrong_format(first: &str) -> Error {
     let (looks, rules) = if is_binary(first) {
         (", and looks compressed or binary", "")
+    } else if Request::parse(first).is_some() {
+        (", and looks like a web server's log", ", or a rule such as --key uri --count hits")
     } else if first.contains([',', ';', '\t']) && !first.contains(['[', '{']) {
         (", and looks like CSV", ", or a rule such as --key COLUMN --count FIELD")
     } else {

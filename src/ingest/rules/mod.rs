@@ -26,6 +26,10 @@ pub const MOST_RULES: usize = 64;
 pub struct Rules {
     /// All that any rule reads.
     pub(super) columns: Vec<Column>,
+    /// The setting, which holds for the whole file.
+    pub(super) quotes: Option<bool>,
+    /// A hash of the tables, keys and operations. How values are spelled is no part of it.
+    pub(super) purpose: u64,
     rules: Vec<Rule>,
 }
 
@@ -71,7 +75,21 @@ impl Rules {
         if given.len() > MOST_RULES {
             return Err(Error::config(format_args!("there are at most {MOST_RULES} rules")));
         }
-        let mut all = Self { columns: Vec::new(), rules: Vec::new() };
+        let quotes = given.iter().find_map(|rule| rule.quotes);
+        if given.iter().any(|rule| rule.quotes.is_some() && rule.quotes != quotes) {
+            return Err(Error::config("quotes must be the same in all rules"));
+        }
+        let purposes = given.iter().map(|it| {
+            (
+                &it.table,
+                &it.key,
+                &it.count,
+                [&it.incr, &it.set, &it.min, &it.max, &it.add, &it.append],
+            )
+        });
+        let purposes = serde_json::to_vec(&Vec::from_iter(purposes)).map_err(Error::config)?;
+        let purpose = xxhash_rust::xxh3::xxh3_64(&purposes);
+        let mut all = Self { columns: Vec::new(), quotes, purpose, rules: Vec::new() };
         for (rule, number) in given.iter().zip(1..) {
             let rule = all.compile(rule).map_err(Error::config);
             all.rules.push(rule.map_err(|error| error.context(format_args!("rule {number}")))?);
@@ -111,7 +129,11 @@ impl Rules {
             return Err(Error::config(r#"decimal_mark is "." or ",""#));
         }
         let zone = given.time_zone.as_deref().map_or(Ok(TimeZone::UTC), TimeZone::get);
-        let calendar = Calendar { order: given.date_order, zone: zone.map_err(Error::config)? };
+        let calendar = Calendar {
+            order: given.date_order,
+            epoch: given.epoch,
+            zone: zone.map_err(Error::config)?,
+        };
         let rule = Rule {
             table: given.table.as_deref().unwrap_or(RecordId::DEFAULT_TABLE).into(),
             key,
@@ -170,7 +192,7 @@ impl Rules {
         cell: impl Fn(usize, &str) -> Result<Option<Cell<'a>>>,
         mut made: impl FnMut(usize, Update),
     ) -> Result<()> {
-        let Self { columns, rules } = self;
+        let Self { columns, rules, .. } = self;
         for (place, rule) in rules.iter_mut().enumerate() {
             let mut column = 0;
             let update = rule.apply(|source| {

@@ -30,9 +30,12 @@ const MONTH_FIRST: [&str; 3] = ["%m/%d/%Y", "%m/%d/%y", "%m-%d-%Y"];
 const TIMES: [&str; 4] = ["%I:%M:%S%.f %p", "%I:%M %p", "%H:%M:%S%.f", "%H:%M"];
 /// Seconds since 1970 from 1973 to the year 5138. Each further three digits are a finer unit.
 const SECONDS: std::ops::Range<i64> = 100_000_000..100_000_000_000;
+/// From 2001 to 2033, when counts begin with a 1. These are taken for counts without asking.
+const RECENT: std::ops::Range<i64> = 1_000_000_000..2_000_000_000;
 
 pub struct Calendar {
     pub order: Option<DateOrder>,
+    pub epoch: Option<bool>,
     pub zone: TimeZone,
 }
 
@@ -49,9 +52,8 @@ impl Calendar {
             Some(DateOrder::Mdy) => &MONTH_FIRST,
             None => &[],
         };
-        let time = (text.parse().ok())
-            .or_else(|| self.compact(text))
-            .or_else(|| since_1970(text))
+        let time = (self.digits(text)?)
+            .or_else(|| text.parse().ok())
             .or_else(|| self.spelled(&DATES, text))
             .or_else(|| self.spelled(ordered, text))
             .or_else(|| self.zone.to_timestamp(text.parse::<DateTime>().ok()?).ok())
@@ -72,12 +74,38 @@ impl Calendar {
         })
     }
 
-    /// As `20260131091502`, which as a count since 1970 would be centuries away.
-    fn compact(&self, text: &str) -> Option<Timestamp> {
-        let is_compact = text.starts_with("20") && text.bytes().all(|it| it.is_ascii_digit());
-        let (date, time) =
-            text.split_at_checked(8).filter(|it| is_compact && [4, 6].contains(&it.1.len()))?;
-        self.zone.to_timestamp(format!("{date}T{time}").parse().ok()?).ok()
+    /// Digits alone are a count since 1970, or a date and a time such as `2026013109`.
+    fn digits(&self, text: &str) -> Result<Option<Timestamp>> {
+        let (whole, fraction) = text.split_once('.').unwrap_or((text, ""));
+        if whole.len() < 9 || !whole.bytes().chain(fraction.bytes()).all(|it| it.is_ascii_digit()) {
+            return Ok(None);
+        }
+        let count = since_1970(text);
+        let date = |layouts: &[&str]| layouts.iter().find_map(|it| compact(it, whole, fraction));
+        let date = match self.epoch {
+            Some(true) => return Ok(count),
+            Some(false) => date(match self.order {
+                Some(DateOrder::Dmy) => &["DDMMYYYY"],
+                Some(DateOrder::Mdy) => &["MMDDYYYY"],
+                None => &["YYYYMMDD"],
+            }),
+            None if count.is_some_and(|it| RECENT.contains(&it.as_second())) => return Ok(count),
+            // As a count, these would be decades or centuries away.
+            None if matches!(whole.len(), 12 | 14 | 17) && date(&["YYYYMMDD"]).is_some() => {
+                date(&["YYYYMMDD"])
+            }
+            None => {
+                let layouts = ["YYYYMMDD", "DDMMYYYY", "MMDDYYYY", "YYMMDD", "DDMMYY", "MMDDYY"];
+                let Some((date, _)) = date(&layouts) else { return Ok(count) };
+                let count = count.map_or(String::new(), |it| format!(", which gives {it}"));
+                return Err(Error::config(format_args!(
+                    "{} can begin with a date such as {date}, or count from 1970{count}; set epoch \
+                     (--epoch) to true for a count, or to false for a date",
+                    Name::from(text)
+                )));
+            }
+        };
+        Ok(date.and_then(|(date, time)| self.zone.to_timestamp(date.to_datetime(time?)).ok()))
     }
 
     fn spelled(&self, dates: &[&str], text: &str) -> Option<Timestamp> {
@@ -124,6 +152,21 @@ fn start<'a>(format: &str, text: &'a str) -> Option<(BrokenDownTime, &'a str)> {
     Some((parsed, text.get(len..)?))
 }
 
+/// The date that the digits begin with, and the time of day if the rest is one. `None` if the rest
+/// is not as long as hours, minutes, seconds or milliseconds are.
+fn compact(layout: &str, digits: &str, fraction: &str) -> Option<(Date, Option<Time>)> {
+    let (date, time) = digits.split_at_checked(layout.len())?;
+    let part = |letter| date[layout.find(letter)?..=layout.rfind(letter)?].parse::<i16>().ok();
+    let year = part('Y')? + if layout.contains("YYYY") { 0 } else { 2000 };
+    let date = Date::new(year, part('M')? as i8, part('D')? as i8).ok()?;
+    let time = match (time.len(), fraction) {
+        (2 | 4 | 6, "") => time.to_owned(),
+        (6 | 9, _) => format!("{}.{}{fraction}", &time[..6], &time[6..]),
+        _ => return None,
+    };
+    (1970..2100).contains(&year).then(|| (date, format!("T{time}").parse().ok()))
+}
+
 /// RFC 2822, whose parser would take a zone that it does not know for UTC.
 fn mail(text: &str) -> Option<Timestamp> {
     let zone = text.rsplit(' ').next()?;
@@ -145,7 +188,7 @@ mod tests {
 
     #[test]
     fn each_spelling_gives_its_instant() {
-        let utc = Calendar { order: None, zone: TimeZone::UTC };
+        let utc = Calendar { order: None, epoch: None, zone: TimeZone::UTC };
         let spellings = [
             "2026-04-03T14:05:00Z",
             "2026-04-03T16:05:00+02:00",
@@ -161,6 +204,8 @@ mod tests {
             "Fri, 03 Apr 2026 14:05:00 GMT",
             "20260403140500",
             "202604031405",
+            "20260403140500000",
+            "20260403140500.000",
             "1775225100",
             "1775225100.000",
             "1775225100000",
@@ -178,14 +223,15 @@ mod tests {
             ["46115", "2026-02-30", "14:05", "2026-04-03 14:05 CET", "3 Apr 2026 14:05 JST"];
         assert_eq!(wrong.map(kind), [ErrorKind::Invalid; 5]);
         for (order, day) in [(DateOrder::Dmy, "2026-04-03"), (DateOrder::Mdy, "2026-03-04")] {
-            let calendar = Calendar { order: Some(order), zone: TimeZone::UTC };
+            let calendar = Calendar { order: Some(order), epoch: None, zone: TimeZone::UTC };
             assert_eq!(calendar.cut(calendar.read("03/04/2026").unwrap(), Cut::Day).unwrap(), day);
         }
     }
 
     #[test]
     fn a_zone_decides_local_times_and_where_days_and_hours_begin() {
-        let india = Calendar { order: None, zone: TimeZone::posix("IST-5:30").unwrap() };
+        let india =
+            Calendar { order: None, epoch: None, zone: TimeZone::posix("IST-5:30").unwrap() };
         let time = india.read("2026-04-03 01:10").unwrap();
         assert_eq!(time.to_string(), "2026-04-02T19:40:00Z");
         let cuts = [Cut::Day, Cut::Hour].map(|cut| india.cut(time, cut).unwrap());

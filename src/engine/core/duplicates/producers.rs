@@ -21,6 +21,14 @@ const MAX_RANGES: usize = 4096;
 const RANGE_BYTES: usize = 20;
 /// There is room for one position in this much of the cap, so that they take at most half of it.
 const CAP_A_POSITION: u64 = 2048;
+/// Even the smallest journal has room for the load of a file.
+const LEAST_CAP: u64 = 2048;
+const LEAST_POSITIONS: u64 = 4;
+
+impl Origin {
+    /// The position of an input that is over. Its producer is forgotten like any idle one.
+    pub const ENDED: &str = "(ended)";
+}
 
 #[derive(Default)]
 struct Producer {
@@ -42,6 +50,11 @@ fn unpacked(reply: &Option<Box<Reply>>) -> Reply {
 }
 
 impl Producer {
+    /// Whether it must never be forgotten.
+    fn is_reading(&self) -> bool {
+        self.position.as_ref().is_some_and(|it| &**it != Origin::ENDED)
+    }
+
     fn weight(&self, name: &Text) -> u64 {
         let position = self.position.as_ref().map_or(0, |it| it.len());
         let ranges = RANGE_BYTES * self.accepted.as_slice().len();
@@ -74,7 +87,7 @@ impl Producers {
     /// A shard sees a gap wherever a number went to another, so it keeps up to a quarter of the cap.
     pub fn new(cap: u64, horizon_seconds: u32, is_shard: bool) -> Self {
         let most_ranges = MAX_RANGES.max(if is_shard { cap as usize / 4 / RANGE_BYTES } else { 0 });
-        Self { cap, most_ranges, horizon_seconds, ..Self::default() }
+        Self { cap: cap.max(LEAST_CAP), most_ranges, horizon_seconds, ..Self::default() }
     }
 
     #[inline]
@@ -105,13 +118,15 @@ impl Producers {
             }
             _ => Err(Error::config(format_args!("the input {name} was stopped in mid-batch"))),
         };
-        self.by_name.iter().filter(|(_, it)| it.position.is_some()).map(origin).collect()
+        self.by_name.iter().filter(|(_, it)| it.is_reading()).map(origin).collect()
     }
 
     /// Nothing of a producer with a position may be forgotten, so it is refused past the limits.
     pub fn check_position(&self, origin: &Origin) -> Result<()> {
-        let most = (self.cap / CAP_A_POSITION).max(1);
-        if self.positions >= most && self.position(&origin.producer).is_none() {
+        let most = (self.cap / CAP_A_POSITION).max(LEAST_POSITIONS);
+        let is_new = origin.position.as_deref() != Some(Origin::ENDED)
+            && !self.by_name.get(&origin.producer).is_some_and(Producer::is_reading);
+        if self.positions >= most && is_new {
             return Err(Error::config(format_args!(
                 "the positions of {most} inputs are kept already; raise max_journal for more"
             )));
@@ -135,7 +150,9 @@ impl Producers {
     pub fn keep_position(&mut self, name: &Text, position: Text) {
         self.weight -= self.by_name.get(name).map_or(0, |producer| producer.weight(name));
         let producer = self.by_name.entry(name.clone()).or_default();
-        self.positions += u64::from(producer.position.replace(position).is_none());
+        self.positions -= u64::from(producer.is_reading());
+        producer.position = Some(position);
+        self.positions += u64::from(producer.is_reading());
         self.weight += producer.weight(name);
     }
 
@@ -225,7 +242,10 @@ impl Producers {
         let next = self.by_name.range((from.clone(), Bound::Unbounded)).nth(steps);
         self.swept_to = next.map(|(name, _)| name.clone());
         let to = self.swept_to.clone().map_or(Bound::Unbounded, Bound::Excluded);
-        let is_idle = |_: &Text, it: &mut Producer| it.seen < cutoff && it.position.is_none();
+        let is_crowded = self.weight > self.cap / 2;
+        let is_idle = |_: &Text, it: &mut Producer| {
+            !it.is_reading() && (it.seen < cutoff || is_crowded && it.position.is_some())
+        };
         let idle = self.by_name.extract_if((from, to), is_idle);
         self.weight -= idle.map(|(name, producer)| producer.weight(&name)).sum::<u64>();
         if self.swept_to.is_none() {
@@ -252,6 +272,20 @@ impl Producers {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn an_input_that_has_ended_frees_its_place_and_is_forgotten() {
+        let mut producers = Producers::new(LEAST_POSITIONS * CAP_A_POSITION, 600, false);
+        let name = |number: u64| Text::from(number.to_string());
+        (0..LEAST_POSITIONS).for_each(|number| producers.keep_position(&name(number), "7".into()));
+        let new =
+            Origin { producer: "new".into(), position: Some("7".into()), ..Origin::default() };
+        assert!(producers.check_position(&new).is_err());
+        producers.keep_position(&name(0), Origin::ENDED.into());
+        assert_eq!(producers.check_position(&new), Ok(()));
+        producers.expire(100, Now { wall: 601_000, steady: 0 });
+        assert_eq!([0, 1].map(|number| producers.knows(&name(number))), [false, true]);
+    }
 
     #[test]
     fn a_shard_tells_an_old_resend_behind_a_million_numbers_that_it_shares_with_eleven_others() {
