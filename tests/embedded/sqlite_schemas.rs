@@ -24,7 +24,7 @@ impl App {
         let db = Connection::open(&path).unwrap();
         db.execute_batch(schema).unwrap();
         let mut toml = format!(
-            "sink = 'sqlite://{}'\n[tables.t]\nkey = ['id']\non_missing = 'create'\n",
+            "sink = 'sqlite://{}'\n[tables.records]\n[tables.t]\nkey = ['id']\non_missing = 'create'\n",
             path.display()
         );
         if schema.contains("parents") {

@@ -16,7 +16,7 @@ async fn callers_and_a_metric_say_that_a_row_is_missing() {
     ));
     let lines = r#"{"table":"posts","key":1,"incr":{"n":1}}
         {"table":"posts","key":2,"take":{"n":1}}"#;
-    let reply = call(service.http, "POST /v1/updates?ack=stored", LINES, lines).await;
+    let reply = call(service.port, "POST /v1/updates?ack=stored", LINES, lines).await;
     let told = r#"[{"duplicate":false,"missing":true},
         {"duplicate":false,"granted":false,"missing":true}]"#;
     assert_eq!((reply.status, &reply.json()["results"]), (200, &json(told)));

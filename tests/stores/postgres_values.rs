@@ -16,7 +16,8 @@ use crate::{
 
 /// An instance for the table `t`, which flushes only when it is told to.
 async fn held(postgres: &Postgres, key: &str) -> (Coalescer, TempDir) {
-    let toml = format!("[tables.t]\nkey = {key}\non_missing = 'create'\nwindow = '1h'");
+    let toml =
+        format!("[tables.records]\n[tables.t]\nkey = {key}\non_missing = 'create'\nwindow = '1h'");
     let (coalescer, data) = open(&postgres.url(), &toml).await;
     (coalescer.with_ack(Ack::Durable), data)
 }

@@ -122,8 +122,15 @@ impl Core {
     fn missed(&mut self, slot: Slot, answer: Answer, now: Now) {
         let Some(underway) = self.records[slot].underway() else { return };
         let (flush, updates) = (underway.original().clone(), underway.updates);
-        if self.settings.rules(&flush.record().table).on_missing != OnMissing::Skip {
-            let with_reason = |patch| (patch, Rejection::new(Answer::NO_ROW));
+        let why_not_made = match self.settings.rules(&flush.record().table).on_missing {
+            OnMissing::Skip => None,
+            OnMissing::DeadLetter => Some(""),
+            OnMissing::Create => Some(", and only the store may generate its key"),
+            OnMissing::Unset => Some(", and the table is no plain tally; set on_missing"),
+        };
+        if let Some(why) = why_not_made {
+            let why = Rejection::new(format_args!("{}{why}", Answer::NO_ROW));
+            let with_reason = |patch| (patch, why.clone());
             let dead = flush.patch().unanswered().into_iter().map(with_reason).collect();
             // The fence gives the same answer when the flush is sent again.
             if !self.keep_letters(slot, dead, false, now) {
