@@ -56,3 +56,38 @@ fn redis_cluster_looks_like_one_node_even_while_a_slot_moves() {
     }
     assert_eq!(talk.run("APPEND {b}1 0; GET c; GET {b}1; INCR {b}1"), "2; nil; '10'; 11");
 }
+
+#[test]
+#[ignore = "needs Redis"]
+fn redis_cluster_gives_each_nodes_events_and_other_messages_once() {
+    let cluster = RedisCluster::start();
+    let front = Front::start(&format!("sink = '{}'", cluster.url()));
+    let (mut talk, mut old, mut new) = (front.talk(), front.talk(), front.talk());
+    assert_eq!(talk.run("CONFIG SET notify-keyspace-events Ex"), "OK");
+    assert_eq!(
+        old.run("SUBSCRIBE __keyevent@0__:expired"),
+        "['subscribe' '__keyevent@0__:expired' 1]"
+    );
+    assert!(new.run("HELLO 3; PSUBSCRIBE *").ends_with(">[psubscribe '*' 1]"));
+    assert_eq!(talk.run("PUBLISH news hi"), "1");
+    assert_eq!(new.reply(), ">[pmessage '*' 'news' 'hi']");
+
+    let keys = BTreeSet::from_iter((0..30).map(|n| format!("k{n}")));
+    talk.run(&Vec::from_iter(keys.iter().map(|key| format!("SET {key} 1 PX 20"))).join("; "));
+    for listener in [&mut old, &mut new] {
+        let mut expired = || listener.reply().rsplit('\'').nth(1).unwrap().to_owned();
+        assert_eq!(BTreeSet::from_iter((0..30).map(|_| expired())), keys);
+    }
+    assert_eq!(old.run("UNSUBSCRIBE; GET k1"), "['unsubscribe' '__keyevent@0__:expired' 0]; nil");
+    assert_eq!(new.run("PUNSUBSCRIBE *; PING"), ">[punsubscribe '*' 0]; PONG");
+    assert!(cluster.0.iter().all(|node| node.run::<u64>("PUBSUB NUMPAT") == 0));
+
+    // A client that can no longer hear one node must learn of it.
+    old.run("SUBSCRIBE __keyevent@0__:expired");
+    cluster.0[2].run::<()>("CLIENT KILL TYPE pubsub");
+    assert_eq!(old.reply(), "closed");
+
+    let script = talk.run("EVAL return(redis.sha1hex(ARGV[1])) 1 b return(1)").replace('\'', "");
+    assert_eq!(talk.run(&format!("EVAL return(1) 1 b; SCRIPT EXISTS {script}")), "1; [0]");
+    assert_eq!(talk.run("RANDOMKEY; SET a 1; RANDOMKEY"), "nil; OK; 'a'");
+}

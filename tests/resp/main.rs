@@ -2,6 +2,7 @@
 #![cfg(unix)]
 #![allow(clippy::unwrap_used)]
 
+mod access;
 mod clients;
 mod cluster;
 #[path = "../common/mod.rs"]
@@ -9,6 +10,8 @@ mod common;
 mod differential;
 mod merging;
 mod passing;
+mod records;
+mod replication;
 mod rows;
 mod sentinel;
 mod wire;

@@ -163,10 +163,12 @@ fn redis_rights_and_databases_are_those_of_the_sinks_url() {
     let url = format!("redis://app:secret@127.0.0.1:{}/3", redis.port);
     let front = Front::start(&format!("sink = '{url}'\nstrict_tables = true"));
     let (mut through, mut direct) = (front.talk(), Talk::to(redis.port).unwrap());
-    assert_eq!(through.run("INCR app:n; SELECT 3; INCRBY app:n 5"), "1; OK; 5");
+    assert_eq!(through.run("AUTH app secret; INCR app:n; SELECT 3"), "OK; 1; OK");
+    assert_eq!(through.run("INCRBY app:n 5; EXPIRE app:n 900"), "5; 1");
+    assert_eq!(through.run("SET app:m 1; DEL app:m"), "OK; 1");
     assert_eq!(
         (front.went("merged"), direct.run("GET app:n; SELECT 3; GET app:n")),
-        (1, "'1'; OK; '5'".into())
+        (2, "'1'; OK; '5'".into())
     );
     assert_starts(through.run("INCR other"), "-NOPERM");
     assert_starts(through.run("MULTI; SET app:n 0; EXEC"), "OK; QUEUED; -NOPERM");
@@ -181,4 +183,13 @@ fn redis_fields_that_expire_by_themselves_get_no_local_answers() {
     assert_eq!(through.run("HINCRBY h f 1"), "101");
     thread::sleep(ms(350));
     assert_eq!(through.run("HINCRBY h f 1"), if has_them { "1" } else { "102" });
+}
+
+#[test]
+#[ignore = "needs Redis"]
+fn redis_scripts_that_use_undeclared_keys_keep_their_place_among_local_answers() {
+    let (_redis, _front, mut through, _) = before_redis(LOCAL);
+    assert_eq!(through.run("INCRBY n 5; EVAL return(redis.call('del','n')) 1 other"), "5; 1");
+    assert_eq!(through.run("INCR n; GET n"), "1; '1'");
+    assert_eq!(through.run("INCR n; EVAL_RO return(redis.call('get','n')) 1 other"), "2; '2'");
 }

@@ -129,3 +129,30 @@ fn redis_is_read_itself_under_watch_and_the_cache_shows_no_denied_increment() {
     assert_eq!(through.run("GET k; WATCH k; GET k; UNWATCH"), "'2'; OK; '5'; OK");
     assert_eq!(through.run("INCR k; INCR k; EXPIRE k 900 XX; GET k"), "6; 7; 0; '7'");
 }
+
+#[test]
+#[ignore = "needs Redis"]
+fn redis_tracks_the_keys_that_a_client_opts_in_or_out_of() {
+    let (_redis, front, mut through, _) = before_redis("");
+    for (mode, choice, tracked) in [("OPTIN", "YES", "chosen"), ("OPTOUT", "NO", "other")] {
+        let mut cache = front.talk();
+        cache.run(&format!("HELLO 3; CLIENT TRACKING ON {mode}"));
+        assert_eq!(cache.run(&format!("CLIENT CACHING {choice}")), "OK");
+        cache.run("GET chosen; GET other");
+        through.run("SET chosen 1; INCR other");
+        cache.send("PING");
+        assert_eq!(
+            [cache.reply(), cache.reply()],
+            [&format!(">[invalidate ['{tracked}']]"), "PONG"]
+        );
+    }
+
+    let (mut cache, mut listener) = (front.talk(), front.talk());
+    let id = listener.run("CLIENT ID");
+    listener.run("SUBSCRIBE __redis__:invalidate");
+    cache.run(&format!(
+        "CLIENT TRACKING ON OPTIN REDIRECT {id}; CLIENT CACHING YES; MULTI; GET k; EXEC"
+    ));
+    through.run("INCR k");
+    assert_eq!(listener.reply(), "['message' '__redis__:invalidate' ['k']]");
+}

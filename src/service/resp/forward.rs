@@ -61,7 +61,7 @@ pub async fn forward(
     let (mut taken, mut large) = (0, 0);
     for (place, step) in steps.iter_mut().enumerate() {
         let commands = step.commands();
-        let keys = commands.iter().filter(|it| rows::vet(it).is_ok()).flat_map(rows::keys);
+        let keys = commands.iter().filter(|it| rows::vet(front, it).is_ok()).flat_map(rows::keys);
         let mut shards = keys.map(|key| cluster.shard_of(&rows::record(key, front.config())));
         let first = shards.next();
         let spans = shards.any(|shard| Some(shard) != first);

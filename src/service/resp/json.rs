@@ -1,7 +1,7 @@
 //! `COALESCER.WRITE`, which takes any update as JSON.
 
 use super::{Client, Front, Step, meters::Way, reply::Reply, request::Command, view::to_bytes};
-use crate::{Receipt, Update};
+use crate::{Receipt, Update, sink::redis::raw};
 
 pub const NAME: &str = "coalescer.write";
 
@@ -11,7 +11,12 @@ pub fn read(command: &Command) -> Step {
         Ok(json) => Update::from_json(json).map_err(Reply::from),
         Err(_) => Err(Reply::error("coalescer: the update is not UTF-8")),
     };
-    update.map_or_else(Step::Ready, |update| Step::Write(update.into()))
+    match update {
+        Ok(update) if &*update.record.table == raw::TABLE => {
+            Step::Ready(crate::Error::from(raw::foreign()).into())
+        }
+        update => update.map_or_else(Step::Ready, |update| Step::Write(update.into())),
+    }
 }
 
 fn tell(receipt: Receipt) -> Reply {

@@ -1,41 +1,76 @@
-//! `AUTH` and `HELLO`. The password is one of the service's tokens, under any user's name.
+//! `AUTH` and `HELLO`. The port asks for what the service asks for, and never for less than Redis.
+
+use subtle::ConstantTimeEq;
 
 use super::{
+    Front,
     reply::Reply,
     request::{Command, integer, lower},
 };
-use crate::service::access::{Access, Role};
+use crate::service::access::Role;
 
 /// What a client is told of the server where there is no Redis to ask.
 pub const VERSION: &str = "7.0.0";
+const DEFAULT_USER: &[u8] = b"default";
 
-/// Says whether the token is an administrator's.
-fn check(access: &Access, token: &[u8]) -> Result<bool, Reply> {
-    match access.allows_token(token, &[Role::Write]) {
-        Some(true) => Ok(access.allows_token(token, &[]) == Some(true)),
-        _ => Err(Reply::Error(
-            "WRONGPASS invalid username-password pair or user is disabled.".into(),
-        )),
+pub struct Login<'a> {
+    user: Option<&'a [u8]>,
+    password: &'a [u8],
+}
+
+/// Whether a client may do everything without a login.
+pub fn is_open(front: &Front) -> bool {
+    front.access.is_open() && front.redis.as_ref().is_none_or(|redis| redis.login().is_none())
+}
+
+impl Login<'_> {
+    /// Says whether it is an administrator's.
+    pub async fn check(&self, front: &Front) -> Result<bool, Reply> {
+        let (access, user) = (&front.access, self.user.unwrap_or(DEFAULT_USER));
+        let is_admin = match &front.redis {
+            _ if !access.is_open() => (access.allows_token(self.password, &[Role::Write]))
+                .filter(|&may_write| may_write)
+                .and_then(|_| access.allows_token(self.password, &[])),
+            // Clients act as the sink's user, so no other of Redis's users will do.
+            Some(redis) if let Some((own, password)) = redis.login() => {
+                let is_right =
+                    own.as_bytes().ct_eq(user) & password.as_bytes().ct_eq(self.password);
+                bool::from(is_right).then_some(true)
+            }
+            Some(redis) => return redis.try_login(self.user, self.password).await.map(|()| true),
+            None if self.user.is_none() => {
+                return Err(Reply::error(
+                    "AUTH <password> called without any password configured for the default user. \
+                     Are you sure your configuration is correct?",
+                ));
+            }
+            None => (user == DEFAULT_USER).then_some(true),
+        };
+        is_admin.ok_or_else(|| {
+            Reply::Error("WRONGPASS invalid username-password pair or user is disabled.".into())
+        })
     }
 }
 
-pub fn auth(command: &Command, access: &Access) -> Result<bool, Reply> {
-    match command.len() {
-        1 => Err(Reply::wrong_arity("auth")),
-        len @ (2 | 3) => check(access, command.word(len - 1)),
-        _ => Err(Reply::error("syntax error")),
-    }
-}
-
+/// What either command asks for.
 #[derive(Default)]
-pub struct Hello {
+pub struct Hello<'a> {
     pub is_resp3: Option<bool>,
-    /// Where it has logged in.
-    pub is_admin: Option<bool>,
+    pub login: Option<Login<'a>>,
     pub name: Option<Vec<u8>>,
 }
 
-pub fn hello(command: &Command, access: &Access) -> Result<Hello, Reply> {
+pub fn auth(command: &Command) -> Result<Hello<'_>, Reply> {
+    let login = match command.len() {
+        1 => return Err(Reply::wrong_arity("auth")),
+        2 => Login { user: None, password: command.word(1) },
+        3 => Login { user: Some(command.word(1)), password: command.word(2) },
+        _ => return Err(Reply::error("syntax error")),
+    };
+    Ok(Hello { login: Some(login), ..Hello::default() })
+}
+
+pub fn hello(command: &Command) -> Result<Hello<'_>, Reply> {
     let is_resp3 = match command.words(1).next().map(integer) {
         None => None,
         Some(Some(version @ (2 | 3))) => Some(version == 3),
@@ -48,7 +83,8 @@ pub fn hello(command: &Command, access: &Access) -> Result<Hello, Reply> {
     while place < command.len() {
         match (&*lower(command.word(place)), command.len() - place) {
             ("auth", 3..) => {
-                hello.is_admin = Some(check(access, command.word(place + 2))?);
+                let (user, password) = (Some(command.word(place + 1)), command.word(place + 2));
+                hello.login = Some(Login { user, password });
                 place += 3;
             }
             ("setname", 2..) => {

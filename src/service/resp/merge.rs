@@ -74,9 +74,8 @@ fn gather<'a>(
             }
             Step::Write(_) => false,
         };
-        ops.extend(
-            commands.iter().map_while(|it| Some((it.word(1), read(it, front.layout(), now)?))),
-        );
+        let admitted = commands.iter().take_while(|it| front.admit(it.word(1)).is_ok());
+        ops.extend(admitted.map_while(|it| Some((it.word(1), read(it, front.layout(), now)?))));
         if !is_allowed || ops.len() < commands.len() {
             return (runs, taken, false);
         }

@@ -48,6 +48,7 @@ use crate::{
 };
 
 /// A command, or a transaction, on its way to its reply.
+#[derive(Clone)]
 enum Step {
     Ready(Reply),
     One(Command),
@@ -114,6 +115,8 @@ struct Front {
     replies: Room,
     /// Whether any table has local answers, or reads are cached.
     keeps_copies: bool,
+    /// Whether a key must name a configured table.
+    is_strict: bool,
     /// How long a raw key's updates gather.
     window: Millis,
 }
@@ -147,7 +150,10 @@ impl Setup {
         let keeps_copies = config.reads.cache > 0
             || config.reads.share
             || answers.chain([config.answers]).any(|it| it == Answers::Local);
+        // Redis's keys need no tables, and without any there is no name to mistype.
+        let has_tables = config.tables.keys().any(|table| table != raw::TABLE);
         let front = Arc::new(Front {
+            is_strict: config.is_strict() && (redis.is_none() || has_tables),
             backend: backend.with_waiting_room(16),
             redis,
             access,
@@ -246,6 +252,22 @@ impl Front {
                 (record, is_local)
             }
         }
+    }
+
+    /// Refuses a key that would fall through to a table which it does not name.
+    #[inline]
+    fn admit(&self, key: &[u8]) -> Result<(), Reply> {
+        let is_named = || match &self.redis {
+            Some(redis) => redis.names_table(key, self.config()),
+            None => rows::names_table(key, self.config()),
+        };
+        if !self.is_strict || is_named() {
+            return Ok(());
+        }
+        Err(Reply::error(
+            "coalescer: the key does not start with the name of a [tables.NAME] in the \
+             configuration and a colon, and strict_tables is on",
+        ))
     }
 
     fn is_storable(&self, record: &RecordId, patch: &Patch) -> bool {

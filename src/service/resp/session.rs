@@ -8,7 +8,7 @@ use tokio::time::{Instant, sleep_until};
 use super::{
     Client, Front, Step, json, login,
     merge::{self, Leave},
-    redis::Upstream,
+    redis::{Upstream, is_scripting},
     reply::Reply,
     request::{Command, Parser, lower},
     rows::{self, Rows},
@@ -83,7 +83,7 @@ pub async fn converse(
 
 impl Session<'_> {
     fn reset(&mut self) {
-        let (is_open, wire) = (self.front.access.is_open(), &mut self.client.wire);
+        let (is_open, wire) = (login::is_open(self.front), &mut self.client.wire);
         (wire.is_resp3, wire.is_muted, self.client.is_admin) = (false, false, is_open);
         self.login_deadline = self.login_deadline.or((!is_open).then(|| Instant::now() + GREETING));
         (self.transaction, self.skips_one) = (None, false);
@@ -171,6 +171,7 @@ impl Session<'_> {
                     | json::NAME
             );
             if is_own
+                || self.screens(&command)
                 || self.skips_one
                 || self.login_deadline.is_some()
                 || self.transaction.is_some()
@@ -220,7 +221,7 @@ impl Session<'_> {
                 return self.mute(&command, is_skipped).await;
             }
             json::NAME => Some(json::read(&command)),
-            _ => Some(Step::One(command)),
+            _ => Some(self.screen(command).await?.map_or_else(Step::Ready, Step::One)),
         };
         self.steps.extend(step);
         if is_skipped {
@@ -228,6 +229,23 @@ impl Session<'_> {
             self.client.wire.is_muted = false;
         }
         Ok(())
+    }
+
+    #[inline]
+    fn screens(&self, command: &Command) -> bool {
+        !self.front.access.is_open() && is_scripting(&command.name)
+    }
+
+    /// Gives the command as Redis is to get it from this client.
+    async fn screen(&mut self, command: Command) -> Flow<Result<Command, Reply>> {
+        let Some(redis) = self.front.redis.as_ref().filter(|_| self.screens(&command)) else {
+            return Ok(Ok(command));
+        };
+        // This one goes to Redis at once, and must not overtake a `SCRIPT FLUSH`.
+        if command.is("script", "load") {
+            self.run().await?;
+        }
+        Ok(redis.screen(command, self.client.is_admin).await)
     }
 
     /// `CLIENT REPLY`, which never passes: coalescer has to see Redis's replies.
@@ -252,18 +270,16 @@ impl Session<'_> {
     /// Gives the reply, unless Redis has.
     async fn log_in(&mut self, command: &Command) -> Flow<Option<Reply>> {
         self.run().await?;
-        let access = &self.front.access;
-        let hello = match &*command.name {
-            "auth" => login::auth(command, access)
-                .map(|it| login::Hello { is_admin: Some(it), ..Default::default() }),
-            _ => login::hello(command, access),
-        };
-        let hello = match hello {
+        let read = if &*command.name == "auth" { login::auth } else { login::hello };
+        let hello = match read(command) {
             Ok(hello) => hello,
             Err(refusal) => return Ok(Some(refusal)),
         };
-        if let Some(is_admin) = hello.is_admin {
-            (self.client.is_admin, self.login_deadline) = (is_admin, None);
+        if let Some(login) = &hello.login {
+            match login.check(self.front).await {
+                Ok(is_admin) => (self.client.is_admin, self.login_deadline) = (is_admin, None),
+                Err(refusal) => return Ok(Some(refusal)),
+            }
         }
         let is_resp3 = hello.is_resp3.unwrap_or(self.client.wire.is_resp3);
         Ok(match &mut self.behind {
@@ -301,15 +317,23 @@ impl Session<'_> {
             }
             return Ok(Step::Ready(reply));
         }
-        let reply = match (self.vet(&command, transaction.bytes).await, &*command.name) {
-            (Err(refusal), _) => {
+        let vetted = match self.screen(command).await? {
+            Ok(command) => self.vet(&command, transaction.bytes).await.map(|()| command),
+            refused => refused,
+        };
+        let reply = match vetted {
+            Err(refusal) => {
                 transaction = Transaction { is_doomed: true, ..Transaction::default() };
                 refusal
             }
-            (Ok(()), "multi") => Reply::error("MULTI calls can not be nested"),
-            (Ok(()), "watch") => Reply::error("WATCH inside MULTI is not allowed"),
-            (Ok(()), _) if transaction.is_doomed => Reply::Status("QUEUED"),
-            (Ok(()), _) => {
+            Ok(command) if &*command.name == "multi" => {
+                Reply::error("MULTI calls can not be nested")
+            }
+            Ok(command) if &*command.name == "watch" => {
+                Reply::error("WATCH inside MULTI is not allowed")
+            }
+            Ok(_) if transaction.is_doomed => Reply::Status("QUEUED"),
+            Ok(command) => {
                 transaction.bytes += command.weight();
                 transaction.commands.push(command);
                 Reply::Status("QUEUED")
@@ -337,8 +361,8 @@ impl Session<'_> {
             _ if bytes + command.weight() > self.limit() => {
                 Err(Reply::error("coalescer: the transaction is over max_message"))
             }
-            (_, Some(redis)) => redis.vet(command, self.client.is_admin).await,
-            (_, None) => rows::vet(command),
+            (_, Some(redis)) => redis.vet(self.front, command, self.client.is_admin).await,
+            (_, None) => rows::vet(self.front, command),
         }
     }
 

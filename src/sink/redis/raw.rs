@@ -1,5 +1,6 @@
-//! Raw keys: what the Redis protocol's commands merge into. They have no sibling keys, and Redis's
-//! own commands write them, so they end up as if they had been written directly.
+//! Raw keys: what the Redis protocol's commands merge into. Redis's own commands write them, so they
+//! end up as if they had been written directly. Where a table's record lies at the same key, its
+//! sibling keys get the same expiry.
 //!
 //! Such a record has these fields:
 //!
@@ -14,7 +15,7 @@ use std::collections::BTreeMap;
 
 use redis::Value as Wire;
 
-use super::{program::Knowledge, reply};
+use super::{keys::Place, program::Knowledge, reply};
 use crate::{
     Decimal, Record,
     model::{Answer, Change, Expectation, Expiry, Name, Number, Patch, Rejection, Value},
@@ -52,7 +53,7 @@ fn is_note(field: &Name) -> bool {
     matches!(field, Name::Text(field) if [TYPE, EXPIRY].contains(&&**field))
 }
 
-fn foreign() -> Rejection {
+pub fn foreign() -> Rejection {
     Rejection::new(format_args!("table: {TABLE} is reserved for the Redis protocol"))
 }
 
@@ -134,11 +135,26 @@ fn grant_all(patch: &Patch) -> Option<(Patch, Conditions<'_>)> {
     Some((plain, conditions))
 }
 
+/// Whether the patch may change how long its key lives, and so how long any sibling keys must.
+pub(super) fn reaches_siblings(patch: &Patch, known: &Knowledge) -> bool {
+    !known.lacks_siblings && patch.pieces().any(|piece| piece.delete || !piece.is_timeless())
+}
+
+/// Every key that the script may touch for the patch.
+pub(super) fn keys(patch: &Patch, place: &Place, known: &Knowledge) -> Vec<Vec<u8>> {
+    if !reaches_siblings(patch, known) {
+        return vec![place.key.clone()];
+    }
+    let mut keys = place.keys(&known.containers);
+    keys.push([&place.base[..], b"~parts"].concat());
+    keys
+}
+
 /// The arguments of `plan_raw`, and the answer unless the script is to give it. A flush's questions
 /// are all granted in one round, or else all denied in a second.
 pub(super) fn program(
     patch: &Patch,
-    key: &[u8],
+    at: &Place,
     known: &Knowledge,
 ) -> Result<(Vec<Vec<u8>>, Option<Answer>), Rejection> {
     let unfit = |field: &Name| Ok(if *field == UNFIT.into() { Value::Int(1) } else { Value::Null });
@@ -162,7 +178,8 @@ pub(super) fn program(
         Expiry::At(deadline) => ("set", deadline.to_string()),
         Expiry::IfNone(deadline) => ("keep", deadline.to_string()),
     };
-    let mut args = vec![b"raw".into(), key.into()];
+    let base = if reaches_siblings(patch, known) { at.base.clone() } else { Vec::new() };
+    let mut args = vec![b"raw".into(), at.key.clone(), base];
     let mut add = |words: &[&str]| args.extend(words.iter().map(|&word| Vec::from(word)));
     let asks = flag(patch.asks() && answer.is_none());
     add(&[asks, flag(plain.delete), guess, expiry, &deadline, &conditions.len().to_string()]);

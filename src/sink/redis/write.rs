@@ -255,8 +255,9 @@ impl Job<'_> {
         let (keys, args, answer) = match self.kind {
             _ if patch.is_empty() => return Ok(Default::default()),
             None => {
-                let (args, answer) = raw::program(patch, &self.place.key, &self.known)?;
-                (Vec::from_iter((!args.is_empty()).then(|| self.place.key.clone())), args, answer)
+                let (args, answer) = raw::program(patch, &self.place, &self.known)?;
+                let keys = (!args.is_empty()).then(|| raw::keys(patch, &self.place, &self.known));
+                (keys.unwrap_or_default(), args, answer)
             }
             Some(kind) => {
                 let program = Program::new(patch, kind, &self.place, &self.known, now)?;
@@ -270,7 +271,10 @@ impl Job<'_> {
     /// Redis may not say which key it forbids. A raw key's questions get a no, and their callers
     /// then hear it from Redis.
     fn forbidden(&mut self, why: &str) -> Option<Outcome> {
-        if self.kind.is_none() && self.flush.patch().asks() && !self.known.is_unfit {
+        if self.kind.is_none() && raw::reaches_siblings(self.flush.patch(), &self.known) {
+            self.known.lacks_siblings = true;
+            return None;
+        } else if self.kind.is_none() && self.flush.patch().asks() && !self.known.is_unfit {
             self.known.is_unfit = true;
             return None;
         }

@@ -49,6 +49,15 @@ fn clients_work_in_front_of_redis() {
 
 #[test]
 #[ignore = "needs Redis and its clients"]
+fn clients_run_their_scripts_with_a_write_token() {
+    let redis = Redis::start(&[]);
+    let front = Front::start(&format!("sink = '{}'\nservice.write_tokens = ['w']", redis.url()));
+    let args = ["python.py", &front.port.to_string(), "redis", "w"];
+    assert_eq!(run(&format!("{TOOLS}/python/bin/python"), &args), "done\n");
+}
+
+#[test]
+#[ignore = "needs Redis and its clients"]
 fn clients_work_in_front_of_a_cluster() {
     let cluster = RedisCluster::start();
     use_all(&format!("sink = '{}'", cluster.url()), "cluster");

@@ -7,11 +7,12 @@ from django.core.cache.backends.redis import RedisCache
 from limits import parse, storage, strategies
 
 port, store = int(sys.argv[1]), sys.argv[2]
-url = f"redis://127.0.0.1:{port}"
+token = sys.argv[3] if len(sys.argv) > 3 else None
+url = f"redis://:{token}@127.0.0.1:{port}" if token else f"redis://127.0.0.1:{port}"
 
 for n, options in enumerate([{}, {"protocol": 2}, {"protocol": 3}]):
     kind = redis.RedisCluster if store == "cluster" else redis.Redis
-    client, key = kind(host="127.0.0.1", port=port, **options), f"{{py{n}}}"
+    client, key = kind(host="127.0.0.1", port=port, password=token, **options), f"{{py{n}}}"
     assert [client.incr(key), client.incr(key, 4), client.get(key)] == [1, 5, b"5"]
     pipeline = client.pipeline().hincrbyfloat(f"{key}h", "usd", 0.25).expire(f"{key}h", 60, nx=True)
     assert pipeline.hgetall(f"{key}h").execute() == [0.25, True, {b"usd": b"0.25"}]
@@ -39,7 +40,7 @@ if store != "cluster":
     assert [cache.incr("n"), cache.decr("n", 5), cache.add("n", 0)] == [2, -3, False]
     assert cache.get_many(["n", "user", "none"]) == {"n": -3, "user": {"name": "ann"}}
     assert cache.touch("n", None) and cache.delete("user") and not cache.has_key("user")
-    if store == "redis":
+    if store == "redis" and not token:
         assert cache.incr("n") == -2 and cache.clear() and cache.get("n") is None
 
 print("done")

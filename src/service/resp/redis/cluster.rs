@@ -31,17 +31,42 @@ fn strings(reply: &Value) -> impl Iterator<Item = Reply> {
     items(reply).iter().map(|item| bytes(item).into())
 }
 
+/// One reply for those of all masters. A count of replicas, or a yes, holds only if all give it.
+fn join(command: &Command, replies: &[Value]) -> Reply {
+    let number = |reply: &Value| if let Value::Int(number) = reply { Some(*number) } else { None };
+    let least = |place: usize| {
+        let numbers = replies.iter().filter_map(|reply| number(items(reply).get(place)?));
+        Reply::Int(numbers.min().unwrap_or(0))
+    };
+    let numbers = replies.iter().filter_map(number);
+    let names = Vec::from_iter(replies.iter().filter(|it| matches!(it, Value::BulkString(_))));
+    match (&*command.name, replies.first(), fastrand::choice(names)) {
+        ("dbsize", ..) => Reply::Int(numbers.sum()),
+        ("wait", ..) => Reply::Int(numbers.min().unwrap_or(0)),
+        ("keys", ..) => Reply::Array(replies.iter().flat_map(strings).collect()),
+        (_, Some(Value::Array(first)), _) => Reply::Array((0..first.len()).map(least).collect()),
+        (.., Some(name)) => bytes(name).into(),
+        (_, Some(Value::Nil), _) => Reply::Null,
+        _ => Reply::OK,
+    }
+}
+
 impl Upstream<'_> {
     #[inline]
     pub(super) fn spans_cluster(&self, command: &Command) -> bool {
         self.redis.nodes.is_cluster
             && match &*command.name {
-                "flushall" | "flushdb" | "dbsize" | "keys" | "scan" => true,
+                "flushall" | "flushdb" | "dbsize" | "keys" | "scan" | "randomkey" => true,
+                "wait" | "waitaof" => true,
+                "config" => matches!(&*lower(command.word(1)), "set" | "rewrite" | "resetstat"),
                 "cluster" => {
                     matches!(&*lower(command.word(1)), "slots" | "shards" | "nodes" | "myid")
                 }
                 "script" | "function" => {
-                    matches!(&*lower(command.word(1)), "load" | "flush" | "delete" | "restore")
+                    matches!(
+                        &*lower(command.word(1)),
+                        "load" | "exists" | "flush" | "delete" | "restore"
+                    )
                 }
                 _ => command.is("client", "tracking"),
             }
@@ -98,8 +123,7 @@ impl Upstream<'_> {
             return Ok(());
         }
         self.front.meters.count(Way::Passed, 1);
-        let nodes = &self.redis.nodes;
-        let masters = Vec::from_iter(nodes.masters().iter().map(|(slot, _)| nodes.owner(*slot)));
+        let masters = Vec::from_iter(self.redis.masters().into_iter().map(|(_, node)| node));
         let reply = match &*command.name {
             "scan" => self.scan(client, command, &masters).await?,
             _ => self.ask_all(client, command, &masters).await?,
@@ -108,19 +132,37 @@ impl Upstream<'_> {
         client.make_room(self.front).await
     }
 
-    async fn ask(
+    pub(super) async fn ask(
         &mut self,
         client: &mut Client,
         node: u16,
         command: &Command,
     ) -> Flow<Result<Value, Reply>> {
+        match self.send_to(client, node, command).await? {
+            Ok(()) => self.reply_from(client, node).await,
+            Err(refusal) => Ok(Err(refusal)),
+        }
+    }
+
+    async fn send_to(
+        &mut self,
+        client: &mut Client,
+        node: u16,
+        command: &Command,
+    ) -> Flow<Result<(), Reply>> {
         let link = match self.link((node, false), client.wire.is_resp3).await {
             Ok(link) => link,
             Err(error) => return Ok(Err(error.into())),
         };
-        let mut reply = Vec::new();
         link.add(&command.frame);
-        link.send(&mut client.wire).await?;
+        link.send(&mut client.wire).await.map(Ok)
+    }
+
+    async fn reply_from(&mut self, client: &mut Client, node: u16) -> Flow<Result<Value, Reply>> {
+        let (link, mut reply) = (self.links.get_mut(&(node, false)).ok_or(Gone)?, Vec::new());
+        if self.is_listening && !client.wire.is_resp3 {
+            link.relay_messages(&mut client.wire).await?;
+        }
         link.relay_pushes(&mut client.wire).await?;
         let keep = |_: &mut _, piece: &[u8]| {
             reply.extend(if reply.len() <= REPLY_BYTES { piece } else { &[] })
@@ -142,21 +184,18 @@ impl Upstream<'_> {
         command: &Command,
         masters: &[u16],
     ) -> Flow<Result<Reply, Reply>> {
-        let mut joined = Reply::OK;
+        // All get it before any is waited for, so that their timeouts run together.
+        let (mut sent, mut replies) = (Vec::new(), Vec::new());
         for &node in masters {
-            joined = match (joined, self.ask(client, node, command).await?) {
-                (_, Err(error)) => return Ok(Err(error)),
-                (Reply::Int(sum), Ok(Value::Int(count))) => Reply::Int(sum + count),
-                (_, Ok(Value::Int(count))) => Reply::Int(count),
-                (Reply::Array(keys), Ok(more)) => {
-                    Reply::Array(keys.into_iter().chain(strings(&more)).collect())
-                }
-                (_, Ok(keys @ Value::Array(_))) => Reply::Array(strings(&keys).collect()),
-                (_, Ok(Value::BulkString(name))) => Reply::Bulk(name),
-                (joined, Ok(_)) => joined,
-            };
+            match self.send_to(client, node, command).await? {
+                Ok(()) => sent.push(node),
+                Err(refusal) => replies.push(Err(refusal)),
+            }
         }
-        Ok(Ok(joined))
+        for node in sent {
+            replies.push(self.reply_from(client, node).await?);
+        }
+        Ok(replies.into_iter().collect::<Result<Vec<_>, _>>().map(|all| join(command, &all)))
     }
 
     async fn scan(

@@ -22,6 +22,8 @@ use crate::{
 const LINE_BYTES: usize = 1 << 20;
 /// How a replica names its role in the reply to `HELLO`.
 const REPLICA: &[u8] = b"\r\nrole\r\n$7\r\nreplica\r\n";
+const MESSAGES: [&[u8]; 3] =
+    [b"*3\r\n$7\r\nmessage\r\n", b"*3\r\n$8\r\nsmessage\r\n", b"*4\r\n$8\r\npmessage\r\n"];
 
 /// Finds the end of one reply without keeping any of it.
 struct Scanner {
@@ -237,6 +239,19 @@ impl Link {
     /// Relays what Redis pushes ahead of the next reply.
     pub async fn relay_pushes(&mut self, wire: &mut Wire) -> Flow {
         while self.peek(wire).await?.starts_with(b">") {
+            self.read(wire, Wire::push).await?;
+        }
+        Ok(())
+    }
+
+    /// Also relays what RESP2 does not mark as pushed: a subscriber's messages and a monitor's lines.
+    /// The next reply must be one that cannot look like those.
+    pub async fn relay_messages(&mut self, wire: &mut Wire) -> Flow {
+        let is_unasked = |frame: &[u8]| {
+            matches!(frame, [b'>', ..] | [b'+', b'0'..=b'9', ..])
+                || MESSAGES.iter().any(|start| frame.starts_with(start))
+        };
+        while is_unasked(self.peek(wire).await?) {
             self.read(wire, Wire::push).await?;
         }
         Ok(())

@@ -2,26 +2,40 @@
 
 mod barrier;
 mod cluster;
+mod events;
+mod library;
 mod link;
 mod overlay;
 mod pass;
+mod replication;
+mod scripts;
+mod siblings;
 mod table;
 mod upstream;
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
+use parking_lot::Mutex;
+use redis::{Pipeline, Value};
 use tokio::{sync::OnceCell, time::timeout};
 use tokio_rustls::TlsConnector;
 
 #[cfg(feature = "kafka")]
 pub use self::pass::{frames, hidden};
-use self::table::Table;
-pub use self::{link::frame_end, upstream::Upstream};
-use super::{reply::Reply, request::Command};
+pub use self::{link::frame_end, scripts::is_scripting, upstream::Upstream};
+use self::{
+    scripts::Hashes,
+    table::{Reach, Table},
+};
+use super::{Front, reply::Reply, request::Command};
 use crate::{
     Config, Error, RecordId, Result, Text,
     sink::redis::{
         keys::{self, Shapes},
+        node::Lane,
         nodes::Nodes,
         raw,
     },
@@ -34,6 +48,9 @@ pub struct Redis {
     shapes: Arc<Shapes>,
     tls: Option<TlsConnector>,
     table: OnceCell<Table>,
+    hashes: Hashes,
+    /// When a cluster was last asked for its slots without a cause.
+    looked: Mutex<Option<Instant>>,
 }
 
 #[inline]
@@ -59,6 +76,8 @@ impl Redis {
             shapes: Shapes::new(config)?.into(),
             tls: tls.transpose()?.map(|tls| Arc::new(tls).into()),
             table: OnceCell::new(),
+            hashes: Hashes::default(),
+            looked: Mutex::default(),
         }))
     }
 
@@ -68,6 +87,63 @@ impl Redis {
         let table =
             tables.find(|it| &**it == RecordId::DEFAULT_TABLE || config.tables.contains_key(&**it));
         table.unwrap_or(Text::fixed(RecordId::DEFAULT_TABLE))
+    }
+
+    /// Of the default table's keys, one with a colon is taken for another table's, mistyped.
+    pub fn names_table(&self, key: &[u8], config: &Config) -> bool {
+        self.shapes.records_at(key).any(|record| {
+            let is_default = &*record.table == RecordId::DEFAULT_TABLE;
+            let table = config.tables.get(&*record.table).filter(|_| &*record.table != raw::TABLE);
+            table.is_some_and(|it| !is_default || it.key_template.is_some() || !key.contains(&b':'))
+        })
+    }
+
+    /// The user and the password of the sink's URL, if it has a password.
+    pub fn login(&self) -> Option<(&str, &str)> {
+        let login = &self.nodes.access.login;
+        let password = login.password().filter(|password| !password.is_empty())?;
+        Some((login.username().unwrap_or("default"), password))
+    }
+
+    /// Has Redis judge a login, on a connection that is used for nothing else.
+    pub async fn try_login(&self, user: Option<&[u8]>, password: &[u8]) -> Result<(), Reply> {
+        self.nodes.refresh().await?;
+        let (node, command) =
+            (self.nodes.master(0), redis::cmd("AUTH").arg(user).arg(password).clone());
+        let verdict = node.ask(&mut node.connect().await?, &command).await?;
+        verdict.map(drop).map_err(|error| {
+            Reply::Error(format!("{} {}", error.code(), error.details().unwrap_or_default()))
+        })
+    }
+
+    /// For each master, one of its slots and its place.
+    fn masters(&self) -> Vec<(u16, u16)> {
+        self.nodes.masters().iter().map(|&(slot, _)| (slot, self.nodes.owner(slot))).collect()
+    }
+
+    /// Asks for the slots, unless somebody has within this time.
+    async fn refresh_within(&self, period: Duration) {
+        {
+            let mut looked = self.looked.lock();
+            if looked.is_none_or(|last| last.elapsed() >= period) {
+                *looked = Some(Instant::now());
+                self.nodes.suspect_slots();
+            }
+        }
+        let _ = self.nodes.refresh().await;
+    }
+
+    /// Sends commands that do no harm if they are repeated, on the connection that all share.
+    async fn send(&self, node: u16, commands: &Pipeline) -> Result<Vec<Value>> {
+        let node = self.nodes.at(node);
+        let replies = match node.send(Lane::Reads, commands).await {
+            Err(failure) if failure.may_be_closed() => node.send(Lane::Reads, commands).await,
+            replies => replies,
+        };
+        replies.map_err(|failure| {
+            self.nodes.suspect_slots();
+            Error::unavailable(node.explain(failure))
+        })
     }
 
     /// The place of the node that has this key.
@@ -90,11 +166,12 @@ impl Redis {
     }
 
     /// Refuses what Redis would not queue in a transaction. Without Redis, `EXEC` will tell.
-    pub async fn vet(&self, command: &Command, is_admin: bool) -> Result<(), Reply> {
+    pub async fn vet(&self, front: &Front, command: &Command, is_admin: bool) -> Result<(), Reply> {
         if super::op::read(command, 0).is_some() {
-            return Ok(());
+            return front.admit(command.word(1));
         }
         let Ok(table) = self.table().await else { return Ok(()) };
-        table.find(command)?.vet(command, is_admin)
+        table.find(command)?.vet(command)?;
+        table.reach(front, command, is_admin, &mut Reach::default())
     }
 }

@@ -67,7 +67,9 @@ impl<'a> Upstream<'a> {
     ) -> Route {
         self.own_reply(step).map_or(Ok(()), Err)?;
         let known = reach.keys.len();
-        step.commands().iter().try_for_each(|command| table.reach(command, is_admin, reach))?;
+        step.commands()
+            .iter()
+            .try_for_each(|command| table.reach(self.front, command, is_admin, reach))?;
         let owner = reach.keys.get(known).map(|key| self.redis.owner(key));
         let is_watched = |name: &str| matches!(name, "watch" | "unwatch");
         match (self.watch.as_ref().map(|watch| watch.node), step) {
@@ -141,6 +143,11 @@ impl<'a> Upstream<'a> {
             return Ok(None);
         }
         let (routes, _barrier) = self.prepare(client, steps).await?;
+        let covered = match routes.iter().any(Result::is_ok) && self.has_records() {
+            true => self.redis.cover_siblings(steps, self.front.config()).await,
+            false => None,
+        };
+        let steps = covered.as_deref().unwrap_or(steps);
         let (wire, mut count, mut last) = (&mut client.wire, 0, None);
         for (step, node) in steps
             .iter()
@@ -238,19 +245,39 @@ pub(super) fn tell(wire: &mut Wire, step: &Step, reply: &Option<Reply>) {
 
 /// A subscription has any number of replies, among messages. So a command that does not exist marks
 /// their end: Redis refuses that alike in every state.
-async fn relay_all(link: &mut Link, wire: &mut Wire, step: &Step) -> Flow<bool> {
-    let (mark, mut is_ok) = (format!("coalescer{:032x}", fastrand::u128(..)), true);
-    link.add(format!("{mark}\r\n").as_bytes());
-    link.send(wire).await?;
-    let (end, is_wanted) =
-        (format!("-ERR unknown command '{mark}'"), step.commands().iter().any(listens));
-    loop {
-        let reply = link.peek(wire).await?;
-        if reply.starts_with(end.as_bytes()) {
-            return link.skip(wire).await.map(|()| is_ok);
+pub(super) struct Marker(String);
+
+impl Marker {
+    pub async fn send(link: &mut Link, wire: &mut Wire) -> Flow<Self> {
+        let name = format!("coalescer{:032x}", fastrand::u128(..));
+        link.add(format!("{name}\r\n").as_bytes());
+        link.send(wire).await?;
+        Ok(Self(format!("-ERR unknown command '{name}'")))
+    }
+
+    /// Drops its refusal, if that comes next.
+    pub async fn is_next(&self, link: &mut Link, wire: &mut Wire) -> Flow<bool> {
+        if !link.peek(wire).await?.starts_with(self.0.as_bytes()) {
+            return Ok(false);
         }
+        link.skip(wire).await.map(|()| true)
+    }
+}
+
+/// Relays a step's replies on a connection where Redis may also speak unasked.
+async fn relay_all(link: &mut Link, wire: &mut Wire, step: &Step) -> Flow<bool> {
+    // It holds for the very next command, which must not be the marker.
+    if matches!(step, Step::One(command) if command.is("client", "caching")) {
+        link.relay_messages(wire).await?;
+        return link.relay(wire).await;
+    }
+    let (marker, mut is_ok) = (Marker::send(link, wire).await?, true);
+    let is_wanted = step.commands().iter().any(listens);
+    while !marker.is_next(link, wire).await? {
+        let reply = link.peek(wire).await?;
         let is_message = is_wanted || reply.starts_with(b">");
         link.has_no_channels = reply.ends_with(b"\n:0\r\n");
         is_ok &= link.read(wire, if is_message { Wire::push } else { Wire::relay }).await?;
     }
+    Ok(is_ok)
 }

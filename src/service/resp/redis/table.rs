@@ -1,12 +1,13 @@
 //! What Redis's own `COMMAND` says of each command: where its keys are, and what it may do.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 
 use redis::Value;
 
 use crate::{
     Text,
     service::resp::{
+        Front,
         reply::Reply,
         request::{Command, integer, lower},
     },
@@ -18,6 +19,17 @@ const SEE_ALL: [&str; 8] =
     ["save", "bgsave", "bgrewriteaof", "wait", "waitaof", "failover", "shutdown", "debug"];
 /// These take over their connection.
 const REPLICATE: [&str; 3] = ["sync", "psync", "replconf"];
+/// Redis does not mark these as administrative. But they destroy or carry off what all clients have
+/// stored, or run commands unseen.
+const DRASTIC: [&str; 7] = [
+    "flushall",
+    "flushdb",
+    "swapdb",
+    "migrate",
+    "function|flush",
+    "function|restore",
+    "script|debug",
+];
 
 enum Start {
     At(i64),
@@ -45,16 +57,23 @@ pub struct Entry {
     name: Text,
     arity: i64,
     keys: Vec<Keys>,
-    subcommands: Table,
+    subcommands: Entries,
     writes: bool,
     touches_data: bool,
     blocks: bool,
     needs_admin: bool,
     forbids_multi: bool,
+    forbids_scripts: bool,
+    is_script: bool,
 }
 
-#[derive(Default)]
-pub struct Table(HashMap<Text, Entry, foldhash::fast::RandomState>);
+type Entries = HashMap<Text, Entry, foldhash::fast::RandomState>;
+
+pub struct Table {
+    entries: Entries,
+    /// What needs an admin token and Redis would let a script run. Each name stands between spaces.
+    pub forbidden_in_scripts: String,
+}
 
 /// What some commands can get at.
 #[derive(Default)]
@@ -66,7 +85,12 @@ pub struct Reach<'a> {
     pub blocks: bool,
 }
 
-fn member<'a>(map: &'a Value, name: &str) -> &'a Value {
+pub fn needs_admin(what: impl std::fmt::Display) -> Reply {
+    Reply::Error(format!("NOPERM coalescer: {what} needs an admin token"))
+}
+
+/// Of a list of names and values in turn.
+pub fn member<'a>(map: &'a Value, name: &str) -> &'a Value {
     let mut pairs = items(map).as_chunks().0.iter();
     pairs.find(|[own, _]| bytes(own) == name.as_bytes()).map_or(&Value::Nil, |[_, value]| value)
 }
@@ -133,6 +157,14 @@ impl Keys {
 
 impl Table {
     pub fn new(commands: &Value) -> Self {
+        let entries = Self::entries(commands);
+        let all = entries.values().flat_map(|entry| entry.subcommands.values().chain([entry]));
+        let forbidden = all.filter(|entry| entry.needs_admin && !entry.forbids_scripts);
+        let names = BTreeSet::from_iter(forbidden.map(|entry| &*entry.name));
+        Self { forbidden_in_scripts: format!(" {} ", Vec::from_iter(names).join(" ")), entries }
+    }
+
+    fn entries(commands: &Value) -> Entries {
         let entry = |command| {
             let [name, arity, flags, _, _, _, groups, _, keys, subcommands, ..] = items(command)
             else {
@@ -145,7 +177,7 @@ impl Table {
             let entry = Entry {
                 arity: int(arity),
                 keys: items(keys).iter().map(Keys::new).collect(),
-                subcommands: Self::new(subcommands),
+                subcommands: Self::entries(subcommands),
                 writes,
                 touches_data: writes
                     || is_script
@@ -154,25 +186,26 @@ impl Table {
                 blocks: has(flags, "blocking")
                     || has(groups, "@blocking")
                     || name.starts_with("wait"),
-                needs_admin: has(flags, "admin"),
+                needs_admin: has(flags, "admin") || DRASTIC.contains(&&*name),
+                forbids_scripts: has(flags, "noscript"),
+                is_script,
                 forbids_multi: has(flags, "no_multi"),
                 name: name.clone(),
             };
             Some((name.rsplit('|').next()?.into(), entry))
         };
-        Self(items(commands).iter().filter_map(entry).collect())
+        items(commands).iter().filter_map(entry).collect()
     }
 
     /// The error is the one that Redis would give.
     #[inline]
     pub fn find(&self, command: &Command) -> Result<&Entry, Reply> {
-        let entry = self.0.get(&command.name).ok_or_else(|| Reply::unknown(command))?;
-        if entry.subcommands.0.is_empty() || command.len() == 1 {
+        let entry = self.entries.get(&command.name).ok_or_else(|| Reply::unknown(command))?;
+        if entry.subcommands.is_empty() || command.len() == 1 {
             return Ok(entry);
         }
         entry
             .subcommands
-            .0
             .get(&lower(command.word(1)))
             .ok_or_else(|| Reply::unknown_subcommand(command))
     }
@@ -181,13 +214,14 @@ impl Table {
     #[inline]
     pub fn reach<'a>(
         &self,
+        front: &Front,
         command: &'a Command,
         is_admin: bool,
         reach: &mut Reach<'a>,
     ) -> Result<(), Reply> {
         let entry = match self.find(command) {
             Ok(entry) => entry,
-            Err(_) if self.0.contains_key(&command.name) && is_admin => return Ok(()),
+            Err(_) if self.entries.contains_key(&command.name) && is_admin => return Ok(()),
             // A module may have added it since, and then it can do anything.
             Err(_) if is_admin && command.name.contains('.') => {
                 (reach.sees_all, reach.writes_all) = (true, true);
@@ -206,7 +240,12 @@ impl Table {
                 .keys
                 .extend((first..=last).step_by(keys.step).map(|it| command.word(it as usize)));
         }
-        let is_vague = entry.keys.iter().any(|keys| matches!(keys.start, Start::Unknown));
+        if entry.writes {
+            reach.keys[known..].iter().try_for_each(|key| front.admit(key))?;
+        }
+        // A script can use keys that it has not declared, and no copy may outlive what it does.
+        let is_vague = entry.is_script && front.keeps_copies
+            || entry.keys.iter().any(|keys| matches!(keys.start, Start::Unknown));
         let is_all = entry.touches_data && (is_vague || reach.keys.len() == known);
         reach.sees_all |= is_all;
         reach.writes |= entry.writes;
@@ -222,21 +261,21 @@ impl Entry {
             name if self.needs_admin && REPLICATE.contains(&name) => {
                 Err(Reply::error("coalescer: a replica must connect to Redis itself"))
             }
-            name if self.needs_admin && !is_admin => Err(Reply::Error(format!(
-                "NOPERM coalescer: the '{name}' command needs an admin token"
-            ))),
+            name if self.needs_admin && !is_admin => {
+                Err(needs_admin(format_args!("the '{name}' command")))
+            }
             _ => Ok(()),
         }
     }
 
     /// For a transaction.
-    pub fn vet(&self, command: &Command, is_admin: bool) -> Result<(), Reply> {
+    pub fn vet(&self, command: &Command) -> Result<(), Reply> {
         if !command.has_arity(self.arity) {
             return Err(Reply::wrong_arity(&self.name));
         }
         if self.forbids_multi {
             return Err(Reply::error("Command not allowed inside a transaction"));
         }
-        self.permit(is_admin)
+        Ok(())
     }
 }

@@ -7,7 +7,7 @@ use std::{
     task::Poll,
 };
 
-use super::{Redis, link::Link, overlay::Overlay};
+use super::{Redis, events::Events, link::Link, overlay::Overlay, replication::waits};
 use crate::{
     Result,
     service::resp::{
@@ -54,6 +54,7 @@ pub struct Upstream<'a> {
     pub(super) is_listening: bool,
     /// It listens for more than channels and patterns, whose end Redis would show.
     listens_for_good: bool,
+    pub(super) events: Option<Events>,
 }
 
 pub(super) fn listens(command: &Command) -> bool {
@@ -80,12 +81,17 @@ impl<'a> Upstream<'a> {
             watch,
             is_listening: false,
             listens_for_good: false,
+            events: None,
         }
     }
 
     /// Whether its keys are those that coalescer writes.
+    pub(super) fn has_records(&self) -> bool {
+        self.database == Some(self.redis.nodes.access.database.into())
+    }
+
     fn merges(&self) -> bool {
-        self.database == Some(self.redis.nodes.access.database.into()) && !self.is_listening
+        self.has_records() && !self.is_listening
     }
 
     /// `None` if nothing may merge.
@@ -144,7 +150,16 @@ impl<'a> Upstream<'a> {
                     (stirred, more) => Poll::Ready(Ok((stirred, more.is_ready()))),
                 }
             });
-            let (stirred, has_more) = event.await?;
+            let (stirred, has_more) = match &mut self.events {
+                None => event.await?,
+                Some(events) => tokio::select! {
+                    event = event => event?,
+                    link = events.stirred() => {
+                        Box::pin(events.attend(link, self.redis, &mut client.wire)).await?;
+                        continue;
+                    }
+                },
+            };
             let has_state = self.has_state();
             match stirred.and_then(|place| Some((place, self.links.get_mut(&place)?))) {
                 Some((_, link)) if self.is_listening && link.has_input() => {
@@ -165,6 +180,7 @@ impl<'a> Upstream<'a> {
             matches!(&*command.name, "select" | "watch" | "unwatch")
                 || command.is("client", "setname")
                 || listens(command)
+                || waits(command)
         };
         self.is_listening
             || step.commands().iter().any(changes_state)
@@ -205,6 +221,14 @@ impl<'a> Upstream<'a> {
 
     async fn answer_alone(&mut self, client: &mut Client, step: &Step) -> Flow {
         let steps = std::slice::from_ref(step);
+        if self.redis.nodes.is_cluster
+            && let Err(refusal) = self.follow_events(client, step).await?
+        {
+            client.wire.reply(&refusal);
+            return self.end_transaction(client, step).await;
+        } else if step.commands().iter().any(waits) && !self.mark(client, step).await? {
+            return self.end_transaction(client, step).await;
+        }
         let Step::One(command) = step else {
             self.listens_for_good |= step.commands().iter().any(listens);
             self.is_listening |= self.listens_for_good;
@@ -212,7 +236,7 @@ impl<'a> Upstream<'a> {
             if step.commands().iter().any(|command| &*command.name == "select") && sent.is_some() {
                 self.database = None;
             }
-            return if matches!(step, Step::Exec(_)) { self.unwatch(client).await } else { Ok(()) };
+            return self.end_transaction(client, step).await;
         };
         let database =
             integer(command.word(1)).filter(|_| &*command.name == "select" && command.len() == 2);
@@ -262,7 +286,12 @@ impl<'a> Upstream<'a> {
             }
             _ => was_listening,
         };
+        self.events.take_if(|_| !self.is_listening);
         Ok(())
+    }
+
+    async fn end_transaction(&mut self, client: &mut Client, step: &Step) -> Flow {
+        if matches!(step, Step::Exec(_)) { self.unwatch(client).await } else { Ok(()) }
     }
 
     /// For a transaction that has ended, in Redis or here.

@@ -42,11 +42,20 @@ pub fn record(key: &[u8], config: &Config) -> RecordId {
     }
 }
 
-/// Refuses a command that is not offered, or has the wrong number of words.
-pub fn vet(command: &Command) -> Result<(), Reply> {
+/// A key without a colon counts as naming the default table.
+pub fn names_table(key: &[u8], config: &Config) -> bool {
+    let table = match key.iter().position(|&byte| byte == b':') {
+        Some(colon) => std::str::from_utf8(&key[..colon]).ok(),
+        None => Some(RecordId::DEFAULT_TABLE),
+    };
+    table.is_some_and(|table| config.tables.contains_key(table))
+}
+
+/// Refuses a command that is not offered, or has the wrong number of words or an unknown table.
+pub fn vet(front: &Front, command: &Command) -> Result<(), Reply> {
     let name = &*command.name;
     match Layout::Row.arity(name).or(draft::arity(name)).or(server::arity(name)) {
-        Some(arity) if command.has_arity(arity) => Ok(()),
+        Some(arity) if command.has_arity(arity) => keys(command).try_for_each(|it| front.admit(it)),
         Some(_) => Err(Reply::wrong_arity(name)),
         None => Err(Reply::error(format_args!(
             "unknown command '{name}': coalescer's store is not Redis, so it offers only the hash, \
@@ -101,7 +110,7 @@ impl Rows {
         client: &mut Client,
         commands: &[Command],
     ) -> Result<Vec<Reply>, Reply> {
-        commands.iter().try_for_each(vet)?;
+        commands.iter().try_for_each(|command| vet(front, command))?;
         let keys = Vec::from_iter(BTreeSet::from_iter(commands.iter().flat_map(keys)));
         if keys.len() > MOST_KEYS {
             return Err(Reply::error("coalescer: a command or a transaction can have 1,000 keys"));

@@ -82,11 +82,41 @@ local function plan_sum(plan, found)
   end
 end
 
+---Gives the other keys of a record that lies at the raw key what that key gets.
+---@param plan Plan
+---@param record Record
+---@param deletes boolean
+---@param new number|nil
+---@param asks boolean
+local function plan_siblings(plan, record, deletes, new, asks)
+  local parts = record.base .. '~parts'
+  if record.base == '' or call('EXISTS', record.index, parts) == 0 then
+    return
+  elseif asks and call('EXISTS', parts) == 1 then
+    error(redis.error_reply('UNFIT'))
+  end
+  local fields = container_fields(record)
+  if not are_declared(record, fields) then
+    plan.undeclared = fields
+  elseif deletes then
+    for _, field in ipairs(fields) do
+      queue(plan, 'UNLINK', container_key(record, field))
+    end
+    queue(plan, 'UNLINK', record.index, record.texts)
+  else
+    local siblings = new_plan(record)
+    siblings.commands = plan.commands
+    plan_expiry(siblings, fields, new)
+  end
+end
+
 ---Gives no plan if the caller guessed wrongly whether there is an expiry.
----@param key string
+---@param record Record
+---@param asks boolean
 ---@param stop integer
 ---@return Plan|nil
-local function plan_raw_key(key, stop)
+local function plan_raw_key(record, asks, stop)
+  local key = record.key
   local deletes, guess, expiry, given = take() == '1', take(), take(), take()
   local plan = new_plan({ kind = 'raw', key = key, base = '', index = '', texts = '' })
   local found, deadline = deletes and 'none' or call('TYPE', key).ok, call('PEXPIRETIME', key)
@@ -109,6 +139,9 @@ local function plan_raw_key(key, stop)
   elseif expiry == 'set' then
     queue(plan, 'PERSIST', key)
   end
+  if deletes or expiry == 'set' or given ~= '' and deadline < 0 then
+    plan_siblings(plan, record, deletes, tonumber(given), asks)
+  end
   return plan
 end
 
@@ -116,8 +149,9 @@ end
 ---@param stop integer
 ---@return Plan|nil
 local function plan_raw(stop)
-  local _, key, asks = take(), take(), take() == '1'
-  local is_planned, plan = pcall(plan_raw_key, key, stop)
+  local record, asks = take_record(), take() == '1'
+  record.kind = 'hash'
+  local is_planned, plan = pcall(plan_raw_key, record, asks, stop)
   if not is_planned then
     error(asks and 'UNFIT key' or plan, 0)
   elseif plan and not asks then
