@@ -5,6 +5,8 @@
 
 #[cfg(feature = "cli")]
 mod loads;
+#[cfg(feature = "cli")]
+mod named;
 
 use std::time::{Duration, Instant};
 
@@ -27,6 +29,10 @@ pub use crate::{
     grpc::status::{Fleet, Status},
     handle::Mend,
 };
+
+/// Between tries to note something.
+#[cfg(feature = "cli")]
+const PAUSE: Duration = Duration::from_millis(100);
 
 #[derive(Clone)]
 pub enum Target {
@@ -69,9 +75,8 @@ impl Target {
         either!(self, it => it.position(producer).await)
     }
 
-    /// Where the input of this name is to go on.
-    pub async fn resume(&self, name: &str) -> Result<Resume> {
-        let start = Resume::named(name)?;
+    /// `start`, or else where its producer has come to.
+    async fn kept(&self, start: Resume) -> Result<Resume> {
         match self.position(&start.producer).await? {
             Some((floor, position)) => start.at(floor, &position),
             None => Ok(start),

@@ -4,6 +4,7 @@
 //! It is public for the binary's sake, and not part of the library's API.
 #![allow(missing_docs)]
 
+pub(crate) mod claim;
 #[cfg(feature = "cli")]
 mod file;
 pub(crate) mod frames;
@@ -12,6 +13,6 @@ mod rules;
 
 #[cfg(feature = "cli")]
 pub use self::{
-    file::{Batch, Input, Position, Resume},
+    file::{Batch, Claim, Input, Position, Resume},
     rules::{MOST_RULES, Rules},
 };

@@ -5,13 +5,13 @@
 //! the file holds by then. The other is found by the path and the first bytes, as from a new
 //! container.
 
-use std::{fs::File, io::Read, path::Path, time::Duration};
+use std::{fs::File, io::Read, path::Path};
 
 use futures::future::try_join_all;
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64_with_seed as hash;
 
-use super::Target;
+use super::{PAUSE, Target};
 use crate::{
     Error, Result, Text,
     clock::random,
@@ -21,7 +21,6 @@ use crate::{
 };
 
 const HEAD_BYTES: u64 = 4096;
-const PAUSE: Duration = Duration::from_millis(100);
 
 /// What both bookmarks hold, as JSON. A later version gives it members that this one refuses.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]

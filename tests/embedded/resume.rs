@@ -106,6 +106,63 @@ fn a_log_goes_on_after_it_was_packed_and_as_members_are_added() {
 }
 
 #[test]
+fn another_data_directory_is_refused_an_input_that_the_store_has_had() {
+    let (log, cron) = (Log::new("url,n\na,1\n"), Log::new("url,n\nb,20\n"));
+    let sink = format!("sqlite://{}", log.0.path().join("shared.db").display());
+    let from = |data: &Log, file: &Log, flags: &[&str]| {
+        let load = ["load", &file.path(), "--resume", "web", "--sink", &sink];
+        run(data.0.path(), &[&load[..], &RULE, flags].concat())
+    };
+    let total = || {
+        let dump = run(log.0.path(), &["dump", "--sink", &sink]).out;
+        dump.lines().map(|it| json(it)["fields"]["n"].as_i64().unwrap()).sum::<i64>()
+    };
+    assert_eq!(from(&log, &log, &[]).status, 0);
+    log.append("c,300\n");
+    for flags in [&[][..], &[], &["--rotated"]] {
+        let refused = from(&cron, &log, flags);
+        let owner = log.0.path().canonicalize().unwrap();
+        assert!(refused.err.contains(&format!(":{}, and", owner.display())), "{refused:?}");
+        assert_eq!((refused.status, total()), (2, 1));
+    }
+    #[cfg(all(unix, feature = "postgres", feature = "redis"))]
+    {
+        let service = crate::common::service::Service::start(&format!("sink = {sink:?}"));
+        let load =
+            |text| service.run(&[&["load", "-", "--resume", "web"][..], &RULE].concat(), text);
+        assert_eq!(load("url,n\na,1\n").status, 2);
+        assert_eq!(load("url,n\nz,0\n").status, 0);
+        assert!(from(&cron, &Log::new("url,n\nz,0\n"), &[]).err.contains(&service.address()));
+    }
+    assert_eq!((from(&log, &log, &[]).status, total()), (0, 301));
+    // Another machine's log may have the same name.
+    assert_eq!((from(&cron, &cron, &[]).status, total()), (0, 321));
+    assert_eq!((from(&cron, &log, &["--restart"]).status, total()), (0, 622));
+    assert_eq!((from(&cron, &log, &[]).status, total()), (0, 622));
+}
+
+#[test]
+fn only_the_first_load_of_a_named_file_needs_the_store() {
+    let log = Log::new("url,n\na,1\n");
+    let path = log.0.path().join("shared.db");
+    let sink = format!("sqlite://{}", path.display());
+    let load = || log.load(&["--sink", &sink, "--timeout", "300ms"]);
+    assert_eq!(run(log.0.path(), &["flush", "--sink", &sink]).status, 0);
+    let store = rusqlite::Connection::open(path).unwrap();
+    store.execute_batch("BEGIN EXCLUSIVE").unwrap();
+    let waited = load();
+    assert!(
+        waited.out.starts_with("0 accepted") && waited.err.contains("cannot note"),
+        "{waited:?}"
+    );
+    store.execute_batch("COMMIT").unwrap();
+    assert_eq!(log.load(&["--sink", &sink]).status, 0);
+    log.append("a,1\n");
+    store.execute_batch("BEGIN EXCLUSIVE").unwrap();
+    assert!(load().out.starts_with("1 accepted"));
+}
+
+#[test]
 fn a_position_outlives_the_horizon_of_ids() {
     let log = Log::new("url,n\na,1\n");
     let config = log.0.path().join("config.toml");

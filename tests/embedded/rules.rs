@@ -167,6 +167,8 @@ fn stray_quotes_in_tsv_are_text_and_fuse_no_rows_or_cells() {
     }
     let (_, records) = loaded("--key id --set x", "", "id\tx\n1\t\"a\"\"\nb\"\n2\t\"c\td\"\n");
     assert_eq!(records, json!([["1", {"x": "a\"\nb"}], ["2", {"x": "c\td"}]]));
+    let (_, records) = loaded("--key id --set x", "", "id\tx\n\"a\tb\"\t\"c\nd\"\n");
+    assert_eq!(records, json!([["a\tb", {"x": "c\nd"}]]));
 }
 
 #[test]
@@ -225,6 +227,8 @@ fn digits_that_can_be_a_date_or_an_epoch_need_the_setting() {
         assert_eq!(hour(flags, digits), (0, format!("{start}:00:00Z")), "{digits}");
     }
     assert_eq!(hour("--epoch false", "1775225100").0, 1);
+    // The year 9999 in seconds, and 2026 in the ticks of .NET.
+    assert_eq!(["253402300799", "639054477020000000"].map(|it| hour("", it).0), [1, 1]);
 }
 
 #[test]

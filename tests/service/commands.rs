@@ -76,3 +76,30 @@ fn a_named_input_counts_once_over_two_instances_and_their_restarts() {
         assert_eq!(json(&run(&["get", &key.to_string()], "").out)["fields"]["n"], 2000);
     }
 }
+
+#[tokio::test]
+#[ignore = "needs PostgreSQL"]
+async fn the_store_notes_an_input_beside_mapped_tables_for_a_role_that_cannot_create_any() {
+    let postgres = servers::Postgres::start(&[]);
+    let session = postgres.session().await;
+    let mut blocks = include_str!("../../docs/sql.md").split("```sql").skip(1);
+    let setup = blocks.find(|block| block.contains("CREATE TABLE coalescer_fences")).unwrap();
+    let schema = format!(
+        "CREATE ROLE counter LOGIN; CREATE TABLE urls (url text PRIMARY KEY, n int DEFAULT 0);
+         GRANT ALL ON urls TO counter; {}",
+        setup.split("```").next().unwrap()
+    );
+    session.batch_execute(&schema).await.unwrap();
+
+    let sink = postgres.url().replace("app@", "counter@");
+    let service = Service::start(&format!("sink = {sink:?}\n[tables.urls]\nkey = ['url']"));
+    let load = ["load", "-", "--resume", "web", "--table", "urls", "--key", "url", "--incr", "n"];
+    let loaded = service.run(&load, "url,n\na,7\n");
+    assert_eq!((loaded.status, service.run(&["flush"], "").status), (0, 0), "{loaded:?}");
+    let cron = tempfile::tempdir().unwrap();
+    let mut again = command::command(cron.path(), &load);
+    again.arg("--config").arg(service.data.path().join("config.toml"));
+    let refused = command::finish(&mut again, "url,n\na,7\n");
+    assert!(refused.status == 2 && refused.err.contains(&service.address()), "{refused:?}");
+    assert_eq!(session.query_one("SELECT n FROM urls", &[]).await.unwrap().get::<_, i32>(0), 7);
+}

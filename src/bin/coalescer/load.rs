@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, error::Error as _, path::Path, time::Duration};
 
 use coalescer::{
     Builder, Config, Error, ErrorKind, Receipt, Result, Stats, Update,
-    ingest::{Batch, Input, Position},
+    ingest::{Batch, Claim, Input, Position},
     target::{Bookmark, Start, Target},
 };
 use indicatif::{ProgressBar, ProgressStyle};
@@ -244,6 +244,32 @@ impl Load {
         })
     }
 
+    /// Waits out an outage, as the sending would.
+    async fn claim(&self, claim: &Claim) -> Result<()> {
+        let place = match &self.config.client.servers[..] {
+            [] => {
+                let data = self.config.data.canonicalize().unwrap_or(self.config.data.clone());
+                let machine = whoami::hostname().unwrap_or_default();
+                format!("the data directory {machine}:{}", data.display())
+            }
+            servers => format!("the service at {}", servers[0]),
+        };
+        let mut cause = String::from("it does not answer, or the journal is full");
+        let claimed = self.target.claim(claim, &place, |error| cause = error.to_string());
+        let (kind, why) = match tokio::time::timeout(self.config.timeout, claimed).await {
+            Ok(Ok(())) => return Ok(()),
+            Ok(Err(error)) if error.kind() == ErrorKind::Locked && self.flags.restart => {
+                return Ok(());
+            }
+            Ok(Err(error)) => (error.kind(), error.to_string()),
+            Err(_) => (
+                ErrorKind::Unavailable,
+                format!("nothing was loaded, since the store cannot note who reads it: {cause}"),
+            ),
+        };
+        Err(Error::new(kind, format_args!("{}: {why}", self.name)))
+    }
+
     /// The inner error is the file's own.
     async fn send_file(
         &mut self,
@@ -269,6 +295,9 @@ impl Load {
                         let noted = self.note_in_time(self.target.set_bookmarks(&start)).await;
                         noted.map_err(|error| self.incomplete(error))?;
                         self.bookmarks.push(start.bookmark);
+                    }
+                    if let Some(claim) = batch.claim.take() {
+                        self.claim(&claim).await?;
                     }
                     self.send(batch).await.map_err(|error| self.incomplete(error))?;
                     reached = position;

@@ -49,9 +49,11 @@ pub struct Request<'a>([&'a str; NAMES.len()]);
 
 impl<'a> Request<'a> {
     pub fn read(line: &'a str) -> Result<Self> {
-        Self::parse(line).ok_or_else(|| {
-            Error::invalid("the line is not one whole request in the common or combined log format")
-        })
+        let why = match line.contains('\r') {
+            true => "lines must end in LF or CRLF, not CR",
+            false => "the line is not one whole request in the common or combined log format",
+        };
+        Self::parse(line).ok_or_else(|| Error::invalid(why))
     }
 
     pub fn parse(line: &'a str) -> Option<Self> {

@@ -28,6 +28,22 @@ pub enum Format {
     Ended,
 }
 
+impl Format {
+    /// Where the next line or item that is not blank begins, and a hash of it. It stays unread.
+    pub fn next_line(&self, reader: &mut Reader) -> io::Result<(u64, u64)> {
+        let spans_lines = matches!(self, Self::Json(frames) if frames.spans_lines);
+        let is_end = |byte: &u8| if spans_lines { *byte == b'}' } else { is_break(*byte) };
+        let has_line =
+            |it: &[u8]| it.len() >= HEAD_BYTES || it.trim_ascii_start().iter().any(is_end);
+        let offset = reader.offset;
+        let bytes = reader.look_ahead(has_line)?;
+        let bytes = &bytes[..bytes.len().min(HEAD_BYTES)];
+        let rest = bytes.trim_ascii_start();
+        let line = rest.split(is_end).next().unwrap_or(rest).trim_ascii();
+        Ok((offset + (bytes.len() - rest.len()) as u64, xxhash_rust::xxh3::xxh3_64(line)))
+    }
+}
+
 /// Reads no more than a byte order mark, and a table's title and header. A line that is passed
 /// over, though it is no title, goes to `mistakes`.
 pub fn find(

@@ -13,7 +13,7 @@ use std::{
     path::Path,
 };
 
-pub use self::position::{Position, Resume};
+pub use self::position::{Claim, Position, Resume};
 use self::{access_log::Request, format::Format, position::Mark, reader::Reader, survey::Survey};
 use super::{Rules, frames::FRAME_BYTES, rules::Column};
 use crate::{Error, ErrorKind, Name, Result, Update, model::json};
@@ -50,6 +50,8 @@ pub struct Input {
     done: u64,
     header: u64,
     columns: u64,
+    /// For a named input: where its first line below any header begins, and a hash of that line.
+    first_line: Option<(u64, u64)>,
     /// The next update's.
     number: u64,
     /// Follows the batch that is being read.
@@ -68,6 +70,8 @@ pub struct Batch {
     /// For an input that resumes: what to send with the updates, and what holds once they are dealt with.
     pub position: Option<Position>,
     pub position_after: Option<Position>,
+    /// It must be granted before this batch is sent.
+    pub claim: Option<Claim>,
     numbers: Vec<u64>,
 }
 
@@ -130,6 +134,7 @@ impl Input {
             done: 0,
             header: 0,
             columns: 0,
+            first_line: None,
             number: 1,
             failure: None,
         })
@@ -190,6 +195,9 @@ impl Input {
         let (reader, mut mistakes) = (&mut self.reader, Vec::new());
         let mut format = format::find(reader, self.rules.as_mut(), &mut mistakes)?;
         batch.mistakes.extend(mistakes.into_iter().filter(|_| self.done == 0));
+        if self.resume.as_ref().is_some_and(|it| it.is_followed) {
+            self.first_line = Some(format.next_line(reader)?);
+        }
         match (&mut format, &mut self.rules) {
             (Format::Csv(rows), Some(rules)) => {
                 if self.header > 0 {
@@ -320,6 +328,14 @@ impl Input {
         }
     }
 
+    /// Once the first line has been read, unless an earlier batch or run has made it.
+    fn claim(&mut self) -> Option<Claim> {
+        let (_, first_line) = self.first_line.take_if(|(offset, _)| *offset < self.done)?;
+        let Resume { producer, mark, .. } = self.resume.as_mut()?;
+        let is_new = std::mem::replace(&mut mark.first_line, first_line) != first_line;
+        is_new.then(|| Claim { producer: producer.clone(), first_line, reader: mark.reader })
+    }
+
     fn explain(&mut self, stop: Stop) -> Error {
         let line = match &self.format {
             Format::Json(frames) | Format::AccessLog(frames, _) => frames.breaks + 1,
@@ -372,6 +388,7 @@ impl Iterator for Input {
             }
         }
         batch.offset = self.reader.taken();
+        batch.claim = self.claim();
         if let Some(resume) = &self.resume {
             let mark = Mark {
                 done,
@@ -383,6 +400,7 @@ impl Iterator for Input {
                 has_decimal_comma: self.rules.as_ref().is_some_and(Rules::doubts_points),
                 header,
                 is_whole: false,
+                ..resume.mark
             };
             batch.position =
                 Some(resume.position(first, &mark, std::mem::take(&mut batch.numbers)));

@@ -31,10 +31,25 @@ pub struct Mark {
     /// The file ended at `done`.
     #[serde(default, skip_serializing_if = "is_default")]
     pub is_whole: bool,
+    /// As in a [`Claim`] that the store has granted, or 0.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub first_line: u64,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub reader: u64,
 }
 
 fn is_default<T: Default + PartialEq>(value: &T) -> bool {
     *value == T::default()
+}
+
+/// What the store must note before a named input is sent, so that no other journal reads it too.
+pub struct Claim {
+    pub(crate) producer: Text,
+    /// A hash of the first line below any header. It tells apart the logs of several machines,
+    /// which may have one name.
+    pub(crate) first_line: u64,
+    /// A random number that stands for the journal.
+    pub(crate) reader: u64,
 }
 
 /// A mark, with the numbers of the updates that go with it.
@@ -83,10 +98,11 @@ impl Resume {
     /// At the start of the file that has taken this one's place.
     #[must_use]
     pub fn rotated(self) -> Self {
-        Self { floor: self.floor.max(self.mark.unused), mark: Mark::default(), ..self }
+        let mark = Mark { reader: self.mark.reader, ..Mark::default() };
+        Self { floor: self.floor.max(self.mark.unused), mark, ..self }
     }
 
-    pub(super) fn position(&self, floor: u64, mark: &Mark, sequences: Vec<u64>) -> Position {
+    pub(crate) fn position(&self, floor: u64, mark: &Mark, sequences: Vec<u64>) -> Position {
         let (producer, position) = (self.producer.clone(), serde_json::to_string(mark).ok());
         let position = position.map(Into::into);
         Position(Origin { producer, sequences, floor, position, ..Origin::default() })

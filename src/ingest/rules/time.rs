@@ -32,6 +32,8 @@ const TIMES: [&str; 4] = ["%I:%M:%S%.f %p", "%I:%M %p", "%H:%M:%S%.f", "%H:%M"];
 const SECONDS: std::ops::Range<i64> = 100_000_000..100_000_000_000;
 /// From 2001 to 2033, when counts begin with a 1. These are taken for counts without asking.
 const RECENT: std::ops::Range<i64> = 1_000_000_000..2_000_000_000;
+/// The year 2286, when they get another digit.
+const FAR: i64 = 10_000_000_000;
 
 pub struct Calendar {
     pub order: Option<DateOrder>,
@@ -96,7 +98,9 @@ impl Calendar {
             }
             None => {
                 let layouts = ["YYYYMMDD", "DDMMYYYY", "MMDDYYYY", "YYMMDD", "DDMMYY", "MMDDYY"];
-                let Some((date, _)) = date(&layouts) else { return Ok(count) };
+                let Some((date, _)) = date(&layouts) else {
+                    return believable(count, whole);
+                };
                 let count = count.map_or(String::new(), |it| format!(", which gives {it}"));
                 return Err(Error::config(format_args!(
                     "{} can begin with a date such as {date}, or count from 1970{count}; set epoch \
@@ -150,6 +154,17 @@ impl Calendar {
 fn start<'a>(format: &str, text: &'a str) -> Option<(BrokenDownTime, &'a str)> {
     let (parsed, len) = BrokenDownTime::parse_prefix(format, text).ok()?;
     Some((parsed, text.get(len..)?))
+}
+
+/// A count that is far from today is as likely in another unit, or from another year.
+fn believable(count: Option<Timestamp>, digits: &str) -> Result<Option<Timestamp>> {
+    let is_near =
+        |it: &Timestamp| digits.len() <= 10 || (RECENT.start..FAR).contains(&it.as_second());
+    count.filter(|it| !is_near(it)).map_or(Ok(count), |time| {
+        Err(Error::invalid(format_args!(
+            "{digits} would be {time}; if that is right, set epoch (--epoch) to true"
+        )))
+    })
 }
 
 /// The date that the digits begin with, and the time of day if the rest is one. `None` if the rest

@@ -68,6 +68,7 @@ pub fn routes(
         "Get",
         "Flush",
         "GetPosition",
+        "ClaimInput",
         "GetOwners",
         "GetStats",
         "GetTop",
@@ -155,6 +156,13 @@ impl Api {
                 let found = backend.position(&request.producer.into()).await?;
                 let (floor, position) = found.unwrap_or_default();
                 pb::GetPositionResponse { floor, position: position.to_string() }.encode_to_vec()
+            }
+            "ClaimInput" => {
+                let pb::ClaimInputRequest { input, reader } =
+                    Message::decode(bytes).map_err(Error::invalid)?;
+                let reader =
+                    crate::ingest::claim::claim_input(backend.host(), &input, &reader).await?;
+                pb::ClaimInputResponse { reader }.encode_to_vec()
             }
             "GetOwners" => pb::GetOwnersResponse { owners: backend.owners() }.encode_to_vec(),
             "GetStats" => from_stats(backend.stats().await).encode_to_vec(),

@@ -28,9 +28,10 @@ pub struct Shape {
     /// With the byte that ends the row, if there is one.
     pub len: usize,
     pub has_end: bool,
-    /// A quoted cell holds one of these.
+    /// What some quoted cell holds.
     pub holds_separator: bool,
     pub holds_break: bool,
+    pub holds_both: bool,
     /// A quote opens a cell, and none closes it. It was taken for text.
     pub has_stray: bool,
     /// No quote at all follows that one.
@@ -86,8 +87,11 @@ impl Cells {
                 match closing_quote(reach, first + 1).map(|it| (it, after_spaces(bytes, it + 1))) {
                     Some((quote, next)) if bytes.get(next).is_none_or(ends_cell) => {
                         let inner = &bytes[end.min(quote)..quote];
-                        shape.holds_separator |= inner.contains(&separator);
-                        shape.holds_break |= inner.iter().copied().any(is_break);
+                        let (has_separator, has_break) =
+                            (inner.contains(&separator), inner.iter().copied().any(is_break));
+                        shape.holds_separator |= has_separator;
+                        shape.holds_break |= has_break;
+                        shape.holds_both |= has_separator && has_break;
                         (span, end) =
                             (Span { start: first + 1, end: quote, is_quoted: true }, next);
                     }

@@ -158,7 +158,7 @@ impl Rows {
         {
             return cells.split(bytes, separator, Quotes::WithinCells).map(|shape| (shape, false));
         }
-        enclosed.map(|shape| (shape, shape.holds_separator))
+        enclosed.map(|it| (it, it.holds_both || it.holds_separator && cells.len() < width))
     }
 
     /// The row as a header, if another file begins with it.
