@@ -12,8 +12,8 @@ use super::{
 };
 use crate::model::{
     Answer, Append, Arithmetic, Change, DeadLetter, Edge, Entries, Expectation, Expiry, FlushId,
-    Key, Limit, Name, Number, Patch, Question, Ranges, RecordId, Rejection, Reply, Side, Start,
-    Text, Value,
+    Key, Limit, Name, Number, Patch, Premise, Question, Ranges, RecordId, Rejection, Reply, Side,
+    Start, Text, Value,
 };
 
 layouts! {
@@ -70,7 +70,6 @@ layouts! {
         7 => Steps(it),
     }
     struct Append { items, keep_last }
-    struct Question { asker, limits, expects, shows, change, after }
     struct Expectation { field, may_be_absent, range }
     struct Limit { field, side, edge }
     enum Side { 0 => AtLeast, 1 => AtMost, }
@@ -89,7 +88,58 @@ fn missing() -> (Text, Value) {
     (Text::fixed(Answer::MISSING), Value::Bool(true))
 }
 
+/// A premise stands among its question's expectations, as one that no value meets: its range starts
+/// with the largest integer less its tag. A release that knows no premises thus gives a no.
+fn as_expectation(premise: &Premise) -> Expectation {
+    let (tag, detail) = match *premise {
+        Premise::Any(_) => (0, 0),
+        Premise::Lacks(_) => (1, 0),
+        Premise::Has(_) => (2, 0),
+        Premise::Holds(_, digest) => (3, digest.into()),
+        Premise::Counts(count) => (4, count.into()),
+        Premise::Expires(None) => (5, 0),
+        Premise::Expires(Some(deadline)) => (6, deadline.into()),
+    };
+    let range = Some((Number::Int(i128::MAX - tag), Number::Int(detail)));
+    Expectation {
+        field: premise.field().cloned().unwrap_or("".into()),
+        may_be_absent: false,
+        range,
+    }
+}
+
+fn as_premise(expected: &Expectation) -> Option<Premise> {
+    let (Number::Int(low), Number::Int(detail)) = expected.range? else { return None };
+    let field = || expected.field.clone();
+    Some(match i128::MAX.checked_sub(low)? {
+        0 => Premise::Any(field()),
+        1 => Premise::Lacks(field()),
+        2 => Premise::Has(field()),
+        3 => Premise::Holds(field(), detail.try_into().ok()?),
+        4 => Premise::Counts(detail.try_into().ok()?),
+        5 => Premise::Expires(None),
+        6 => Premise::Expires(Some(detail.try_into().ok()?)),
+        _ => return None,
+    })
+}
+
 forms! {
+    [] Question: |Question { asker, limits, expects, premises, shows, change, after }, out| {
+        asker.put(out);
+        limits.put(out);
+        ((expects.len() + premises.len()) as u64).put(out);
+        expects.iter().for_each(|expected| expected.put(out));
+        premises.iter().for_each(|premise| as_expectation(premise).put(out));
+        shows.put(out);
+        change.put(out);
+        after.put(out)
+    }, |input| {
+        let (asker, limits) = Stored::take(input)?;
+        let (mut expects, mut premises) = (Vec::<Expectation>::take(input)?, Vec::new());
+        expects.retain(|expected| as_premise(expected).map(|it| premises.push(it)).is_none());
+        let (shows, (change, after)) = Stored::take(input)?;
+        Ok(Question { asker, limits, expects, premises, shows, change, after })
+    };
     [] Text: |text, out| put_counted(text.as_bytes(), out), |input| input.text().map(Into::into);
     [] Patch: |patch @ Patch { delete, fields, asked, expiry, lapsed, has_defaults }, out| {
         let flag = |is_set: bool, flag| if is_set { flag } else { 0 };
@@ -186,6 +236,29 @@ mod tests {
             let cut = &bytes[..rng.usize(..bytes.len())];
             assert_eq!(Patch::take(&mut Input::new(cut)), Err(Unreadable::Malformed));
         }
+    }
+
+    #[test]
+    fn premises_come_back_and_no_value_meets_the_expectations_that_stand_for_them() {
+        let premises = vec![
+            Premise::Any("a".into()),
+            Premise::Lacks("b".into()),
+            Premise::Has("c".into()),
+            Premise::Holds("d".into(), u64::MAX),
+            Premise::Counts(3),
+            Premise::Expires(None),
+            Premise::Expires(Some(-5)),
+        ];
+        let values = [Value::Null, Value::Int(0), Value::Int(i64::MAX), Value::Float(1e38)];
+        assert!(
+            premises.iter().all(|it| !values.iter().any(|value| as_expectation(it).holds(value)))
+        );
+        let range = Some((Number::Int(-1), Number::Int(1)));
+        let expects = vec![Expectation { field: "n".into(), may_be_absent: true, range }];
+        let (question, mut bytes) =
+            (Question { premises, expects, ..Question::default() }, Vec::new());
+        question.put(&mut bytes);
+        assert_eq!(Question::take(&mut Input::new(&bytes)), Ok(question));
     }
 
     #[test]

@@ -7,7 +7,7 @@ use std::{collections::BTreeMap, fmt};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Asker, Name, Number, Patch, Question, Record, Rejection, Reply, Value, json};
+use super::{Asker, Name, Number, Patch, Premise, Question, Record, Rejection, Reply, Value, json};
 
 /// What the store must tell, and remember, for a flush's limits, takes and `returning` to be answered.
 ///
@@ -21,6 +21,7 @@ impl Answer {
     /// Stored answers and replies are lists of values, so this field, set to true, says that the
     /// record was missing. No field that is asked for holds a boolean.
     pub(crate) const MISSING: &str = "(missing)";
+    const STALE: &str = "(stale)";
 
     /// The record does not exist and may not be made, so no field has changed.
     #[allow(dead_code, reason = "only SQL tables leave records missing")]
@@ -33,6 +34,13 @@ impl Answer {
     #[inline]
     pub(crate) fn is_missing(&self) -> bool {
         !self.0.fields.is_empty() && self.value(&Self::MISSING.into()) == Value::Bool(true)
+    }
+
+    /// A premise did not hold, so nothing has changed.
+    pub(crate) fn stale() -> Self {
+        let mut record = Record::default();
+        record.insert(Self::STALE, Value::Bool(true));
+        Self(record)
     }
 
     /// Reads the form that `Display` gives.
@@ -71,17 +79,25 @@ impl Patch {
     /// It gives the patch without questions to make in this one's place, in the same atomic step as
     /// the read, and the answer for [`Fence::insert`](super::Fence::insert).
     pub fn decide(&self, stored: &Record) -> Result<(Self, Answer), Rejection> {
+        // A sink need not give the expiry.
+        let holds = |premise: &Premise| {
+            premise.holds(stored)
+                || matches!((premise, stored.deadline), (Premise::Expires(_), None))
+        };
+        if !self.premises().iter().all(holds) {
+            return Ok((Self::default(), Answer::stale()));
+        }
         let stored = |field: &Name| stored.fields.get(field).filter(|_| !self.starts_anew());
         self.decide_from(|field| Ok(stored(field).cloned().unwrap_or_default()))
     }
 
     /// `start` gives what a field holds in the store, or in a new record if the patch
-    /// [starts anew](Self::starts_anew).
+    /// [starts anew](Self::starts_anew). The caller has checked any premises.
     pub(crate) fn decide_from(
         &self,
         mut start: impl FnMut(&Name) -> Result<Value, Rejection>,
     ) -> Result<(Self, Answer), Rejection> {
-        let values = self.asked_fields().map(|field| Ok((field, start(field)?)));
+        let values = self.judged_fields().into_iter().map(|field| Ok((field, start(field)?)));
         let values = values.collect::<Result<Values<'_>, Rejection>>()?;
         let (mut answer, mut odd) = (Answer::default(), None);
         for (&field, value) in values.iter().filter(|(_, value)| !value.is_absent()) {
@@ -132,8 +148,11 @@ impl Patch {
     fn replay(&self, answer: &Answer) -> Result<Vec<Reply>, Rejection> {
         if answer.is_missing() {
             return Ok(vec![Reply::missing(); self.questions().len()]);
+        } else if self.has_premises() && *answer == Answer::stale() {
+            return Ok(vec![Reply::verdict(false)]);
         }
-        self.reply_to_each(self.asked_fields().map(|field| (field, answer.value(field))).collect())
+        let values = self.judged_fields().into_iter().map(|field| (field, answer.value(field)));
+        self.reply_to_each(values.collect())
     }
 
     /// Its updates without a question, which nobody waits to hear a no for, after any delete.
@@ -148,10 +167,11 @@ impl Patch {
         plain
     }
 
-    /// Whether an expectation did not hold.
+    /// Whether the store may have judged it otherwise than a copy of the record would.
     pub(crate) fn was_unexpected(&self, answer: &Answer) -> bool {
         let mut replies = self.questions().iter().zip(self.replay(answer).unwrap_or_default());
-        replies.any(|(question, reply)| !question.expects.is_empty() && reply.is_denial())
+        self.has_premises()
+            || replies.any(|(question, reply)| !question.expects.is_empty() && reply.is_denial())
     }
 
     /// There are none for an answer that does not belong to this patch.

@@ -94,7 +94,9 @@ impl Patch {
     pub fn apply(&self, record: &mut Record, now: Timestamp) -> Result<Answer, Rejection> {
         let now = now.as_millisecond();
         record.expire(now);
-        if self.asks() {
+        if self.is_stale(record) {
+            return Ok(Answer::stale());
+        } else if self.asks() {
             let (plain, answer) = self.decide(record)?;
             return plain.apply_at(record, now).map(|()| answer);
         }

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Change, Entries, Expectation, Limit, Name, Number, Patch, Rejection, Side, Text, Value,
+    Change, Entries, Expectation, Limit, Name, Number, Patch, Premise, Rejection, Side, Text, Value,
 };
 
 /// Names the update that asked: the hash of its id, or a random stand-in.
@@ -15,6 +15,8 @@ pub struct Question {
     pub limits: Vec<Limit>,
     /// One that has these has no limits, and a yes gives their fields' values before it.
     pub expects: Vec<Expectation>,
+    /// One that has these is alone in its patch, and the store checks them before all else.
+    pub premises: Vec<Premise>,
     /// The fields whose values the reply includes.
     pub shows: Vec<Name>,
     /// What the update does if all of its limits hold.
@@ -82,7 +84,12 @@ impl Question {
 
     /// Whether it can be denied.
     pub fn is_conditional(&self) -> bool {
-        !self.limits.is_empty() || !self.expects.is_empty()
+        !self.limits.is_empty() || self.presumes()
+    }
+
+    /// Whether a no only tells a front end to go another way, and is no caller's limit.
+    pub fn presumes(&self) -> bool {
+        !self.expects.is_empty() || !self.premises.is_empty()
     }
 
     /// The fields that it reads or changes.
@@ -163,6 +170,8 @@ impl Question {
         let limits = self.limits.iter().map(Limit::weight).sum::<usize>();
         let shows = self.shows.iter().map(|name| size_of::<Name>() + name.weight()).sum::<usize>();
         let expects = self.expects.iter().map(Expectation::weight).sum::<usize>();
-        size_of::<Self>() + limits + expects + shows + self.change.weight() + self.after.weight()
+        let premises = self.premises.iter().map(Premise::weight).sum::<usize>();
+        let patches = self.change.weight() + self.after.weight();
+        size_of::<Self>() + limits + expects + premises + shows + patches
     }
 }

@@ -7,7 +7,7 @@ use std::collections::BTreeSet;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Asker, Change, Expiry, Millis, Name, Patch, Question, Rejection, apply::Growth, limits,
+    Asker, Change, Expiry, Millis, Name, Patch, Premise, Question, Rejection, apply::Growth, limits,
 };
 
 /// No deadline passes within a sequence, so its pieces merge as if before all of them.
@@ -65,11 +65,18 @@ impl Patch {
     }
 
     /// The fields whose stored values [`decide`](Self::decide) needs. There are none unless the
-    /// patch holds a limit, a take or a `returning`.
+    /// patch holds a limit, a take, a `returning` or a Redis command.
     pub fn asked_fields(&self) -> impl Iterator<Item = &Name> {
+        let mut names = self.judged_fields();
+        names.extend(self.premises().iter().filter_map(Premise::field));
+        names.into_iter()
+    }
+
+    /// Those of them whose numbers the replies are worked out from.
+    pub(crate) fn judged_fields(&self) -> BTreeSet<&Name> {
         let mut names = BTreeSet::new();
         names.extend(self.questions().iter().flat_map(Question::reads));
-        names.into_iter()
+        names
     }
 
     /// The changes that depend on a field's stored value. A question counts as one to a number.
@@ -83,16 +90,22 @@ impl Patch {
 
     /// Whether its questions are judged after a delete, so that no stored value matters to them.
     pub(crate) fn starts_anew(&self) -> bool {
-        self.delete || self.questions().first().is_some_and(|first| first.change.delete)
+        let deletes = |first: &Question| first.change.delete && first.premises.is_empty();
+        self.delete || self.questions().first().is_some_and(deletes)
     }
 
     /// Whether `next` has to wait for this patch to be sealed, since the stored values alone would
     /// no longer tell every reply, or there would be too many.
     #[inline]
     pub(crate) fn holds_back(&self, next: &Self, now: Millis) -> bool {
-        let Some(asked) = &self.asked else { return next.asks() && self.has_lapsed(now) };
+        let Some(asked) = &self.asked else {
+            return next.asks()
+                && (self.has_lapsed(now) || next.has_premises() && !self.is_empty());
+        };
         let first = &asked.all[0];
         next.starts_anew()
+            || self.has_premises()
+            || next.has_premises()
             || first.change.delete && !first.limits.is_empty()
             || deadline(self).min(asked.first_deadline) <= now
             || asked.all.len() + next.questions().len() > limits::QUESTIONS

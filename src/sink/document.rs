@@ -35,7 +35,12 @@ impl Document {
     ) -> Result<(Patch, Answer), Rejection> {
         let (asked, mut record) = (BTreeSet::from_iter(patch.asked_fields()), Record::default());
         let is_live = |old: &&Self| old.expires_at.is_none_or(|deadline| deadline > now);
-        if let Some(old) = old.filter(is_live).filter(|_| !patch.starts_anew()) {
+        if patch.has_premises() {
+            record = old.filter(is_live).map(Self::to_record).transpose()?.unwrap_or_default();
+            if patch.is_stale(&record) {
+                return Ok((Patch::default(), Answer::stale()));
+            }
+        } else if let Some(old) = old.filter(is_live).filter(|_| !patch.starts_anew()) {
             for (name, json) in read::document(&old.fields)? {
                 if asked.contains(&Name::Text(name.clone())) {
                     record.insert(name, stored::value(json, 1));

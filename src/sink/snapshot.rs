@@ -54,6 +54,8 @@ impl Snapshot {
     /// Changes the record as the store will when it gets this patch, whole or not at all.
     pub(crate) fn apply(&mut self, patch: &Patch, now: Millis) -> Result<(), Rejection> {
         match &mut self.row {
+            // Its caller has had no reply, and another instance's update may yet come first.
+            _ if patch.has_premises() => {}
             Some(row) => row.exists = row.columns.apply(&mut self.record, row.exists, patch)?,
             None => drop(patch.apply(&mut self.record, timestamp(now))?),
         }

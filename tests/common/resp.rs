@@ -46,6 +46,20 @@ pub struct Talk {
     parser: Parser,
 }
 
+/// A read that has a timeout is not restarted after a signal, which would pass for a closed connection.
+struct Steady<'a>(&'a TcpStream);
+
+impl Read for Steady<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> std::io::Result<usize> {
+        loop {
+            match self.0.read(buffer) {
+                Err(error) if error.kind() == std::io::ErrorKind::Interrupted => {}
+                read => return read,
+            }
+        }
+    }
+}
+
 pub fn show(reply: &Value) -> String {
     let all = |items: Vec<&Value>| Vec::from_iter(items.into_iter().map(show)).join(" ");
     match reply {
@@ -86,7 +100,7 @@ impl Talk {
 
     /// `None` once the connection is closed.
     pub fn value(&mut self) -> Option<Value> {
-        let reply = self.parser.parse_value(&self.socket);
+        let reply = self.parser.parse_value(Steady(&self.socket));
         assert!(!reply.as_ref().is_err_and(|error| error.is_timeout()), "no reply came");
         reply.ok()
     }

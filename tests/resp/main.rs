@@ -8,6 +8,7 @@ mod cluster;
 #[path = "../common/mod.rs"]
 mod common;
 mod differential;
+mod instances;
 mod merging;
 mod passing;
 mod records;

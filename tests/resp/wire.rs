@@ -88,7 +88,7 @@ fn a_full_buffer_says_to_try_again_and_a_stop_stores_what_was_acknowledged() {
     let directory = scratch();
     let store = directory.path().join("store.db");
     let toml = format!(
-        "sink = 'sqlite://{}'\nmax_memory = '64KiB'\nservice.max_wait = '50ms'",
+        "sink = 'sqlite://{}'\nanswers = 'local'\nmax_memory = '64KiB'\nservice.max_wait = '50ms'",
         store.display()
     );
     let mut front = Front::start(&toml);

@@ -161,7 +161,7 @@ impl Core {
     /// Journals what the callers who asked are to be told.
     pub(super) fn reply(&mut self, slot: Slot, replies: BTreeMap<Asker, Reply>, now: Now) {
         let questions = self.records[slot].underway().map(|it| it.original().patch().questions());
-        let expecting = questions.into_iter().flatten().filter(|it| !it.expects.is_empty());
+        let expecting = questions.into_iter().flatten().filter(|it| it.presumes());
         let expecting = BTreeSet::from_iter(expecting.map(|question| question.asker));
         for (&asker, reply) in &replies {
             if !expecting.contains(&asker) {

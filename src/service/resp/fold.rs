@@ -18,6 +18,8 @@ use crate::{
 
 /// The year 9892.
 const LAST_DEADLINE: Millis = 250_000_000_000_000;
+/// An integer up to this is far from overflow.
+pub const WHOLE_REACH: i64 = 4 * 10i64.pow(18);
 
 /// How a key's commands are folded.
 #[derive(Clone, Copy)]
@@ -33,7 +35,7 @@ pub struct Folding {
 /// The most that a stored number, and the amounts together, may be.
 fn reach(amount: Number) -> (Number, f64) {
     match amount {
-        Number::Int(_) => (Number::Int(4 * 10i128.pow(18)), 1e18),
+        Number::Int(_) => (Number::Int(WHOLE_REACH.into()), 1e18),
         // With 17 places, more would not fit a decimal.
         Number::Decimal(_) => (Number::Decimal(Decimal::from(10i64.pow(10))), 1e10),
         _ => (Number::Float(4e15), 1e12),
@@ -48,7 +50,7 @@ fn add(sum: Option<Number>, amount: Number) -> Option<Number> {
     }
 }
 
-fn between(field: &str, may_be_absent: bool, low: i64, high: i64) -> Expectation {
+pub fn between(field: &str, may_be_absent: bool, low: i64, high: i64) -> Expectation {
     let range = Some((Number::Int(low.into()), Number::Int(high.into())));
     Expectation { field: field.into(), may_be_absent, range }
 }

@@ -1,7 +1,7 @@
 //! `COALESCER.WRITE`, which takes any update as JSON.
 
 use super::{Client, Front, Step, meters::Way, reply::Reply, request::Command, view::to_bytes};
-use crate::{Receipt, Update, sink::redis::raw};
+use crate::{Receipt, Update, engine::Terms, sink::redis::raw};
 
 pub const NAME: &str = "coalescer.write";
 
@@ -28,7 +28,8 @@ fn tell(receipt: Receipt) -> Reply {
         ("failed_limit", receipt.failed_limit().map_or(Reply::Null, |(field, _)| field.into())),
         ("values", Reply::Map(values.collect())),
     ];
-    Reply::Map(members.into_iter().flat_map(|(name, value)| [name.into(), value]).collect())
+    let members = members.into_iter().chain(receipt.missing().then(|| ("missing", true.into())));
+    Reply::Map(members.flat_map(|(name, value)| [name.into(), value]).collect())
 }
 
 /// Puts replies in place of the writes at the start, and gives how many those are.
@@ -46,7 +47,12 @@ pub async fn write(front: &Front, client: &mut Client, steps: &mut [Step]) -> us
     let results = match settled {
         Ok(()) => {
             front
-                .write(updates.into_iter().map(Ok).collect(), false, None, &mut client.unsynced)
+                .write(
+                    updates.into_iter().map(Ok).collect(),
+                    Terms::default(),
+                    None,
+                    &mut client.unsynced,
+                )
                 .await
         }
         Err(error) => vec![Err(error); count],

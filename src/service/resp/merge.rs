@@ -13,11 +13,13 @@ use super::{
     op::{self, Kind, Op},
     reply::Reply,
     request::Command,
+    rows,
     view::Layout,
 };
 use crate::{
     ErrorKind, Receipt, RecordId, Result, Update,
     clock::wall_clock,
+    engine::Terms,
     model::{Millis, Patch},
 };
 
@@ -198,6 +200,9 @@ impl Merging<'_> {
                     let replies = places.zip(folding.replies(ops, &receipt));
                     replies.for_each(|(place, reply)| self.replies[place] = Some(reply));
                 }
+                Ok(receipt) if receipt.missing() => {
+                    places.for_each(|place| self.replies[place] = Some(rows::no_row().into()))
+                }
                 Ok(_) => denied.push(run),
                 Err(error) if error.kind() == ErrorKind::Invalid => {}
                 Err(error) if error.kind() == ErrorKind::Unavailable && front.redis.is_some() => {}
@@ -223,11 +228,14 @@ impl Merging<'_> {
         if let Some(redis) = front.redis.as_ref().filter(|_| side == Side::Ask) {
             let barrier = redis.make_way_for_asks(front, &keys).await;
             return Some(match barrier {
-                Ok(_barrier) => front.write(updates, false, None, &mut self.client.unsynced).await,
+                Ok(_barrier) => {
+                    front.write(updates, Terms::default(), None, &mut self.client.unsynced).await
+                }
                 Err(error) => vec![Err(error); runs.len()],
             });
         }
         let hold = front.gate.enter(&keys, false, side).await?;
-        Some(front.write(updates, self.is_atomic, Some(hold), &mut self.client.unsynced).await)
+        let terms = Terms { is_atomic: self.is_atomic, ..Terms::default() };
+        Some(front.write(updates, terms, Some(hold), &mut self.client.unsynced).await)
     }
 }

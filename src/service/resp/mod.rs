@@ -42,6 +42,7 @@ use crate::{
     Ack, Builder, Config, Error, ErrorKind, Receipt, RecordId, Result, Update,
     backend::{Admitted, Backend, Order},
     config::{Answers, OnReject},
+    engine::Terms,
     handle::{Room, Unsynced},
     model::{Millis, Patch},
     sink::redis::raw,
@@ -278,12 +279,11 @@ impl Front {
     async fn write(
         &self,
         updates: Vec<Result<Update>>,
-        is_atomic: bool,
+        terms: Terms,
         hold: Option<Hold<'_>>,
         unsynced: &mut Unsynced,
     ) -> Vec<Result<Receipt>> {
         let count = updates.len();
-        let terms = crate::engine::Terms { is_atomic, ..Default::default() };
         let checked =
             self.backend.check(updates, terms, (Ack::Durable, self.config().service.max_wait));
         let admitted = checked.admit(&mut Order::default()).await;

@@ -18,7 +18,8 @@ use super::{
 };
 use crate::{
     model::{
-        Expiry, Fence, Flush, Millis, Name, Outcome, Patch, Record, Rejection, Value, timestamp,
+        Answer, Expiry, Fence, Flush, Millis, Name, Outcome, Patch, Record, Rejection, Value,
+        timestamp,
     },
     sink::{Snapshot, support::FENCE_KEPT_SECONDS},
 };
@@ -36,6 +37,14 @@ pub fn inputs(patch: &Patch) -> BTreeSet<&Name> {
     let changes = patch.pieces().flat_map(|piece| piece.fields.iter());
     let changed = changes.filter(|(_, change)| !change.is_constant()).map(|(name, _)| name);
     changed.chain(patch.asked_fields()).filter(|_| !patch.delete).collect()
+}
+
+fn to_record(bins: BTreeMap<Name, Stored>, deadline: Option<Millis>) -> Record {
+    let mut record = Record { deadline, ..Record::default() };
+    for (name, value) in bins {
+        record.insert(name.to_text(), decode(value, &mut true));
+    }
+    record
 }
 
 /// A record as it was read.
@@ -93,18 +102,15 @@ impl Found {
     }
 
     pub fn into_snapshot(self) -> Snapshot {
-        let mut record = Record { deadline: self.deadline, ..Record::default() };
-        self.bins
-            .into_iter()
-            .for_each(|(name, value)| record.insert(name.to_text(), decode(value, &mut true)));
-        Snapshot::new(record, self.fence)
+        Snapshot::new(to_record(self.bins, self.deadline), self.fence)
     }
 
     /// Holds while the fence and the bins that the patch reads stay as they are. `None` if it
     /// depends on more than integers.
     fn inputs_are_unchanged(&self, patch: &Patch, fence_bin: &str) -> Option<Expression> {
         let inputs = inputs(patch);
-        if patch.pieces().any(|piece| piece.expiry != Expiry::Keep) || inputs.len() > 64 {
+        let is_timed = patch.pieces().any(|piece| piece.expiry != Expiry::Keep);
+        if is_timed || patch.has_premises() || inputs.len() > 64 {
             return None;
         }
         let tests = inputs.into_iter().map(|name| match (self.bins.get(name), &*name.to_text()) {
@@ -158,7 +164,16 @@ impl Found {
             let bin = self.bins.get(field).filter(|_| was_alive && !given.starts_anew());
             Ok(bin.map_or(Value::Null, |bin| decode(bin.clone(), &mut true)))
         };
-        let (decided, answer) = given.asks().then(|| given.decide_from(start)).transpose()?.unzip();
+        let is_stale = given.has_premises() && {
+            let mut record = to_record(self.bins.clone(), self.deadline);
+            record.expire(now);
+            given.is_stale(&record)
+        };
+        let decide = || match is_stale {
+            true => Ok((Patch::default(), Answer::stale())),
+            false => given.decide_from(start),
+        };
+        let (decided, answer) = given.asks().then(decide).transpose()?.unzip();
         let (patch, answer) = (decided.as_ref().unwrap_or(given), answer.unwrap_or_default());
         if patch.fields.len() > MOST_BINS {
             return Err(Rejection::new(format_args!(
@@ -187,7 +202,7 @@ impl Found {
         match self.generation {
             None => policy.record_exists_action = RecordExistsAction::CreateOnly,
             // Outside writers cannot starve a delete: it needs only the fence to stay as it was.
-            Some(_) if patch.delete => {
+            Some(_) if patch.delete && !given.has_premises() => {
                 policy.filter_expression = Some(self.fence_bin.is_unchanged(rules.fence_bin))
             }
             // Nor can they starve a take or a cancel by writing other bins.

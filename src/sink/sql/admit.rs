@@ -7,7 +7,10 @@ impl Schema {
     /// Leaves the patch as it was if it refuses it.
     pub(super) fn admit(&self, key: &Key, patch: &mut Patch) -> Result<(), Rejection> {
         self.key_values(key, patch)?;
-        patch.asked_fields().try_for_each(|field| self.asked_column(field).map(drop))?;
+        patch
+            .judged_fields()
+            .into_iter()
+            .try_for_each(|field| self.asked_column(field).map(drop))?;
         let has_limits = patch.questions().iter().any(|question| !question.limits.is_empty());
         let mut has_operands = false;
         for (name, change) in self.changes(patch) {

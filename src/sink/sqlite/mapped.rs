@@ -237,6 +237,12 @@ impl<'a> Rows<'a> {
         {
             return Ok(Answer::default());
         }
+        if patch.has_premises() {
+            let row = self.read(&key, &schema.readable(), &Patch::default())?;
+            if patch.is_stale(&row.unwrap_or_default()) {
+                return Ok(Answer::stale());
+            }
+        }
         let mut change = schema.change(self.read(&key, &schema.inputs(patch), patch)?, patch)?;
         if !uses_savepoint {
             return match self.change(&mut change, &key) {

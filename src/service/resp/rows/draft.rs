@@ -2,9 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use super::Found;
 use crate::{
-    Decimal, Name, Record, RecordId, Text, Update, Value,
-    clock::wall_clock,
+    Decimal, Name, Record, Text, Update, Value,
     model::{Arithmetic, Millis, Number, timestamp},
     service::resp::{
         Front,
@@ -56,35 +56,32 @@ struct Setting {
     deadline: Option<Millis>,
 }
 
-pub struct Draft<'a> {
-    pub updates: Vec<Update>,
+pub(super) struct Draft<'a> {
+    /// Each with its key's place.
+    pub updates: Vec<(usize, Update)>,
     /// A table whose schema, as far as it is known, has refused something.
     pub refused_by: Option<Text>,
     front: &'a Front,
-    records: BTreeMap<&'a [u8], (RecordId, Record)>,
+    records: BTreeMap<&'a [u8], (usize, Found<'a>)>,
     view: View,
 }
 
 impl<'a> Draft<'a> {
-    pub(in crate::service::resp) fn new(
-        front: &'a Front,
-        keys: &[&'a [u8]],
-        ids: Vec<RecordId>,
-        records: Vec<Option<Record>>,
-    ) -> Self {
-        let records = ids.into_iter().zip(records.into_iter().map(Option::unwrap_or_default));
-        let (records, view) =
-            (keys.iter().copied().zip(records).collect(), View::new(Layout::Row, wall_clock()));
+    pub fn new(front: &'a Front, found: Vec<Found<'a>>, now: Millis) -> Self {
+        let records = found.into_iter().enumerate().map(|it| (it.1.key, it)).collect();
+        let view = View::new(Layout::Row, now);
         Self { updates: Vec::new(), refused_by: None, front, records, view }
     }
 
     fn record(&self, key: &[u8]) -> &Record {
-        &self.records[key].1
+        &self.records[key].1.record
     }
 
     /// Makes a change, or none if the store would refuse it.
     fn write(&mut self, key: &[u8], change: impl FnOnce(Update) -> Update) -> Result<(), Reply> {
-        let Some((id, record)) = self.records.get_mut(key) else { return Ok(()) };
+        let Some((place, Found { id, record, .. })) = self.records.get_mut(key) else {
+            return Ok(());
+        };
         let (update, now) = (change(Update::new(&*id)), timestamp(self.view.now));
         let mut patch = update.clone().into_patch(now)?;
         if let Err(why) = self.front.backend.intake().sink.prepare(&mut id.clone(), &mut patch) {
@@ -92,10 +89,10 @@ impl<'a> Draft<'a> {
             return Err(crate::Error::from(why).into());
         }
         patch.apply(record, now).map_err(|_| Reply::wrong_type())?;
-        self.updates.push(update);
+        self.updates.push((*place, update));
         // In Redis, a key's expiry ends with its last field.
         if record.is_empty() && record.deadline.take().is_some() {
-            self.updates.push(Update::new(&*id).never_expire());
+            self.updates.push((*place, Update::new(&*id).never_expire()));
         }
         Ok(())
     }
@@ -107,7 +104,7 @@ impl<'a> Draft<'a> {
         values: Vec<Value>,
         change: impl Fn(Update, Value) -> Update,
     ) -> Value {
-        let id = &self.records[key].0;
+        let id = &self.records[key].1.id;
         let fits = |value: &&Value| {
             let patch =
                 change(Update::new(id), (*value).clone()).into_patch(timestamp(self.view.now));
@@ -145,8 +142,11 @@ impl<'a> Draft<'a> {
                 Ok(count.into())
             }
             "getdel" => {
-                let old =
-                    self.view.show(self.view.find(&self.records[key].1, Kind::String, b"")?)?;
+                let old = self.view.show(self.view.find(
+                    &self.records[key].1.record,
+                    Kind::String,
+                    b"",
+                )?)?;
                 self.write_if(old != Reply::Null, key, |update| update.unset(VALUE)).and(Ok(old))
             }
             "set" => self.set(key, command.word(2), self.setting(command)?),
@@ -177,7 +177,7 @@ impl<'a> Draft<'a> {
             }
             "hset" | "hmset" | "hsetnx" | "hdel" => self.change_fields(command),
             "sadd" | "srem" | "rpush" | "ltrim" => self.change_items(command),
-            _ => self.view.answer(command, |key| &self.records[key].1),
+            _ => self.view.answer(command, |key| &self.records[key].1.record),
         }
     }
 
@@ -192,6 +192,11 @@ impl<'a> Draft<'a> {
 
     fn add(&mut self, key: &[u8], kind: Kind, name: &str, amount: Amount) -> Result<Reply, Reply> {
         let field = Layout::Row.field(kind, name).to_text();
+        if let Some((_, found)) = self.records.get_mut(key)
+            && let Some(default) = found.defaults.get(field.clone())
+        {
+            found.record.fields.entry(field.clone().into()).or_insert_with(|| default.clone());
+        }
         let stored = self.view.find(self.record(key), kind, name.as_bytes())?;
         let (is_text, bytes) =
             (stored.is_some_and(|it| Number::of(it).is_err()), stored.map(to_bytes));
@@ -263,7 +268,7 @@ impl<'a> Draft<'a> {
     }
 
     fn set(&mut self, key: &[u8], word: &[u8], setting: Setting) -> Result<Reply, Reply> {
-        let record = &self.records[key].1;
+        let record = &self.records[key].1.record;
         let holds = setting.needs_value.is_none_or(|needed| needed == record.get(VALUE).is_some());
         let reply = match holds {
             _ if setting.shows_old => {
@@ -300,8 +305,9 @@ impl<'a> Draft<'a> {
             .keys()
             .filter(|&&it| name == "hdel" || self.record(key).get(it).is_none())
             .count();
+        let is_local = self.records[key].1.is_local;
         let set = |update: Update, (field, value)| match name {
-            "hsetnx" => update.set_if_absent(field, value),
+            "hsetnx" if is_local => update.set_if_absent(field, value),
             _ => update.set(field, value),
         };
         self.write_if(!changes.is_empty(), key, |update| changes.into_iter().fold(update, set))?;

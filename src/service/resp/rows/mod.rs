@@ -1,21 +1,20 @@
 //! In front of any other store: a command reads its records, and its changes become updates.
 
 mod draft;
+mod reliance;
 mod server;
+mod transaction;
 
 use std::collections::BTreeSet;
 
-use self::draft::Draft;
 use super::{
     Client, Front, Step,
-    gate::Side,
-    meters::Way,
     reply::Reply,
     request::Command,
     view::{self, Layout},
     wire::Flow,
 };
-use crate::{Config, Key, Read, RecordId, sink::redis::keys::to_key};
+use crate::{Config, Error, Key, Receipt, Record, RecordId, sink::redis::keys::to_key};
 
 /// As many as one call of the service may read.
 const MOST_KEYS: usize = 1000;
@@ -23,6 +22,41 @@ const MOST_KEYS: usize = 1000;
 #[derive(Default)]
 pub struct Rows {
     pub name: Option<Vec<u8>>,
+}
+
+/// What a transaction knows of one of its keys.
+#[derive(Clone)]
+struct Found<'a> {
+    key: &'a [u8],
+    id: RecordId,
+    /// Whether its answers are local.
+    is_local: bool,
+    record: Record,
+    /// The record as the store holds it, where values may be compressed.
+    packed: Option<Record>,
+    /// What the store has started a new row's counters with.
+    defaults: Record,
+    is_written: bool,
+}
+
+impl<'a> Found<'a> {
+    fn new(front: &Front, key: &'a [u8]) -> Self {
+        let ((id, is_local), (record, defaults)) = (front.locate(key), Default::default());
+        Self { key, id, is_local, record, packed: None, defaults, is_written: false }
+    }
+
+    /// Takes the numbers that the update has met in the store.
+    fn note_written(&mut self, receipt: &Receipt) {
+        self.is_written = true;
+        for (field, value) in receipt.values() {
+            let is_new = self.record.get(field).is_none();
+            if is_new { &mut self.defaults } else { &mut self.record }.insert(field, value.clone());
+        }
+    }
+}
+
+pub fn no_row() -> Error {
+    Error::invalid("the row does not exist, and the table's on_missing lets no update make it")
 }
 
 /// `TABLE:KEY` for a configured table, and otherwise a key of the default one.
@@ -103,7 +137,6 @@ impl Rows {
         Ok(())
     }
 
-    /// No other command changes these records between the read and the updates.
     async fn transact(
         &mut self,
         front: &Front,
@@ -115,38 +148,6 @@ impl Rows {
         if keys.len() > MOST_KEYS {
             return Err(Reply::error("coalescer: a command or a transaction can have 1,000 keys"));
         }
-        let writes = writes(commands);
-        let hold = if writes || keys.len() > 1 {
-            front.gate.enter(&keys, false, Side::Alone).await
-        } else {
-            None
-        };
-        let mut may_relearn = true;
-        let (replies, updates) = loop {
-            let ids = Vec::from_iter(keys.iter().map(|key| record(key, front.config())));
-            // A change that looks needless is left out, which a cached record must not decide.
-            let how = Read { is_fresh: writes, fields: None };
-            let records = front.backend.get_many(&ids, &how).await?;
-            let mut draft = Draft::new(front, &keys, ids, records);
-            let answer = |command: &Command| match server::arity(&command.name) {
-                Some(_) => server::answer(command, &mut self.name),
-                None => draft.answer(command).unwrap_or_else(|error| error),
-            };
-            let replies = Vec::from_iter(commands.iter().map(answer));
-            match draft.refused_by.filter(|_| std::mem::take(&mut may_relearn)) {
-                Some(table) if front.backend.intake().relearn(&table).await => {}
-                _ => break (replies, draft.updates),
-            }
-        };
-        if updates.is_empty() {
-            front.meters.count(Way::Read, if keys.is_empty() { 0 } else { commands.len() });
-            return Ok(replies);
-        }
-        let results = front
-            .write(updates.into_iter().map(Ok).collect(), true, hold, &mut client.unsynced)
-            .await;
-        results.into_iter().try_for_each(|result| result.map(drop))?;
-        front.meters.count(Way::Merged, commands.len());
-        Ok(replies)
+        transaction::run(front, commands, &keys, &mut self.name, &mut client.unsynced).await
     }
 }

@@ -56,6 +56,7 @@ pub struct Table {
 }
 
 /// What a flush does to its row.
+#[derive(Default)]
 pub struct Edit<'a> {
     pub deletes: bool,
     pub inserts: bool,
@@ -93,7 +94,8 @@ impl Table {
             flushes.iter().any(|flush| !flush.patch().reading(&field).is_empty())
         };
         let mut inputs = self.schema.readable();
-        inputs.retain(|(field, _)| !self.is_mapped || is_read(field));
+        let reads_all = !self.is_mapped || flushes.iter().any(|it| it.patch().has_premises());
+        inputs.retain(|(field, _)| reads_all || is_read(field));
         inputs
     }
 
@@ -138,6 +140,13 @@ impl Table {
         }
         let (schema, patch) = (&self.schema, flush.patch());
         schema.permit(patch).map_err(Outcome::Unavailable)?;
+        if patch.has_premises() {
+            let read =
+                self.snapshot(stored.clone(), Fence::default()).map_err(Outcome::Rejected)?;
+            if patch.is_stale(&read.record) {
+                return Ok((Edit::default(), Answer::stale()));
+            }
+        }
         let stored = stored.map(|cells| {
             let mut record = Record::default();
             for (&(field, column), cell) in inputs.iter().zip(cells) {
