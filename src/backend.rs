@@ -187,11 +187,6 @@ impl Backend {
         either!(self, it => it.position(name).await, it => it.position(name).await)
     }
 
-    /// Why some shard takes no writes, as far as this instance knows.
-    pub fn unserved(&self) -> Option<String> {
-        either!(self, _it => None, it => it.unserved())
-    }
-
     /// By shard. There are none outside a cluster.
     pub fn owners(&self) -> Vec<String> {
         either!(self, _it => Vec::new(), it => it.owners())

@@ -178,3 +178,23 @@ tests:
         exp_alerts:
           - exp_labels: {job: coalescer, condition: shard_unserved, severity: critical}
             exp_annotations: {summary: "A shard of the cluster takes no writes."}
+  - interval: 15s
+    input_series:
+      - {series: 'coalescer_diagnosis{job="coalescer",condition="journal_growing"}', values: 0 1 0x6 1x20}
+    alert_rule_test:
+      - {eval_time: 15s, alertname: CoalescerJournalGrowing, exp_alerts: []}
+      - eval_time: 5m
+        alertname: CoalescerJournalGrowing
+        exp_alerts:
+          - exp_labels: {job: coalescer, condition: journal_growing, severity: critical}
+            exp_annotations: {summary: "Old records of the journal's topic are not deleted."}
+  - interval: 15s
+    input_series:
+      - {series: 'coalescer_diagnosis{job="coalescer",condition="source_stopped"}', values: 0 1 0x6 1x20}
+    alert_rule_test:
+      - {eval_time: 15s, alertname: CoalescerSourceStopped, exp_alerts: []}
+      - eval_time: 5m
+        alertname: CoalescerSourceStopped
+        exp_alerts:
+          - exp_labels: {job: coalescer, condition: source_stopped, severity: critical}
+            exp_annotations: {summary: "The source topic, or a part of it, is not being read."}

@@ -8,6 +8,16 @@ groups:
         expr: coalescer_diagnosis{condition="journal_failing"} == 1
         labels: {severity: critical}
         annotations: {summary: "The journal cannot be written, so writes are refused."}
+      - alert: CoalescerJournalGrowing
+        expr: coalescer_diagnosis{condition="journal_growing"} == 1
+        for: 1m
+        labels: {severity: critical}
+        annotations: {summary: "Old records of the journal's topic are not deleted."}
+      - alert: CoalescerSourceStopped
+        expr: coalescer_diagnosis{condition="source_stopped"} == 1
+        for: 30s
+        labels: {severity: critical}
+        annotations: {summary: "The source topic, or a part of it, is not being read."}
       - alert: CoalescerStoreUnavailable
         expr: coalescer_diagnosis{condition="store_unavailable"} == 1
         for: 30s

@@ -26,9 +26,10 @@ pub async fn run(config: Config) -> Vec<Finding> {
         within(limit, "store", remedy, sink.inspect()).await
     };
     let topics = {
-        let config = config.clone();
+        let (config, store) = (config.clone(), sink.as_ref().map(|sink| sink.name()));
         let remedy = "see that this machine can reach the brokers' advertised addresses";
-        within(limit, "kafka", remedy, on_thread("kafka", move || kafka::inspect(&config)))
+        let inspect = move || kafka::inspect(&config, store.as_deref());
+        within(limit, "kafka", remedy, on_thread("kafka", inspect))
     };
     let local = {
         let (config, sink) = (config.clone(), sink.clone());

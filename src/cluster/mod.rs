@@ -32,9 +32,9 @@ pub use self::{
 };
 use crate::{
     Coalescer, Config, Error, ErrorKind, RecordId, Result,
-    engine::Host,
+    engine::{Host, diagnosis::condition},
     handle::{Intake, Room},
-    kafka::{Group, JournalTopic, Release, Topic},
+    kafka::{Group, JournalTopic, Release, Topic, needs_person},
     model::route,
     sink::support::blocking,
 };
@@ -64,6 +64,8 @@ pub struct Cluster {
     /// By shard, as of a time. Empty for one that has had none.
     owners: watch::Sender<(Vec<String>, Instant)>,
     look_up: Notify,
+    /// Why the last lookup failed, if it did.
+    lookup_error: parking_lot::Mutex<Option<Error>>,
     /// For the writes that wait for room, or for an owner.
     waiting: Room,
     /// The shards in all, those served here, and those that wait here.
@@ -90,12 +92,18 @@ pub async fn patiently<T: Send + 'static>(
     let started = Instant::now();
     loop {
         match blocking(attempt.clone()).await {
-            Err(error) if error.retry_after().is_some() && started.elapsed() < limit => {
-                sleep(4 * RETRY).await
-            }
+            Err(error) if error.retry_after().is_none() => return Err(error),
+            Err(error) if needs_person(&error) => return Err(Error::config(error)),
+            Err(_) if started.elapsed() < limit => sleep(4 * RETRY).await,
             outcome => return outcome,
         }
     }
+}
+
+/// Tells the diagnosis the worst of what stops some work, or that nothing does.
+pub fn report(host: &Host, condition: &'static str, causes: impl IntoIterator<Item = Error>) {
+    let causes = causes.into_iter().map(|error| (error.to_string(), needs_person(&error)));
+    host.note_stoppage(condition, causes.min_by_key(|(_, needs_person)| !needs_person));
 }
 
 /// Refuses settings that a cluster cannot run with.
@@ -121,16 +129,17 @@ impl Cluster {
         validate(config)?;
         let peers = Peers::new(config)?;
         peers.wire(&address).map_err(|error| error.context("advertise"))?;
-        let (topic, shards) = (Topic::new(url, &config.kafka)?, config.kafka.shards);
+        let (topic, shards) = (Topic::journal(url, config)?, config.kafka.shards);
         host.check_store(async { Ok(()) }).await?;
         let journal = patiently(config.timeout, move || JournalTopic::open(&topic, shards)).await?;
         let count = usize::from(journal.shards);
         Ok(Arc::new(Self {
-            group: Group::new(&journal.topic, &format!("coalescer-{}", journal.topic.name))?,
+            group: Group::new(&journal.topic)?,
             journal: journal.into(),
             states: Vec::from_iter((0..count).map(|_| watch::Sender::default())),
             owners: watch::Sender::new((vec![String::new(); count], Instant::now())),
             look_up: Notify::new(),
+            lookup_error: Default::default(),
             waiting: Room::new(host.part_of_memory(8)),
             commands: OnceLock::new(),
             host,
@@ -161,12 +170,26 @@ impl Cluster {
                 timeout(if is_alone { RETRY } else { 4 * LOOKUP }, owners.wait_for(others)).await;
             Ok(())
         };
-        tokio::select! { ended = life => ended, () = self.follow_owners() => Ok(()) }
+        let reclaim = self.journal.reclaim(|it| report(&self.host, condition::JOURNAL_GROWING, it));
+        let watch = async {
+            loop {
+                report(&self.host, condition::SHARD_UNSERVED, self.unserved());
+                sleep(LOOKUP).await;
+            }
+        };
+        tokio::select! {
+            ended = life => ended,
+            () = self.follow_owners() => Ok(()),
+            () = reclaim => Ok(()),
+            () = watch => Ok(()),
+        }
     }
 
     async fn follow_owners(&self) {
         loop {
-            if let Ok(notes) = self.group.notes(0..self.shards().into()).await {
+            let notes = self.group.notes(0..self.shards().into()).await;
+            *self.lookup_error.lock() = notes.as_ref().err().cloned();
+            if let Ok(notes) = notes {
                 let owners = Vec::from_iter(notes.into_iter().map(|(_, owner)| owner));
                 self.peers.forget_all_but(&owners);
                 self.owners.send_replace((owners, Instant::now()));
@@ -200,16 +223,20 @@ impl Cluster {
         self.owners.borrow().1.elapsed() > SILENCE
     }
 
-    pub fn unserved(&self) -> Option<String> {
-        if self.is_cut_off() {
-            return Some("Kafka does not answer".into());
-        }
+    /// Why some shards take no writes, as far as this instance knows. Root causes come first.
+    fn unserved(&self) -> Vec<Error> {
+        let lookup_error = self.lookup_error.lock().clone().filter(|_| self.is_cut_off());
+        let cut_off = lookup_error.map(|error| match needs_person(&error) {
+            true => error,
+            false => error.context("Kafka does not answer"),
+        });
         let why = |(shard, owner): (u16, String)| match self.here(shard) {
-            Some(here) => here.err().map(|why| format!("shard {shard}: {why}")),
+            Some(here) => here.err().map(|why| why.context(format_args!("shard {shard}"))),
             None => (owner.is_empty() || owner == self.address)
-                .then(|| format!("shard {shard} has no owner")),
+                .then(|| Error::unavailable(format_args!("shard {shard} has no owner"))),
         };
-        (0..self.shards()).zip(self.owners()).find_map(why)
+        let shards = (0..self.shards()).zip(self.owners()).filter_map(why);
+        cut_off.into_iter().chain(self.group.absence()).chain(shards).collect()
     }
 
     /// The engines that run here.

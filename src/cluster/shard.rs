@@ -15,7 +15,7 @@ use crate::{
         report::to_mend,
     },
     journal::shared::Shared,
-    kafka::{JournalPartition, Release, Stall},
+    kafka::{JournalPartition, Release, Stall, needs_person},
 };
 
 /// How long a shard that is given up goes on storing, so that callers who wait get their answers.
@@ -43,14 +43,11 @@ impl Cluster {
                 started = self.start(shard) => match started {
                     Ok(started) => started,
                     Err(error) => {
-                        let may_pass = error.retry_after().is_some();
-                        // The group turns notes down for a moment in each rebalance.
-                        if !may_pass || error != why && !error.to_string().contains("ebalance") {
-                            tracing::warn!(shard, %error, "the shard cannot start");
-                        }
+                        // The diagnosis tells of what does not pass, as a rebalance does.
+                        tracing::debug!(shard, %error, "the shard cannot start");
+                        let pause = if needs_person(&error) { LONG_PAUSE } else { PAUSE };
                         why = error;
                         self.set(shard, &release, State::Waiting(why.clone()));
-                        let pause = if may_pass { PAUSE } else { LONG_PAUSE };
                         let _ = tokio::time::timeout(pause, release.comes()).await;
                         continue;
                     }

@@ -15,7 +15,7 @@ pub trait Partition: Send + 'static {
     /// Visits the records from an offset, or from the oldest, up to one that is known to be there.
     fn read(&mut self, from: Option<u64>, last: u64, visit: Records<'_>) -> Result<()>;
 
-    /// It may fail in silence: the next checkpoint asks again.
+    /// It need not have happened by the time that this returns.
     fn delete_before(&mut self, offset: u64);
 
     fn largest_record(&self) -> usize;
@@ -43,6 +43,13 @@ pub struct Header {
 }
 
 impl Header {
+    /// The record that takes a partition over.
+    pub fn claim(shards: u16) -> Vec<u8> {
+        let mut record = Vec::new();
+        Self { flags: CLAIMS, shards, epoch: 0, number: 0 }.encode(&[], &mut record);
+        record
+    }
+
     fn encode(self, body: &[u8], out: &mut Vec<u8>) {
         out.clear();
         out.extend(MAGIC.iter().chain(&[VERSION, self.flags]).chain(&self.shards.to_le_bytes()));
@@ -98,7 +105,7 @@ impl<P: Partition> Shared<P> {
     pub fn new(partition: P, shards: u16) -> Self {
         Self {
             partition,
-            header: Header { flags: CLAIMS, shards, epoch: 0, number: 0 },
+            header: Header { flags: 0, shards, epoch: 0, number: 0 },
             last: 0,
             failure: None,
             opened_at: 0,
@@ -146,8 +153,7 @@ impl<P: Partition> Shared<P> {
 
 impl<P: Partition> Log for Shared<P> {
     fn replay(&mut self, visit: Visitor<'_>) -> Result<Scan> {
-        self.header.encode(&[], &mut self.record);
-        self.last = self.partition.append(&self.record)?;
+        self.last = self.partition.append(&Header::claim(self.header.shards))?;
         self.header.epoch = self.last;
         let mut replay = Replay { shards: self.header.shards, ..Replay::default() };
         let read = &mut |offset, record: &[u8]| replay.take(offset, record, visit);

@@ -4,23 +4,25 @@
 
 use std::{
     collections::BTreeMap,
+    ops::Range,
     sync::{Arc, Weak},
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use futures::future::join_all;
+use parking_lot::Mutex;
 use rdkafka::{
     ClientContext, Offset, TopicPartitionList,
     consumer::{BaseConsumer, CommitMode, Consumer, ConsumerContext, Rebalance},
-    error::KafkaError,
+    error::{KafkaError, KafkaResult},
 };
 use tokio::{
     sync::{mpsc, watch},
     task::JoinHandle,
 };
 
-use super::{Detached, TIMEOUT, Topic, Trouble};
-use crate::{Result, sink::support::blocking};
+use super::{Detached, TIMEOUT, Topic, Trouble, is_denial};
+use crate::{Error, Result, sink::support::blocking};
 
 /// How long the work on a partition has to end, before another instance gets it regardless.
 const HANDOVER: Duration = Duration::from_secs(1);
@@ -31,7 +33,19 @@ enum Change {
     Taken(Vec<u32>, std::sync::mpsc::Sender<()>),
 }
 
-struct Listener(Trouble, mpsc::UnboundedSender<Change>);
+struct Listener {
+    trouble: Trouble,
+    changes: mpsc::UnboundedSender<Change>,
+    standing: Mutex<Standing>,
+}
+
+#[derive(Default)]
+struct Standing {
+    /// It has been given its share of the partitions, which may be none, and has not lost it.
+    is_member: bool,
+    /// What Kafka has answered since the group last worked. librdkafka says some of it only once.
+    refusal: Option<KafkaError>,
+}
 
 fn numbers(list: &TopicPartitionList) -> Vec<u32> {
     list.elements().iter().map(|it| it.partition() as u32).collect()
@@ -39,15 +53,16 @@ fn numbers(list: &TopicPartitionList) -> Vec<u32> {
 
 impl ClientContext for Listener {
     fn error(&self, error: KafkaError, reason: &str) {
-        self.0.error(error, reason);
+        self.trouble.error(error, reason);
     }
 }
 
 impl ConsumerContext for Listener {
-    fn pre_rebalance(&self, _: &BaseConsumer<Self>, rebalance: &Rebalance<'_>) {
+    fn pre_rebalance(&self, consumer: &BaseConsumer<Self>, rebalance: &Rebalance<'_>) {
         if let Rebalance::Revoke(list) = rebalance {
+            self.standing.lock().is_member &= !consumer.assignment_lost();
             let (sender, ended) = std::sync::mpsc::channel();
-            let _ = self.1.send(Change::Taken(numbers(list), sender));
+            let _ = self.changes.send(Change::Taken(numbers(list), sender));
             let _ = ended.recv_timeout(HANDOVER);
         }
     }
@@ -55,7 +70,8 @@ impl ConsumerContext for Listener {
     fn post_rebalance(&self, consumer: &BaseConsumer<Self>, rebalance: &Rebalance<'_>) {
         if let Rebalance::Assign(list) = rebalance {
             let _ = consumer.pause(list);
-            let _ = self.1.send(Change::Given(numbers(list)));
+            *self.standing.lock() = Standing { is_member: true, refusal: None };
+            let _ = self.changes.send(Change::Given(numbers(list)));
         }
     }
 }
@@ -82,30 +98,75 @@ pub struct Group {
 
 impl Group {
     /// It joins once it [runs](Self::run).
-    pub fn new(topic: &Topic, name: &str) -> Result<Arc<Self>> {
+    pub fn new(topic: &Topic) -> Result<Arc<Self>> {
         let settings = [
-            ("group.id", name),
-            ("group.protocol", "classic"),
-            // Only the partitions that move are interrupted.
-            ("partition.assignment.strategy", "cooperative-sticky"),
-            ("enable.auto.commit", "false"),
+            ("group.id", &*topic.group),
             ("coordinator.query.interval.ms", "1000"),
             ("topic.metadata.refresh.interval.ms", "10000"),
         ];
         let (sender, changes) = mpsc::unbounded_channel();
-        let consumer = topic.client(Listener(topic.trouble.clone(), sender), &settings)?;
+        let listener = Listener {
+            trouble: topic.trouble.clone(),
+            changes: sender,
+            standing: Mutex::default(),
+        };
+        let consumer = topic.client(listener, &settings)?;
         let group = Arc::new(Self { topic: topic.clone(), consumer, changes: changes.into() });
         let weak = Arc::downgrade(&group);
         let poll = move || {
             while let Some(group) = Weak::upgrade(&weak) {
                 if let Some(Err(error)) = group.consumer.poll(Duration::from_millis(100)) {
-                    tracing::debug!(%error, "the consumer group has an error");
+                    group.hear(error);
                 }
             }
         };
         let thread = std::thread::Builder::new().name("coalescer-group".into());
-        thread.spawn(poll).map_err(crate::Error::unavailable)?;
+        thread.spawn(poll).map_err(Error::unavailable)?;
         Ok(group)
+    }
+
+    /// Any other error is in the topic's [`Trouble`] by now.
+    fn hear(&self, error: KafkaError) {
+        let is_fatal = matches!(error, KafkaError::MessageConsumptionFatal(_));
+        if is_fatal || is_denial(&error) {
+            let mut standing = self.consumer.context().standing.lock();
+            standing.is_member &= !is_fatal;
+            standing.refusal = Some(error);
+        }
+    }
+
+    /// Why this instance is given no partitions, if it is not in the group.
+    pub fn absence(&self) -> Option<Error> {
+        let is_member = self.consumer.context().standing.lock().is_member;
+        let outside = || format!("this instance is not in the group {}", self.topic.group);
+        (!is_member).then(|| self.refusal().unwrap_or_else(|| self.topic.failed(outside())))
+    }
+
+    fn refusal(&self) -> Option<Error> {
+        let refusal = self.consumer.context().standing.lock().refusal.clone();
+        refusal.map(|error| self.topic.refused("Read", error))
+    }
+
+    /// A call only times out if Kafka will not say which broker runs the group.
+    fn failed(&self, error: KafkaError) -> Error {
+        let earlier = self.refusal().filter(|_| !is_denial(&error));
+        earlier.unwrap_or_else(|| self.topic.refused("Read", error))
+    }
+
+    /// Tries the rights to read the group and the topic, without joining. This blocks.
+    pub fn try_read(&self) -> Result<()> {
+        let started = Instant::now();
+        while let Err(error) = self.fetch(0..1, TIMEOUT / 10) {
+            if is_denial(&error) || self.refusal().is_some() || started.elapsed() > 2 * TIMEOUT {
+                return Err(self.failed(error));
+            }
+            std::thread::sleep(TIMEOUT / 100);
+        }
+        // Brokers judge the rights before they find that there is no such partition.
+        match self.commit(i32::MAX, 0, "") {
+            Err(error) if is_denial(&error) => Err(self.failed(error)),
+            _ => Ok(()),
+        }
     }
 
     /// Runs `work` for each partition while this instance has it. After `stop`, it leaves the group.
@@ -147,38 +208,37 @@ impl Group {
     }
 
     /// The offset and the text that were last noted for each of these partitions.
-    pub async fn notes(
-        self: &Arc<Self>,
-        partitions: std::ops::Range<u32>,
-    ) -> Result<Vec<(u64, String)>> {
+    pub async fn notes(self: &Arc<Self>, partitions: Range<u32>) -> Result<Vec<(u64, String)>> {
         let this = self.clone();
-        blocking(move || {
-            let mut list = TopicPartitionList::new();
-            partitions.for_each(|it| _ = list.add_partition(&this.topic.name, it as i32));
-            let list = this.consumer.committed_offsets(list, TIMEOUT);
-            let mut notes = Vec::new();
-            for note in list.map_err(|error| this.topic.failed(error))?.elements() {
-                note.error().map_err(|error| this.topic.failed(error))?;
-                let offset =
-                    if let Offset::Offset(offset) = note.offset() { offset as u64 } else { 0 };
-                notes.push((offset, note.metadata().into()));
-            }
-            Ok(notes)
-        })
-        .await
+        blocking(move || this.fetch(partitions, TIMEOUT).map_err(|error| this.failed(error))).await
     }
 
-    /// It fails for an instance that has been dropped from the group.
+    /// It fails for an instance that has been dropped from the group, and during a rebalance.
     pub async fn note(self: &Arc<Self>, partition: u32, offset: u64, text: &str) -> Result<()> {
         let (this, text) = (self.clone(), text.to_owned());
-        blocking(move || {
-            let mut list = TopicPartitionList::new();
-            let mut note = list.add_partition(&this.topic.name, partition as i32);
-            note.set_metadata(text);
-            let noted = note.set_offset(Offset::Offset(offset as i64));
-            let noted = noted.and_then(|()| this.consumer.commit(&list, CommitMode::Sync));
-            noted.map_err(|error| this.topic.failed(error))
-        })
-        .await
+        blocking(move || this.commit(partition as i32, offset, &text).map_err(|it| this.failed(it)))
+            .await
+    }
+
+    fn fetch(&self, partitions: Range<u32>, limit: Duration) -> KafkaResult<Vec<(u64, String)>> {
+        let mut list = TopicPartitionList::new();
+        partitions.for_each(|it| _ = list.add_partition(&self.topic.name, it as i32));
+        let mut notes = Vec::new();
+        for note in self.consumer.committed_offsets(list, limit)?.elements() {
+            note.error()?;
+            let offset = if let Offset::Offset(offset) = note.offset() { offset as u64 } else { 0 };
+            notes.push((offset, note.metadata().into()));
+        }
+        Ok(notes)
+    }
+
+    fn commit(&self, partition: i32, offset: u64, text: &str) -> KafkaResult<()> {
+        let mut list = TopicPartitionList::new();
+        let mut note = list.add_partition(&self.topic.name, partition);
+        note.set_metadata(text);
+        note.set_offset(Offset::Offset(offset as i64))?;
+        self.consumer.commit(&list, CommitMode::Sync)?;
+        self.consumer.context().standing.lock().refusal = None;
+        Ok(())
     }
 }

@@ -3,52 +3,100 @@
 mod group;
 mod partition;
 mod reader;
+mod reclaim;
+mod settings;
 mod topic;
 
-use std::{ops::Deref, sync::Arc, time::Duration};
+use std::{
+    error::Error as _,
+    fmt,
+    ops::Deref,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use parking_lot::Mutex;
 use rdkafka::{
-    ClientConfig, ClientContext,
-    config::FromClientConfigAndContext,
+    ClientContext,
+    config::{FromClientConfigAndContext, RDKafkaLogLevel},
     error::{KafkaError, RDKafkaErrorCode},
 };
 
+use self::settings::Settings;
 pub use self::{
     group::{Group, Release},
     partition::{JournalPartition, Stall},
     reader::Reader,
-    topic::JournalTopic,
+    topic::{JournalTopic, Shape},
 };
-use crate::{Error, Result, config};
+use crate::{Config, Error, Result};
 
 /// For one request.
 const TIMEOUT: Duration = Duration::from_secs(5);
+/// librdkafka repeats a complaint that still holds every 30 s.
+const COMPLAINT_HOLDS: Duration = Duration::from_secs(40);
 
-/// A topic, and how to reach its brokers.
+/// A topic, its consumer group, and how to reach its brokers.
 #[derive(Clone)]
 pub struct Topic {
     pub name: String,
-    config: ClientConfig,
-    /// What librdkafka has last complained of. Its calls themselves only time out.
+    pub group: String,
+    settings: Settings,
     trouble: Trouble,
 }
 
+/// What librdkafka has last complained of. Its calls themselves only time out.
 #[derive(Clone, Default)]
-struct Trouble(Arc<Mutex<Option<(bool, String)>>>);
+struct Trouble(Arc<Mutex<Option<(Instant, String)>>>);
 
 impl ClientContext for Trouble {
     fn error(&self, error: KafkaError, reason: &str) {
-        use RDKafkaErrorCode::{AllBrokersDown, Authentication, SSL};
-        let code = error.rdkafka_error_code();
-        if code != Some(AllBrokersDown) {
-            *self.0.lock() = Some((matches!(code, Some(Authentication | SSL)), reason.into()));
-        }
+        use RDKafkaErrorCode::*;
+        let advice = match code(&error) {
+            // The first says nothing new, and the calls that meet the others get their codes.
+            Some(AllBrokersDown | GroupAuthorizationFailed | TopicAuthorizationFailed) => return,
+            Some(Authentication | SSL) => "; check [kafka]",
+            _ => "",
+        };
+        *self.0.lock() = Some((Instant::now(), format!(" (last error: {reason}){advice}")));
     }
 }
 
+fn code(error: &KafkaError) -> Option<RDKafkaErrorCode> {
+    match error {
+        KafkaError::AdminOp(code) => Some(*code),
+        error => error.rdkafka_error_code(),
+    }
+}
+
+fn is_denial(error: &KafkaError) -> bool {
+    use RDKafkaErrorCode::*;
+    matches!(
+        code(error),
+        Some(TopicAuthorizationFailed | GroupAuthorizationFailed | ClusterAuthorizationFailed)
+    )
+}
+
+/// Whether waiting will not mend it. To callers, a right that Kafka denies is just an outage.
+pub fn needs_person(error: &Error) -> bool {
+    error.retry_after().is_none()
+        || error.source().and_then(|cause| cause.downcast_ref()).is_some_and(is_denial)
+}
+
 impl Topic {
-    pub fn new(url: &str, settings: &config::Kafka) -> Result<Self> {
+    pub fn journal(url: &str, config: &Config) -> Result<Self> {
+        Self::new(url, config, |name| format!("coalescer-{name}"))
+    }
+
+    /// `store` is the name of the store that its events go to.
+    pub fn source(url: &str, config: &Config, store: &str) -> Result<Self> {
+        let store = xxhash_rust::xxh3::xxh3_64(store.as_bytes()) as u32;
+        let given = config.kafka.source_group.clone();
+        let group = |name: &str| given.unwrap_or(format!("coalescer-source-{name}-{store:08x}"));
+        Self::new(url, config, group)
+    }
+
+    fn new(url: &str, config: &Config, group: impl FnOnce(&str) -> String) -> Result<Self> {
         let is_name = |name: &str| {
             !name.is_empty()
                 && name.bytes().all(|it| it.is_ascii_alphanumeric() || b"._-".contains(&it))
@@ -59,55 +107,19 @@ impl Topic {
         // What was given may hold a password.
         let wrong = || Error::config("expected kafka://HOST:PORT,…/TOPIC; a login goes in [kafka]");
         let (brokers, name) = parts.ok_or_else(wrong)?;
-
-        let mut config = ClientConfig::new();
-        let protocol = match (&settings.username, &settings.tls) {
-            (None, None) => "plaintext",
-            (None, Some(_)) => "ssl",
-            (Some(_), None) => "sasl_plaintext",
-            (Some(_), Some(_)) => "sasl_ssl",
-        };
-        let defaults = [
-            ("bootstrap.servers", brokers),
-            ("client.id", "coalescer"),
-            ("security.protocol", protocol),
-            ("socket.nagle.disable", "true"),
-            ("socket.keepalive.enable", "true"),
-            ("socket.connection.setup.timeout.ms", "3000"),
-            ("reconnect.backoff.max.ms", "500"),
-            ("retry.backoff.ms", "20"),
-            ("retry.backoff.max.ms", "250"),
-            ("enable.metrics.push", "false"),
-            // The least that brokers allow by default.
-            ("session.timeout.ms", "6000"),
-            ("heartbeat.interval.ms", "200"),
-        ];
-        defaults.into_iter().for_each(|(key, value)| _ = config.set(key, value));
-        if let Some(username) = &settings.username {
-            config.set("sasl.mechanism", settings.mechanism.as_deref().unwrap_or("PLAIN"));
-            config.set("sasl.username", username);
-            config.set("sasl.password", settings.password.as_ref().map_or("", |it| it.expose()));
-        }
-        if let Some(tls) = &settings.tls {
-            tls.identity()?;
-            for (part, path) in [("ca", &tls.ca), ("certificate", &tls.cert), ("key", &tls.key)] {
-                let key = format!("ssl.{part}.location");
-                path.iter().for_each(|path| _ = config.set(&key, path.to_string_lossy()));
-            }
-        }
-        settings.properties.iter().for_each(|(key, value)| _ = config.set(key, value.expose()));
-        config.set("allow.auto.create.topics", "false");
-        Ok(Self { name: name.into(), config, trouble: Trouble::default() })
+        let settings = Settings::new(brokers, &config.kafka)?;
+        Ok(Self { name: name.into(), group: group(name), settings, trouble: Trouble::default() })
     }
 
-    /// A client with these settings, which outrank the user's.
     fn client<C: ClientContext, T: FromClientConfigAndContext<C> + Send + 'static>(
         &self,
         context: C,
         settings: &[(&str, &str)],
     ) -> Result<Detached<T>> {
-        let mut config = self.config.clone();
-        settings.iter().for_each(|&(key, value)| _ = config.set(key, value));
+        let mut config = self.settings.with(settings);
+        if config.get("debug").is_some() {
+            config.set_log_level(RDKafkaLogLevel::Debug);
+        }
         match config.create_with_context(context) {
             Ok(client) => Ok(Detached(vec![client])),
             // Its message quotes the value, which may be a password.
@@ -118,15 +130,23 @@ impl Topic {
         }
     }
 
-    fn failed(&self, cause: impl std::fmt::Display) -> Error {
-        let (is_login, more) = self.trouble.0.lock().clone().unwrap_or_default();
-        let more = if more.is_empty() { more } else { format!(" (last error: {more})") };
-        let message = format!("Kafka topic {}: {cause}{more}", self.name);
-        if is_login {
-            Error::unavailable(message + "; check [kafka]")
-        } else {
-            Error::unavailable(message)
-        }
+    /// For a call that takes this right on the topic.
+    fn refused(&self, right: &str, error: KafkaError) -> Error {
+        let what = match code(&error) {
+            Some(RDKafkaErrorCode::GroupAuthorizationFailed) => {
+                format!("Read on the group {}", self.group)
+            }
+            _ if is_denial(&error) => format!("{right} on the topic {}", self.name),
+            Some(code) => return self.failed(code),
+            None => return self.failed(error),
+        };
+        Error::unavailable(format_args!("Kafka's ACLs deny this login {what}")).caused_by(error)
+    }
+
+    fn failed(&self, cause: impl fmt::Display) -> Error {
+        let complaint = self.trouble.0.lock().clone().filter(|it| it.0.elapsed() < COMPLAINT_HOLDS);
+        let complaint = complaint.map(|it| it.1).unwrap_or_default();
+        Error::unavailable(format_args!("Kafka topic {}: {cause}{complaint}", self.name))
     }
 }
 

@@ -8,18 +8,16 @@ use std::{
 use parking_lot::Mutex;
 use rdkafka::{
     ClientContext, Message,
-    error::{KafkaError, KafkaResult},
+    error::{KafkaError, KafkaResult, RDKafkaErrorCode},
     producer::{BaseRecord, DeliveryResult, ProducerContext, ThreadedProducer},
 };
 
-use super::{Detached, JournalTopic, Reader, TIMEOUT, Trouble};
+use super::{Detached, JournalTopic, Reader, TIMEOUT, Trouble, code, needs_person};
 use crate::{
     Result,
-    journal::shared::{Partition, Records},
+    journal::shared::{Header, Partition, Records},
 };
 
-/// Long enough for Kafka to replace a broker that has died, which takes it about ten seconds.
-const APPEND_TIMEOUT: &str = "15000";
 const STALL: Duration = Duration::from_secs(1);
 
 /// Since when an append has been under way.
@@ -61,19 +59,34 @@ pub struct JournalPartition {
 
 impl JournalPartition {
     pub fn new(journal: Arc<JournalTopic>, number: u16, stall: Stall) -> Result<Self> {
-        let settings = [
-            ("acks", "all"),
-            ("linger.ms", "0"),
-            // One record is under way at a time, and the log itself tells copies.
-            ("enable.idempotence", "false"),
-            ("message.timeout.ms", APPEND_TIMEOUT),
-            ("request.timeout.ms", "5000"),
-            ("socket.timeout.ms", "6000"),
-        ];
+        let settings = [("request.timeout.ms", "5000"), ("socket.timeout.ms", "6000")];
+        Self::with(journal, number, stall, &settings)
+    }
+
+    /// Tries the right to write. Brokers judge that first, and then refuse two acknowledgements.
+    /// One that took the record all the same would only make the shard's owner start again.
+    pub fn try_write(journal: Arc<JournalTopic>) -> Result<()> {
+        let (claim, settings) = (Header::claim(journal.shards), [("request.required.acks", "2")]);
+        let appended = Self::with(journal, 0, Stall::default(), &settings)?.append(&claim);
+        appended.err().filter(needs_person).map_or(Ok(()), Err)
+    }
+
+    fn with(
+        journal: Arc<JournalTopic>,
+        number: u16,
+        stall: Stall,
+        settings: &[(&str, &str)],
+    ) -> Result<Self> {
         let (sender, reports) = mpsc::channel();
         let producer =
-            journal.topic.client(Reports(journal.topic.trouble.clone(), sender), &settings)?;
+            journal.topic.client(Reports(journal.topic.trouble.clone(), sender), settings)?;
         Ok(Self { journal, number, producer, reports, stall })
+    }
+}
+
+impl Drop for JournalPartition {
+    fn drop(&mut self) {
+        self.journal.needless.forget(self.number);
     }
 }
 
@@ -82,14 +95,21 @@ impl Partition for JournalPartition {
         let topic = &self.journal.topic;
         let record =
             BaseRecord::<(), _>::to(&topic.name).partition(self.number.into()).payload(record);
-        self.producer.send(record).map_err(|(error, _)| topic.failed(error))?;
+        let refused = |error| match code(&error) {
+            // librdkafka tries again until then, and keeps the broker's answer to itself.
+            Some(RDKafkaErrorCode::MessageTimedOut) => {
+                topic.failed("its broker is away, or too few replicas are in sync")
+            }
+            _ => topic.refused("Write", error),
+        };
+        self.producer.send(record).map_err(|(error, _)| refused(error))?;
         *self.stall.0.lock() = Some(Instant::now());
         let report = self.reports.recv().map_err(|error| topic.failed(error))?;
         *self.stall.0.lock() = None;
         // An offset of -1 would not show a claim before it.
         let known =
             |offset| i64::try_from(offset).map(|_| offset).map_err(|_| topic.failed("no offset"));
-        report.map_err(|error| topic.failed(error)).and_then(known)
+        report.map_err(refused).and_then(known)
     }
 
     fn read(&mut self, from: Option<u64>, last: u64, visit: Records<'_>) -> Result<()> {
@@ -112,7 +132,7 @@ impl Partition for JournalPartition {
     }
 
     fn delete_before(&mut self, offset: u64) {
-        self.journal.delete_before(self.number, offset);
+        self.journal.needless.add(self.number, offset);
     }
 
     fn largest_record(&self) -> usize {

@@ -2,22 +2,59 @@
 
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use rdkafka::{
-    Message, Offset, TopicPartitionList,
-    consumer::{BaseConsumer, Consumer, ConsumerContext},
+    ClientContext, Message, Offset, TopicPartitionList,
+    config::RDKafkaLogLevel,
+    consumer::{BaseConsumer, Consumer, ConsumerContext, DefaultConsumerContext},
     error::{KafkaError, RDKafkaErrorCode},
     message::BorrowedMessage,
 };
 
-use super::{Detached, TIMEOUT, Topic, Trouble};
-use crate::Result;
+use super::{Detached, Shape, TIMEOUT, Topic, Trouble};
+use crate::{Error, Result};
 
-impl ConsumerContext for Trouble {}
+const GLANCE: Duration = Duration::from_millis(20);
+
+/// librdkafka reads on in a topic that is made anew, and tells of that only in its debug log. Those
+/// lines come through the records' own queue, ahead of the new topic's records.
+struct Witness {
+    trouble: Trouble,
+    seen: Mutex<Seen>,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Seen {
+    /// A hash of the topic's id. Brokers before Kafka 2.8 have none.
+    id: Option<u64>,
+    /// A broker has said that it does not have the partition.
+    was_missing: bool,
+}
+
+impl ClientContext for Witness {
+    fn error(&self, error: KafkaError, reason: &str) {
+        self.trouble.error(error, reason);
+    }
+
+    fn log(&self, level: RDKafkaLogLevel, facility: &str, line: &str) {
+        let ids = line.split_once(" changed id from ").and_then(|(_, ids)| ids.split_once(" to "));
+        match (facility, ids) {
+            ("METADATA", Some((_, new))) => {
+                self.seen.lock().id = Some(xxhash_rust::xxh3::xxh3_64(new.as_bytes()))
+            }
+            ("BROKERUA", _) => self.seen.lock().was_missing = true,
+            _ => {}
+        }
+        DefaultConsumerContext.log(level, facility, line);
+    }
+}
+
+impl ConsumerContext for Witness {}
 
 pub struct Reader {
     topic: Topic,
     partition: i32,
-    consumer: Detached<BaseConsumer<Trouble>>,
+    consumer: Detached<BaseConsumer<Witness>>,
 }
 
 pub struct Record<'a>(BorrowedMessage<'a>);
@@ -42,31 +79,48 @@ impl Reader {
     pub fn new(topic: &Topic, partition: u32) -> Result<Self> {
         let settings = [
             // librdkafka wants one, and it is never joined.
-            ("group.id", "coalescer-reader"),
-            ("enable.auto.commit", "false"),
-            ("auto.offset.reset", "error"),
-            ("isolation.level", "read_committed"),
-            ("check.crcs", "true"),
+            ("group.id", &*topic.group),
+            ("debug", "topic"),
             ("fetch.wait.max.ms", "100"),
             ("fetch.error.backoff.ms", "50"),
             ("fetch.queue.backoff.ms", "2"),
             ("queued.max.messages.kbytes", "4096"),
         ];
-        let consumer = topic.client(topic.trouble.clone(), &settings)?;
+        let witness = Witness { trouble: topic.trouble.clone(), seen: Mutex::default() };
+        let consumer = topic.client(witness, &settings)?;
         Ok(Self { topic: topic.clone(), partition: partition as i32, consumer })
     }
 
-    /// The topic's number of partitions.
-    pub fn partitions(&self) -> Result<u32> {
-        self.topic.describe(self.consumer.client())?.map(|it| it.partitions).ok_or_else(|| {
-            crate::Error::config(format_args!("there is no Kafka topic {}", self.topic.name))
-        })
+    /// `None` if there is no such topic. It is for a reader that has not started.
+    pub(super) fn find(&self) -> Result<Option<Shape>> {
+        let metadata = self.consumer.fetch_metadata(Some(&self.topic.name), TIMEOUT);
+        // Only a poll brings the topic's id, or the reason why a connection fails.
+        (0..16).take_while(|_| self.consumer.poll(GLANCE).is_some()).for_each(drop);
+        Shape::of(&self.topic, &metadata.map_err(|_| self.topic.failed("no broker answers"))?)
+    }
+
+    /// Likewise, for a topic that must be there.
+    pub fn describe(&self) -> Result<Shape> {
+        let name = &self.topic.name;
+        self.find()?.ok_or_else(|| Error::config(format_args!("there is no Kafka topic {name}")))
+    }
+
+    /// It differs for a topic that is made anew. `None` until it is known, and if there is none.
+    pub fn topic_id(&self) -> Option<u64> {
+        self.consumer.context().seen.lock().id
+    }
+
+    /// Whether all that it has given may not be from the topic with this id.
+    pub fn may_have_left(&self, known: Option<u64>) -> bool {
+        let Seen { id, was_missing } = *self.consumer.context().seen.lock();
+        id.map_or(was_missing, |id| known.is_some_and(|known| known != id))
     }
 
     /// The oldest offset, and the one after the newest that can be read.
     pub fn span(&self) -> Result<(u64, u64)> {
         let span = self.consumer.fetch_watermarks(&self.topic.name, self.partition, TIMEOUT);
-        span.map(|(low, high)| (low as u64, high as u64)).map_err(|error| self.topic.failed(error))
+        let (low, high) = span.map_err(|error| self.topic.refused("Read", error))?;
+        Ok((low as u64, high as u64))
     }
 
     /// From the oldest record, if no offset is given.
@@ -77,7 +131,8 @@ impl Reader {
         listed.and_then(|()| self.consumer.assign(&list)).map_err(|error| self.topic.failed(error))
     }
 
-    /// `None` if nothing has come in this time. It rides out brokers that are away.
+    /// `None` if nothing has come in this time. It rides out brokers that are away, and needs no
+    /// right on the group.
     pub fn next(&self, wait: Duration) -> Result<Option<Record<'_>>> {
         use RDKafkaErrorCode::*;
         match self.consumer.poll(wait).transpose() {
@@ -89,7 +144,7 @@ impl Reader {
                 | OperationTimedOut
                 | GroupAuthorizationFailed,
             )) => Ok(None),
-            Err(error) => Err(self.topic.failed(error)),
+            Err(error) => Err(self.topic.refused("Read", error)),
         }
     }
 

@@ -4,13 +4,12 @@ use std::time::{Duration, Instant};
 
 use futures::executor::block_on;
 use rdkafka::{
-    ClientContext, Offset, TopicPartitionList,
     admin::{AdminClient, AdminOptions, NewTopic, ResourceSpecifier, TopicReplication},
-    client::Client,
-    error::RDKafkaErrorCode,
+    error::{KafkaError, RDKafkaErrorCode},
+    metadata::Metadata,
 };
 
-use super::{Detached, Reader, TIMEOUT, Topic, Trouble};
+use super::{Detached, Reader, TIMEOUT, Topic, Trouble, reclaim::Needless};
 use crate::{Error, Result, journal::shared::Header, model::route::MOST_SHARDS};
 
 /// It divides evenly among 2, 3, 4 and 6 instances.
@@ -25,26 +24,30 @@ const KEEP_ALL: [(&str, &str); 4] = [
     ("retention.bytes", "-1"),
     ("unclean.leader.election.enable", "false"),
 ];
+/// Redpanda has neither, since it acknowledges and elects by majority.
+const OF_IN_SYNC_SETS: [&str; 2] = ["min.insync.replicas", "unclean.leader.election.enable"];
 
+#[derive(Clone, Copy, Default)]
 pub struct Shape {
     pub partitions: u32,
-    /// The fewest that a partition has.
-    replicas: usize,
+    /// The fewest that a partition has, in all and in sync. One without a leader has none in sync.
+    pub replicas: usize,
+    pub in_sync: usize,
 }
 
-impl Topic {
+impl Shape {
     /// `None` if there is no such topic.
-    pub(super) fn describe<C: ClientContext>(&self, client: &Client<C>) -> Result<Option<Shape>> {
-        let metadata = client.fetch_metadata(Some(&self.name), TIMEOUT);
-        let metadata = metadata.map_err(|error| self.failed(error))?;
-        let Some(topic) = metadata.topics().first() else { return Ok(None) };
-        let replicas = topic.partitions().iter().map(|it| it.replicas().len()).min();
-        match (topic.error().map(RDKafkaErrorCode::from), replicas) {
-            (None, Some(replicas)) => {
-                Ok(Some(Shape { partitions: topic.partitions().len() as u32, replicas }))
+    pub(super) fn of(topic: &Topic, metadata: &Metadata) -> Result<Option<Self>> {
+        let Some(found) = metadata.topics().first() else { return Ok(None) };
+        let all = found.partitions();
+        let replicas = all.iter().map(|it| it.replicas().len()).min();
+        let in_sync = all.iter().map(|it| if it.leader() < 0 { 0 } else { it.isr().len() }).min();
+        match (found.error().map(RDKafkaErrorCode::from), replicas.zip(in_sync)) {
+            (None, Some((replicas, in_sync))) => {
+                Ok(Some(Self { partitions: all.len() as u32, replicas, in_sync }))
             }
             (None | Some(RDKafkaErrorCode::UnknownTopicOrPartition), _) => Ok(None),
-            (Some(code), _) => Err(self.failed(code)),
+            (Some(code), _) => Err(topic.refused("Read", KafkaError::MetadataFetch(code))),
         }
     }
 }
@@ -52,13 +55,15 @@ impl Topic {
 pub struct JournalTopic {
     pub topic: Topic,
     pub shards: u16,
-    /// The fewest that a partition has.
-    pub replicas: usize,
+    pub shape: Shape,
+    /// How many replicas a write needs.
+    pub quorum: usize,
     pub(super) largest_record: usize,
-    admin: Detached<AdminClient<Trouble>>,
+    pub(super) admin: Detached<AdminClient<Trouble>>,
+    pub(super) needless: Needless,
 }
 
-fn options() -> AdminOptions {
+pub(super) fn options() -> AdminOptions {
     AdminOptions::new().request_timeout(Some(2 * TIMEOUT)).operation_timeout(Some(TIMEOUT))
 }
 
@@ -66,18 +71,30 @@ impl JournalTopic {
     /// One try. After `Unavailable`, another may succeed.
     pub fn open(topic: &Topic, shards: Option<u16>) -> Result<Self> {
         let Some(this) = Self::find(topic, shards)? else {
-            Self::unread(topic)?.create(shards.unwrap_or(DEFAULT_SHARDS))?;
+            Self::unread(topic)?.create(shards, options())?;
             return Err(topic.failed("it is being created"));
         };
-        if this.replicas == 1 {
+        if this.shape.replicas == 1 {
             tracing::warn!("the journal has one replica, so it is lost with that broker's disk");
         }
         Ok(this)
     }
 
+    /// Asks whether the topic could be created. Gives the replicas that it would get.
+    pub fn try_create(topic: &Topic, shards: Option<u16>) -> Result<usize> {
+        Self::unread(topic)?.create(shards, options().validate_only(true))
+    }
+
     fn unread(topic: &Topic) -> Result<Self> {
-        let admin = topic.client(topic.trouble.clone(), &[])?;
-        Ok(Self { topic: topic.clone(), shards: 0, replicas: 0, largest_record: 0, admin })
+        Ok(Self {
+            admin: topic.client(topic.trouble.clone(), &[])?,
+            topic: topic.clone(),
+            shards: 0,
+            shape: Shape::default(),
+            quorum: 0,
+            largest_record: 0,
+            needless: Needless::default(),
+        })
     }
 
     /// Checks the topic if there is one, and changes nothing.
@@ -86,15 +103,10 @@ impl JournalTopic {
             return Err(Error::config(format_args!("shards is from 1 to {MOST_SHARDS}")));
         }
         let mut this = Self::unread(topic)?;
-        // Only a consumer is told why a connection fails.
         let reader = Reader::new(topic, 0)?;
-        let shape = topic.describe(this.admin.inner()).map_err(|_| {
-            (0..16).for_each(|_| _ = reader.next(Duration::from_millis(20)));
-            topic.failed("no broker answers")
-        })?;
-        let Some(shape) = shape else { return Ok(None) };
-        this.replicas = shape.replicas;
-        this.largest_record = this.check_settings(shape.replicas)?;
+        let Some(shape) = reader.find()? else { return Ok(None) };
+        this.shape = shape;
+        this.check_settings()?;
         let known = known_shards(topic, &reader)?;
         this.shards = known.unwrap_or(shape.partitions.min(MOST_SHARDS.into()) as u16);
         if shards.is_some_and(|shards| shards != this.shards) {
@@ -113,12 +125,12 @@ impl JournalTopic {
         Ok(Some(this))
     }
 
-    fn create(&self, shards: u16) -> Result<()> {
+    fn create(&self, shards: Option<u16>, options: AdminOptions) -> Result<usize> {
         let metadata = self.admin.inner().fetch_metadata(Some(&self.topic.name), TIMEOUT);
         let replicas = metadata.map_err(|error| self.topic.failed(error))?.brokers().len().min(3);
         let new = NewTopic::new(
             &self.topic.name,
-            shards.into(),
+            shards.unwrap_or(DEFAULT_SHARDS).into(),
             TopicReplication::Fixed(replicas as i32),
         );
         // Kafka trusts its replicas in place of a sync. A lone broker has none.
@@ -129,36 +141,43 @@ impl JournalTopic {
         // Only whole segments leave a broker's disk.
         let settings = KEEP_ALL.iter().chain(safety).chain(&[("segment.bytes", "67108864")]);
         let new = settings.fold(new, |new, (key, value)| new.set(key, value));
-        let created = block_on(self.admin.create_topics([&new], &options()));
-        match created.map_err(|error| self.topic.failed(error))?.pop() {
+        let created = block_on(self.admin.create_topics([&new], &options));
+        let refused = |error| self.topic.refused("Create", error).context("it cannot be created");
+        match created.map_err(refused)?.pop() {
             Some(Err((_, code))) if code != RDKafkaErrorCode::TopicAlreadyExists => {
-                Err(self.topic.failed(format_args!("it cannot be created: {code}")))
+                Err(refused(KafkaError::AdminOp(code)))
             }
-            _ => Ok(()),
+            _ => Ok(replicas),
         }
     }
 
-    /// Gives the size of the largest record.
-    fn check_settings(&self, replicas: usize) -> Result<usize> {
+    fn check_settings(&mut self) -> Result<()> {
         let (topic, name) = (&self.topic, &self.topic.name);
         let described =
             block_on(self.admin.describe_configs([&ResourceSpecifier::Topic(name)], &options()));
         let described = described.map_err(|error| topic.failed(error))?.pop().and_then(Result::ok);
         let described = described.filter(|it| !it.entries.is_empty());
-        let described = described.ok_or_else(|| topic.failed("its settings cannot be read"))?;
+        // The client library drops the broker's error code here.
+        let unread = || topic.failed("its settings cannot be read, which takes DescribeConfigs");
+        let described = described.ok_or_else(unread)?;
         let value = |key| described.get(key).and_then(|it| it.value.as_deref()).unwrap_or_default();
         let number = |key| value(key).parse::<usize>().unwrap_or(0);
+        let is_by_majority = OF_IN_SYNC_SETS.iter().all(|key| described.get(key).is_none());
+        let replicas = self.shape.replicas;
+        self.quorum = match is_by_majority {
+            true => replicas / 2 + 1,
+            false => number("min.insync.replicas"),
+        };
         let mut remedies =
             Vec::from_iter(KEEP_ALL.into_iter().filter(|&(key, safe)| value(key) != safe));
-        remedies.extend(
-            (number("min.insync.replicas") < replicas.min(2))
-                .then_some(("min.insync.replicas", "2")),
-        );
+        remedies.retain(|(key, _)| !(is_by_majority && OF_IN_SYNC_SETS.contains(key)));
+        remedies.extend((self.quorum < replicas.min(2)).then_some(("min.insync.replicas", "2")));
         remedies.extend(
             (number("max.message.bytes") < 4096).then_some(("max.message.bytes", "1048588")),
         );
         if remedies.is_empty() {
-            return Ok(LARGEST_RECORD.min(number("max.message.bytes") - FRAMING));
+            self.largest_record = LARGEST_RECORD.min(number("max.message.bytes") - FRAMING);
+            return Ok(());
         }
         let found =
             Vec::from_iter(remedies.iter().map(|&(key, _)| format!("{key}={}", value(key))));
@@ -169,13 +188,6 @@ impl JournalTopic {
             found.join(", "),
             remedies.join(",")
         )))
-    }
-
-    /// The request goes out, and nobody waits for it.
-    pub(super) fn delete_before(&self, partition: u16, offset: u64) {
-        let (mut list, name) = (TopicPartitionList::new(), self.topic.name.clone());
-        let _ = list.add_partition_offset(&name, partition.into(), Offset::Offset(offset as i64));
-        drop(self.admin.delete_records(&list, &options()));
     }
 }
 

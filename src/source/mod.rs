@@ -4,29 +4,33 @@
 //! Two journals know nothing of each other's positions. So the consumer group keeps a note of
 //! which journal reads the topic, and any other stops.
 
+mod parser;
 mod partition;
 mod position;
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use metrics::Gauge;
+use parking_lot::Mutex;
 use tokio::sync::watch;
 
 use crate::{
     Ack, Error, ErrorKind, Result, Text, Update,
     backend::{Backend, Checked},
     clock::random,
-    cluster::patiently,
-    engine::{Origin, Terms},
+    cluster::{patiently, report},
+    engine::{Origin, Terms, diagnosis::condition::SOURCE_STOPPED},
     ingest::Rules,
-    kafka::{Group, Reader, Release, Topic},
+    kafka::{Group, Reader, Release, Topic, needs_person},
 };
 
 const PAUSE: Duration = Duration::from_millis(250);
 /// For trouble that needs a person.
-const LONG_PAUSE: Duration = Duration::from_secs(30);
+const LONG_PAUSE: Duration = Duration::from_secs(5);
 /// How long one try waits for room.
 const TRY: Duration = Duration::from_millis(500);
+/// Ends the note of a partition that is no longer the one that was read, for `check` to see.
+const REPLACED: &str = " (replaced)";
 
 pub struct Source {
     backend: Backend,
@@ -35,6 +39,8 @@ pub struct Source {
     /// Names this journal in the group's notes.
     identity: tokio::sync::OnceCell<Text>,
     lag: Gauge,
+    /// By partition, why it is not being read.
+    troubles: Mutex<BTreeMap<u32, Error>>,
     /// Why this instance must not read at all.
     refusal: watch::Sender<Option<Error>>,
 }
@@ -49,22 +55,20 @@ impl Source {
     pub async fn open(backend: &Backend, url: &str, lag: Gauge) -> Result<Arc<Self>> {
         let (config, store) = (&backend.host().config, &backend.host().settings.store.name);
         Rules::new(&config.rules)?;
-        let topic = Topic::new(url, &config.kafka)?;
+        let topic = Topic::source(url, config, store)?;
         if matches!(backend, Backend::Cluster(cluster) if cluster.topic() == topic.name) {
             return Err(Error::config("the source and the journal need a topic each"));
         }
         let checked = topic.clone();
-        patiently(config.timeout, move || Reader::new(&checked, 0)?.partitions()).await?;
-        let store = xxhash_rust::xxh3::xxh3_64(store.as_bytes()) as u32;
-        let group = config.kafka.source_group.clone();
-        let group = group.unwrap_or_else(|| format!("coalescer-source-{}-{store:08x}", topic.name));
-        tracing::info!(topic = topic.name, group, "reading a topic");
+        patiently(config.timeout, move || Reader::new(&checked, 0)?.describe()).await?;
+        tracing::info!(topic = topic.name, group = topic.group, "reading a topic");
         Ok(Arc::new(Self {
             backend: backend.clone(),
-            group: Group::new(&topic, &group)?,
+            group: Group::new(&topic)?,
             topic,
             identity: Default::default(),
             lag,
+            troubles: Mutex::default(),
             refusal: Default::default(),
         }))
     }
@@ -72,8 +76,16 @@ impl Source {
     /// Reads the partitions that it is given, until `stop` or until it must not.
     pub async fn run(self: &Arc<Self>, stop: impl Future<Output = ()>) -> Result<()> {
         let mut refusal = self.refusal.subscribe();
+        let watch = async {
+            loop {
+                let troubles = self.troubles.lock().clone().into_values();
+                let causes = self.group.absence().into_iter().chain(troubles);
+                report(self.backend.host(), SOURCE_STOPPED, causes);
+                tokio::time::sleep(PAUSE).await;
+            }
+        };
         let stop = async {
-            tokio::select! { () = stop => {}, _ = refusal.wait_for(Option::is_some) => {} }
+            tokio::select! { () = stop => {}, () = watch => {}, _ = refusal.wait_for(Option::is_some) => {} }
         };
         self.group.run(|number, release| self.clone().follow(number, release), stop).await?;
         self.refusal.borrow().clone().map_or(Ok(()), Err)
@@ -81,26 +93,19 @@ impl Source {
 
     /// After any error it starts again from the position in the journal.
     async fn follow(self: Arc<Self>, number: u32, mut release: Release) {
-        let mut lag = partition::Lag::new(self.lag.clone());
-        let mut reported = None;
+        let mut progress = partition::Progress::new(&self, number);
         while !release.is_due() {
-            let Err(error) = partition::read(&self, number, &release, &mut lag).await else {
+            let Err(error) = partition::read(&self, number, &release, &mut progress).await else {
                 return;
             };
             if error.kind() == ErrorKind::Locked {
                 self.refusal.send_replace(Some(error));
                 return;
             }
-            let needs_person = error.kind() == ErrorKind::Config;
-            if (needs_person || reported.as_ref() != Some(&error)) && !release.is_due() {
-                tracing::warn!(partition = number, %error, "the source is not being read");
-            }
-            reported = Some(error);
-            let _ = tokio::time::timeout(
-                if needs_person { LONG_PAUSE } else { PAUSE },
-                release.comes(),
-            )
-            .await;
+            tracing::debug!(partition = number, %error, "the source is not being read");
+            let pause = if needs_person(&error) { LONG_PAUSE } else { PAUSE };
+            progress.set_trouble(Some(error));
+            let _ = tokio::time::timeout(pause, release.comes()).await;
         }
     }
 
@@ -131,6 +136,21 @@ impl Source {
         let terms = Terms { origin: Some(origin), are_letters, ..Terms::default() };
         self.backend.check(updates, terms, (Ack::Durable, TRY))
     }
+}
+
+fn replaced(topic: &Topic, partition: u32) -> Error {
+    Error::config(format_args!(
+        "{}/{partition} does not hold what was read of it, so the topic was made anew or has lost \
+         records; to read it from its start, give --adopt-source",
+        topic.name
+    ))
+}
+
+/// Fails if an instance has noted that it waits at a partition that was replaced.
+pub async fn check_notes(topic: &Topic, group: &Arc<Group>, partitions: u32) -> Result<()> {
+    let notes = group.notes(0..partitions).await?;
+    let waiting = notes.iter().position(|(_, text)| text.ends_with(REPLACED));
+    waiting.map_or(Ok(()), |partition| Err(replaced(topic, partition as u32)))
 }
 
 /// Ends when the journal holds the position, or a further one.

@@ -5,57 +5,60 @@ use std::{
     time::{Duration, Instant},
 };
 
-use metrics::Gauge;
-
-use super::{PAUSE, Source, note, position::Position};
+use super::{
+    PAUSE, REPLACED, Source, note,
+    parser::{Batch, Numbered, POLL, Parser, letter},
+    position::Position,
+    replaced,
+};
 use crate::{
-    Error, ErrorKind, RecordId, Result, Text, Update,
+    Error, ErrorKind, Result, Text,
     clock::wall_clock,
-    ingest::{MOST_RULES, Rules, frames::Frames},
-    kafka::{Reader, Release},
-    model::{Rejection, UNREADABLE, json},
+    ingest::{MOST_RULES, Rules},
+    kafka::{Reader, Release, needs_person},
+    model::json,
     sink::support::blocking,
 };
 
-/// Few enough that the gaps in a batch's numbers fit what the engine keeps of a producer.
-const BATCH_UPDATES: usize = 4096 - MOST_RULES;
-const BATCH_BYTES: usize = 1 << 20;
-/// How much of an unreadable event its dead letter holds.
-const KEPT_BYTES: usize = 16 << 10;
-const POLL: Duration = Duration::from_millis(100);
 /// How often the lag is measured, and the group is told of the position.
 const REPORT: Duration = Duration::from_secs(1);
+/// How long a record that is known to be there may take to arrive.
+const FETCH: Duration = Duration::from_secs(5);
 
-/// One partition's part of the gauge.
-pub struct Lag(Gauge, u64);
+/// One partition's part of the lag and of the diagnosis.
+pub struct Progress<'a> {
+    source: &'a Source,
+    number: u32,
+    lag: u64,
+}
 
-impl Lag {
-    pub fn new(gauge: Gauge) -> Self {
-        Self(gauge, 0)
+impl<'a> Progress<'a> {
+    pub fn new(source: &'a Source, number: u32) -> Self {
+        Self { source, number, lag: 0 }
     }
 
-    fn set(&mut self, offsets: u64) {
-        self.0.increment(offsets as f64 - std::mem::replace(&mut self.1, offsets) as f64);
+    fn set_lag(&mut self, offsets: u64) {
+        let before = std::mem::replace(&mut self.lag, offsets);
+        self.source.lag.increment(offsets as f64 - before as f64);
+    }
+
+    pub fn set_trouble(&self, trouble: Option<Error>) {
+        let mut troubles = self.source.troubles.lock();
+        match trouble {
+            Some(trouble) => troubles.insert(self.number, trouble),
+            None => troubles.remove(&self.number),
+        };
     }
 }
 
-impl Drop for Lag {
+impl Drop for Progress<'_> {
     fn drop(&mut self) {
-        self.set(0);
+        self.set_lag(0);
+        self.set_trouble(None);
     }
 }
 
-/// Each with its number. A dead letter is an update with a mistake.
-type Numbered = Vec<(u64, Update)>;
-
-struct Batch {
-    start: Position,
-    end: Position,
-    updates: Numbered,
-    letters: Numbered,
-}
-
-struct Reading<'a> {
+struct Reading<'a, 'b> {
     source: &'a Source,
     number: u32,
     /// As `TOPIC/PARTITION`.
@@ -63,18 +66,36 @@ struct Reading<'a> {
     producer: Text,
     reader: Arc<Reader>,
     release: &'a Release,
-    lag: &'a mut Lag,
-    measured: Instant,
+    progress: &'a mut Progress<'b>,
+    /// When the lag was last measured, and the offset that was next then.
+    measured: (Instant, Option<u64>),
+    /// The last position that the group has taken.
+    noted: Option<Position>,
 }
 
 /// `Locked` says that another journal reads the topic.
-pub async fn read(source: &Source, number: u32, release: &Release, lag: &mut Lag) -> Result<()> {
+pub async fn read(
+    source: &Source,
+    number: u32,
+    release: &Release,
+    progress: &mut Progress<'_>,
+) -> Result<()> {
     let name = format!("{}/{number}", source.topic.name);
     let reader = Arc::new(Reader::new(&source.topic, number)?);
     let producer = format!("kafka:{name}").into();
-    let mut reading =
-        Reading { source, number, name, producer, reader, release, lag, measured: Instant::now() };
-    let (mut position, mut noted) = (reading.find_start().await?, None);
+    let measured = (Instant::now(), None);
+    let mut reading = Reading {
+        source,
+        number,
+        name,
+        producer,
+        reader,
+        release,
+        progress,
+        measured,
+        noted: None,
+    };
+    let position = reading.find_start().await?;
 
     // The next batch is parsed while this one is journaled.
     let (sender, mut batches) = tokio::sync::mpsc::channel(1);
@@ -92,57 +113,72 @@ pub async fn read(source: &Source, number: u32, release: &Release, lag: &mut Lag
         letters.extend(reading.send(updates, start, false).await?);
         letters.sort_by_key(|(number, _)| *number);
         reading.send(letters, start, true).await?;
-        position = end;
-        let is_last = release.is_due();
-        if (is_last || reading.measure(position).await) && noted != Some(position) {
-            reading
-                .note(position)
-                .await
-                .or_else(|error| if is_last { Err(error) } else { Ok(()) })?;
-            noted = Some(position);
+        if release.is_due() {
+            return reading.note(end).await;
         }
-        if is_last {
-            break;
+        if reading.is_time_to_measure() {
+            // Only a second of reading shows that an earlier trouble is over.
+            match reading.measure(end).await.and(reading.note(end).await) {
+                Err(error) if needs_person(&error) => return Err(error),
+                outcome => reading.progress.set_trouble(outcome.err()),
+            }
         }
     }
-    Ok(())
+    Err(Error::unavailable("its parser has stopped"))
 }
 
-impl Reading<'_> {
+impl Reading<'_, '_> {
     async fn span(&self) -> Result<(u64, u64)> {
         let reader = self.reader.clone();
         blocking(move || reader.span()).await
     }
 
     /// The journal comes first, so the group's offset is never past it.
-    async fn note(&self, position: Position) -> Result<()> {
-        note(&self.source.backend, position.origin(&self.producer, Vec::new())).await?;
-        self.source.group.note(self.number, position.next, self.source.identity().await?).await
+    async fn note(&mut self, position: Position) -> Result<()> {
+        if self.noted != Some(position) {
+            let source = self.source;
+            note(&source.backend, position.origin(&self.producer, Vec::new())).await?;
+            source.group.note(self.number, position.next, source.identity().await?).await?;
+            self.noted = Some(position);
+        }
+        Ok(())
     }
 
-    /// Says whether it was time to.
-    async fn measure(&mut self, position: Position) -> bool {
-        let is_time = self.measured.elapsed() >= REPORT;
-        if is_time {
-            if let Ok((_, end)) = self.span().await {
-                self.lag.set(end.saturating_sub(position.next));
-            }
-            self.measured = Instant::now();
+    fn is_time_to_measure(&self) -> bool {
+        self.measured.0.elapsed() >= REPORT
+    }
+
+    /// librdkafka retries most failed fetches in silence, so it fails too if events do not come.
+    async fn measure(&mut self, position: Position) -> Result<()> {
+        let span = self.span().await;
+        let (_, before) =
+            std::mem::replace(&mut self.measured, (Instant::now(), Some(position.next)));
+        let had_lag = self.progress.lag > 0;
+        self.progress.set_lag(span?.1.saturating_sub(position.next));
+        if had_lag && self.progress.lag > 0 && before == Some(position.next) {
+            let (name, next) = (&self.name, position.next);
+            return Err(Error::unavailable(format_args!(
+                "{name} gives nothing from offset {next}"
+            )));
         }
-        is_time
+        Ok(())
     }
 
     async fn find_start(&mut self) -> Result<Position> {
-        let (source, name) = (self.source, &self.name);
+        let (source, name, reader) = (self.source, self.name.clone(), self.reader.clone());
         let may_adopt = source.backend.host().config.kafka.adopt_source;
-        let (offset, journal) =
+        blocking(move || reader.describe()).await?;
+        let (offset, text) =
             source.group.notes(self.number..self.number + 1).await?.pop().unwrap_or_default();
+        let journal = text.trim_end_matches(REPLACED);
         let kept = source.backend.position(&self.producer).await?;
         let kept = kept.map(|(_, text)| Position::parse(&text)).transpose()?;
+        // Taken first, so that all that is judged below is of this topic or a later one.
+        let topic = self.reader.topic_id();
         let (mut position, (oldest, end)) = (kept.unwrap_or_default(), self.span().await?);
-        self.lag.set(end.saturating_sub(position.next.max(oldest)));
+        self.progress.set_lag(end.saturating_sub(position.next.max(oldest)));
 
-        let is_foreign = !journal.is_empty() && journal != **source.identity().await?;
+        let is_foreign = !journal.is_empty() && *journal != **source.identity().await?;
         let adopted = xxhash_rust::xxh3::xxh3_64_with_seed(journal.as_bytes(), offset);
         if (is_foreign || offset > position.next) && position.adopted != adopted {
             if !may_adopt {
@@ -156,25 +192,29 @@ impl Reading<'_> {
             }
             position = position.anew(offset);
             position.adopted = adopted;
-        } else if self.is_another_topic(position, (oldest, end)).await? {
+        } else if self.is_another_topic(position, topic, (oldest, end)).await? {
             if !may_adopt {
-                self.lag.set(end - oldest);
-                return Err(Error::config(format_args!(
-                    "{name} does not hold what was read of it, so the topic was made anew or has \
-                     lost records; to read it from its start, give --adopt-source"
-                )));
+                self.progress.set_lag(end.saturating_sub(oldest));
+                let waits = format!("{}{REPLACED}", source.identity().await?);
+                if text != waits {
+                    source.group.note(self.number, oldest.min(position.next), &waits).await?;
+                }
+                return Err(replaced(&source.topic, self.number));
             }
+            // The group may still have an offset of the old topic, which is not to be adopted.
             position = position.anew(oldest);
+            position.adopted = adopted;
         } else if kept.is_none() {
             position.next = oldest;
         }
+        position.topic = topic;
         if position.next < oldest {
             let why = format!(
                 "offsets {} to {} were deleted before they were read",
                 position.next,
                 oldest - 1
             );
-            let letter = letter(name, oldest - 1, &[], why);
+            let letter = letter(&name, oldest - 1, &[], why);
             self.send(vec![(position.number(oldest - 1, MOST_RULES - 1), letter)], position, true)
                 .await?;
             (position.next, position.last) = (oldest, None);
@@ -184,24 +224,32 @@ impl Reading<'_> {
         Ok(position)
     }
 
+    /// The last record that was read decides, so that a true copy of the topic can take its place.
+    /// If retention or compaction has taken that record, the topic's id does.
     async fn is_another_topic(
         &self,
         position: Position,
+        topic: Option<u64>,
         (oldest, end): (u64, u64),
     ) -> Result<bool> {
-        let Some((offset, hash)) =
-            position.last.filter(|last| last.0 >= oldest && position.next <= end)
-        else {
-            return Ok(position.next > end);
+        let has_other_id = position.topic.zip(topic).is_some_and(|(old, new)| old != new);
+        let last = position.last.filter(|last| last.0 >= oldest && position.next <= end);
+        let Some((offset, hash)) = last else {
+            return Ok(position.next > end || has_other_id && position.next > 0);
         };
-        let reader = self.reader.clone();
+        let (reader, name, started) = (self.reader.clone(), self.name.clone(), Instant::now());
         reader.start(Some(offset))?;
-        // Compaction may have taken the record, and then nothing tells.
-        let differs = move || {
-            let found = (0..50).find_map(|_| reader.next(POLL).transpose()).transpose()?;
-            Ok(found.is_some_and(|it| it.offset() == offset && it.hash() != hash))
-        };
-        blocking(differs).await
+        blocking(move || {
+            while started.elapsed() < FETCH {
+                match reader.next(POLL)? {
+                    Some(it) if it.offset() == offset => return Ok(it.hash() != hash),
+                    None if reader.position() <= Some(offset) => {}
+                    _ => return Ok(has_other_id),
+                }
+            }
+            Err(Error::unavailable(format_args!("{name} gives nothing from offset {offset}")))
+        })
+        .await
     }
 
     /// Goes on until each is accepted or invalid, and gives the invalid ones as dead letters.
@@ -243,64 +291,16 @@ impl Reading<'_> {
                 Some(cause) if self.release.is_due() => return Err(cause),
                 Some(cause) => {
                     tracing::debug!(partition = self.number, %cause, "the source waits");
-                    self.measure(position).await;
+                    if self.is_time_to_measure() {
+                        // The cause says more than a failed measure would. A cap has its own verdict.
+                        let _ = self.measure(position).await;
+                        self.progress.set_trouble((!cause.is_full()).then(|| cause.clone()));
+                    }
                     tokio::time::sleep(if cause.is_full() { Duration::ZERO } else { PAUSE }).await;
                 }
                 None => {}
             }
         }
         Ok(letters)
-    }
-}
-
-fn letter(name: &str, offset: u64, event: &[u8], why: impl std::fmt::Display) -> Update {
-    let event = String::from_utf8_lossy(&event[..event.len().min(KEPT_BYTES)]);
-    let update =
-        Update::new(RecordId::new(UNREADABLE, (name, offset as i64))).set("event", &*event);
-    let reason = Rejection::new(format_args!("{name} at offset {offset}: {why}"));
-    Update { mistake: Some(reason), ..update }
-}
-
-struct Parser {
-    reader: Arc<Reader>,
-    rules: Option<Rules>,
-    name: String,
-    position: Position,
-}
-
-impl Parser {
-    /// It takes what has arrived, and waits a little for a first record.
-    fn next_batch(&mut self) -> Result<Batch> {
-        let (start, frames) = (self.position, Frames::default());
-        let (mut updates, mut letters, mut bytes) = (Numbered::new(), Numbered::new(), 0);
-        let mut last = None;
-        while updates.len() + letters.len() < BATCH_UPDATES && bytes < BATCH_BYTES {
-            let wait = if last.is_none() { POLL } else { Duration::ZERO };
-            let Some(record) = self.reader.next(wait)? else { break };
-            updates.reserve_exact(if last.is_none() { BATCH_UPDATES } else { 0 });
-            let (offset, count) = (record.offset(), updates.len());
-            let mut made = |rule, update| updates.push((start.number(offset, rule), update));
-            let parsed = frames.parse(record.bytes(), |text| match &mut self.rules {
-                None => Update::from_json(text).map(|update| made(0, update)),
-                Some(rules) => rules.apply_to_json(text, made),
-            });
-            if let Some(Err(why)) = parsed {
-                updates.truncate(count);
-                letters.push((
-                    start.number(offset, 0),
-                    letter(&self.name, offset, record.bytes(), why),
-                ));
-            }
-            bytes += record.bytes().len() + 1;
-            last = Some(record);
-        }
-        match last {
-            Some(record) => {
-                self.position.next = record.offset() + 1;
-                self.position.last = Some((record.offset(), record.hash()));
-            }
-            None => self.position.next = self.reader.position().unwrap_or(0).max(start.next),
-        }
-        Ok(Batch { start, end: self.position, updates, letters })
     }
 }

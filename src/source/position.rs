@@ -16,6 +16,9 @@ pub struct Position {
     base: u64,
     /// A hash of the other journal's note that it went on from, so that two readers do that once.
     pub adopted: u64,
+    /// A hash of the topic's id. The first version lacks it, and so do brokers without ids.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub topic: Option<u64>,
 }
 
 impl Position {
@@ -38,5 +41,20 @@ impl Position {
         let position = serde_json::to_string(self).ok().map(Into::into);
         let floor = self.number(self.next, 0);
         Origin { producer: producer.clone(), sequences, floor, position, ..Origin::default() }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_stored_version_opens() -> Result<()> {
+        let first = r#"{"next":8,"last":[7,99],"base":3,"adopted":5}"#;
+        let second = r#"{"next":8,"last":[7,99],"base":3,"adopted":5,"topic":42}"#;
+        let position = Position { next: 8, last: Some((7, 99)), base: 3, adopted: 5, topic: None };
+        assert!(Position::parse(first)? == position);
+        assert!(Position::parse(second)? == Position { topic: Some(42), ..position });
+        Ok(())
     }
 }

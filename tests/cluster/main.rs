@@ -2,18 +2,27 @@
 #![cfg(unix)]
 #![allow(clippy::unwrap_used)]
 
+mod brokers;
 mod calls;
 mod campaign;
 #[path = "../common/mod.rs"]
 mod common;
+mod rights;
 mod source;
 mod start;
 mod takeover;
 
-use std::sync::{Arc, Mutex, Weak};
+use std::{
+    path::Path,
+    sync::{Arc, Mutex, Weak},
+    time::{Duration, Instant},
+};
 
 use common::{
+    command::{self, Output},
+    json,
     kafka::{Kafka, Setup},
+    resp::Front,
     servers::scratch,
 };
 
@@ -31,4 +40,33 @@ fn store() -> (tempfile::TempDir, String) {
     let directory = scratch();
     let sink = format!("sink = 'sqlite://{}/store.db'", directory.path().display());
     (directory, sink)
+}
+
+fn check(data: &Path, toml: &str) -> Output {
+    let file = data.join("check.toml");
+    std::fs::write(&file, toml).unwrap();
+    command::run(data, &["check", "--config", file.to_str().unwrap()])
+}
+
+fn diagnosis(front: &Front) -> Vec<serde_json::Value> {
+    let top = json(&front.service.run(&["top", "--json"], "").out);
+    top["diagnosis"].as_array().unwrap().clone()
+}
+
+fn conditions(front: &Front) -> Vec<String> {
+    Vec::from_iter(diagnosis(front).iter().map(|it| it["condition"].as_str().unwrap().into()))
+}
+
+#[track_caller]
+fn await_critical(front: &Front, condition: &str, words: &str) {
+    let is_it = |it: &serde_json::Value| {
+        it["condition"] == condition
+            && it["level"] == "critical"
+            && it["what"].as_str().unwrap().contains(words)
+    };
+    let started = Instant::now();
+    while !diagnosis(front).iter().any(is_it) {
+        assert!(started.elapsed().as_secs() < 60, "{:?} {}", diagnosis(front), front.service.log());
+        std::thread::sleep(Duration::from_millis(100));
+    }
 }

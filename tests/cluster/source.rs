@@ -8,7 +8,7 @@ use rdkafka::{
 };
 
 use crate::{
-    broker,
+    await_critical, broker,
     common::{
         kafka::{Cluster, WAIT},
         resp::Front,
@@ -20,14 +20,14 @@ use crate::{
 };
 
 const RULES: &str = "[[rules]]\nkey = ['url']\ncount = 'n'\n[[rules]]\ntable = 'users'\nkey = ['user']\nincr = { n = 'size' }";
-const ONE: &str = r#"{"key":"k","incr":{"n":1}}"#;
+pub const ONE: &str = r#"{"key":"k","incr":{"n":1}}"#;
 
 async fn total(client: &Client, records: impl Iterator<Item = RecordId>) -> i64 {
     let records = client.get_many(records, &Default::default()).await.unwrap_or_default();
     records.into_iter().flatten().filter_map(|it| it.int("n")).sum()
 }
 
-async fn count_of_k(front: &Front) -> i64 {
+pub async fn count_of_k(front: &Front) -> i64 {
     total(&front.service.client(), ["k".into()].into_iter()).await
 }
 
@@ -201,12 +201,30 @@ async fn a_second_journal_or_a_new_topic_is_noticed_and_read_only_if_it_is_adopt
     let port = format!("service.resp = '127.0.0.1:{}'", heir.port);
     heir.service.configure(&format!("{port}\n{toml}"));
     heir.service.restart();
-    await_that("it is noticed", || heir.service.log().matches("made anew").count() == 2);
-    assert_eq!((count_of_k(&heir).await, heir.metric("source_lag_events")), (30, 100.0));
+    await_critical(&heir, "source_stopped", "made anew");
+    await_that("both partitions are judged", || heir.metric("source_lag_events") == 100.0);
+    assert_eq!(count_of_k(&heir).await, 30);
     heir.service.terminate();
     heir.service.wait();
     heir.service.configure(&adopting);
     heir.service.restart();
     until("the new topic is read", async || count_of_k(&heir).await >= 130).await;
     assert_eq!(count_of_k(&heir).await, 130);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs Kafka"]
+async fn json_behind_a_schema_id_counts_and_other_encodings_are_dead_letters() {
+    let (kafka, (_store, sink)) = (broker(), store());
+    kafka.create("registry", 1, &[]);
+    let guid = format!("\x01{}{ONE}", "{".repeat(16));
+    // The last two are Avro's 5 and an empty message of Protobuf, not blank records.
+    let events = [&format!("\0\0\0\0{{{ONE}"), &guid, ONE, "\0\0\0\0\x01\n", "\0\0\0\0\x01\0"];
+    kafka.produce("registry", events.map(|it| (0, it.into())));
+    let front = Front::start(&format!("{sink}\nservice.source = '{}'", kafka.url("registry")));
+    let client = front.service.client();
+    until("all is read", async || client.dead_letters(0, 9).await.unwrap().len() >= 2).await;
+    let letters = client.dead_letters(0, 9).await.unwrap();
+    assert!(letters.iter().all(|it| it.reason.contains("Avro or Protobuf")), "{letters:?}");
+    assert_eq!((letters.len(), count_of_k(&front).await), (2, 3));
 }

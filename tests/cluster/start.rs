@@ -44,11 +44,13 @@ async fn a_topic_that_could_lose_entries_or_is_not_ours_stops_the_start() {
         ("risky", sink.clone(), remedy),
         ("orders", sink.clone(), "holds other records"),
         ("new", String::new(), "needs a sink"),
+        ("new", format!("{sink}\nkafka.properties.'request.required.acks' = '1'"), "must stay all"),
+        ("new", format!("{sink}\nkafka.properties.'topic.acks' = 'secret-word'"), "must stay all"),
         ("new", format!("{sink}\nservice.write_tokens = ['w']"), "admin token"),
         (
             "new",
             format!(
-                "{sink}\nkafka.properties = {{ acks = 'secret-word', 'sasl.pasword' = 'secret-word' }}"
+                "{sink}\nkafka.properties = {{ acks = 'all', 'sasl.pasword' = 'secret-word' }}"
             ),
             "kafka: ",
         ),

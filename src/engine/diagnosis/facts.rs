@@ -26,8 +26,17 @@ pub struct Facts {
     pub oldest_letter: Duration,
     /// Why rejected flushes wait, if the dead letters have no room for them.
     pub letters_blockage: Option<String>,
-    /// Why this instance of a cluster does not serve all that it should, and for how long.
-    pub unserved: Option<(String, Duration)>,
+    pub stoppages: Vec<Stoppage>,
+}
+
+/// Work on Kafka that is not being done: serving shards, reading the source, or reclaiming.
+#[derive(Clone, Debug)]
+pub struct Stoppage {
+    pub condition: &'static str,
+    pub why: String,
+    /// Waiting will not mend it.
+    pub needs_person: bool,
+    pub lasted: Duration,
 }
 
 /// What one table has pending.

@@ -23,7 +23,7 @@ pub use text::{counted, excerpt, printable, span};
 /// The worst comes first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Level {
-    /// Updates are not stored, or not accepted.
+    /// Updates are not stored, not accepted or not read, or soon will not be.
     Critical,
     /// It may pass by itself, or can wait for the morning.
     Warning,
@@ -50,6 +50,8 @@ impl Level {
 pub mod condition {
     pub const JOURNAL_FAILING: &str = "journal_failing";
     pub const SHARD_UNSERVED: &str = "shard_unserved";
+    pub const SOURCE_STOPPED: &str = "source_stopped";
+    pub const JOURNAL_GROWING: &str = "journal_growing";
     pub const STORE_UNAVAILABLE: &str = "store_unavailable";
     pub const KEY_BUSY: &str = "key_busy";
     pub const FALLING_BEHIND: &str = "falling_behind";
@@ -62,9 +64,11 @@ pub mod condition {
     pub const KEEPING_UP: &str = "keeping_up";
 
     /// Those that an instance can say of itself.
-    pub const ALL: [&str; 12] = [
+    pub const ALL: [&str; 14] = [
         JOURNAL_FAILING,
         SHARD_UNSERVED,
+        SOURCE_STOPPED,
+        JOURNAL_GROWING,
         STORE_UNAVAILABLE,
         KEY_BUSY,
         FALLING_BEHIND,

@@ -5,7 +5,7 @@ use std::{cmp::Reverse, collections::BTreeSet, time::Duration};
 use super::{
     Level, Verdict,
     condition::*,
-    facts::{Backlog, Cause, Facts, Obstacle, Reach},
+    facts::{Backlog, Cause, Facts, Obstacle, Reach, Stoppage},
     text::{counted, excerpt, span},
 };
 
@@ -17,6 +17,8 @@ const PATIENCE: Duration = Duration::from_secs(15);
 const RECENT: Duration = Duration::from_secs(10);
 /// A shard that waits for less than this is merely moving.
 const TAKEOVER: Duration = Duration::from_secs(3);
+/// Kafka replaces a broker, or a member of a group, within this time.
+const FAILOVER: Duration = Duration::from_secs(10);
 const FILLING_PERCENT: u64 = 70;
 /// Verdicts of one condition. More would say nothing new.
 const MOST_ALIKE: usize = 5;
@@ -55,13 +57,33 @@ fn journal(facts: &Facts) -> impl Iterator<Item = Verdict> {
                     fails too, restart the service. Never delete journal files.";
         Verdict::new(JOURNAL_FAILING, Level::Critical, what, next)
     });
-    let unserved = facts.unserved.as_ref().filter(|it| it.1 >= TAKEOVER).map(|(why, lasted)| {
-        let what = format!("Writes to some shards wait: {}.", excerpt(why));
-        let next = "A takeover passes within seconds. Otherwise bring Kafka's brokers back, or \
-                    mend what the cause names.";
-        Verdict { lasted: *lasted, ..Verdict::new(SHARD_UNSERVED, by_length(*lasted), what, next) }
-    });
-    failing.into_iter().chain(unserved)
+    failing.into_iter().chain(facts.stoppages.iter().filter_map(stopped))
+}
+
+fn stopped(&Stoppage { condition, ref why, needs_person, lasted }: &Stoppage) -> Option<Verdict> {
+    let (what, passes_within, next) = match condition {
+        SHARD_UNSERVED => (
+            "Writes to some shards wait",
+            TAKEOVER,
+            "A takeover passes within seconds. Otherwise bring Kafka's brokers back, or mend what \
+             the cause names.",
+        ),
+        SOURCE_STOPPED => (
+            "The source topic, or a part of it, is not being read",
+            FAILOVER,
+            "Mend what the cause names, and the reading goes on. Events wait in the topic until \
+             its retention ends.",
+        ),
+        _ => (
+            "Old records of the journal's topic are not deleted, so it grows without bound",
+            FAILOVER,
+            "Mend what the cause names before the brokers' disks fill. Do not give the topic a \
+             retention: that could delete pending updates.",
+        ),
+    };
+    let level = if needs_person { Level::Critical } else { by_length(lasted) };
+    let verdict = Verdict::new(condition, level, format!("{what}: {}.", excerpt(why)), next);
+    (needs_person || lasted >= passes_within).then_some(Verdict { lasted, ..verdict })
 }
 
 /// What the store does, and its own words if it has any.

@@ -5,7 +5,7 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
-use super::facts::{Cause, Comeback, Facts, Obstacle, Reach};
+use super::facts::{Cause, Comeback, Facts, Obstacle, Reach, Stoppage};
 use crate::{RecordId, Text, engine::core::Micros, model::Outcome};
 
 /// A call without an answer for this long is an obstacle.
@@ -30,6 +30,8 @@ pub struct Signs {
     /// When the last outage ended, and how long it was.
     comeback: Option<(Micros, Micros)>,
     check_error: Option<String>,
+    /// By condition: the cause, whether it needs a person, and since when any has held.
+    stoppages: BTreeMap<&'static str, (String, bool, Micros)>,
 }
 
 struct Call {
@@ -107,6 +109,13 @@ impl Signs {
     /// Takes the outcome of the sink's check.
     pub fn checked(&mut self, error: Option<String>) {
         self.check_error = error;
+    }
+
+    /// Takes why some work on Kafka stands still, or that it goes on.
+    #[cfg(any(test, feature = "kafka"))]
+    pub fn stopped(&mut self, condition: &'static str, cause: Option<(String, bool)>, now: Micros) {
+        let began = self.stoppages.remove(condition).map_or(now, |it| it.2);
+        self.stoppages.extend(cause.map(|(why, person)| (condition, (why, person, began))));
     }
 
     /// Whether only another check could show that the store is there.
@@ -249,6 +258,10 @@ impl Signs {
             part.busy.take_if(is_gone);
             part.failure.is_some() || part.busy.is_some() || age.is_some()
         });
+        for (&condition, &(ref why, needs_person, began)) in &self.stoppages {
+            let (why, lasted) = (why.clone(), since(began, now));
+            facts.stoppages.push(Stoppage { condition, why, needs_person, lasted });
+        }
         facts.unreached = self.check_error.clone().filter(|_| self.needs_check());
         facts.stored_ago = self.stored_at.map(|at| since(at, now));
         facts.comeback = (self.comeback)

@@ -191,3 +191,24 @@ fn a_thousand_troubled_tables_make_five_verdicts() {
     let tables = Vec::from_iter(all.iter().filter_map(|it| it.table.as_deref()));
     assert_eq!(tables, ["999", "998", "997", "996", "995"]);
 }
+
+#[test]
+fn a_stoppage_is_critical_at_once_if_it_needs_a_person_and_otherwise_once_it_lasts() {
+    for condition in ["shard_unserved", "source_stopped", "journal_growing"] {
+        let mut scene = Scene::default();
+        let stop = |scene: &mut Scene, why: &str, needs_person, seconds| {
+            scene.signs.stopped(condition, Some((why.into(), needs_person)), scene.now);
+            scene.run(seconds, &[("a k", Outcome::Applied)]);
+        };
+        stop(&mut scene, "a rebalance", false, 1);
+        scene.expect("keeping_up", Good, "");
+        stop(&mut scene, "no broker", false, 10);
+        scene.expect(condition, Warning, ": no broker.");
+        stop(&mut scene, "no broker", false, 5);
+        assert_eq!(scene.expect(condition, Critical, ": no broker.").lasted.as_secs(), 16);
+        scene.signs.stopped(condition, None, scene.now);
+        scene.expect("keeping_up", Good, "");
+        stop(&mut scene, "denied", true, 0);
+        scene.expect(condition, Critical, ": denied.");
+    }
+}

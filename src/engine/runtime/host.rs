@@ -53,8 +53,6 @@ pub struct Host {
     pub clock: Clock,
     pub runtime: tokio::runtime::Handle,
     pub(super) signs: Mutex<Signs>,
-    /// Why a cluster's instance does not serve all that it should, and since when.
-    unserved: Mutex<Option<(String, Instant)>>,
     log: Mutex<Log>,
     checking: tokio::sync::Mutex<()>,
     engines: Mutex<Vec<Weak<Engine>>>,
@@ -72,7 +70,6 @@ impl Host {
             clock: Clock::start(),
             runtime: tokio::runtime::Handle::current(),
             signs: Mutex::default(),
-            unserved: Mutex::default(),
             log: Mutex::default(),
             checking: Default::default(),
             engines: Mutex::default(),
@@ -145,11 +142,10 @@ impl Host {
         self.engines().iter().for_each(|engine| engine.wake_driver.notify_one());
     }
 
-    #[cfg(feature = "server")]
-    pub fn note_unserved(&self, why: Option<String>) {
-        let mut unserved = self.unserved.lock();
-        let since = unserved.as_ref().map_or_else(Instant::now, |it| it.1);
-        *unserved = why.map(|why| (why, since));
+    /// Takes why some work on Kafka stands still and whether that needs a person, if it does.
+    #[cfg(feature = "kafka")]
+    pub fn note_stoppage(&self, condition: &'static str, cause: Option<(String, bool)>) {
+        self.signs.lock().stopped(condition, cause, self.clock.now().steady);
     }
 
     /// A key as the log may show it.
@@ -172,7 +168,6 @@ impl Host {
         facts.stats = all.into_iter().reduce(Stats::join).unwrap_or_default();
         facts.stats.max_memory_bytes = self.settings.max_memory;
         facts.has_rate_cap = self.settings.rate.is_some();
-        facts.unserved = self.unserved.lock().clone().map(|(why, since)| (why, since.elapsed()));
         let now = self.clock.now().steady;
         facts.uptime = Duration::from_micros(now);
         self.signs.lock().report(&mut facts, now);

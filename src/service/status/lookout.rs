@@ -33,7 +33,6 @@ impl Lookout {
     /// To be called once a second.
     pub fn tick(&self) {
         let host = self.backend.host();
-        host.note_unserved(self.backend.unserved());
         self.history.add(&host.publish().0.stats);
         #[cfg(feature = "client")]
         self.others.know(self.named());
