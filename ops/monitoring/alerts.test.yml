@@ -198,3 +198,13 @@ tests:
         exp_alerts:
           - exp_labels: {job: coalescer, condition: source_stopped, severity: critical}
             exp_annotations: {summary: "The source topic, or a part of it, is not being read."}
+  - interval: 15s
+    input_series:
+      - {series: 'coalescer_diagnosis{job="coalescer",condition="journal_at_risk"}', values: 0 1 0x6 1x20}
+    alert_rule_test:
+      - {eval_time: 15s, alertname: CoalescerJournalAtRisk, exp_alerts: []}
+      - eval_time: 5m
+        alertname: CoalescerJournalAtRisk
+        exp_alerts:
+          - exp_labels: {job: coalescer, condition: journal_at_risk, severity: critical}
+            exp_annotations: {summary: "The journal's topic has settings that could lose updates."}

@@ -13,6 +13,11 @@ groups:
         for: 1m
         labels: {severity: critical}
         annotations: {summary: "Old records of the journal's topic are not deleted."}
+      - alert: CoalescerJournalAtRisk
+        expr: coalescer_diagnosis{condition="journal_at_risk"} == 1
+        for: 30s
+        labels: {severity: critical}
+        annotations: {summary: "The journal's topic has settings that could lose updates."}
       - alert: CoalescerSourceStopped
         expr: coalescer_diagnosis{condition="source_stopped"} == 1
         for: 30s

@@ -171,6 +171,7 @@ impl Cluster {
             Ok(())
         };
         let reclaim = self.journal.reclaim(|it| report(&self.host, condition::JOURNAL_GROWING, it));
+        let at_risk = |it| report(&self.host, condition::JOURNAL_AT_RISK, it);
         let watch = async {
             loop {
                 report(&self.host, condition::SHARD_UNSERVED, self.unserved());
@@ -181,6 +182,7 @@ impl Cluster {
             ended = life => ended,
             () = self.follow_owners() => Ok(()),
             () = reclaim => Ok(()),
+            () = self.journal.watch_settings(at_risk) => Ok(()),
             () = watch => Ok(()),
         }
     }

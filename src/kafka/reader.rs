@@ -14,7 +14,8 @@ use rdkafka::{
 use super::{Detached, Shape, TIMEOUT, Topic, Trouble};
 use crate::{Error, Result};
 
-const GLANCE: Duration = Duration::from_millis(20);
+/// Far more lines and errors than a new client queues, even with all of its debug log on.
+const MOST_EVENTS: usize = 10_000;
 
 /// librdkafka reads on in a topic that is made anew, and tells of that only in its debug log. Those
 /// lines come through the records' own queue, ahead of the new topic's records.
@@ -29,6 +30,7 @@ struct Seen {
     id: Option<u64>,
     /// A broker has said that it does not have the partition.
     was_missing: bool,
+    lines: u64,
 }
 
 impl ClientContext for Witness {
@@ -38,11 +40,13 @@ impl ClientContext for Witness {
 
     fn log(&self, level: RDKafkaLogLevel, facility: &str, line: &str) {
         let ids = line.split_once(" changed id from ").and_then(|(_, ids)| ids.split_once(" to "));
+        let mut seen = self.seen.lock();
+        seen.lines += 1;
         match (facility, ids) {
             ("METADATA", Some((_, new))) => {
-                self.seen.lock().id = Some(xxhash_rust::xxh3::xxh3_64(new.as_bytes()))
+                seen.id = Some(xxhash_rust::xxh3::xxh3_64(new.as_bytes()))
             }
-            ("BROKERUA", _) => self.seen.lock().was_missing = true,
+            ("BROKERUA", _) => seen.was_missing = true,
             _ => {}
         }
         DefaultConsumerContext.log(level, facility, line);
@@ -95,7 +99,12 @@ impl Reader {
     pub(super) fn find(&self) -> Result<Option<Shape>> {
         let metadata = self.consumer.fetch_metadata(Some(&self.topic.name), TIMEOUT);
         // Only a poll brings the topic's id, or the reason why a connection fails.
-        (0..16).take_while(|_| self.consumer.poll(GLANCE).is_some()).for_each(drop);
+        for _ in 0..MOST_EVENTS {
+            let lines = self.seen().lines;
+            if self.consumer.poll(Duration::ZERO).is_none() && self.seen().lines == lines {
+                break;
+            }
+        }
         Shape::of(&self.topic, &metadata.map_err(|_| self.topic.failed("no broker answers"))?)
     }
 
@@ -105,14 +114,18 @@ impl Reader {
         self.find()?.ok_or_else(|| Error::config(format_args!("there is no Kafka topic {name}")))
     }
 
+    fn seen(&self) -> Seen {
+        *self.consumer.context().seen.lock()
+    }
+
     /// It differs for a topic that is made anew. `None` until it is known, and if there is none.
     pub fn topic_id(&self) -> Option<u64> {
-        self.consumer.context().seen.lock().id
+        self.seen().id
     }
 
     /// Whether all that it has given may not be from the topic with this id.
     pub fn may_have_left(&self, known: Option<u64>) -> bool {
-        let Seen { id, was_missing } = *self.consumer.context().seen.lock();
+        let Seen { id, was_missing, .. } = self.seen();
         id.map_or(was_missing, |id| known.is_some_and(|known| known != id))
     }
 

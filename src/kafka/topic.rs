@@ -106,7 +106,7 @@ impl JournalTopic {
         let reader = Reader::new(topic, 0)?;
         let Some(shape) = reader.find()? else { return Ok(None) };
         this.shape = shape;
-        this.check_settings()?;
+        (this.quorum, this.largest_record) = block_on(this.check_settings())?;
         let known = known_shards(topic, &reader)?;
         this.shards = known.unwrap_or(shape.partitions.min(MOST_SHARDS.into()) as u16);
         if shards.is_some_and(|shards| shards != this.shards) {
@@ -151,10 +151,23 @@ impl JournalTopic {
         }
     }
 
-    fn check_settings(&mut self) -> Result<()> {
+    /// Never ends. The settings can change at any time, and so can the topic that has this name.
+    pub async fn watch_settings(&self, report: impl Fn(Option<Error>)) {
+        loop {
+            tokio::time::sleep(2 * TIMEOUT).await;
+            match self.check_settings().await {
+                // Other verdicts tell of an outage, and it says nothing of the settings.
+                Err(error) if error.retry_after().is_some() => {}
+                checked => report(checked.err()),
+            }
+        }
+    }
+
+    /// Gives how many replicas a write needs, and the size of the largest record.
+    async fn check_settings(&self) -> Result<(usize, usize)> {
         let (topic, name) = (&self.topic, &self.topic.name);
         let described =
-            block_on(self.admin.describe_configs([&ResourceSpecifier::Topic(name)], &options()));
+            self.admin.describe_configs([&ResourceSpecifier::Topic(name)], &options()).await;
         let described = described.map_err(|error| topic.failed(error))?.pop().and_then(Result::ok);
         let described = described.filter(|it| !it.entries.is_empty());
         // The client library drops the broker's error code here.
@@ -164,20 +177,19 @@ impl JournalTopic {
         let number = |key| value(key).parse::<usize>().unwrap_or(0);
         let is_by_majority = OF_IN_SYNC_SETS.iter().all(|key| described.get(key).is_none());
         let replicas = self.shape.replicas;
-        self.quorum = match is_by_majority {
+        let quorum = match is_by_majority {
             true => replicas / 2 + 1,
             false => number("min.insync.replicas"),
         };
         let mut remedies =
             Vec::from_iter(KEEP_ALL.into_iter().filter(|&(key, safe)| value(key) != safe));
         remedies.retain(|(key, _)| !(is_by_majority && OF_IN_SYNC_SETS.contains(key)));
-        remedies.extend((self.quorum < replicas.min(2)).then_some(("min.insync.replicas", "2")));
+        remedies.extend((quorum < replicas.min(2)).then_some(("min.insync.replicas", "2")));
         remedies.extend(
             (number("max.message.bytes") < 4096).then_some(("max.message.bytes", "1048588")),
         );
         if remedies.is_empty() {
-            self.largest_record = LARGEST_RECORD.min(number("max.message.bytes") - FRAMING);
-            return Ok(());
+            return Ok((quorum, LARGEST_RECORD.min(number("max.message.bytes") - FRAMING)));
         }
         let found =
             Vec::from_iter(remedies.iter().map(|&(key, _)| format!("{key}={}", value(key))));

@@ -1,9 +1,10 @@
 //! A Kafka topic as input. Each partition is a producer with a position, so its events take
 //! effect once, whoever reads them and however often.
 //!
-//! Two journals know nothing of each other's positions. So the consumer group keeps a note of
-//! which journal reads the topic, and any other stops.
+//! Two journals know nothing of each other's positions. So the consumer group and the store keep
+//! a note of which journal reads the topic, and any other stops.
 
+mod claim;
 mod parser;
 mod partition;
 mod position;

@@ -6,7 +6,9 @@ use std::{
 };
 
 use super::{
-    PAUSE, REPLACED, Source, note,
+    PAUSE, REPLACED, Source,
+    claim::Claim,
+    note,
     parser::{Batch, Numbered, POLL, Parser, letter},
     position::Position,
     replaced,
@@ -127,6 +129,14 @@ pub async fn read(
     Err(Error::unavailable("its parser has stopped"))
 }
 
+fn another_journal(name: &str, how_far: &str) -> Error {
+    let message = format_args!(
+        "another journal has read {name} into this store, {how_far}, so this one would count \
+         events again; if that one is gone, give --adopt-source"
+    );
+    Error::new(ErrorKind::Locked, message)
+}
+
 impl Reading<'_, '_> {
     async fn span(&self) -> Result<(u64, u64)> {
         let reader = self.reader.clone();
@@ -178,24 +188,23 @@ impl Reading<'_, '_> {
         let (mut position, (oldest, end)) = (kept.unwrap_or_default(), self.span().await?);
         self.progress.set_lag(end.saturating_sub(position.next.max(oldest)));
 
-        let is_foreign = !journal.is_empty() && *journal != **source.identity().await?;
+        let (host, identity) = (source.backend.host().clone(), source.identity().await?);
+        let claim = Claim::new(&source.topic, topic, identity);
+        if journal.is_empty() && !claim.make(&host, may_adopt).await? {
+            return Err(another_journal(&name, "and Kafka has forgotten how far"));
+        }
+        let is_foreign = !journal.is_empty() && *journal != **identity;
         let adopted = xxhash_rust::xxh3::xxh3_64_with_seed(journal.as_bytes(), offset);
         if (is_foreign || offset > position.next) && position.adopted != adopted {
             if !may_adopt {
-                return Err(Error::new(
-                    ErrorKind::Locked,
-                    format_args!(
-                        "another journal has read {name} into this store, up to offset {offset}, so \
-                         this one would count events again; if that one is gone, give --adopt-source"
-                    ),
-                ));
+                return Err(another_journal(&name, &format!("up to offset {offset}")));
             }
             position = position.anew(offset);
             position.adopted = adopted;
         } else if self.is_another_topic(position, topic, (oldest, end)).await? {
             if !may_adopt {
                 self.progress.set_lag(end.saturating_sub(oldest));
-                let waits = format!("{}{REPLACED}", source.identity().await?);
+                let waits = format!("{identity}{REPLACED}");
                 if text != waits {
                     source.group.note(self.number, oldest.min(position.next), &waits).await?;
                 }
@@ -220,6 +229,10 @@ impl Reading<'_, '_> {
             (position.next, position.last) = (oldest, None);
         }
         self.note(position).await?;
+        if !journal.is_empty() {
+            // The group has vouched for this journal, so a store that is down need not hold it up.
+            tokio::spawn(async move { claim.make(&host, true).await });
+        }
         self.reader.start(Some(position.next))?;
         Ok(position)
     }

@@ -6,7 +6,10 @@ use std::{
     thread::spawn,
 };
 
-use rdkafka::{Offset, TopicPartitionList, admin::AdminOptions};
+use rdkafka::{
+    Offset, TopicPartitionList,
+    admin::{AdminOptions, AlterConfig, ResourceSpecifier},
+};
 
 use crate::{
     await_critical, broker, check,
@@ -16,6 +19,7 @@ use crate::{
         servers::{await_that, free_port},
         *,
     },
+    conditions,
     source::{ONE, count_of_k},
     store,
 };
@@ -140,4 +144,22 @@ async fn a_topic_that_is_made_anew_under_its_reader_waits_until_it_is_adopted() 
     until("the new topic is read", async || count_of_k(&front).await >= 300).await;
     await_that("check passes", || check(data.path(), &toml).status == 0);
     assert_eq!(count_of_k(&front).await, 300);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs Kafka"]
+async fn a_retention_that_the_journal_gets_later_is_critical() {
+    let (kafka, (_store, sink)) = (broker(), store());
+    let cluster = Cluster::start(&kafka.url("altered"), 1, &format!("{sink}\nkafka.shards = 1"));
+    let retain = async |time| {
+        let change =
+            AlterConfig::new(ResourceSpecifier::Topic("altered")).set("retention.ms", time);
+        assert!(
+            kafka.admin().alter_configs([&change], &AdminOptions::new()).await.unwrap()[0].is_ok()
+        );
+    };
+    retain("3600000").await;
+    await_critical(&cluster.0[0], "journal_at_risk", "retention.ms=3600000");
+    retain("-1").await;
+    await_that("it is over", || !conditions(&cluster.0[0]).contains(&"journal_at_risk".into()));
 }

@@ -158,15 +158,17 @@ async fn an_update_that_waits_for_the_store_is_not_passed_by_its_records_next() 
     let (kafka, mut redis) = (broker(), Redis::start(&[]));
     kafka.create("ordered", 1, &[]);
     let limited = r#"{"key":"k","incr":{"n":5},"limit":{"n":{"at_most":1000}}}"#;
-    kafka.produce("ordered", [limited, r#"{"key":"k","set":{"n":100}}"#].map(|it| (0, it.into())));
-    redis.kill();
     let (sink, source) = (redis.url(), kafka.url("ordered"));
     let front =
         Front::start(&format!("sink = '{sink}'\nanswers = 'local'\nservice.source = '{source}'"));
+    kafka.produce("ordered", [(0, r#"{"key":"first","incr":{"n":1}}"#.into())]);
+    await_that("it reads", || front.metric(r#"flushes_total{outcome="applied"}"#) > 0.0);
+    redis.kill();
+    kafka.produce("ordered", [limited, r#"{"key":"k","set":{"n":100}}"#].map(|it| (0, it.into())));
     let client = front.service.client();
     until("it is refused", async || client.stats().await.unwrap().refused > 0).await;
     redis.restart();
-    until("both are taken", async || client.stats().await.unwrap().accepted == 2).await;
+    until("both are taken", async || client.stats().await.unwrap().accepted == 3).await;
     until("the store answers", async || count_of_k(&front).await > 0).await;
     assert_eq!(count_of_k(&front).await, 100);
 }
@@ -227,4 +229,35 @@ async fn json_behind_a_schema_id_counts_and_other_encodings_are_dead_letters() {
     let letters = client.dead_letters(0, 9).await.unwrap();
     assert!(letters.iter().all(|it| it.reason.contains("Avro or Protobuf")), "{letters:?}");
     assert_eq!((letters.len(), count_of_k(&front).await), (2, 3));
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs Kafka"]
+async fn a_second_journal_is_refused_though_kafka_has_forgotten_the_group() {
+    let (kafka, (data, sink)) = (broker(), store());
+    kafka.create("forgotten", 1, &[]);
+    kafka.produce("forgotten", vec![(0, ONE.into()); 10]);
+    let source = kafka.url("forgotten");
+    let toml = format!("{sink}\nservice.source = '{source}'\nkafka.source_group = 'week'");
+    let forget = async |front: &mut Front| {
+        front.service.terminate();
+        front.service.wait();
+        let (admin, options) = (kafka.admin(), AdminOptions::new());
+        let is_deleted =
+            async || admin.delete_groups(&["week"], &options).await.unwrap()[0].is_ok();
+        until("the group is forgotten", is_deleted).await;
+    };
+    let mut first = Front::start(&toml);
+    until("it is read", async || count_of_k(&first).await == 10).await;
+    forget(&mut first).await;
+    let second = serve(data.path(), &toml);
+    assert!(second.status == 2 && second.err.contains("Kafka has forgotten"), "{second:?}");
+
+    first.service.restart();
+    kafka.produce("forgotten", [(0, ONE.into())]);
+    until("the first goes on", async || count_of_k(&first).await >= 11).await;
+    assert_eq!(count_of_k(&first).await, 11);
+    forget(&mut first).await;
+    let heir = Front::start(&format!("{toml}\nkafka.adopt_source = true"));
+    until("the heir reads from the start", async || count_of_k(&heir).await == 22).await;
 }

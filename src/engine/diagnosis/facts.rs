@@ -29,7 +29,7 @@ pub struct Facts {
     pub stoppages: Vec<Stoppage>,
 }
 
-/// Work on Kafka that is not being done: serving shards, reading the source, or reclaiming.
+/// What Kafka has stopped: serving shards, reading the source, reclaiming, or keeping the journal.
 #[derive(Clone, Debug)]
 pub struct Stoppage {
     pub condition: &'static str,

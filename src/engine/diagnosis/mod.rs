@@ -52,6 +52,7 @@ pub mod condition {
     pub const SHARD_UNSERVED: &str = "shard_unserved";
     pub const SOURCE_STOPPED: &str = "source_stopped";
     pub const JOURNAL_GROWING: &str = "journal_growing";
+    pub const JOURNAL_AT_RISK: &str = "journal_at_risk";
     pub const STORE_UNAVAILABLE: &str = "store_unavailable";
     pub const KEY_BUSY: &str = "key_busy";
     pub const FALLING_BEHIND: &str = "falling_behind";
@@ -64,11 +65,12 @@ pub mod condition {
     pub const KEEPING_UP: &str = "keeping_up";
 
     /// Those that an instance can say of itself.
-    pub const ALL: [&str; 14] = [
+    pub const ALL: [&str; 15] = [
         JOURNAL_FAILING,
         SHARD_UNSERVED,
         SOURCE_STOPPED,
         JOURNAL_GROWING,
+        JOURNAL_AT_RISK,
         STORE_UNAVAILABLE,
         KEY_BUSY,
         FALLING_BEHIND,

@@ -74,6 +74,12 @@ fn stopped(&Stoppage { condition, ref why, needs_person, lasted }: &Stoppage) ->
             "Mend what the cause names, and the reading goes on. Events wait in the topic until \
              its retention ends.",
         ),
+        JOURNAL_AT_RISK => (
+            "Kafka no longer keeps the journal safe",
+            Duration::ZERO,
+            "`coalescer check` gives the command that mends the topic. No instance can start until \
+             then.",
+        ),
         _ => (
             "Old records of the journal's topic are not deleted, so it grows without bound",
             FAILOVER,
