@@ -37,6 +37,8 @@ pub struct Start {
     pub resume: Resume,
     /// What an interrupted load had read, if this one goes on with it.
     pub lines: Option<u64>,
+    /// A process that is still loading the same file, beside this load.
+    pub running: Option<u32>,
     pub bookmark: Bookmark,
     /// The positions of an earlier load that this one makes needless.
     stale: Vec<Text>,
@@ -82,7 +84,7 @@ impl Target {
         };
         let bookmark = Bookmark::new(path, &machine, probe.purpose())?;
         let resume = Resume::new(bookmark.producer.clone());
-        let mut start = Start { resume, lines: None, bookmark, stale: Vec::new() };
+        let mut start = Start { resume, lines: None, running: None, bookmark, stale: Vec::new() };
         let earlier = match self.bookmark(&start.bookmark.by_place).await? {
             None => self.bookmark(&start.bookmark.by_content).await?,
             found => found,
@@ -90,7 +92,12 @@ impl Target {
         let Some(earlier) = earlier else { return Ok(start) };
         let is_from_here = earlier.by_place == start.bookmark.by_place;
         if is_from_here && matches!(self, Self::Service(_)) && earlier.is_running() {
-            return Ok(start);
+            // One that has just been killed takes a moment to go.
+            tokio::time::sleep(5 * PAUSE).await;
+            start.running = earlier.is_running().then_some(earlier.process);
+            if start.running.is_some() {
+                return Ok(start);
+            }
         }
         let resume = Resume::new(earlier.producer.clone());
         let resume = match self.position(&earlier.producer).await? {

@@ -225,8 +225,14 @@ impl Load {
         let start =
             target.start_load(file, flags.source.open(file, config)?, flags.restart).await?;
         input.resume(start.resume.clone())?;
+        self.bar.finish_and_clear();
+        if let Some(process) = start.running {
+            note(format_args!(
+                "coalescer: process {process} is loading {} too, and both loads count",
+                self.name
+            ));
+        }
         if let Some(lines) = start.lines {
-            self.bar.finish_and_clear();
             note(format_args!(
                 "coalescer: going on with the interrupted load of {}, which had read {lines} lines",
                 self.name

@@ -126,7 +126,7 @@ fn several_files_go_on_over_two_services_and_their_restart() {
     // One that is still running has not been interrupted.
     if cfg!(target_os = "linux") {
         let running = begin(load, "first");
-        finish(load, "");
+        assert!(finish(load, "").err.contains("is loading first too, and both loads count"));
         wait(running);
         assert_eq!(total(), 9 * SUM);
     }
