@@ -148,6 +148,19 @@ async fn a_caller_who_waits_for_the_store_learns_of_a_skip_even_if_the_reply_was
     assert_eq!(told(&delete), (None, false));
 }
 
+#[test]
+fn load_counts_what_it_skipped() {
+    let home = tempfile::tempdir().unwrap();
+    database(home.path(), TEAMS);
+    let settings = "sink = 'sqlite://app.db'\ntables.teams = { key = ['id'], on_missing = 'skip' }";
+    std::fs::write(home.path().join("app.toml"), settings).unwrap();
+    let line = |key| format!(r#"{{"table":"teams","key":"{key}","incr":{{"n":1}}}}"#);
+    let load = &mut command::binary(&["load", "-", "--config", "app.toml"]);
+    let output =
+        command::finish(load.current_dir(&home), ["a", "search", "a"].map(line).join("\n"));
+    assert!(output.out.ends_with("0 dead letters, 2 for missing rows\n"), "{output:?}");
+}
+
 #[tokio::test]
 async fn a_letter_holds_only_the_updates_that_were_not_told_no() {
     let home = tempfile::tempdir().unwrap();

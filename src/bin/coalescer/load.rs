@@ -34,6 +34,9 @@ struct Counts {
     dead_letters: u64,
     #[serde(skip_serializing_if = "Option::is_none")]
     granted: Option<u64>,
+    /// Updates that changed nothing, because their row does not exist.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    missing: Option<u64>,
 }
 
 impl Counts {
@@ -41,6 +44,9 @@ impl Counts {
         *(if receipt.duplicate { &mut self.duplicates } else { &mut self.accepted }) += 1;
         if let Some(is_granted) = receipt.granted() {
             *self.granted.get_or_insert(0) += u64::from(is_granted);
+        }
+        if receipt.missing() {
+            *self.missing.get_or_insert(0) += 1;
         }
     }
 }
@@ -133,17 +139,19 @@ pub async fn run(config: Config, flags: args::Load) -> Result<Success> {
             note(format_args!("coalescer: {error}"));
         }
         target::report_letters(&load.target, 0).await?;
-        let Stats { store_writes, dead_letters_made, .. } = coalescer.stats();
+        let Stats { store_writes, dead_letters_made, missing_rows, .. } = coalescer.stats();
+        counts.missing = (missing_rows > 0).then_some(missing_rows);
         (counts.store_writes, counts.dead_letters) = (store_writes, dead_letters_made);
         stored = format!(", {store_writes} store writes, {dead_letters_made} dead letters");
     }
     if load.flags.json {
         print(serde_json::to_string(&counts).unwrap_or_default())?;
     } else {
-        let Counts { accepted, duplicates, refused, granted, .. } = counts;
+        let Counts { accepted, duplicates, refused, granted, missing, .. } = counts;
         let granted = granted.map_or(String::new(), |count| format!(", {count} granted"));
+        let missing = missing.map_or(String::new(), |count| format!(", {count} for missing rows"));
         print(format_args!(
-            "{accepted} accepted, {duplicates} duplicates, {refused} refused{stored}{granted}"
+            "{accepted} accepted, {duplicates} duplicates, {refused} refused{stored}{granted}{missing}"
         ))?;
     }
     if let Err(error) = outcome {
