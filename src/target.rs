@@ -68,7 +68,19 @@ impl Target {
         table: &str,
         key: &str,
     ) -> Result<Option<(crate::RecordId, crate::Record)>> {
-        crate::handle::find(table, key, |id| self.get(id)).await
+        let found =
+            crate::handle::find(table, key, self.has_typed_keys(), |id| self.get(id)).await?;
+        let Self::Embedded(coalescer) = self else { return Ok(found) };
+        let sink = &coalescer.intake().sink;
+        Ok(found.map(|(id, record)| (sink.as_stored(&id).unwrap_or(id), record)))
+    }
+
+    /// Whether the store takes the keys `7` and `"7"` for two.
+    pub async fn has_typed_keys(&self) -> Result<bool> {
+        match self {
+            Self::Embedded(coalescer) => Ok(coalescer.intake().has_typed_keys()),
+            Self::Service(client) => client.has_typed_keys().await,
+        }
     }
 
     async fn position(&self, producer: &crate::Text) -> Result<Option<(u64, crate::Text)>> {

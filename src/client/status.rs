@@ -18,6 +18,21 @@ use crate::{
 const PATIENCE: Duration = Duration::from_secs(4);
 
 impl Client {
+    /// Whether the store takes the keys `7` and `"7"` for two.
+    #[cfg(feature = "cli")]
+    pub(crate) async fn has_typed_keys(&self) -> Result<bool> {
+        let ask = async |mut stub: Stub| {
+            let asked = tokio::time::timeout(PATIENCE, stub.get_owners(pb::GetOwnersRequest {}));
+            let asked =
+                asked.await.map_err(|_| Error::unavailable("it has not answered in time"))?;
+            let answer =
+                asked.map_err(|status| from_status(&status).unwrap_or_else(|cause| cause))?;
+            Ok(answer.into_inner().has_typed_keys)
+        };
+        let answers = join_all(self.instances.iter().map(|it| ask(it.stub()))).await;
+        answers.into_iter().reduce(Result::or).unwrap_or(Ok(false))
+    }
+
     /// All its servers, and all of their cluster. It fails only if none answers.
     #[doc(hidden)]
     pub async fn survey(&self) -> Result<Fleet> {

@@ -24,7 +24,7 @@ pub use rule::{ColumnType, DateOrder, Rule};
 pub use secret::Secret;
 use serde::Deserialize;
 pub use service::{Client, Service, Tls};
-pub use table::{Answers, Kind, OnMissing, OnReject, Table};
+pub use table::{Answers, KeyType, Kind, OnMissing, OnReject, Table};
 
 pub use self::redis::{ReadFrom, Redis};
 use crate::{Error, Result};

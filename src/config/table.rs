@@ -60,6 +60,9 @@ pub struct Table {
     /// Redis: the one field of a `counter`, a `set` or a `list`. The default is `value`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub field: Option<String>,
+    /// Aerospike: makes `7` and `"7"` one key, which is stored as this type.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub key_type: Option<KeyType>,
     /// Sets or maps to split by member hash, each with its number of records.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub split: BTreeMap<String, u16>,
@@ -115,6 +118,17 @@ impl OnMissing {
     pub(crate) fn may_create(self) -> bool {
         matches!(self, Self::Create | Self::Unset)
     }
+}
+
+/// How Aerospike stores a key that is a whole number.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum KeyType {
+    /// As an integer.
+    Integer,
+    /// As its digits.
+    Text,
 }
 
 /// The Redis type that holds a record.

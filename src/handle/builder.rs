@@ -8,13 +8,13 @@ use std::{
 
 use super::{Ack, Coalescer, Inner, Intake};
 use crate::{
-    Config, Result,
+    Config, RecordId, Result,
     clock::random,
     config::Table,
     engine::{Host, runtime::Running},
     journal::{Directory, Segments},
     layout::Layouts,
-    sink::{self, Sink, support::blocking},
+    sink::{self, Patch, Sink, support::blocking},
 };
 
 /// The most zeros that are written ahead in a segment.
@@ -133,6 +133,20 @@ impl Coalescer {
         Ok(Self::new(Running::start(host, log, Some(shard)).await?, Arc::new(intake)))
     }
 
+    /// An earlier release's journal can hold updates under `"7"`, where reads and new updates now
+    /// go to `7`. So those are stored first. While the store is down, they stay pending.
+    async fn store_old_spellings(&self) {
+        let sink = &self.inner.intake.sink;
+        let is_old = |record: &RecordId| {
+            !sink.has_defaults(&record.table)
+                && sink.respell(record, &mut Patch::default()).is_some()
+        };
+        if self.engine().with(|core, _| core.any_pending(is_old)) {
+            let _ =
+                tokio::time::timeout(self.engine().host.config.store_timeout, self.flush()).await;
+        }
+    }
+
     fn new(running: Running, intake: Arc<Intake>) -> Self {
         let inner = Arc::new(Inner { running, intake });
         Self { inner, ack: Ack::default(), max_wait: Duration::MAX, waiting_room: None }
@@ -142,5 +156,8 @@ impl Coalescer {
 async fn start(host: Arc<Host>, intake: Arc<Intake>, data: PathBuf) -> Result<Coalescer> {
     let mut disk = blocking(move || Directory::lock(&data)).await?;
     disk.padding = (host.config.max_journal / 1024).min(PADDING) as usize;
-    Ok(Coalescer::new(Running::start(host, Segments::new(disk, random()?), None).await?, intake))
+    let running = Running::start(host, Segments::new(disk, random()?), None).await?;
+    let coalescer = Coalescer::new(running, intake);
+    coalescer.store_old_spellings().await;
+    Ok(coalescer)
 }

@@ -134,6 +134,7 @@ impl Coalescer {
             spelled = intake.spell(&mut record, &mut patch);
         }
         spelled?;
+        intake.layouts.check_letter(&record, &patch)?;
         loop {
             let patch = patch.clone();
             match engine.with(|core, now| core.retry_letter(id, &record, patch, now)) {

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use futures::{StreamExt, TryStreamExt, stream};
 
 use super::Coalescer;
-use crate::{Record, RecordId, Result, Text, model::Patch};
+use crate::{Record, RecordId, Result, Text, layout::Layouts, model::Patch};
 
 /// Store reads that one call has under way.
 const AT_ONCE: usize = 16;
@@ -57,6 +57,10 @@ impl Coalescer {
         if let Some(wanted) = &how.fields {
             record.fields.retain(|name, _| wanted.contains(&name.to_text()));
         }
+        // A mapped table's bytes are the application's own.
+        if !intake.sink.has_defaults(&id.table) || intake.layouts.compresses(&id.table) {
+            Layouts::unpack(&mut record)?;
+        }
         Ok(Some(record).filter(|record| !record.is_empty()))
     }
 
@@ -71,23 +75,51 @@ impl Coalescer {
     }
 }
 
+#[cfg(feature = "server")]
+impl super::Intake {
+    /// Whether the store takes the keys `7` and `"7"` for two, both of which are its own.
+    pub fn has_typed_keys(&self) -> bool {
+        self.sink.name().starts_with("aerospike://")
+    }
+}
+
 /// A shell or a URL cannot say whether 42 is text, so the text is tried first, and then the JSON
 /// that it spells. A table may refuse either as a key.
+///
+/// Where `42` and `"42"` are two records, the quotes tell them apart. But on Aerospike either may be
+/// the application's, so the bare digits are refused.
 #[cfg(feature = "server")]
 pub(crate) async fn find<F: Future<Output = Result<Option<Record>>>>(
     table: &str,
     key: &str,
+    has_typed_keys: impl Future<Output = Result<bool>>,
     get: impl Fn(RecordId) -> F,
 ) -> Result<Option<(RecordId, Record)>> {
-    let mut outcome = None;
-    for key in [Some(key.into()), crate::Key::from_json(key).ok()].into_iter().flatten() {
-        let id = RecordId::new(table, key);
+    use crate::{Error, ErrorKind, Key, sink::names};
+
+    let (mut outcome, mut found) = (None, Vec::new());
+    for spelled in [Some(key.into()), Key::from_json(key).ok()].into_iter().flatten() {
+        let id = RecordId::new(table, spelled);
         match get(id.clone()).await {
-            Ok(Some(record)) => return Ok(Some((id, record))),
-            Err(error) if error.kind() != crate::ErrorKind::Invalid => return Err(error),
+            Ok(Some(record)) if names::integer(key).is_none() => return Ok(Some((id, record))),
+            Ok(Some(record)) => found.push((id, record)),
+            Err(error) if error.kind() != ErrorKind::Invalid => return Err(error),
             Err(error) => outcome = outcome.or(Some(Err(error))),
             Ok(None) => outcome = Some(Ok(None)),
         }
     }
-    outcome.unwrap_or(Ok(None))
+    // One record may have changed between the two reads.
+    if let [(id, text), (_, integer)] = &found[..]
+        && text != integer
+        && get(id.clone()).await?.as_ref() == Some(text)
+    {
+        if has_typed_keys.await? {
+            return Err(Error::invalid(format_args!(
+                "key: the table has both the integer {key} and the text \"{key}\"; write the text \
+                 with its quotes, or set the table's key_type"
+            )));
+        }
+        return Ok(found.pop());
+    }
+    found.into_iter().next().map_or(outcome.unwrap_or(Ok(None)), |found| Ok(Some(found)))
 }

@@ -10,6 +10,12 @@ use crate::{
 
 const TEXT: &[u8] = b"\x50\x2a\x4d\x18\x0c\0\0\0coalescer1:t";
 const BYTES: &[u8] = b"\x50\x2a\x4d\x18\x0c\0\0\0coalescer1:b";
+/// What a Zstandard frame starts with.
+const MAGIC: &[u8] = b"\x28\xb5\x2f\xfd";
+
+fn looks_packed(bytes: &[u8]) -> bool {
+    bytes.starts_with(MAGIC) && (bytes.ends_with(TEXT) || bytes.ends_with(BYTES))
+}
 
 #[cfg(feature = "compression")]
 mod codec {
@@ -38,7 +44,7 @@ mod codec {
     pub use self::compress as decompress;
 
     pub fn compress(_: &[u8]) -> std::io::Result<Vec<u8>> {
-        Err(std::io::ErrorKind::Unsupported.into())
+        Err(std::io::Error::other("this build lacks the compression feature"))
     }
 }
 
@@ -71,7 +77,7 @@ fn pack_value(value: &mut Value, above: u64) -> Result<()> {
         _ => return Ok(()),
     };
     // Bytes that only look packed are packed too, or reading would take them apart.
-    let looks_packed = mark == BYTES && (bytes.ends_with(TEXT) || bytes.ends_with(BYTES));
+    let looks_packed = looks_packed(bytes);
     if bytes.len() as u64 > above || looks_packed {
         let packed = [&codec::compress(bytes).map_err(Error::unavailable)?, mark].concat();
         if packed.len() < bytes.len() || looks_packed {
@@ -88,7 +94,7 @@ pub fn unpack(value: &mut Value) -> Result<()> {
     match value {
         Value::List(items) => items.iter_mut().try_for_each(unpack)?,
         Value::Map(map) => map.values_mut().try_for_each(unpack)?,
-        Value::Bytes(frames) if frames.ends_with(TEXT) || frames.ends_with(BYTES) => {
+        Value::Bytes(frames) if looks_packed(frames) => {
             let bytes = codec::decompress(frames).map_err(|error| damaged(&error))?;
             *value = if frames.ends_with(TEXT) {
                 Value::Text(String::from_utf8(bytes).map_err(|error| damaged(&error))?)

@@ -1,6 +1,9 @@
 //! One set or map over several records, by the hash of each member.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    borrow::Cow,
+    collections::{BTreeMap, BTreeSet},
+};
 
 use crate::model::{Change, Entries, Key, Name, Record, RecordId, Rejection, Update, Value};
 
@@ -8,6 +11,26 @@ pub fn part_id(record: &RecordId, field: &Name, index: u16, count: u16) -> Recor
     let suffix = Key::from(format!("{}#{index}of{count}", field.to_text()));
     let key = Key::Composite(record.key.parts().iter().cloned().chain([suffix]).collect());
     RecordId::new(record.table.clone(), key)
+}
+
+/// Whether this is the key of a record that holds a part of a split field. Redis and Aerospike
+/// make one string of such a key.
+pub fn is_part(key: &Key) -> bool {
+    let last = match key.parts().last() {
+        Some(Key::Text(text)) => Cow::from(text.trim_end_matches("\"]")),
+        Some(Key::Bytes(bytes)) => String::from_utf8_lossy(bytes),
+        _ => return false,
+    };
+    let numbers = last.rsplit_once('#').and_then(|(_, numbers)| numbers.split_once("of"));
+    numbers.is_some_and(|(index, count)| [index, count].iter().all(|it| it.parse::<u16>().is_ok()))
+}
+
+/// The key's parts, without the one that [`part_id`] adds.
+pub fn own_parts(key: &Key) -> &[Key] {
+    match key.parts() {
+        [own @ .., _] if !own.is_empty() && is_part(key) => own,
+        all => all,
+    }
 }
 
 fn place(member: &Name, count: u16) -> u16 {
@@ -60,7 +83,12 @@ fn divide(change: Change, count: u16) -> Result<BTreeMap<u16, Change>, Rejection
     Ok(parts)
 }
 
-pub fn split(update: &mut Update, fields: &[(Name, u16)]) -> Result<(), Rejection> {
+/// The parts are named after `record`, which is the update's own as the engine will know it.
+pub fn split(
+    update: &mut Update,
+    record: &RecordId,
+    fields: &[(Name, u16)],
+) -> Result<(), Rejection> {
     let (mut kept, mut moved) = (Entries::None, BTreeMap::new());
     std::mem::take(&mut update.patch.fields).drain(|name, change| {
         if fields.iter().any(|(field, _)| *field == name) {
@@ -78,7 +106,7 @@ pub fn split(update: &mut Update, fields: &[(Name, u16)]) -> Result<(), Rejectio
         let indexes =
             if reaches_all { Vec::from_iter(0..*count) } else { changes.keys().copied().collect() };
         for index in indexes {
-            let mut part = Update::new(part_id(&update.record, field, index, *count));
+            let mut part = Update::new(part_id(record, field, index, *count));
             (part.patch.delete, part.lifetime) = (update.patch.delete, update.lifetime);
             part.patch.fields =
                 changes.remove(&index).map(|it| (field.clone(), it)).into_iter().collect();

@@ -96,6 +96,7 @@ fn unsupported(scheme: &str, table: &Table) -> Option<&'static str> {
         ("field", table.field.is_some(), table.kind.is_some_and(Kind::is_one_field)),
         ("chunk_above", table.chunk_above.is_some(), is_redis || scheme == "aerospike"),
         ("copies", table.copies.is_some(), is_redis && scheme.ends_with("+cluster")),
+        ("key_type", table.key_type.is_some(), scheme == "aerospike"),
         ("send_key", table.send_key, scheme == "aerospike"),
         ("plain_delete", table.plain_delete, scheme == "aerospike"),
     ];

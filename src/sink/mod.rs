@@ -10,6 +10,7 @@ mod connect;
 #[cfg(any(feature = "mysql", feature = "postgres", feature = "sled", feature = "sqlite"))]
 mod document;
 mod finding;
+mod inventory;
 #[cfg(feature = "mysql")]
 pub(crate) mod mysql;
 // Which of their helpers are used depends on the features.
@@ -35,6 +36,7 @@ use std::time::Duration;
 pub use async_trait::async_trait;
 pub use connect::{connect, register};
 pub use finding::{Finding, Severity};
+pub(crate) use inventory::Inventory;
 pub use snapshot::Snapshot;
 #[cfg(feature = "sqlite")]
 pub use sqlite::SqliteSink;
@@ -113,6 +115,18 @@ pub trait Sink: Send + Sync + 'static {
     ///
     /// Unlike `prepare`, it may answer otherwise once the store has been reached.
     fn respell(&self, _record: &RecordId, _patch: &mut Patch) -> Option<RecordId> {
+        None
+    }
+
+    /// The key under which the store has this record, where that is spelled otherwise.
+    #[doc(hidden)]
+    fn as_stored(&self, _record: &RecordId) -> Option<RecordId> {
+        None
+    }
+
+    /// Only the built-in stores have one.
+    #[doc(hidden)]
+    fn inventory(&self) -> Option<&dyn Inventory> {
         None
     }
 

@@ -30,6 +30,15 @@ pub fn unify_digits(key: &mut Key) {
     }
 }
 
+/// The reverse.
+pub fn spell_digits(key: &mut Key) {
+    match key {
+        Key::Int(number) => *key = Name::Int(*number).to_text().into(),
+        Key::Composite(parts) => parts.iter_mut().for_each(spell_digits),
+        _ => {}
+    }
+}
+
 #[inline]
 fn has_integers(entries: &Entries) -> bool {
     let found = entries.try_for_each(|name, change| {

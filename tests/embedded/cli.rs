@@ -31,7 +31,7 @@ fn keys_of_every_kind_are_kept_apart_and_ordered() {
         "-5",
         "9",
         "10",
-        r#""10""#,
+        r#""010""#,
         r#""a\u009b""#,
         r#"{"$bytes":"AP8="}"#,
         r#"["a",9]"#,
@@ -42,7 +42,7 @@ fn keys_of_every_kind_are_kept_apart_and_ordered() {
     assert_eq!(load(data.path(), input).status, 0);
     let line = |key| format!("{{\"table\":\"records\",\"key\":{key},\"fields\":{{\"n\":1}}}}\n");
     assert_eq!(run(data.path(), &["dump"]).out, String::from_iter(keys.map(line)));
-    for key in ["-5", "9", r#""10""#, r#"["a",9]"#] {
+    for key in ["-5", "9", r#""010""#, r#"["a",9]"#] {
         assert_eq!(run(data.path(), &["get", key]).out, line(key));
     }
 }

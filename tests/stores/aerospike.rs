@@ -36,7 +36,7 @@ impl Outsider {
         Key::new(&self.namespace, set, key.into()).unwrap()
     }
 
-    async fn get(&self, key: &Key) -> Option<aerospike::Record> {
+    pub async fn get(&self, key: &Key) -> Option<aerospike::Record> {
         self.client.get(&ReadPolicy::default(), key, Bins::All).await.ok()
     }
 

@@ -102,12 +102,16 @@ async fn open_named(
     input.resume(if is_new { resume.rotated() } else { resume }).map(|()| input)
 }
 
-pub async fn run(config: Config, flags: args::Load) -> Result<Success> {
+pub async fn run(config: Config, mut flags: args::Load) -> Result<Success> {
     check(&config, &flags)?;
     if flags.dry_run && flags.resume.is_none() {
         return dry_run(flags.source.files.iter().map(|file| flags.source.open(file, &config)));
     }
     let target = Target::open(Builder::from(config.clone())).await?;
+    if flags.source.has_rules(&config) {
+        // A service that does not answer is told of by the load itself.
+        flags.source.has_typed_keys = target.has_typed_keys().await.unwrap_or_default();
+    }
     if let Some(name) = flags.resume.as_ref().filter(|_| flags.dry_run) {
         return dry_run([open_named(&target, name, &config, &flags).await]);
     }

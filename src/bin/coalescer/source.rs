@@ -36,6 +36,9 @@ pub struct Source {
     /// Whether quotes enclose the cells of CSV or TSV, and are not text
     #[arg(long, help_heading = HEADING, value_name = "BOOL")]
     quotes: Option<bool>,
+    /// The store takes the keys 7 and "7" for two.
+    #[arg(skip)]
+    pub has_typed_keys: bool,
 }
 
 const HEADING: &str =
@@ -122,6 +125,10 @@ impl Source {
         self.files.iter().all(|file| file.is_file())
     }
 
+    pub fn has_rules(&self, config: &Config) -> bool {
+        !(self.no_rules || self.rule.key.is_empty() && config.rules.is_empty())
+    }
+
     pub fn open(&self, file: &Path, config: &Config) -> Result<Input> {
         let mut rules = match self.rule.rule()? {
             _ if self.no_rules => Vec::new(),
@@ -135,6 +142,9 @@ impl Source {
             set(&mut rule.epoch, self.epoch);
             set(&mut rule.quotes, self.quotes);
         }
-        Input::open(file, Rules::new(&rules)?)
+        Input::open(
+            file,
+            Rules::new(&rules)?.map(|rules| rules.doubt_digits(self.has_typed_keys, config)),
+        )
     }
 }

@@ -290,6 +290,10 @@ impl Core {
         self.records.iter().step_by(step).take(count).map(|pending| pending.id.clone()).collect()
     }
 
+    pub fn any_pending(&self, is_it: impl Fn(&RecordId) -> bool) -> bool {
+        self.records.iter().any(|pending| is_it(&pending.id))
+    }
+
     /// All that was recovered has a stamp below this, as of the end of recovery.
     pub fn next_stamp(&self) -> super::Micros {
         self.schedule.ages.next()

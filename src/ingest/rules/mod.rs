@@ -17,8 +17,9 @@ use self::{
     time::{Calendar, Cut},
 };
 use crate::{
-    Error, Key, Name, Path, RecordId, Result, Text, Update, Value,
+    Config, Error, Key, Name, Path, RecordId, Result, Text, Update, Value,
     config::{self, ColumnType},
+    sink::names,
 };
 
 pub const MOST_RULES: usize = 64;
@@ -44,6 +45,8 @@ struct Rule {
     count: Option<Path>,
     steps: Vec<(Operation, Path, Source)>,
     spelling: Spelling,
+    /// The store keeps the keys `7` and `"7"` apart, and the input cannot say which it means.
+    doubts_digits: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -140,6 +143,7 @@ impl Rules {
             count: given.count.as_ref().map(Into::into),
             steps,
             spelling: Spelling { marks: Marks::new(given.decimal_mark), calendar },
+            doubts_digits: false,
         };
         rule.check().map(|()| rule)
     }
@@ -154,6 +158,17 @@ impl Rules {
         self.columns[column].is_needed |= !is_optional;
         let kind = rule.types.iter().find(|(other, _)| is_it(other)).map(|(_, &kind)| kind);
         Source { column, kind, is_optional }
+    }
+
+    /// Has digits in a key need a type, in each table without a `key_type`.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn doubt_digits(mut self, is_due: bool, config: &Config) -> Self {
+        for rule in &mut self.rules {
+            let key_type = config.tables.get(&*rule.table).and_then(|table| table.key_type);
+            rule.doubts_digits = is_due && key_type.is_none();
+        }
+        self
     }
 
     pub(super) fn len(&self) -> usize {
@@ -181,6 +196,8 @@ impl Rules {
         made: impl FnMut(usize, Update),
     ) -> Result<()> {
         let event = Event::read(text)?;
+        // JSON has types of its own.
+        self.rules.iter_mut().for_each(|rule| rule.doubts_digits = false);
         self.apply(|_, name| event.cell(name), made)
     }
 
@@ -231,13 +248,21 @@ impl Rule {
         &mut self,
         mut cell: impl FnMut(Source) -> Result<Option<Cell<'a>>>,
     ) -> Result<Option<Update>> {
-        let Self { table, key, count, steps, spelling } = self;
+        let Self { table, key, count, steps, spelling, doubts_digits } = self;
         let mut part = |&(source, cut): &(Source, _)| match cell(source)?
             .map(|it| key_part(&it, source.kind, cut, spelling))
             .transpose()?
         {
             None | Some(None) if !source.is_optional => {
                 Err(Error::invalid("it is part of the key, and has no value"))
+            }
+            Some(Some(Key::Text(text)))
+                if *doubts_digits && source.kind.is_none() && names::integer(&text).is_some() =>
+            {
+                Err(Error::config(
+                    "in Aerospike, its digits can be an integer key or a text key; give --types \
+                     COLUMN=integer or COLUMN=text, or set the table's key_type",
+                ))
             }
             part => Ok(part.flatten()),
         };

@@ -12,6 +12,7 @@ mod tidy;
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use futures::{StreamExt, stream};
+use parking_lot::RwLock;
 
 pub use self::cells::{Action, Cells, Edit, GRACE, NEVER};
 #[cfg(feature = "aerospike")]
@@ -19,18 +20,20 @@ pub use self::manifest::{PART_BYTES, is_chunked};
 use self::{
     ledger::Hold,
     manifest::{Large, Manifest},
-    tidy::{PARTS_AT_ONCE, Tidying},
+    tidy::{LEDGER, PARTS_AT_ONCE, Tidying},
 };
 use crate::{
     Config, Error, Record, RecordId, Result,
     clock::wall_clock,
     config::{Kind, Table},
     model::Name,
-    sink::{Finding, Flush, Outcome, Patch, Rejection, Sink, Snapshot, async_trait},
+    sink::{Finding, Flush, Inventory, Outcome, Patch, Rejection, Sink, Snapshot, async_trait},
 };
 
 /// A manifest takes less than a tenth of this.
 const LEAST_ABOVE: u64 = 1024;
+/// No value is longer.
+const NONE: u64 = u64::MAX;
 /// Records of one batch whose parts are seen to at once.
 const RECORDS_AT_ONCE: usize = 32;
 /// How often a read is tried while its value is being replaced, or a part is busy.
@@ -39,12 +42,13 @@ const PAUSE: Duration = Duration::from_millis(20);
 
 struct Chunked<S> {
     store: S,
-    /// The `chunk_above` of each table that has one.
-    tables: HashMap<String, u64, foldhash::fast::RandomState>,
+    /// The `chunk_above` of each table that has one. One that only other instances chunk has [`NONE`].
+    tables: RwLock<HashMap<String, u64, foldhash::fast::RandomState>>,
 }
 
-/// The store as a sink that keeps large values in parts, where a table asks for that.
-pub fn wrap(store: impl Cells, config: &Config) -> Result<Arc<dyn Sink>> {
+/// The store as a sink that keeps large values in parts, where a table asks for that, and reads
+/// and removes such values wherever it meets them.
+pub fn wrap(store: impl Cells + Inventory, config: &Config) -> Result<Arc<dyn Sink>> {
     let mut tables = HashMap::default();
     for (name, table) in &config.tables {
         let Some(above) = table.chunk_above else { continue };
@@ -53,7 +57,7 @@ pub fn wrap(store: impl Cells, config: &Config) -> Result<Arc<dyn Sink>> {
         }
         tables.insert(name.clone(), above);
     }
-    Ok(if tables.is_empty() { Arc::new(store) } else { Arc::new(Chunked { store, tables }) })
+    Ok(Arc::new(Chunked { store, tables: RwLock::new(tables) }))
 }
 
 fn objection(table: &Table, above: u64) -> Option<&'static str> {
@@ -130,6 +134,15 @@ impl<'a> Job<'a> {
 }
 
 impl<S: Cells> Chunked<S> {
+    fn above(&self, record: &RecordId) -> Option<u64> {
+        self.tables.read().get(&*record.table).copied()
+    }
+
+    /// Whether the record has no list of parts, so that what looks like a manifest is plain text.
+    async fn has_no_parts(&self, record: &RecordId) -> Result<bool> {
+        Ok(self.read_parts(record, &[LEDGER.into()]).await?.iter().all(Option::is_none))
+    }
+
     /// Waits for parts that are busy, as those of a Redis slot are while it moves.
     async fn read_parts(
         &self,
@@ -175,14 +188,39 @@ impl<S: Cells> Chunked<S> {
 }
 
 #[async_trait]
-impl<S: Cells> Sink for Chunked<S> {
+impl<S: Cells + Inventory> Inventory for Chunked<S> {
+    fn may_have_layout(&self, table: &str) -> bool {
+        self.store.may_have_layout(table)
+    }
+
+    async fn may_read_notes(&self) -> Result<bool> {
+        self.store.may_read_notes().await
+    }
+
+    async fn list(&self, visit: &mut (dyn FnMut(RecordId) + Send)) -> Result<()> {
+        self.store.list(visit).await
+    }
+
+    fn expect_chunks(&self, table: &str) {
+        if !self.tables.read().contains_key(table) {
+            self.tables.write().entry(table.into()).or_insert(NONE);
+        }
+    }
+}
+
+fn has_manifest(record: &Record) -> bool {
+    record.fields.values().any(|value| Manifest::of(value).is_some())
+}
+
+#[async_trait]
+impl<S: Cells + Inventory> Sink for Chunked<S> {
     fn name(&self) -> String {
         self.store.name()
     }
 
     async fn write(&self, flushes: &[Flush]) -> Vec<Outcome> {
-        let above = |flush: &Flush| self.tables.get(&*flush.record().table).copied();
-        if flushes.iter().all(|flush| above(flush).is_none()) {
+        let above = |flush: &Flush| self.above(flush.record());
+        if self.tables.read().is_empty() || flushes.iter().all(|flush| above(flush).is_none()) {
             return self.store.write(flushes).await;
         }
         let mut jobs = Vec::from_iter(flushes.iter().map(|flush| Job::new(flush, above(flush))));
@@ -206,17 +244,21 @@ impl<S: Cells> Sink for Chunked<S> {
     }
 
     async fn read(&self, record: &RecordId, writers: &[u64]) -> Result<Snapshot> {
-        if !self.tables.contains_key(&*record.table) {
-            return self.store.read(record, writers).await;
-        }
         let mut lacking = None;
         for _ in 0..READS {
             let mut snapshot = self.store.read(record, writers).await?;
+            if !has_manifest(&snapshot.record) || !self.store.may_have_layout(&record.table) {
+                return Ok(snapshot);
+            }
             let Some(found) = self.fill(record, &mut snapshot.record).await? else {
+                self.expect_chunks(&record.table);
                 return Ok(snapshot);
             };
             // Parts go only after their manifest has, so it cannot be read again.
             if lacking.replace(found.clone()) == Some(found.clone()) {
+                if self.above(record).is_none() && self.has_no_parts(record).await? {
+                    return Ok(snapshot);
+                }
                 return Err(Error::invalid(format_args!(
                     "the store has lost a part of the value in field {}; set or unset that field",
                     found.0
@@ -228,10 +270,13 @@ impl<S: Cells> Sink for Chunked<S> {
 
     async fn read_any(&self, record: &RecordId, writers: &[u64]) -> Result<Snapshot> {
         // A replica that lags may name parts that are gone.
-        if self.tables.contains_key(&*record.table) {
-            return self.read(record, writers).await;
+        if self.above(record).is_none() {
+            let snapshot = self.store.read_any(record, writers).await?;
+            if !has_manifest(&snapshot.record) {
+                return Ok(snapshot);
+            }
         }
-        self.store.read_any(record, writers).await
+        self.read(record, writers).await
     }
 
     async fn check(&self) -> Result<()> {
@@ -252,6 +297,10 @@ impl<S: Cells> Sink for Chunked<S> {
 
     fn respell(&self, record: &RecordId, patch: &mut Patch) -> Option<RecordId> {
         self.store.respell(record, patch)
+    }
+
+    fn inventory(&self) -> Option<&dyn Inventory> {
+        Some(self)
     }
 
     fn has_defaults(&self, table: &str) -> bool {

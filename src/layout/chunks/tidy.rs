@@ -16,7 +16,7 @@ use crate::{
     sink::Snapshot,
 };
 
-const LEDGER: &str = "parts";
+pub const LEDGER: &str = "parts";
 const TRIES: u64 = 8;
 /// Parts whose data go in one call. Small keys wait for no more than that.
 pub const PARTS_AT_ONCE: usize = 2;

@@ -164,7 +164,10 @@ impl Api {
                     crate::ingest::claim::claim_input(backend.host(), &input, &reader).await?;
                 pb::ClaimInputResponse { reader }.encode_to_vec()
             }
-            "GetOwners" => pb::GetOwnersResponse { owners: backend.owners() }.encode_to_vec(),
+            "GetOwners" => {
+                let has_typed_keys = backend.intake().has_typed_keys();
+                pb::GetOwnersResponse { owners: backend.owners(), has_typed_keys }.encode_to_vec()
+            }
             "GetStats" => from_stats(backend.stats().await).encode_to_vec(),
             "GetTop" => from_top(&backend.top().await).encode_to_vec(),
             "GetStatus" => {

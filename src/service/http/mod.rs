@@ -116,8 +116,10 @@ async fn record(api: Api, path: Result<Path<(String, String)>, PathRejection>, u
     let (backend, how) = (&api.backend, &how);
     let get = |id| async move { backend.get(&id, how).await };
     let read = || async {
-        let (id, record) = find(&table, &key, get).await?.ok_or_else(absent)?;
-        Ok(record.to_json(&id))
+        let intake = backend.intake();
+        let found = find(&table, &key, async { Ok(intake.has_typed_keys()) }, get).await?;
+        let (id, record) = found.ok_or_else(absent)?;
+        Ok(record.to_json(&intake.sink.as_stored(&id).unwrap_or(id)))
     };
     reserved(&api, read).await
 }

@@ -45,7 +45,7 @@ use crate::{
     engine::Terms,
     handle::{Room, Unsynced},
     model::{Millis, Patch},
-    sink::redis::raw,
+    sink::{names, redis::raw},
 };
 
 /// A command, or a transaction, on its way to its reply.
@@ -118,6 +118,7 @@ struct Front {
     keeps_copies: bool,
     /// Whether a key must name a configured table.
     is_strict: bool,
+    has_typed_keys: bool,
     /// How long a raw key's updates gather.
     window: Millis,
 }
@@ -155,6 +156,7 @@ impl Setup {
         let has_tables = config.tables.keys().any(|table| table != raw::TABLE);
         let front = Arc::new(Front {
             is_strict: config.is_strict() && (redis.is_none() || has_tables),
+            has_typed_keys: backend.intake().has_typed_keys(),
             backend: backend.with_waiting_room(16),
             redis,
             access,
@@ -258,6 +260,9 @@ impl Front {
     /// Refuses a key that would fall through to a table which it does not name.
     #[inline]
     fn admit(&self, key: &[u8]) -> Result<(), Reply> {
+        if self.has_typed_keys {
+            self.check_type(key)?;
+        }
         let is_named = || match &self.redis {
             Some(redis) => redis.names_table(key, self.config()),
             None => rows::names_table(key, self.config()),
@@ -269,6 +274,19 @@ impl Front {
             "coalescer: the key does not start with the name of a [tables.NAME] in the \
              configuration and a colon, and strict_tables is on",
         ))
+    }
+
+    /// A command cannot say whether its digits are an integer or text.
+    fn check_type(&self, key: &[u8]) -> Result<(), Reply> {
+        let RecordId { table, key } = rows::record(key, self.config());
+        let is_digits = matches!(&key, crate::Key::Text(text) if names::integer(text).is_some());
+        if !is_digits || self.config().tables.get(&*table).is_some_and(|it| it.key_type.is_some()) {
+            return Ok(());
+        }
+        Err(Reply::error(format_args!(
+            "coalescer: in Aerospike, these digits can be an integer key or a text key; set \
+             key_type = \"integer\" or \"text\" in [tables.{table}]"
+        )))
     }
 
     fn is_storable(&self, record: &RecordId, patch: &Patch) -> bool {

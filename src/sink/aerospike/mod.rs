@@ -19,7 +19,7 @@ mod write;
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use aerospike::{BatchWritePolicy, Bins, Value as Stored};
+use aerospike::{BatchOperation, BatchWritePolicy, Bins, ResultCode, Value as Stored};
 use futures::future::try_join;
 
 use self::{
@@ -28,9 +28,12 @@ use self::{
     settings::Settings,
 };
 use super::{
-    Finding, Flush, Outcome, Patch, Rejection, Sink, Snapshot, async_trait, support::failed,
+    Finding, Flush, Outcome, Patch, Rejection, Sink, Snapshot, async_trait, names, support::failed,
 };
-use crate::{Config, Error, Key, RecordId, Result, config::Table};
+use crate::{
+    Config, Error, Key, RecordId, Result,
+    config::{KeyType, Table},
+};
 
 pub struct AerospikeSink {
     settings: Settings,
@@ -84,6 +87,20 @@ impl AerospikeSink {
     }
 }
 
+/// Aerospike keeps a digest in place of each key, so its notes cannot be listed.
+#[async_trait]
+impl super::Inventory for AerospikeSink {
+    async fn may_read_notes(&self) -> Result<bool> {
+        let (cluster, key) = (self.cluster().await?, self.key(&super::notes::id("any"))?);
+        let mut rows = [BatchOperation::read(&Default::default(), key, Bins::None)];
+        let failure = cluster.client.batch(&self.settings.read, &mut rows).await.err();
+        // Any other failure shows when a note is read.
+        let mut errors = rows[0].error().into_iter().chain(&failure);
+        Ok(!errors.any(|error| error.matches(&[ResultCode::RoleViolation]))
+            && rows[0].result_code() != Some(ResultCode::RoleViolation))
+    }
+}
+
 #[async_trait]
 impl Sink for AerospikeSink {
     fn name(&self) -> String {
@@ -95,7 +112,8 @@ impl Sink for AerospikeSink {
     }
 
     async fn read(&self, record: &RecordId, _: &[u64]) -> Result<Snapshot> {
-        let (cluster, key) = (self.cluster().await?, self.key(record)?);
+        // A login that is refused now is no fault of the caller's.
+        let (cluster, key) = (self.cluster().await.map_err(Error::unavailable)?, self.key(record)?);
         let _turn = cluster.turn_to_read(&key).await;
         let answer = cluster.read(&self.settings.read, &[(&key, Bins::All)]).await.pop();
         match answer.map(|answer| self.found(answer)) {
@@ -126,6 +144,12 @@ impl Sink for AerospikeSink {
         if &*record.table == parts::SET {
             return Err(Rejection::new("table: this set holds the parts of chunked values"));
         }
+        let table = self.tables.get(&*record.table);
+        match table.and_then(|table| table.key_type) {
+            Some(KeyType::Integer) => names::unify_digits(&mut record.key),
+            Some(KeyType::Text) => names::spell_digits(&mut record.key),
+            None => {}
+        }
         if let Key::Composite(_) = record.key {
             record.key = record.key.to_string().into();
         }
@@ -141,7 +165,7 @@ impl Sink for AerospikeSink {
                 Err(Rejection::new(why).at(name.clone()))
             },
         )?;
-        let chunk_above = self.tables.get(&*record.table).and_then(|table| table.chunk_above);
+        let chunk_above = table.and_then(|table| table.chunk_above);
         let check = |limits: &Limits| limits.check(&record.table, patch, chunk_above);
         self.cluster.get().map_or_else(|| check(&Limits::default()), |it| it.limits(check))
     }
@@ -149,6 +173,10 @@ impl Sink for AerospikeSink {
     async fn relearn(&self, _: &str) -> bool {
         let Some(cluster) = self.cluster.get() else { return false };
         cluster.relearn().await
+    }
+
+    fn inventory(&self) -> Option<&dyn super::Inventory> {
+        Some(self)
     }
 
     fn node(&self, record: &RecordId) -> u64 {

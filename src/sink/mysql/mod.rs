@@ -5,6 +5,7 @@ mod cells;
 mod columns;
 mod failure;
 mod own;
+mod pages;
 mod pool;
 mod rows;
 mod url;

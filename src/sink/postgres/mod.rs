@@ -5,6 +5,7 @@ mod cells;
 mod failure;
 mod lookup;
 mod own;
+mod pages;
 mod pool;
 mod read;
 mod rows;

@@ -83,6 +83,11 @@ impl Place {
         if kind == Kind::Hash { [&self.base[..], b"#", field].concat() } else { self.key.clone() }
     }
 
+    /// The key that says that this one was a plain string, until a flush removed it.
+    pub fn was_string(&self) -> Vec<u8> {
+        [&self.base[..], b"~string"].concat()
+    }
+
     /// All keys of a hash whose lists, sets and maps are these.
     pub fn keys(&self, fields: &[Vec<u8>]) -> Vec<Vec<u8>> {
         let notes = [b"~types", b"~texts", b"~stamp"].map(|end| [&self.base[..], end].concat());
@@ -202,7 +207,6 @@ impl Shapes {
     }
 
     /// The records of the tables that may lie at this key, the most particular first.
-    #[cfg(feature = "resp")]
     pub fn records_at(&self, name: &[u8]) -> impl Iterator<Item = RecordId> {
         let configured = self.tables.iter().filter(|(table, _)| *table != raw::TABLE);
         let configured = configured.filter_map(move |(table, shape)| {

@@ -3,6 +3,7 @@
 
 mod check;
 mod copies;
+mod inventory;
 pub mod keys;
 pub mod node;
 pub mod nodes;
@@ -164,6 +165,10 @@ impl Sink for RedisSink {
             outcome = outcome.clone().and(checked.map_err(|why| why.at(path[0].clone())));
         });
         outcome
+    }
+
+    fn inventory(&self) -> Option<&dyn super::Inventory> {
+        Some(self)
     }
 
     fn node(&self, record: &RecordId) -> u64 {

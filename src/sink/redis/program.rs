@@ -105,14 +105,41 @@ pub fn plain_kind(error: &str) -> Option<Kind> {
     [Kind::Counter, Kind::Set, Kind::List].into_iter().find(|&kind| type_name(kind) == found)
 }
 
+/// The plain key that could take this patch, if it changes their one field and no other.
+pub fn fitting_kind(patch: &Patch, field: &Name) -> Option<Kind> {
+    let changes = patch.pieces().flat_map(|piece| piece.fields.iter());
+    if changes.clone().map(|(name, _)| name).chain(patch.asked_fields()).any(|it| it != field) {
+        return None;
+    }
+    let steps = changes.flat_map(|(_, change)| change.steps()).filter(|step| !step.is_unset());
+    let fits = |kind, step: &Change| match step {
+        Change::Put(value) | Change::Default(value) => value::check(kind, value).is_ok(),
+        step => fits_key(kind, step),
+    };
+    steps.clone().next()?;
+    let mut kinds = [Kind::Counter, Kind::Set, Kind::List].into_iter();
+    kinds.find(|&kind| steps.clone().all(|step| fits(kind, step)))
+}
+
+fn fits_key(kind: Kind, step: &Change) -> bool {
+    match (kind, step) {
+        (Kind::Hash, _) | (_, Change::Put(_) | Change::Default(_)) => true,
+        (Kind::Set, step) => matches!(step, Change::Members(_)),
+        (Kind::List, step) => matches!(step, Change::Append(_)),
+        (Kind::Counter | Kind::Zset, step) => step.arithmetic().is_some(),
+    }
+}
+
 fn bytes(name: &Name) -> Vec<u8> {
     name.to_text().as_bytes().into()
 }
 
 impl<'a> Program<'a> {
+    /// In a table without a kind, `plain` is the plain key that this one is, or could be.
     pub fn new(
         patch: &Patch,
         kind: Kind,
+        plain: Option<Kind>,
         place: &'a Place,
         known: &'a Knowledge,
         now: Millis,
@@ -143,6 +170,7 @@ impl<'a> Program<'a> {
         let (key, deletes) = (&place.key[..], if patch.delete || is_over { "1" } else { "0" });
         let mut args = vec![type_name(kind).into(), key.into(), place.base.clone()];
         args.extend([deletes, guess, expiry, &deadline].map(Vec::from));
+        args.extend(plain.into_iter().flat_map(|kind| ["plain", type_name(kind)]).map(Vec::from));
         let answer = decided.as_ref().map(|(_, answer)| answer.clone()).unwrap_or_default();
         let changed = patch.fields.iter().map(|(field, _)| field);
         let fields = changed.chain(given.asked_fields()).cloned().collect();
@@ -290,13 +318,7 @@ impl<'a> Program<'a> {
     }
 
     fn change(&mut self, unit: &Unit, change: &Change) -> Result<(), Rejection> {
-        let fits_key = |step: &Change| match (self.kind, step) {
-            (Kind::Hash, _) | (_, Change::Put(_) | Change::Default(_)) => true,
-            (Kind::Set, step) => matches!(step, Change::Members(_)),
-            (Kind::List, step) => matches!(step, Change::Append(_)),
-            (Kind::Counter | Kind::Zset, step) => step.arithmetic().is_some(),
-        };
-        if let Some(step) = change.steps().iter().find(|step| !fits_key(step)) {
+        if let Some(step) = change.steps().iter().find(|step| !fits_key(self.kind, step)) {
             return Err(value::misfit(self.kind, step.kind()));
         }
         let seen = self.known.seen.get(unit);

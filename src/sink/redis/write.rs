@@ -76,6 +76,7 @@ impl RedisSink {
         let is_plain =
             flush.releases().is_empty() && keys::is_braceless(&key) && kind == Some(Kind::Hash);
         let counter = match patch.as_count() {
+            Some((name, _)) if shape.is_open && *name == shape.field => None,
             Some((Name::Text(field), by)) if is_plain => Some((&**field, by)),
             _ => None,
         };
@@ -260,8 +261,15 @@ impl Job<'_> {
                 (keys.unwrap_or_default(), args, answer)
             }
             Some(kind) => {
-                let program = Program::new(patch, kind, &self.place, &self.known, now)?;
-                (program.keys(), program.args, Some(program.answer))
+                let plain = match kind {
+                    _ if !self.shape.is_open => None,
+                    Kind::Hash => program::fitting_kind(patch, &self.shape.field),
+                    found => (found == Kind::Counter).then_some(found),
+                };
+                let program = Program::new(patch, kind, plain, &self.place, &self.known, now)?;
+                let mut keys = program.keys();
+                keys.extend(plain.map(|_| self.place.was_string()));
+                (keys, program.args, Some(program.answer))
             }
         };
         self.answer = answer.unwrap_or_default();

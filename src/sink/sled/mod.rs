@@ -7,7 +7,7 @@ mod unopened;
 use std::{
     fs::File,
     io,
-    ops::ControlFlow,
+    ops::{Bound, ControlFlow},
     path::{Path, PathBuf},
     sync::Arc,
 };
@@ -18,14 +18,16 @@ use sled::{Batch, Db, Tree};
 #[cfg(feature = "cli")]
 pub(crate) use self::unopened::Unopened;
 use super::{
-    Fence, Finding, Flush, Outcome, Patch, Rejection, Sink, Snapshot, async_trait,
+    Fence, Finding, Flush, Inventory, Outcome, Patch, Rejection, Sink, Snapshot, async_trait,
     document::Document,
+    inventory::PAGE,
     names, notes,
     support::{FENCE_KEPT_SECONDS, blocking, failed, writers},
 };
 use crate::{
     Error, ErrorKind, Key, Record, RecordId, Result,
     clock::wall_clock,
+    layout::Layouts,
     model::{Mark, Millis, json::read},
 };
 
@@ -67,6 +69,14 @@ pub(crate) fn record_key(id: &RecordId) -> String {
     format!("[{},{}]", serde_json::Value::from(&*id.table), id.key)
 }
 
+fn record_id(key: &[u8]) -> Result<RecordId> {
+    let key = std::str::from_utf8(key).map_err(unavailable)?;
+    let [table, key] = read::array(read::raw(key)?)?[..] else {
+        return Err(unavailable("a key is damaged"));
+    };
+    Ok(RecordId::new(read::text(table)?, Key::from_json(key.get())?))
+}
+
 fn expiry_key(deadline: Millis, key: &[u8]) -> Vec<u8> {
     [EXPIRIES, &deadline.max(0).to_be_bytes(), key].concat()
 }
@@ -102,13 +112,7 @@ impl SledSink {
 
     /// Visits every record, ordered by table and key. This blocks, and holds all keys in memory.
     pub fn dump(&self, mut visit: impl FnMut(RecordId, Record) -> ControlFlow<()>) -> Result<()> {
-        let id = |key: sled::Result<sled::IVec>| {
-            let key = String::from_utf8(key.map_err(unavailable)?.to_vec()).map_err(unavailable)?;
-            let [table, key] = read::array(read::raw(&key)?)?[..] else {
-                return Err(unavailable("a key is damaged"));
-            };
-            Ok(RecordId::new(read::text(table)?, Key::from_json(key.get())?))
-        };
+        let id = |key: sled::Result<sled::IVec>| record_id(&key.map_err(unavailable)?);
         let mut ids =
             self.0.tree.scan_prefix(RECORDS).keys().map(id).collect::<Result<Vec<_>>>()?;
         ids.retain(|id| &*id.table != notes::TABLE);
@@ -116,6 +120,7 @@ impl SledSink {
         for id in ids {
             let mut record = self.0.read(&id, &[])?.record;
             record.expire(wall_clock());
+            Layouts::unpack(&mut record)?;
             if !record.is_empty() && visit(id, record).is_break() {
                 break;
             }
@@ -293,5 +298,32 @@ impl Sink for SledSink {
 
     fn prepare(&self, _: &mut RecordId, patch: &mut Patch) -> Result<(), Rejection> {
         names::spell_as_text(patch)
+    }
+
+    fn inventory(&self) -> Option<&dyn Inventory> {
+        Some(self)
+    }
+}
+
+#[async_trait]
+impl Inventory for SledSink {
+    fn holds_documents(&self) -> bool {
+        true
+    }
+
+    async fn list(&self, visit: &mut (dyn FnMut(RecordId) + Send)) -> Result<()> {
+        let mut next = Some(sled::IVec::from(RECORDS));
+        while let Some(after) = next {
+            let tree = self.0.tree.clone();
+            let page = move || {
+                let keys = tree.range((Bound::Excluded(after), Bound::Unbounded)).keys();
+                keys.take(PAGE).collect::<sled::Result<Vec<_>>>().map_err(unavailable)
+            };
+            let mut keys = blocking(page).await?;
+            keys.retain(|key| key.starts_with(RECORDS.as_bytes()));
+            keys.iter().flat_map(|key| record_id(key)).for_each(&mut *visit);
+            next = keys.into_iter().nth(PAGE - 1);
+        }
+        Ok(())
     }
 }

@@ -171,6 +171,10 @@ impl Sink for SqliteSink {
         self.0.mappings.respell(record, patch)
     }
 
+    fn inventory(&self) -> Option<&dyn super::Inventory> {
+        Some(self)
+    }
+
     fn has_defaults(&self, table: &str) -> bool {
         self.0.mappings.has_defaults(table)
     }

@@ -7,10 +7,11 @@ use rusqlite::{
     types::{Assign, Value as Cell, ValueRef},
 };
 
-use super::Failure;
+use super::{Failure, SqliteSink, unavailable};
 use crate::{
+    layout::Layouts,
     model::{Answer, Flush, Key, Millis, Record, RecordId, Rejection},
-    sink::{document::Document, notes},
+    sink::{Inventory, async_trait, document::Document, inventory::PAGE, notes},
 };
 
 pub struct Table<'a> {
@@ -87,6 +88,49 @@ impl<'a> Table<'a> {
     }
 }
 
+/// A row's `tbl`, `key` and `composite`.
+type RowKey = (String, Cell, bool);
+
+fn id((table, key, is_composite): &RowKey) -> crate::Result<RecordId> {
+    let key = match key {
+        Cell::Integer(number) => Key::Int(*number),
+        Cell::Blob(bytes) => bytes[..].into(),
+        Cell::Text(text) if *is_composite => Key::from_json(text)?,
+        Cell::Text(text) => text.into(),
+        _ => return Err(unavailable("a key in coalescer_records is damaged")),
+    };
+    Ok(RecordId::new(table, key))
+}
+
+fn page(db: &Connection, after: RowKey) -> rusqlite::Result<Vec<RowKey>> {
+    let mut select = db.prepare_cached(
+        "SELECT tbl, key, composite FROM coalescer_records WHERE (tbl, key, composite) > (?, ?, ?)
+         ORDER BY tbl, key, composite LIMIT ?",
+    )?;
+    select.query_map((after.0, after.1, after.2, PAGE as i64), |row| row.try_into())?.collect()
+}
+
+#[async_trait]
+impl Inventory for SqliteSink {
+    fn may_have_layout(&self, table: &str) -> bool {
+        self.0.mappings.get(table).is_none()
+    }
+
+    fn holds_documents(&self) -> bool {
+        true
+    }
+
+    async fn list(&self, visit: &mut (dyn FnMut(RecordId) + Send)) -> crate::Result<()> {
+        let mut next = Some((String::new(), Cell::Integer(0), false));
+        while let Some(after) = next {
+            let rows = self.0.reader.run(|db| page(db, after).map_err(unavailable)).await?;
+            rows.iter().flat_map(id).for_each(&mut *visit);
+            next = rows.into_iter().nth(PAGE - 1);
+        }
+        Ok(())
+    }
+}
+
 pub fn dump(
     db: &Connection,
     now: Millis,
@@ -100,15 +144,10 @@ pub fn dump(
     )?;
     let mut rows = select.query((now, notes::TABLE))?;
     while let Some(row) = rows.next()? {
-        let key = match row.get_ref(4)? {
-            ValueRef::Integer(number) => Key::Int(number),
-            ValueRef::Blob(bytes) => bytes.into(),
-            _ if row.get(3)? => Key::from_json(&row.get::<_, String>(4)?)?,
-            _ => row.get::<_, String>(4)?.into(),
-        };
-        let id = RecordId::new(row.get::<_, String>(2)?, key);
+        let id = id(&(row.get(2)?, row.get(4)?, row.get(3)?))?;
         let record = document(row)?.and_then(|stored| stored.to_record());
-        let record = record.map_err(|why| Rejection::new(format_args!("{id}: {why}")))?;
+        let mut record = record.map_err(|why| Rejection::new(format_args!("{id}: {why}")))?;
+        Layouts::unpack(&mut record)?;
         if !record.is_empty() && visit(id, record).is_break() {
             return Ok(ControlFlow::Break(()));
         }

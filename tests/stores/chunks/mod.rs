@@ -175,16 +175,17 @@ async fn the_setting_may_change(store: Store) {
     assert!(with(raised, new().set("body", old.clone())).await.unwrap() == old);
     assert_eq!(store.cells().await, [0; 0]);
 
-    // Without the setting, a manifest is plain text, and its parts stay until it is back.
+    // Without the setting, old values are still read and removed.
     with(TOML, new().set("body", old.clone())).await.unwrap();
-    let manifest = with("", new()).await.unwrap();
-    let version = manifest.as_str().unwrap().split(':').nth(2).unwrap();
+    assert!(with("", new()).await.unwrap() == old);
+    let manifest = store.manifest(&id).await;
+    let version = manifest.split(':').nth(2).unwrap();
     store.lose(&id, &format!("parts:{version}:1")).await;
-    let error = with(TOML, new()).await.unwrap_err();
-    assert!(error.to_string().contains("has lost a part"), "{error}");
+    for toml in [TOML, ""] {
+        let error = with(toml, new()).await.unwrap_err();
+        assert!(error.to_string().contains("has lost a part"), "{error}");
+    }
     with("", new().set("body", "short")).await.unwrap();
-    assert_eq!(store.cells().await.len(), 2);
-    with(TOML, new().set("other", 1)).await.unwrap();
     assert_eq!(store.cells().await, [0; 0]);
 }
 

@@ -72,6 +72,20 @@ impl Store {
         }
     }
 
+    /// What stands in the field `body`.
+    pub async fn manifest(&self, id: &RecordId) -> String {
+        let name = format!("docs:{}", key_of(id));
+        let read = |node: &Redis| node.try_run::<String>(&["HGET", &name, "body"]).ok();
+        match self {
+            Self::Redis(redis) => read(redis).unwrap(),
+            Self::Cluster(cluster) => cluster.0.iter().find_map(read).unwrap(),
+            Self::Aerospike(outsider, ..) => {
+                outsider.get(&outsider.key("docs", key_of(id))).await.unwrap().bins["body"]
+                    .to_string()
+            }
+        }
+    }
+
     /// Removes a part, as an eviction would.
     pub async fn lose(&self, id: &RecordId, cell: &str) {
         let name = format!("{{docs:{}}}~{cell}", key_of(id));

@@ -117,7 +117,9 @@ impl Transaction<'_> {
             let settled = timeout_at(self.deadline, engine.settle(std::slice::from_ref(&id))).await;
             settled.map_err(|_| Error::unavailable("earlier updates are not stored yet"))??;
             let table = front.config().tables.get(&*id.table);
-            if table.is_some_and(|table| table.compress_above.is_some()) {
+            // A first try may have failed for a value that another instance has compressed.
+            let is_retry = !found.record.is_empty();
+            if is_retry || table.is_some_and(|table| table.compress_above.is_some()) {
                 found.packed = Some(engine.read(&id, true).await?);
             }
         }

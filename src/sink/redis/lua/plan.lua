@@ -8,10 +8,12 @@
 ---@field needs Reply
 ---@field blocked table<string, boolean>
 ---@field undeclared string[]|nil the fields whose keys the caller must declare first
+---@field string_mark string|nil the key that is to say so if this plain string is removed
 ---@field answer string|nil where the script has worked it out
 
 -- No field has this name. It lets a record without fields keep an expiry.
 local PLACEHOLDER = '\255'
+local MARK_SECONDS = '691200'
 local EMPTY = { ['null'] = true, ['[]'] = true, ['{}'] = true }
 
 ---@param record Record
@@ -121,6 +123,20 @@ local function plan_number(plan, field, entry)
   end
 end
 
+---Redis forgets the type of a key that is gone. A set or a list in the one field of plain keys is
+---taken for a plain key. So is a string, where a flush has removed one.
+---@param plan Plan
+---@param kind string
+local function plan_plain(plan, kind)
+  local record = plan.record
+  local mark = record.base .. '~string'
+  if record.kind == 'string' then
+    plan.string_mark = redis.acl_check_cmd('SET', mark, '') and redis.acl_check_cmd('UNLINK', mark) and mark or nil
+  elseif call('EXISTS', record.key, record.index) == 0 and (kind ~= 'string' or call('EXISTS', mark) == 1) then
+    error(redis.error_reply('WRONGTYPE the key holds a ' .. kind .. ', not a hash'))
+  end
+end
+
 ---@param plan Plan
 ---@param stop integer
 local function plan_changes(plan, stop)
@@ -131,6 +147,8 @@ local function plan_changes(plan, stop)
       local count = take_count()
       position = position + count
       queue(plan, unpack(args, position - count + 1, position))
+    elseif step == 'plain' then
+      plan_plain(plan, take())
     else
       local field, entry = take(), step:byte(-1) == 46 and take()
       if step == 'number' or step == 'number.' then

@@ -16,6 +16,11 @@ local function commit(plan, deadline)
       call('HDEL', record.index, field)
     end
   end
+  if plan.string_mark and call('EXISTS', record.key) == 0 then
+    call('SET', plan.string_mark, '', 'EX', MARK_SECONDS)
+  elseif plan.string_mark then
+    call('UNLINK', plan.string_mark)
+  end
   if deadline and record.kind == 'hash' and not deadline_of(record) then
     call('HSET', record.index, PLACEHOLDER, '')
     call('PEXPIREAT', record.index, string.format('%.0f', deadline))

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{Attempt, Cells, Statement, Table, Turn};
+use super::{Attempt, Cells, Pages, Statement, Table, Turn};
 use crate::{
     Error, RecordId, Result, Value,
     model::{Fence, Mark, Outcome, Patch, Rejection},
@@ -36,7 +36,7 @@ pub trait Dialect: Send + Sync + 'static {
 
 /// A connection. Unless it is [released](Self::release), it is cleaned before its next use.
 #[async_trait]
-pub trait Session: Send {
+pub trait Session: Pages + Send {
     fn turn(&self) -> &Turn;
 
     /// Gives back a connection that has no transaction open.

@@ -5,6 +5,7 @@
 mod batch;
 pub mod cells;
 mod dialect;
+mod inventory;
 pub mod review;
 mod table;
 mod transaction;
@@ -21,6 +22,7 @@ use self::turns::Turns;
 pub use self::{
     cells::Cells,
     dialect::{Dialect, Failure, Found, GIVE_UP, GRACE, Session, parse_fence},
+    inventory::{Pages, RowKey},
     table::Table,
     transaction::{Attempt, Statement, Verb},
     turns::{Purpose, Turn},
@@ -228,6 +230,10 @@ impl<D: Dialect> Sink for ServerSink<D> {
 
     fn respell(&self, record: &RecordId, patch: &mut Patch) -> Option<RecordId> {
         self.mappings.respell(record, patch)
+    }
+
+    fn inventory(&self) -> Option<&dyn crate::sink::Inventory> {
+        Some(self)
     }
 
     fn has_defaults(&self, table: &str) -> bool {
