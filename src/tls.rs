@@ -9,7 +9,7 @@ use std::{fmt::Display, path::Path, sync::Arc};
 
 use rustls::{
     ClientConfig, RootCertStore, ServerConfig,
-    crypto::ring::default_provider,
+    crypto::{CryptoProvider, ring::default_provider},
     pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
     server::WebPkiClientVerifier,
 };
@@ -18,17 +18,21 @@ use crate::{Error, Result, config::Tls};
 
 type Identity = (Vec<CertificateDer<'static>>, PrivateKeyDer<'static>);
 
-fn wrong(cause: impl Display) -> Error {
+pub fn provider() -> Arc<CryptoProvider> {
+    Arc::new(default_provider())
+}
+
+pub fn wrong(cause: impl Display) -> Error {
     Error::config(format_args!("TLS: {cause}"))
 }
 
-fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>> {
+pub fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>> {
     let all = CertificateDer::pem_slice_iter(&Tls::read(path)?).collect::<Result<Vec<_>, _>>();
     let all = all.ok().filter(|all| !all.is_empty());
     all.ok_or_else(|| wrong(format_args!("{} holds no PEM certificate", path.display())))
 }
 
-fn roots(ca: Option<&Path>) -> Result<RootCertStore> {
+pub fn roots(ca: Option<&Path>) -> Result<RootCertStore> {
     let mut roots = RootCertStore::empty();
     match ca {
         Some(path) => {
@@ -39,7 +43,7 @@ fn roots(ca: Option<&Path>) -> Result<RootCertStore> {
     Ok(roots)
 }
 
-fn identity(tls: &Tls) -> Result<Option<Identity>> {
+pub fn identity(tls: &Tls) -> Result<Option<Identity>> {
     let Some((cert, key)) = tls.identity()? else { return Ok(None) };
     // The parser's own message may quote a line of the key.
     let unreadable = |_| wrong(format_args!("{} holds no PEM private key", key.display()));
@@ -49,8 +53,13 @@ fn identity(tls: &Tls) -> Result<Option<Identity>> {
     )))
 }
 
+/// Whether this error of a connection comes from TLS itself, and not from the network.
+pub fn is_refusal(error: &std::io::Error) -> bool {
+    error.get_ref().is_some_and(|cause| cause.is::<rustls::Error>())
+}
+
 pub fn client(tls: &Tls) -> Result<ClientConfig> {
-    let builder = ClientConfig::builder_with_provider(Arc::new(default_provider()));
+    let builder = ClientConfig::builder_with_provider(provider());
     let builder = builder.with_safe_default_protocol_versions().map_err(wrong)?;
     let builder = builder.with_root_certificates(roots(tls.ca.as_deref())?);
     match identity(tls)? {
@@ -64,7 +73,7 @@ pub fn server(tls: &Tls) -> Result<Option<ServerConfig>> {
     let Some((chain, key)) = identity(tls)? else {
         return tls.ca.as_ref().map_or(Ok(None), |_| Err(wrong("ca needs cert and key")));
     };
-    let provider = Arc::new(default_provider());
+    let provider = provider();
     let verifier = match &tls.ca {
         Some(ca) => {
             let roots = roots(Some(ca))?.into();

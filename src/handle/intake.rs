@@ -105,6 +105,8 @@ impl Intake {
         now: impl Fn() -> Millis,
     ) {
         let mut asked = HashSet::new();
+        // An update that is to be resent holds back its record's later ones, which keeps their order.
+        let mut held = HashMap::<RecordId, Error>::new();
         for (place, update) in rest.0.into_iter().enumerate() {
             let checked = update.and_then(|mut it| {
                 if place == 0 { Ok(it) } else { self.check(&mut it, &now).map(|()| it) }
@@ -125,9 +127,15 @@ impl Intake {
             {
                 prepared = self.prepare(&mut update);
             }
-            match prepared {
-                Ok(()) => self.add(&mut update, submission, sampler),
-                Err(why) => submission.refuse(why.into()),
+            match (prepared.map_err(Error::from), held.get(&update.record)) {
+                (Ok(()), None) => self.add(&mut update, submission, sampler),
+                (Ok(()), Some(error)) => submission.refuse(error.clone()),
+                (Err(error), _) => {
+                    if error.retry_after().is_some() {
+                        held.insert(update.record, error.clone());
+                    }
+                    submission.refuse(error);
+                }
             }
         }
     }

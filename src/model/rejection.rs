@@ -5,7 +5,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use super::{Name, Path, Text, limits};
-use crate::Error;
+use crate::{Error, ErrorKind};
 
 /// Why a patch cannot be applied, and where in the record, if that is known.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -18,12 +18,24 @@ struct Details {
     /// Other fields that are known to be at fault too.
     #[serde(skip)]
     others: Vec<Rejection>,
+    /// The update is sound, and the store's operator can lift the refusal, as with a grant.
+    #[serde(skip)]
+    is_temporary: bool,
 }
 
 impl Rejection {
     /// A rejection with no place. The coalescer narrows it down by sending the patch in parts.
     pub fn new(cause: impl fmt::Display) -> Self {
-        Self(Box::new(Details { path: Vec::new(), cause: cause.to_string(), others: Vec::new() }))
+        let (path, cause) = (Vec::new(), cause.to_string());
+        Self(Box::new(Details { path, cause, others: Vec::new(), is_temporary: false }))
+    }
+
+    /// A refusal at admission that the caller should try again.
+    #[cfg(any(feature = "mysql", feature = "postgres", feature = "sqlite"))]
+    pub(crate) fn temporary(cause: impl fmt::Display) -> Self {
+        let mut rejection = Self::new(cause);
+        rejection.0.is_temporary = true;
+        rejection
     }
 
     /// Places the rejection in a field. Called again, it names the map around that place.
@@ -71,6 +83,8 @@ impl std::error::Error for Rejection {}
 
 impl From<Rejection> for Error {
     fn from(rejection: Rejection) -> Self {
-        Self::invalid(&rejection).caused_by(rejection)
+        let kind =
+            if rejection.0.is_temporary { ErrorKind::Unavailable } else { ErrorKind::Invalid };
+        Self::new(kind, &rejection).caused_by(rejection)
     }
 }

@@ -1,7 +1,9 @@
 //! MySQL and MariaDB, with the sink's own table and with a user's.
 
-mod access;
+pub mod access;
 mod locks;
+mod logins;
+mod zones;
 
 use coalescer::{Ack, Builder, Decimal, ErrorKind, RecordId, Timestamp, Update, Value};
 use serde_json::json;

@@ -212,8 +212,8 @@ async fn tls_checks_the_servers_certificate() {
     }
     postgres.restart();
     let url = format!("{}?sslmode=verify-full", postgres.url());
-    let (distrustful, _data) = open(&url, "").await;
-    assert!(distrustful.get("k").await.unwrap_err().to_string().contains("certificate"));
+    let distrustful = coalescer::Builder::from(shared::config(&url, "").0).open().await;
+    assert!(distrustful.unwrap_err().to_string().contains("certificate"));
     let (coalescer, _data) = open(&url, &format!("sink_tls.ca = {:?}", tls.ca.unwrap())).await;
     coalescer.write(incr("k", 1)).await.unwrap();
     assert_eq!(

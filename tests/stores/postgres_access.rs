@@ -1,5 +1,8 @@
 //! PostgreSQL's roles, grants and row policies, and the URLs that lead to it.
 
+mod logins;
+mod tls;
+
 use coalescer::{
     Ack, Builder, ErrorKind, RecordId, Update,
     sink::{self, Outcome},
@@ -106,7 +109,10 @@ async fn a_role_needs_rights_only_on_the_columns_that_it_uses() {
         (Update::new(post(1)).delete(), "GRANT DELETE ON"),
     ] {
         let error = coalescer.write(update).await.unwrap_err();
-        assert!(error.kind() == ErrorKind::Invalid && error.to_string().contains(grant), "{error}");
+        assert!(
+            error.kind() == ErrorKind::Unavailable && error.to_string().contains(grant),
+            "{error}"
+        );
     }
     coalescer.with_ack(Ack::Durable).write(incr(post(9), 1)).await.unwrap();
     let names_grant = |error: String| error.contains("GRANT INSERT (\"id\", \"n\")");
@@ -222,6 +228,7 @@ fn a_url_keeps_its_name_and_a_wrong_option_is_named() {
         ("postgres://u@h/db?sslmode=hunter2", "", "\"sslmode\""),
         ("postgres://u:a@b?hunter2=c@h/db", "", "%40"),
         ("postgres://u@h/db?sslmode=disable", "sink_tls.ca = 'ca.pem'", "[sink_tls]"),
+        ("postgres://u@h/db?sslnegotiation=direct", "", "\"sslnegotiation\""),
     ] {
         let error = connect(url, toml).unwrap_err();
         assert!(error.contains(cause) && !error.contains("hunter2"), "{error}");

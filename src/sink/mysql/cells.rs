@@ -44,6 +44,10 @@ pub fn push_literal(sql: &mut String, column: &Column, value: &Value) {
         // With an exponent it is a float, and without one exact.
         Value::Float(number) => write!(sql, "{number:e}"),
         Value::Decimal(number) => write!(sql, "{number}"),
+        // A moment, in whichever zone the session is.
+        Value::Time(time) if matches!(column.limit, Limit::Stamp(..)) => {
+            write!(sql, "from_unixtime({}.{:06})", time.as_second(), time.subsec_microsecond())
+        }
         Value::Time(time) => {
             let civil = Offset::UTC.to_datetime(*time);
             write!(sql, "TIMESTAMP '{} {:.6}'", civil.date(), civil.time())

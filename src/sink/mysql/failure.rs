@@ -2,7 +2,7 @@
 
 use std::fmt::Display;
 
-use mysql_async::{DriverError, Error as Cause};
+use mysql_async::{DriverError, Error as Cause, IoError};
 
 use crate::{
     Error,
@@ -25,8 +25,10 @@ pub const DEADLOCK: u16 = 1213;
 pub const TIME_UP: u16 = 3024;
 /// MySQL's, for NOWAIT.
 pub const ROW_LOCKED: u16 = 3572;
-/// On a database, a table and a column.
-const DENIED: [u16; 3] = [1044, 1142, 1143];
+/// Galera's, on a node that is cut off from the others or still catching up.
+pub const NOT_READY: u16 = 1047;
+/// On a database, a table, a column and a routine.
+const DENIED: [u16; 4] = [1044, 1142, 1143, 1370];
 
 pub fn code(error: &Cause) -> Option<u16> {
     if let Cause::Server(error) = error { Some(error.code) } else { None }
@@ -57,16 +59,30 @@ pub fn denied(error: Cause, remedy: impl Display) -> Error {
 pub fn not_connected(error: Cause) -> Error {
     let remedy = match (code(&error), &error) {
         (Some(1045 | 1698), _) => {
-            "mend the user or the password in the URL or in MYSQL_PWD, or turn TLS on"
+            "mend the user or the password in the URL or in MYSQL_PWD, or give the account the TLS that it requires"
         }
+        (Some(1820 | 1862), _) => "give the account a new password",
+        (Some(3118 | 4151), _) => "run ALTER USER with ACCOUNT UNLOCK",
         (Some(1130), _) => "create an account for this host",
         (Some(1044), _) => "GRANT the account its rights in this database, as docs/mysql.md shows",
         (Some(1049), _) => "create the database, or mend its name in the URL",
-        (Some(3159), _) => "add ?ssl-mode=REQUIRED to the URL",
+        (Some(3159), _) => "take ssl-mode=DISABLED out of the URL",
         (_, Cause::Driver(DriverError::NoClientSslFlagFromServer)) => "turn TLS on in the server",
-        (_, Cause::Driver(DriverError::UnknownAuthPlugin { .. })) => {
-            "give the account mysql_native_password or caching_sha2_password"
+        (_, Cause::Io(IoError::Io(cause))) if crate::tls::is_refusal(cause) => {
+            "the server needs TLS 1.2 and a certificate of X.509 version 3, or the URL \
+             ssl-mode=DISABLED; if the certificate is checked, \
+             ssl-ca must hold its authority, and unless ssl-mode=VERIFY_CA it must name the URL's host"
         }
+        (_, Cause::Io(IoError::Tls(_))) => "mend the URL's host, or the files of TLS",
+        (Some(1251 | 1524), _)
+        | (
+            _,
+            Cause::Driver(
+                DriverError::UnknownAuthPlugin { .. }
+                | DriverError::CleartextPluginDisabled
+                | DriverError::MysqlOldPasswordDisabled,
+            ),
+        ) => "give the account caching_sha2_password, mysql_native_password, ed25519 or parsec",
         _ => return unavailable(error),
     };
     Error::config(format_args!("{}; {remedy}", unavailable(error)))

@@ -4,11 +4,13 @@ mod catalogue;
 mod cells;
 mod columns;
 mod failure;
+mod host;
 mod own;
 mod pages;
 mod pool;
 mod rows;
 mod url;
+mod zone;
 
 use std::sync::Arc;
 
@@ -18,7 +20,7 @@ pub(crate) use self::{failure::unavailable, url::Servers};
 use super::{
     Fence, Finding, Sink, async_trait,
     sql::{
-        Definition, Inputs, Mapped,
+        Definition, Inputs, Mapped, Rights,
         server::{
             Attempt, Cells, Dialect, Failure, Found, ServerSink, Session, Statement, Table, Turn,
         },
@@ -27,7 +29,9 @@ use super::{
 use crate::{Config, RecordId, Result, Value};
 
 pub fn sink(url: &str, config: &Config) -> Result<Arc<dyn Sink>> {
-    let pool = Pool::new(url::Servers::parse(url, &config.sink_tls)?, config);
+    let servers = url::Servers::parse(url, &config.sink_tls)?;
+    servers.policy.warn("ssl-mode=VERIFY_IDENTITY");
+    let pool = Pool::new(servers, config);
     Ok(Arc::new(ServerSink::new(pool, config)))
 }
 
@@ -64,7 +68,12 @@ impl Session for Lease {
     }
 
     async fn define(&mut self, mapped: &Mapped) -> Result<Definition> {
-        catalogue::define(self, mapped).await
+        let definition = catalogue::define(self, mapped).await;
+        let has_all = |it: &Definition| it.columns.iter().all(|it| it.rights == Rights::default());
+        if !definition.as_ref().is_ok_and(has_all) {
+            self.note_missing_right();
+        }
+        definition
     }
 
     async fn read(
@@ -99,7 +108,7 @@ impl Session for Lease {
 
     /// A lock timeout or a constraint has undone one statement alone.
     async fn undo(&mut self, _: &Failure) -> Result<()> {
-        self.run("ROLLBACK".into()).await.map(drop).map_err(failure::unavailable)
+        self.run(pool::ROLLBACK.into()).await.map(drop).map_err(failure::unavailable)
     }
 
     async fn sweep(&mut self, second: i64, rows: i64) -> Result<()> {

@@ -65,8 +65,7 @@ async fn prepare(lease: &mut Lease, sql: &str) -> Result<(), mysql_async::Error>
 }
 
 const SETTINGS: &str = "SELECT @@innodb_flush_log_at_trx_commit, @@log_bin, @@sync_binlog,
-        @@binlog_format, convert_tz('2026-01-01', '+00:00', @@global.time_zone) <=> '2026-01-01'
-        AND convert_tz('2026-07-01', '+00:00', @@global.time_zone) <=> '2026-07-01';
+        @@binlog_format;
     SELECT table_name, engine FROM information_schema.tables
         WHERE table_schema = database() AND table_name IN ('coalescer_fences', 'coalescer_records')";
 
@@ -96,17 +95,14 @@ pub async fn inspect(lease: &mut Lease, has_mapped_tables: bool) -> Result<Vec<F
     Ok(findings)
 }
 
-fn risky_settings([flushes, has_log, syncs, format, is_utc]: [String; 5]) -> Vec<Finding> {
+fn risky_settings([flushes, has_log, syncs, format]: [String; 4]) -> Vec<Finding> {
     let lossy = "a crash of the server's machine can lose what was stored; set it to 1";
-    let zone = "it is not UTC, but coalescer's sessions are, so their DATETIME defaults and triggers \
-                write UTC; use TIMESTAMP columns, or set it to '+00:00'";
     let format_remedy = "InnoDB cannot log READ COMMITTED as statements; set it to ROW or MIXED";
     let has_log = is_on(&has_log);
     let risks = [
         (["0", "2"].contains(&&*flushes), Severity::Risk, "innodb_flush_log_at_trx_commit", lossy),
         (has_log && syncs != "1", Severity::Risk, "sync_binlog", lossy),
         (has_log && format == "STATEMENT", Severity::Failure, "binlog_format", format_remedy),
-        (!is_on(&is_utc), Severity::Risk, "time_zone", zone),
     ];
     let found = risks.into_iter().filter(|(is_so, ..)| *is_so);
     found.map(|(_, severity, setting, why)| Finding::new(severity, setting, why)).collect()
@@ -147,11 +143,12 @@ pub fn read_fence(writers: &[i64]) -> String {
     format!("SELECT writer, applied FROM coalescer_fences WHERE writer IN ({writers}NULL)")
 }
 
-/// The insert locks each row, whether it is there or not.
+/// Goes back to UTC. The insert locks each row, whether it is there or not.
 pub fn lock_fence(writers: &[i64]) -> String {
     let rows = Vec::from_iter(writers.iter().map(|writer| format!("({writer}, '', now())")));
     format!(
-        "SET innodb_lock_wait_timeout = 5; INSERT INTO coalescer_fences VALUES {}
+        "SET innodb_lock_wait_timeout = 5, time_zone = '+00:00';
+         INSERT INTO coalescer_fences VALUES {}
          ON DUPLICATE KEY UPDATE seen = now(); {}",
         rows.join(", "),
         read_fence(writers)

@@ -6,13 +6,14 @@ use std::{
 };
 
 use futures::{FutureExt, future::BoxFuture};
-use mysql_async::{Conn, DriverError, Opts, Row, Value, prelude::Queryable};
+use mysql_async::{Conn, DriverError, Row, Value, prelude::Queryable};
 use parking_lot::Mutex;
 use tokio::time::timeout;
 
 use super::{
     cells::quoted,
-    failure::{READ_ONLY, not_connected, unavailable},
+    failure::{NOT_READY, READ_ONLY, code, is_denied, not_connected},
+    host::Host,
     url::Servers,
 };
 use crate::{
@@ -24,6 +25,10 @@ const CONNECT_TIME: Duration = Duration::from_secs(3);
 /// A connection that has been idle for longer is tried before it is used.
 const TRUSTED: Duration = Duration::from_millis(500);
 
+/// How long a session that lacks a right is kept. Only a new one gets those granted since on a
+/// whole database, or through a role.
+const RIGHTS_LIFE: Duration = Duration::from_secs(2);
+
 /// So that the server's defaults change no value. Without strictness it clamps and truncates, and
 /// under REPEATABLE READ the search for a missing row locks a gap.
 const SETTINGS: &str = "SET NAMES utf8mb4; SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED;
@@ -31,6 +36,9 @@ const SETTINGS: &str = "SET NAMES utf8mb4; SET SESSION TRANSACTION ISOLATION LEV
         time_zone = '+00:00', autocommit = 1, completion_type = 0, foreign_key_checks = 1,
         unique_checks = 1, sql_safe_updates = 0, sql_big_selects = 1, sql_quote_show_create = 1,
         sql_select_limit = 18446744073709551615, lock_wait_timeout = 1";
+
+/// Leaves the session as [`SETTINGS`] made it, wherever its transaction had got to.
+pub const ROLLBACK: &str = "ROLLBACK; SET time_zone = '+00:00'";
 
 /// 1 or 0. MariaDB's first flag is a word in later versions, and some replicas set only the second.
 pub const IS_READ_ONLY: &str = "concat(@@read_only) NOT IN ('0', 'OFF') OR @@innodb_read_only";
@@ -64,7 +72,10 @@ pub struct Server {
     pub database: String,
     /// Finds this session in the process list, and no other after a restart.
     session: String,
-    host: Opts,
+    host: Arc<Host>,
+    /// The time zone that the application's sessions get, as `SET` takes it.
+    pub zone: String,
+    logged_in: Instant,
 }
 
 impl Server {
@@ -98,6 +109,8 @@ pub struct Lease {
     pub turn: Arc<Turn>,
     /// `None` once the connection is lost or given back.
     state: Option<State>,
+    /// Its connection is not to be used again.
+    is_retired: bool,
     idle: Arc<Mutex<Vec<Idle>>>,
 }
 
@@ -151,7 +164,7 @@ impl Pool {
             }
         };
         let (state, idle) = (Some(State::Ready(connection)), self.idle.clone());
-        Ok(Lease { server, turn: turn.into(), state, idle })
+        Ok(Lease { server, turn: turn.into(), state, is_retired: false, idle })
     }
 
     async fn find_primary(&self) -> Result<(Conn, Arc<Server>)> {
@@ -167,15 +180,30 @@ impl Pool {
         Err(error.unwrap_or_else(|| Error::config("sink: the URL has no host")))
     }
 
-    async fn connect(&self, host: &Opts) -> Result<(Conn, Arc<Server>)> {
-        let mut connection = Conn::new(host.clone()).await.map_err(not_connected)?;
+    async fn connect(&self, host: &Arc<Host>) -> Result<(Conn, Arc<Server>)> {
+        let mut connection = host.log_in().await.map_err(not_connected)?;
         let sql = format!(
-            "{SETTINGS}, wait_timeout = {};
+            "SHOW VARIABLES LIKE 'wsrep_on'; SHOW STATUS LIKE 'wsrep_ready';
+             SELECT @@time_zone WHERE @@time_zone <> @@global.time_zone;
+             {SETTINGS}, wait_timeout = {};
              SELECT version(), {IS_READ_ONLY}, @@max_allowed_packet, current_user(), connection_id(),
                  (SELECT host FROM information_schema.processlist WHERE id = connection_id())",
             self.patience_seconds
         );
-        let replies = query(&mut connection, &sql).await.map_err(unavailable)?;
+        let replies = query(&mut connection, &sql).await.map_err(not_connected)?;
+        let is_set = |place: usize| {
+            replies.get(place).into_iter().flat_map(Reply::arrays).any(|[_, value]| is_on(&value))
+        };
+        if is_set(0) {
+            if !is_set(1) {
+                return Err(Error::unavailable("MySQL: the Galera node has wsrep_ready = OFF"));
+            }
+            // Our last write may have gone to another node, and a read must show it.
+            let sql = "SET wsrep_sync_wait = @@wsrep_sync_wait | 1, wsrep_dirty_reads = 0";
+            query(&mut connection, sql).await.map_err(not_connected)?;
+        }
+        // Only `init_connect` gives a session a zone other than the server's.
+        let zone = replies.get(2).and_then(|reply| reply.arrays().next());
         let row = replies.last().and_then(|reply| reply.arrays().next()).unwrap_or_default();
         let [version, read_only, packet, account, id, client] = row;
         // An administrator could write to a replica, and anyone could read old values from it.
@@ -191,6 +219,8 @@ impl Pool {
             database: self.servers.database.clone(),
             session: format!("id = {id} AND host = {}", quoted(&client)),
             host: host.clone(),
+            zone: zone.map_or("@@global.time_zone".into(), |[zone]| quoted(&zone)),
+            logged_in: Instant::now(),
         };
         Ok((connection, server.into()))
     }
@@ -213,7 +243,11 @@ impl Lease {
             return Err(DriverError::ConnectionClosed.into());
         };
         let (connection, replies) = call.await;
-        let is_lost = replies.as_ref().is_err_and(mysql_async::Error::is_fatal);
+        let is_lost =
+            replies.as_ref().is_err_and(|it| it.is_fatal() || code(it) == Some(NOT_READY));
+        if replies.as_ref().is_err_and(is_denied) {
+            self.note_missing_right();
+        }
         self.state = (!is_lost).then_some(State::Ready(connection));
         if is_lost {
             // The others most likely went with it.
@@ -222,8 +256,12 @@ impl Lease {
         replies
     }
 
+    pub fn note_missing_right(&mut self) {
+        self.is_retired |= self.server.logged_in.elapsed() > RIGHTS_LIFE;
+    }
+
     pub fn give_back(mut self) {
-        if let Some(State::Ready(connection)) = self.state.take() {
+        if let (Some(State::Ready(connection)), false) = (self.state.take(), self.is_retired) {
             let (server, since) = (self.server.clone(), Instant::now());
             self.idle.lock().push(Idle { connection, server, since });
         }
@@ -237,8 +275,10 @@ impl Drop for Lease {
             return;
         };
         let (server, turn, idle) = (self.server.clone(), self.turn.clone(), self.idle.clone());
+        let is_retired = self.is_retired;
         runtime.spawn(async move {
-            if let Ok(Some(connection)) = timeout(GIVE_UP, clean(state, &server, &turn)).await {
+            let cleaned = timeout(GIVE_UP, clean(state, &server, &turn)).await;
+            if let (Ok(Some(connection)), false) = (cleaned, is_retired) {
                 idle.lock().push(Idle { connection, server, since: Instant::now() });
             }
         });
@@ -261,12 +301,13 @@ async fn clean(state: State, server: &Server, turn: &Turn) -> Option<Conn> {
         },
     };
     // After a failover, only a new connection can find the primary.
-    let replies = query(&mut connection, &format!("ROLLBACK; SELECT {IS_READ_ONLY}")).await.ok()?;
+    let replies =
+        query(&mut connection, &format!("{ROLLBACK}; SELECT {IS_READ_ONLY}")).await.ok()?;
     refuse_read_only(replies.last()).ok().map(|()| connection)
 }
 
 async fn kill(server: &Server) -> Result<(), mysql_async::Error> {
-    let mut other = Conn::new(server.host.clone()).await?;
+    let mut other = server.host.log_in().await?;
     let sql = format!("SELECT id FROM information_schema.processlist WHERE {}", server.session);
     if let Some(id) = other.query_first::<u64, _>(sql).await? {
         other.query_drop(format!("KILL {id}")).await?;

@@ -12,7 +12,8 @@ use super::{
         unavailable,
     },
     own,
-    pool::{IS_READ_ONLY, Lease, Replies, Reply, Server, refuse_read_only},
+    pool::{IS_READ_ONLY, Lease, ROLLBACK, Replies, Reply, Server, refuse_read_only},
+    zone,
 };
 use crate::{
     Error, RecordId, Result, Value,
@@ -268,7 +269,11 @@ pub async fn change(
 ) -> Result<Fence, Failure> {
     let (server, schema) = (lease.server.clone(), &attempt.table.schema);
     // MySQL's shortest wait is a second.
-    let mut sql = format!("SET innodb_lock_wait_timeout = {}", u8::from(!server.is_mariadb));
+    let wait = u8::from(!server.is_mariadb);
+    let mut settings =
+        vec![format!("SET innodb_lock_wait_timeout = {wait}, time_zone = {}", server.zone)];
+    settings.extend(zone::keep_timestamps(schema, statements));
+    let mut sql = settings.join(";");
     for statement in statements {
         let _ = write!(sql, ";{}", spell(&server, schema, statement));
     }
@@ -281,7 +286,7 @@ pub async fn change(
         }
         replies => replies.map_err(|error| of_rows(error, schema))?,
     };
-    let matched = replies.iter().skip(1).map(|reply| reply.matched);
+    let matched = replies.iter().skip(settings.len()).map(|reply| reply.matched);
     if !matched.eq(statements.iter().map(|statement| statement.rows().len() as u64)) {
         return Err(Failure::Short);
     }
@@ -303,6 +308,6 @@ async fn has_rival(lease: &mut Lease, attempt: &Attempt<'_>, statements: &[State
     if keys.is_empty() || statements.iter().any(|statement| statement.verb == Verb::Delete) {
         return false;
     }
-    let sql = format!("ROLLBACK; {}", select(&lease.server, table, &Vec::new(), &keys));
+    let sql = format!("{ROLLBACK}; {}", select(&lease.server, table, &Vec::new(), &keys));
     lease.run(sql).await.ok().is_none_or(|replies| replies.iter().any(|it| !it.rows.is_empty()))
 }

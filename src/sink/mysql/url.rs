@@ -1,9 +1,20 @@
 //! The sink's URL, with the TLS options of MySQL's own client.
 
-use mysql_async::{ClientIdentity, Opts, OptsBuilder, SslOpts};
+use std::sync::Arc;
+
+use mysql_async::{ClientIdentity, OptsBuilder, SslOpts};
 use percent_encoding::percent_decode_str;
 
-use crate::{Error, Result, config::Tls, model::Name, sink::address::Address};
+use super::host::Host;
+use crate::{
+    Error, Result,
+    config::Tls,
+    model::Name,
+    sink::{
+        address::Address,
+        sql::server::tls::{Check, Mode, Policy, Wish},
+    },
+};
 
 /// The most that the protocol allows. The server's own limit is kept apart.
 const PACKET_BYTES: usize = 1 << 30;
@@ -12,7 +23,8 @@ pub struct Servers {
     /// Without secrets.
     pub name: String,
     pub database: String,
-    pub hosts: Vec<Opts>,
+    pub hosts: Vec<Arc<Host>>,
+    pub policy: Policy,
 }
 
 impl Servers {
@@ -27,37 +39,43 @@ impl Servers {
             return Err(Error::config("sink: expected mysql://USER:PASSWORD@HOST:PORT/DATABASE"));
         }
         let password = address.password.as_ref().map(|password| password.expose().to_owned());
+        let policy = Policy::new(wish(query)?, sink_tls, Wish::default())?;
         let common = OptsBuilder::default()
             .user(address.user.clone())
             .pass(password.or_else(|| std::env::var("MYSQL_PWD").ok()))
             .db_name(Some(&database))
-            .ssl_opts(tls(query, sink_tls)?.as_ref().map(ssl).transpose()?)
+            .ssl_opts((policy.mode != Mode::Disable).then(|| ssl(&policy)).transpose()?)
             .prefer_socket(false)
             .client_found_rows(true)
             .max_allowed_packet(Some(PACKET_BYTES));
-        let host =
-            |(host, port): &(String, u16)| common.clone().ip_or_hostname(host).tcp_port(*port);
+        let host = |(host, port): &(String, u16)| {
+            let settings = common.clone().ip_or_hostname(host).tcp_port(*port);
+            Arc::new(Host::new(settings, policy.mode == Mode::Prefer))
+        };
         Ok(Self {
             name: format!("mysql://{}/{database}", address.spelled_hosts()),
-            hosts: address.hosts.iter().map(host).map(Opts::from).collect(),
+            hosts: address.hosts.iter().map(host).collect(),
             database,
+            policy,
         })
     }
 }
 
-/// `None` if TLS is off.
-fn tls(query: &str, sink_tls: &Tls) -> Result<Option<Tls>> {
-    let (mut tls, mut is_wanted) = (sink_tls.clone(), None);
+fn wish(query: &str) -> Result<Wish> {
+    let mut wish = Wish::default();
     for option in query.split(['?', '&']).filter(|option| !option.is_empty()) {
         let (name, value) = option.split_once('=').unwrap_or((option, ""));
         let path = || Some(percent_decode_str(value).decode_utf8_lossy().into_owned().into());
         match (&*name.replace('_', "-"), &*value.to_ascii_lowercase()) {
-            ("ssl-mode", "required" | "verify_ca" | "verify_identity") => is_wanted = Some(true),
-            ("ssl-mode", "disabled") => is_wanted = Some(false),
-            ("ssl-mode", "preferred") | ("charset", "utf8mb4") => {}
-            ("ssl-ca", _) => tls.ca = path(),
-            ("ssl-cert", _) => tls.cert = path(),
-            ("ssl-key", _) => tls.key = path(),
+            ("ssl-mode", "disabled") => wish.mode = Some(Mode::Disable),
+            ("ssl-mode", "preferred") => wish.mode = Some(Mode::Prefer),
+            ("ssl-mode", "required") => wish.mode = Some(Mode::Require),
+            ("ssl-mode", "verify_ca") => wish.mode = Some(Mode::VerifyCa),
+            ("ssl-mode", "verify_identity") => wish.mode = Some(Mode::VerifyFull),
+            ("ssl-ca", _) => wish.files.ca = path(),
+            ("ssl-cert", _) => wish.files.cert = path(),
+            ("ssl-key", _) => wish.files.key = path(),
+            ("charset", "utf8mb4") => {}
             _ => {
                 return Err(Error::config(format_args!(
                     "sink: the URL's option {} is not supported, or not with that value",
@@ -66,32 +84,41 @@ fn tls(query: &str, sink_tls: &Tls) -> Result<Option<Tls>> {
             }
         }
     }
-    match (is_wanted, tls != Tls::default()) {
-        (Some(false), true) => {
-            Err(Error::config("sink: ssl-mode=DISABLED contradicts the certificates"))
-        }
-        (_, has_files) => Ok(is_wanted.unwrap_or(has_files).then_some(tls)),
+    if wish.mode == Some(Mode::Disable) && wish.files != Tls::default() {
+        return Err(Error::config("sink: ssl-mode=DISABLED contradicts the certificates"));
     }
+    Ok(wish)
 }
 
-fn ssl(tls: &Tls) -> Result<SslOpts> {
-    // The driver would find a wrong file only when it connects.
-    let checked = crate::tls::client(tls)?;
-    // It takes the process's provider, and panics if two are built in and none is chosen.
-    let _ = (**checked.crypto_provider()).clone().install_default();
-    let roots = match &tls.ca {
-        Some(path) => vec![path.clone().into()],
-        None => {
-            let is_usable = |it: &&rustls::pki_types::CertificateDer<'_>| {
-                rustls::RootCertStore::empty().add((*it).clone()).is_ok()
-            };
-            let system = rustls_native_certs::load_native_certs().certs;
-            system.iter().filter(is_usable).map(|it| it.to_vec().into()).collect()
-        }
-    };
-    let identity = tls.identity()?;
+fn ssl(policy: &Policy) -> Result<SslOpts> {
+    // The driver takes the process's provider, and panics if two are built in and none is chosen.
+    let _ = (*crate::tls::provider()).clone().install_default();
+    let files = &policy.files;
+    // It would find a wrong file only when it connects.
+    if *files != Tls::default() {
+        crate::tls::client(files)?;
+    }
+    let identity = files.identity()?;
     let identity = identity
         .map(|(cert, key)| ClientIdentity::new(cert.to_owned().into(), key.to_owned().into()));
-    let ssl = SslOpts::default().with_disable_built_in_roots(true);
-    Ok(ssl.with_root_certs(roots).with_client_identity(identity))
+    let ssl = SslOpts::default().with_client_identity(identity);
+    let ssl = match policy.check {
+        // It needs some roots even so, and has its own.
+        Check::Nothing => return Ok(ssl.with_danger_accept_invalid_certs(true)),
+        // It forgives a wrong name only if the error's text has this word. rustls no longer prints
+        // the word, but it does print the name that was expected.
+        Check::Authority => ssl
+            .with_danger_skip_domain_validation(true)
+            .with_danger_tls_hostname_override(Some("NotValidForName")),
+        Check::AuthorityAndName => ssl,
+    };
+    let roots = match &files.ca {
+        Some(path) => crate::tls::certificates(path)?,
+        None => rustls_native_certs::load_native_certs().certs,
+    };
+    let is_usable = |it: &&rustls::pki_types::CertificateDer<'_>| {
+        rustls::RootCertStore::empty().add((*it).clone()).is_ok()
+    };
+    let roots = roots.iter().filter(is_usable).map(|it| it.to_vec().into()).collect();
+    Ok(ssl.with_disable_built_in_roots(true).with_root_certs(roots))
 }

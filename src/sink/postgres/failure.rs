@@ -42,18 +42,48 @@ pub fn denied(error: tokio_postgres::Error, remedy: impl std::fmt::Display) -> E
     }
 }
 
+const WRONG_PASSWORD: &str = "mend the password in the URL or in PGPASSWORD";
+
+/// PgBouncer has one code for its refusals and its outages, so only its words tell them apart.
+const POOLER_REFUSALS: [(&str, &str); 9] = [
+    ("authentication failed", WRONG_PASSWORD),
+    ("auth failed", WRONG_PASSWORD),
+    ("no such user", "add the user to the pooler's auth_file, or mend its name in the URL"),
+    ("no such database", "add the database to the pooler, or mend its name in the URL"),
+    ("does not exist", "create it, or mend its name in the URL or in the pooler"),
+    ("login rejected", "check the URL's user and sslmode against the pooler's auth_hba_file"),
+    ("pg_hba.conf", "check the pooler's login against the server's pg_hba.conf"),
+    ("ssl required", "take sslmode=disable out of the URL or PGSSLMODE"),
+    ("unsupported startup parameter", "take it out of the URL"),
+];
+
+pub fn is_of_tls(error: &tokio_postgres::Error) -> bool {
+    error.source().and_then(|source| source.downcast_ref()).is_some_and(crate::tls::is_refusal)
+}
+
 /// Tells a login that is refused from a server that is down.
 pub fn not_connected(error: tokio_postgres::Error) -> Error {
     let remedy = match error.code() {
-        Some(&SqlState::INVALID_PASSWORD) => "mend the password in the URL or in PGPASSWORD",
+        Some(&SqlState::INVALID_PASSWORD) => WRONG_PASSWORD,
         Some(&SqlState::INVALID_AUTHORIZATION_SPECIFICATION) => {
             "check the URL's user and sslmode against the server's roles and pg_hba.conf"
         }
         Some(&SqlState::INVALID_CATALOG_NAME) => "create the database, or mend its name in the URL",
         Some(&SqlState::INSUFFICIENT_PRIVILEGE) => "GRANT CONNECT on the database to the role",
+        Some(&SqlState::PROTOCOL_VIOLATION) => {
+            let words = error.as_db_error().map_or("", DbError::message).to_ascii_lowercase();
+            match POOLER_REFUSALS.iter().find(|(refusal, _)| words.contains(refusal)) {
+                Some((_, remedy)) => remedy,
+                None => return unavailable(error),
+            }
+        }
+        None if is_of_tls(&error) => {
+            "check sslmode, that sslrootcert holds the server's authority, and that the \
+             certificate names the URL's host"
+        }
         // The driver's own refusals, as of a missing password, are those that no I/O caused.
         None if error.source().is_some_and(|source| !source.is::<std::io::Error>()) => {
-            "mend the URL, or set PGPASSWORD"
+            "mend the URL, or PGPASSWORD or PGSSLMODE"
         }
         _ => return unavailable(error),
     };

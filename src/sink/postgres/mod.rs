@@ -2,6 +2,7 @@
 
 mod catalogue;
 mod cells;
+mod connect;
 mod failure;
 mod lookup;
 mod own;
@@ -9,15 +10,17 @@ mod pages;
 mod pool;
 mod read;
 mod rows;
+mod tls;
+mod trust;
 mod url;
 mod write;
 
 use std::sync::Arc;
 
-#[cfg(feature = "cli")]
-pub(crate) use self::failure::unavailable;
 use self::pool::{Lease, Pool};
 pub(crate) use self::url::Address;
+#[cfg(feature = "cli")]
+pub(crate) use self::{connect::Connection, failure::unavailable};
 use super::{
     Fence, Finding, Patch, Rejection, Sink, async_trait,
     sql::{
@@ -30,7 +33,11 @@ use super::{
 use crate::{Config, Key, RecordId, Result, Value};
 
 pub fn sink(url: &str, config: &Config) -> Result<Arc<dyn Sink>> {
-    let pool = Pool::new(Address::parse(url, &config.sink_tls)?, config)?;
+    let address = Address::parse(url, &config.sink_tls)?;
+    if !address.hosts.iter().all(connect::is_unix_socket) {
+        address.policy.warn("sslmode=verify-full");
+    }
+    let pool = Pool::new(address, config)?;
     Ok(Arc::new(ServerSink::new(pool, config)))
 }
 

@@ -3,7 +3,7 @@
 use tokio_postgres::{Client, types::Type};
 
 use super::{
-    failure::{denied, unavailable},
+    failure::{denied, not_connected, unavailable},
     pool::Lease,
 };
 use crate::{
@@ -54,8 +54,13 @@ async fn find_tables(lease: &Lease) -> Result<Result<(), String>> {
     sql::check_format(version.map_err(|error| denied(error, remedy))?).map(Ok)
 }
 
+/// A pooler may make its own login to the server only now.
+async fn begin(lease: &Lease) -> Result<()> {
+    lease.batch_execute(&lease.opening(Purpose::Write)).await.map_err(not_connected)
+}
+
 pub async fn create_tables(lease: &Lease) -> Result<()> {
-    lease.batch_execute(&lease.opening(Purpose::Write)).await.map_err(unavailable)?;
+    begin(lease).await?;
     if let Err(remedy) = find_tables(lease).await? {
         lease.batch_execute(CREATE).await.map_err(|error| denied(error, remedy))?;
     }
@@ -76,7 +81,7 @@ const SERVER: &str = "
         has_schema_privilege(current_schema(), 'CREATE') IS TRUE";
 
 pub async fn inspect(lease: &Lease, has_mapped_tables: bool) -> Result<Vec<Finding>> {
-    lease.batch_execute(&lease.opening(Purpose::Write)).await.map_err(unavailable)?;
+    begin(lease).await?;
     let server = lease.query_typed_one(SERVER, &[]).await.map_err(unavailable)?;
     let flag = |index| server.try_get::<_, bool>(index).map_err(unavailable);
     let (is_recent, is_read_only, syncs, may_create) = (flag(1)?, flag(2)?, flag(3)?, flag(4)?);

@@ -2,16 +2,13 @@
 
 use std::{ops::Deref, sync::Arc};
 
-use deadpool_postgres::{Manager, Object, PoolError};
+use deadpool::managed::{self, Object, PoolError};
 use futures::future::{join_all, maybe_done};
 use tokio::time::timeout;
 use tokio_postgres::{Client, SimpleQueryMessage};
 use tokio_postgres_rustls::MakeRustlsConnect;
 
-use super::{
-    failure::{is_lock_timeout, not_connected},
-    url::Address,
-};
+use super::{failure::is_lock_timeout, url::Address};
 use crate::{
     Config, Error, Result,
     sink::sql::server::{GIVE_UP, GRACE, Purpose, Turn},
@@ -20,7 +17,7 @@ use crate::{
 pub struct Pool {
     /// Without secrets.
     pub name: String,
-    connections: deadpool_postgres::Pool,
+    connections: managed::Pool<Address>,
     shared: Arc<Shared>,
 }
 
@@ -36,7 +33,7 @@ pub struct Lease {
 }
 
 pub struct Slot {
-    connection: Object,
+    connection: Object<Address>,
     pub turn: Turn,
 }
 
@@ -46,8 +43,8 @@ struct Unclean(Option<Slot>);
 impl Pool {
     pub fn new(address: Address, config: &Config) -> Result<Self> {
         let size = config.pool_size as usize;
-        let manager = Manager::new(address.settings, address.tls.clone());
-        let connections = deadpool_postgres::Pool::builder(manager).max_size(size).build();
+        let (name, tls) = (address.name.clone(), address.tls.clone());
+        let connections = managed::Pool::builder(address).max_size(size).build();
         // The server must let go of our locks should this host vanish in the middle.
         let patience = config.store_timeout.as_millis().max(1);
         // Settings last for the transaction alone, so that a pooler may share the session.
@@ -59,15 +56,15 @@ impl Pool {
              SET LOCAL array_nulls = on; SET LOCAL row_security = on"
         );
         Ok(Self {
-            name: address.name,
+            name,
             connections: connections.map_err(Error::config)?,
-            shared: Arc::new(Shared { tls: address.tls, settings }),
+            shared: Arc::new(Shared { tls, settings }),
         })
     }
 
     pub async fn lease(&self, turn: Turn) -> Result<Lease> {
         let connection = self.connections.get().await.map_err(|error| match error {
-            PoolError::Backend(error) => not_connected(error),
+            PoolError::Backend(error) => error,
             other => Error::unavailable(format_args!("PostgreSQL: {other}")),
         })?;
         Ok(Lease { shared: self.shared.clone(), slot: Some(Slot { connection, turn }) })

@@ -3,19 +3,32 @@
 use std::time::Duration;
 
 use percent_encoding::percent_decode_str;
-use tokio_postgres::config::{Host, SslMode, TargetSessionAttrs};
+use tokio_postgres::config::{ChannelBinding, Host, SslNegotiation, TargetSessionAttrs};
 use tokio_postgres_rustls::MakeRustlsConnect;
 
-use crate::{Error, Result, config::Tls, model::Name};
+use super::tls::Options;
+use crate::{
+    Error, Result,
+    config::Tls,
+    model::Name,
+    sink::sql::server::tls::{Mode, Policy},
+};
 
 pub struct Address {
     /// Without secrets.
     pub name: String,
-    pub settings: tokio_postgres::Config,
+    /// The settings for each host apart, so that each gets its own choice of TLS.
+    pub hosts: Vec<tokio_postgres::Config>,
+    pub policy: Policy,
     pub tls: MakeRustlsConnect,
 }
 
 const STRAY_AT: &str = "sink: write an @ in a password as %40";
+const BINDINGS: [(&str, ChannelBinding); 3] = [
+    ("disable", ChannelBinding::Disable),
+    ("prefer", ChannelBinding::Prefer),
+    ("require", ChannelBinding::Require),
+];
 
 impl Address {
     /// Reads what follows the scheme. No error quotes a value, which may be part of a password.
@@ -23,63 +36,83 @@ impl Address {
         // The driver ends the login at the first @, and a password may hold a ?.
         let (login, rest) = url.split_at(url.find('@').map_or(0, |at| at + 1));
         let (place, query) = rest.split_once('?').unwrap_or((rest, ""));
-        let mut tls = sink_tls.clone();
-        let mut trusts_system = false;
-        let mut options = Vec::new();
+        let (mut tls, mut options) = (Options::from_environment(), Vec::new());
         for option in query.split('&').filter(|option| !option.is_empty()) {
             let (name, value) = option.split_once('=').unwrap_or((option, ""));
-            let path = || Some(percent_decode_str(value).decode_utf8_lossy().into_owned().into());
-            match name {
-                "sslrootcert" if value == "system" => (tls.ca, trusts_system) = (None, true),
-                "sslrootcert" => tls.ca = path(),
-                "sslcert" => tls.cert = path(),
-                "sslkey" => tls.key = path(),
-                _ => options.extend(for_driver(name, value).map_err(|error| {
+            if !tls.take(name, &percent_decode_str(value).decode_utf8_lossy()) {
+                options.extend(for_driver(name, value).map_err(|error| {
                     if rest.contains('@') { Error::config(STRAY_AT) } else { error }
-                })?),
+                })?);
             }
         }
-        let url = format!("postgres://{login}{place}?{}", options.join("&"));
-        let mut settings: tokio_postgres::Config = url.parse().map_err(|_| {
-            Error::config("sink: expected postgres://USER:PASSWORD@HOST:PORT/DATABASE")
-        })?;
-        match settings.get_ssl_mode() {
-            SslMode::Disable if *sink_tls != Tls::default() => {
-                return Err(Error::config("sink: sslmode=disable contradicts [sink_tls]"));
-            }
-            SslMode::Prefer if trusts_system || tls != Tls::default() => {
-                settings.ssl_mode(SslMode::Require);
-            }
-            SslMode::Prefer | SslMode::Disable => {
-                settings.ssl_mode(SslMode::Disable);
-                tls = Tls::default();
-            }
-            _ => {}
-        }
-        fill_in(&mut settings);
-        let name = name(&settings);
+        let settings = |place: &str, options: &[String]| {
+            let url = format!("postgres://{login}{place}?{}", options.join("&"));
+            url.parse::<tokio_postgres::Config>().map_err(|_| {
+                Error::config("sink: expected postgres://USER:PASSWORD@HOST:PORT/DATABASE")
+            })
+        };
+        let whole = settings(place, &options)?;
+        let name = name(&whole);
         if name.contains('@') {
             return Err(Error::config(STRAY_AT));
         }
-        Ok(Self { name, settings, tls: MakeRustlsConnect::new(crate::tls::client(&tls)?) })
+        options
+            .retain(|it| !["host=", "hostaddr=", "port="].iter().any(|name| it.starts_with(name)));
+        let mut common = settings(place.find('/').map_or("", |at| &place[at..]), &options)?;
+        fill_in(&mut common);
+        let policy = tls.policy(sink_tls)?;
+        common.channel_binding(
+            tls.choice("channel_binding", &BINDINGS)?.unwrap_or(ChannelBinding::Prefer),
+        );
+        // A direct handshake leaves no way back to plain text.
+        let ways = [("postgres", SslNegotiation::Postgres), ("direct", SslNegotiation::Direct)];
+        let ways = &ways[..if policy.mode >= Mode::Require { 2 } else { 1 }];
+        common.ssl_negotiation(tls.choice("sslnegotiation", ways)?.unwrap_or_default());
+        let tls = MakeRustlsConnect::new(tls.client(&policy)?);
+        Ok(Self { name, hosts: each_host(&whole, &common)?, policy, tls })
     }
+}
+
+fn each_host(
+    whole: &tokio_postgres::Config,
+    common: &tokio_postgres::Config,
+) -> Result<Vec<tokio_postgres::Config>> {
+    let (names, addresses, ports) = (whole.get_hosts(), whole.get_hostaddrs(), whole.get_ports());
+    let count = names.len().max(addresses.len());
+    let fits = |length: usize| length == 0 || length == count;
+    if !fits(names.len()) || !fits(addresses.len()) || !fits(ports.len()) && ports.len() > 1 {
+        return Err(Error::config("sink: the URL's hosts, addresses and ports differ in number"));
+    }
+    let host = |index: usize| {
+        let mut host = common.clone();
+        match names.get(index) {
+            Some(Host::Tcp(name)) => host.host(name),
+            #[cfg(unix)]
+            Some(Host::Unix(path)) => host.host_path(path),
+            // The driver makes no handshake without a name.
+            None => host.host(addresses[index].to_string()),
+        };
+        addresses.get(index).into_iter().for_each(|&address| _ = host.hostaddr(address));
+        host.port(ports.get(index).or(ports.first()).copied().unwrap_or(5432));
+        if count > 1 {
+            host.target_session_attrs(TargetSessionAttrs::ReadWrite);
+        }
+        host
+    };
+    Ok((0..count).map(host).collect())
 }
 
 /// One of libpq's options as the driver spells it, or `None` if it asks for what holds anyway.
 fn for_driver(name: &str, value: &str) -> Result<Option<String>> {
     let option = match (name, value) {
-        // TLS always checks the certificate and the host's name here.
-        ("sslmode", "verify-full" | "verify-ca") => "sslmode=require".into(),
         ("target_session_attrs", "primary") => "target_session_attrs=read-write".into(),
         ("target_session_attrs", "standby" | "prefer-standby") => {
             return Err(Error::config("sink: target_session_attrs must lead to the primary"));
         }
         ("keepalives_count", _) => format!("keepalives_retries={value}"),
-        ("sslmode", "allow")
-        | ("gssencmode", "disable" | "prefer")
-        | ("sslcompression", "0")
-        | ("sslsni", "1")
-        | ("client_encoding" | "fallback_application_name", _) => return Ok(None),
+        ("sslcompression", "0") | ("client_encoding" | "fallback_application_name", _) => {
+            return Ok(None);
+        }
         _ => format!("{name}={value}"),
     };
     match format!("postgres://user@host?{option}").parse::<tokio_postgres::Config>() {
@@ -100,9 +133,6 @@ fn fill_in(settings: &mut tokio_postgres::Config) {
     }
     if let (None, Ok(password)) = (settings.get_password(), std::env::var("PGPASSWORD")) {
         settings.password(password);
-    }
-    if settings.get_hosts().len().max(settings.get_hostaddrs().len()) > 1 {
-        settings.target_session_attrs(TargetSessionAttrs::ReadWrite);
     }
 }
 

@@ -27,7 +27,7 @@ impl Schema {
                 admitted.map_err(|why| why.at(name.clone()))?;
             }
         }
-        self.permit(patch).map_err(Rejection::new)?;
+        self.permit(patch).map_err(Rejection::temporary)?;
         if has_operands {
             patch.fields.each_mut(|name, change| {
                 self.column(name).into_iter().for_each(|column| column.convert(change));

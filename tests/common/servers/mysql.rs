@@ -16,6 +16,8 @@ pub struct Mysql {
     /// `None` for MariaDB.
     program: Option<String>,
     pub settings: Vec<String>,
+    /// The zone of its machine's clock.
+    pub zone: &'static str,
     pub directory: TempDir,
 }
 
@@ -30,7 +32,8 @@ impl Mysql {
         std::fs::write(directory.path().join("init"), "CREATE DATABASE IF NOT EXISTS shop;\n")
             .unwrap();
         let settings = settings.iter().map(|setting| format!("--{setting}")).collect();
-        let mut mysql = Self { process: None, port: free_port(), program, settings, directory };
+        let mut mysql =
+            Self { process: None, port: free_port(), program, settings, zone: "UTC", directory };
         let (installer, flag) = match &mysql.program {
             Some(program) => (&**program, "--initialize-insecure"),
             None => ("mariadb-install-db", "--auth-root-authentication-method=normal"),
@@ -67,7 +70,10 @@ impl Mysql {
             "--performance-schema=off",
         ]);
         command.args([format!("--port={}", self.port), format!("--socket={directory}/socket")]);
-        command.arg(format!("--init-file={directory}/init")).args(&self.settings);
+        command
+            .arg(format!("--init-file={directory}/init"))
+            .args(&self.settings)
+            .env("TZ", self.zone);
         self.process = Some(Guard(command.spawn().unwrap()));
         // It greets a client only once it is ready.
         await_that("MySQL is ready", || {

@@ -1,7 +1,7 @@
 //! Logins, rights, engines, replicas and TLS, and the remedy that each refusal gives.
 
 use coalescer::{
-    Ack, RecordId,
+    Ack, Coalescer, ErrorKind, RecordId,
     sink::{self, Severity},
 };
 
@@ -20,6 +20,27 @@ async fn troubles(url: &str, toml: &str) -> Vec<(Severity, String)> {
     let findings = sink::connect(&config(url, toml).0).unwrap().inspect().await;
     let troubles = findings.into_iter().filter(|it| it.severity != Severity::Fine);
     troubles.map(|it| (it.severity, it.subject)).collect()
+}
+
+/// Reads, increments and limits a record of a store that refuses us, until the table's definition
+/// has been asked for anew. Gives how many increments were accepted.
+pub async fn only_waits(coalescer: &Coalescer, record: RecordId) -> u32 {
+    let (durable, mut accepted) = (coalescer.with_ack(Ack::Durable), 0);
+    let started = std::time::Instant::now();
+    until("the refusal is seen", async || {
+        let read = coalescer.get(&record).await.map(drop);
+        let written = durable.write(incr(&record, 1)).await.map(|_| accepted += 1);
+        let is_seen = written.is_err() || coalescer.stats().store_error.is_some();
+        // If it is accepted, its answer waits for the store, and is a no.
+        let taken = tokio::time::timeout(ms(100), coalescer.take(&record, "n", 1_000_000)).await;
+        for error in [read.err(), written.err(), taken.ok().and_then(Result::err)].iter().flatten()
+        {
+            assert_eq!(error.kind(), ErrorKind::Unavailable, "{error}");
+        }
+        started.elapsed() > ms(2500) && is_seen
+    })
+    .await;
+    accepted
 }
 
 #[tokio::test]
@@ -44,7 +65,7 @@ async fn each_refusal_gives_its_remedy_and_the_manuals_grants_are_enough() {
     session.run(error.split_once("run: ").unwrap_or_else(|| panic!("{error}")).1).await;
     session.run("REVOKE ALL ON posts FROM counter").await;
     session.run(&blocks.next().unwrap().replace("likes", "n, extra")).await;
-    let (coalescer, _data) = open(&url, MAPPING).await;
+    let (coalescer, _data) = open(&url, &format!("strict_tables = false\n{MAPPING}")).await;
     let post = RecordId::new("posts", 1);
     for _ in 0..2 {
         coalescer
@@ -70,8 +91,7 @@ async fn an_inspection_creates_nothing_and_tables_that_cannot_be_exact_are_refus
     let (mysql, session) = with_schema(&[], schema).await;
     assert_eq!(troubles(&mysql.url(), "").await, []);
     session.run("SET GLOBAL innodb_flush_log_at_trx_commit = 2, GLOBAL time_zone = '+01:00'").await;
-    let risks =
-        ["innodb_flush_log_at_trx_commit", "time_zone"].map(|it| (Severity::Risk, it.into()));
+    let risks = [(Severity::Risk, "innodb_flush_log_at_trx_commit".into())];
     assert_eq!(troubles(&mysql.url(), "").await, risks);
     assert_eq!(session.run("SHOW TABLES LIKE 'coalescer%'").await, "");
     for (table, cause) in [
@@ -117,24 +137,4 @@ async fn a_read_only_server_is_passed_by_or_waited_for_even_by_an_administrator(
     coalescer.flush().await.unwrap();
     assert_eq!(session.run("SELECT n FROM posts").await, "2");
     assert_eq!(replica.session().await.run("SHOW TABLES").await, "");
-}
-
-#[tokio::test]
-#[ignore = "needs MariaDB or MySQL"]
-async fn tls_checks_the_servers_certificate_and_shows_the_clients() {
-    let (mut mysql, _) =
-        with_schema(&[], "CREATE USER counter REQUIRE X509; GRANT ALL ON shop.* TO counter").await;
-    let tls = certificates::issue(mysql.directory.path());
-    let files = [("ca", &tls.ca), ("cert", &tls.cert), ("key", &tls.key)];
-    let options =
-        files.map(|(name, path)| format!("ssl-{name}={}", path.as_ref().unwrap().display()));
-    mysql.settings.extend(options.iter().map(|option| format!("--{option}")));
-    mysql.restart();
-    let url = mysql.url().replace("root", "counter");
-    assert!(refusal(&url, "").await.contains("TLS"));
-    let (distrustful, _data) = open(&format!("{url}?ssl-mode=REQUIRED"), "").await;
-    assert!(distrustful.get("k").await.unwrap_err().to_string().contains("certificate"));
-    let (coalescer, _data) = open(&format!("{url}?{}", options.join("&")), "").await;
-    coalescer.write(incr("k", 1)).await.unwrap();
-    assert_eq!(count(&coalescer, "k").await, Some(1));
 }

@@ -36,7 +36,7 @@ impl Table {
         let [host] = &self.servers.hosts[..] else {
             return Err(Error::config("bench: name the primary alone"));
         };
-        Conn::new(host.clone()).await.map_err(unavailable)
+        host.log_in().await.map_err(unavailable)
     }
 }
 

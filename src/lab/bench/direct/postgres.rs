@@ -2,14 +2,14 @@
 
 use std::{ops::Range, sync::Arc};
 
-use tokio_postgres::{Client, Statement, types::Type};
+use tokio_postgres::{Statement, types::Type};
 
 use super::{Direct, Writer};
 use crate::{
     Config, RecordId, Result, Text,
     sink::{
         Sink, async_trait,
-        postgres::{Address, unavailable},
+        postgres::{Address, Connection, unavailable},
     },
 };
 
@@ -19,7 +19,7 @@ pub struct Table {
 }
 
 struct Session {
-    client: Client,
+    client: Connection,
     one: Statement,
     many: Statement,
 }
@@ -28,13 +28,6 @@ impl Table {
     pub fn new(url: &str, config: &Config, run: u64) -> Result<Self> {
         let name = format!("coalescer_bench_{run:x}").into();
         Ok(Self { address: Address::parse(url, &config.sink_tls)?, name })
-    }
-
-    async fn connection(&self) -> Result<Client> {
-        let Address { settings, tls, .. } = &self.address;
-        let (client, connection) = settings.connect(tls.clone()).await.map_err(unavailable)?;
-        tokio::spawn(connection);
-        Ok(client)
     }
 }
 
@@ -47,7 +40,7 @@ impl Direct for Table {
         );
         // The sink's own tables come first, so that `remove` finds them whatever fails.
         crate::sink::connect(config)?.check().await?;
-        self.connection().await?.batch_execute(&sql).await.map_err(unavailable)?;
+        self.address.connect().await?.batch_execute(&sql).await.map_err(unavailable)?;
         config.tables.entry(self.name.to_string()).or_default().key = vec!["id".into()];
         crate::sink::connect(config)
     }
@@ -57,7 +50,7 @@ impl Direct for Table {
     }
 
     async fn writer(&self) -> Result<Box<dyn Writer>> {
-        let client = self.connection().await?;
+        let client = self.address.connect().await?;
         let upsert = |rows| {
             format!(
                 "INSERT INTO {} AS t {rows} ON CONFLICT (id) DO UPDATE SET n = t.n + excluded.n",
@@ -76,7 +69,8 @@ impl Direct for Table {
             "SELECT coalesce(sum(n), 0)::bigint FROM {} WHERE id >= {start} AND id < {end}",
             self.name
         );
-        self.connection()
+        self.address
+            .connect()
             .await?
             .query_one(&sql, &[])
             .await
@@ -86,7 +80,7 @@ impl Direct for Table {
 
     async fn remove(&self, _: Range<u32>, fences: &[(u16, u64)]) -> Result<()> {
         let (client, writers) =
-            (self.connection().await?, Vec::from_iter(fences.iter().map(|it| it.1 as i64)));
+            (self.address.connect().await?, Vec::from_iter(fences.iter().map(|it| it.1 as i64)));
         client
             .batch_execute(&format!("DROP TABLE IF EXISTS {}", self.name))
             .await

@@ -8,6 +8,7 @@ mod dialect;
 mod inventory;
 pub mod review;
 mod table;
+pub mod tls;
 mod transaction;
 mod turns;
 
@@ -106,6 +107,25 @@ impl<D: Dialect> ServerSink<D> {
         Ok(())
     }
 
+    async fn read_record(&self, record: &RecordId, writers: &[u64]) -> Result<Snapshot> {
+        let writers = Vec::from_iter(writers.iter().map(|&writer| writer as i64));
+        let mut session = self.session(self.node(record), Purpose::Read).await?;
+        let (mut table, remembered) = self.table(&mut session, &record.table).await?;
+        let (cells, fence) = match (session.read(&table, record, &writers).await, remembered) {
+            // A column may have been dropped.
+            (Err(error), Some(mapped))
+                if error.kind() == ErrorKind::Unavailable && !session.turn().is_stalled() =>
+            {
+                table = Table::mapped(learn(&mut session, mapped).await?);
+                session.read(&table, record, &writers).await?
+            }
+            (found, _) => found?,
+        };
+        session.release();
+        let snapshot = table.snapshot(cells, fence);
+        snapshot.map_err(|why| Error::from(why).context("the stored record cannot be read"))
+    }
+
     /// Once a second, removes silent writers, and more expired rows than were written since.
     async fn sweep(&self, mut session: D::Session, written: usize) {
         let second = wall_clock() / 1000;
@@ -163,22 +183,11 @@ impl<D: Dialect> Sink for ServerSink<D> {
     }
 
     async fn read(&self, record: &RecordId, writers: &[u64]) -> Result<Snapshot> {
-        let writers = Vec::from_iter(writers.iter().map(|&writer| writer as i64));
-        let mut session = self.session(self.node(record), Purpose::Read).await?;
-        let (mut table, remembered) = self.table(&mut session, &record.table).await?;
-        let (cells, fence) = match (session.read(&table, record, &writers).await, remembered) {
-            // A column may have been dropped.
-            (Err(error), Some(mapped))
-                if error.kind() == ErrorKind::Unavailable && !session.turn().is_stalled() =>
-            {
-                table = Table::mapped(learn(&mut session, mapped).await?);
-                session.read(&table, record, &writers).await?
-            }
-            (found, _) => found?,
-        };
-        session.release();
-        let snapshot = table.snapshot(cells, fence);
-        snapshot.map_err(|why| Error::from(why).context("the stored record cannot be read"))
+        // A login, a grant or a table that would stop a start is now an outage like any other.
+        self.read_record(record, writers).await.map_err(|error| match error.kind() {
+            ErrorKind::Config => Error::unavailable(&error).caused_by(error),
+            _ => error,
+        })
     }
 
     async fn check(&self) -> Result<()> {
