@@ -203,12 +203,14 @@ impl Arithmetic {
     }
 
     /// The bound, if any, that takes the place of a stored value beyond every operand. As in
-    /// PostgreSQL, NaN is above all numbers. The last day of 9999 is a common "never".
+    /// PostgreSQL, NaN is above all numbers. The last day of 9999 is a common "never", and
+    /// MySQL's zero date a "not yet".
     fn clamp_infinite(&self, json: &str) -> Option<Result<Option<Number>, Rejection>> {
         let is_above = match (json.strip_prefix('"')?.strip_suffix('"')?, self.add) {
             ("Infinity" | "NaN", Some(_)) | ("infinity", None) => true,
             ("-Infinity", Some(_)) | ("-infinity", None) => false,
             (time, None) if time.starts_with("9999-12-31") => true,
+            (time, None) if time.starts_with("0000-00-00") => false,
             _ => return None,
         };
         Some(match (self.low, self.high) {

@@ -3,6 +3,7 @@
 pub mod access;
 mod locks;
 mod logins;
+mod types;
 mod zones;
 
 use coalescer::{Ack, Builder, Decimal, ErrorKind, RecordId, Timestamp, Update, Value};
@@ -162,7 +163,7 @@ async fn nothing_is_clamped_or_truncated() {
         (update(4).set("note", "too long"), ErrorKind::Invalid, "too long"),
         (update(4).set("photo", vec![0u8; 65_536]), ErrorKind::Invalid, "too long"),
         (update(4).set("old", "😀"), ErrorKind::Invalid, "character set"),
-        (update(4).set("state", "ON"), ErrorKind::Invalid, "enum"),
+        (update(4).set("state", "onn"), ErrorKind::Invalid, "enum"),
         (update(4).set("seen", late), ErrorKind::Invalid, "out of range"),
         (update(4).set("total", Decimal::new(1, 3)), ErrorKind::Invalid, "round"),
         (update(4).incr("price", 0.004), ErrorKind::Invalid, "round"),

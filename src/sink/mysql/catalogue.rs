@@ -26,11 +26,18 @@ pub async fn define(lease: &mut Lease, mapped: &Mapped) -> Result<Definition> {
         (mapped.sql_name(backtick), format!("table_schema = {database} AND table_name = {table}"));
     let is_usable = if server.is_mariadb { "ignored = 'NO'" } else { "is_visible = 'YES'" };
     let neighbours = Vec::from_iter(mapped.neighbours().map(quoted)).join(", ");
+    // MariaDB adds this column to each unique index of a table that keeps its history.
+    let row_end = format!(
+        "SELECT column_name FROM information_schema.columns
+         WHERE {this} AND generation_expression = 'ROW END'"
+    );
     let sql = format!(
         "{} WHERE {this} ORDER BY ordinal_position;
          SELECT engine FROM information_schema.tables WHERE {this};
-         SELECT index_name, IF(sub_part IS NULL, column_name, '') FROM information_schema.statistics
-             WHERE {this} AND non_unique = 0 AND {is_usable} ORDER BY index_name, seq_in_index;
+         SELECT index_name, IF(sub_part IS NULL, column_name, ''), index_type
+             FROM information_schema.statistics WHERE {this} AND non_unique = 0 AND {is_usable}
+             AND coalesce(column_name, '') NOT IN ({row_end})
+             ORDER BY index_type, index_name, seq_in_index;
          SELECT 1 FROM information_schema.triggers WHERE event_object_schema = {database}
              AND event_object_table = {table} AND action_timing = 'BEFORE';
          SELECT IF(table_name = {table}, referenced_table_name, table_name)
@@ -64,10 +71,16 @@ pub async fn define(lease: &mut Lease, mapped: &Mapped) -> Result<Definition> {
     if listed.rows.is_empty() {
         return Err(Error::unavailable(format_args!("MySQL: {name} is being altered")));
     }
+    // The catalogue leaves out a column without rights, which must not pass for one that is gone.
+    if create.lines().filter(|line| line.starts_with("  `")).count() > listed.rows.len() {
+        return Err(Error::config(format_args!(
+            "MySQL: {name} has columns that are hidden from the account; {grant}"
+        )));
+    }
     let [engine] = engine.arrays().next().unwrap_or_default();
     refuse_engine(&name, &engine).map_err(Error::config)?;
     let (mut columns, defaults): (Vec<_>, Vec<_>) =
-        listed.arrays().map(|row| columns::column(row, &server)).unzip();
+        listed.arrays().map(|row| columns::column(row, &name, &server)).unzip();
     // Each constraint has a line of its own.
     for line in create.lines().filter(|line| !line.contains("NOT ENFORCED")) {
         check::in_table(&columns::tokens(line)).for_each(|check| add_check(&mut columns, check));
@@ -86,7 +99,7 @@ pub async fn define(lease: &mut Lease, mapped: &Mapped) -> Result<Definition> {
         }
     };
     let traits = Traits { is_referred_to, ..traits };
-    let (index, parts) = key_index(indexes, mapped.key(), &columns).unzip();
+    let (index, parts) = key_index(&name, indexes, mapped.key(), &columns)?.unzip();
     Ok(Definition {
         columns,
         unique: Vec::from_iter(parts),
@@ -109,22 +122,34 @@ pub fn refuse_engine(table: &str, engine: &str) -> Result<(), String> {
 
 /// The unique index on the whole of exactly these columns, with its name.
 fn key_index(
+    table: &str,
     indexes: &Reply,
     key: &[String],
     columns: &[Column],
-) -> Option<(String, Vec<IndexPart>)> {
-    let parts = Vec::from_iter(indexes.arrays::<2>());
-    let is_on_key = |index: &&[[String; 2]]| {
-        index.len() == key.len() && index.iter().all(|[_, column]| key.contains(column))
+) -> Result<Option<(String, Vec<IndexPart>)>> {
+    let parts = Vec::from_iter(indexes.arrays::<3>());
+    let is_on_key = |index: &&[[String; 3]]| {
+        index.len() == key.len() && index.iter().all(|[_, column, _]| key.contains(column))
     };
-    let index = parts.chunk_by(|[a, _], [b, _]| a == b).find(is_on_key)?;
+    let Some([[name, _, kind], ..]) = parts.chunk_by(|[a, ..], [b, ..]| a == b).find(is_on_key)
+    else {
+        return Ok(None);
+    };
+    if kind == "HASH" {
+        return Err(Error::config(format_args!(
+            "the unique index {} of {table} is a hash, by which MariaDB cannot find rows, so each flush \
+             would scan and lock them all; drop any USING HASH, and shorten the key to 3,072 bytes, \
+             as with ALTER TABLE {table} MODIFY to varchar(768), or to varchar(3072) CHARACTER SET ascii",
+            backtick(name)
+        )));
+    }
     let part = |column: &Column| IndexPart {
         column: column.name.clone(),
         collation: column.collation.clone(),
         folding: None,
     };
     let key = columns.iter().filter(|column| key.contains(&column.name));
-    Some((index.first()?[0].clone(), key.map(part).collect()))
+    Ok(Some((name.clone(), key.map(part).collect())))
 }
 
 fn add_check(columns: &mut [Column], tokens: &[Token]) {

@@ -36,6 +36,11 @@ pub fn push_literal(sql: &mut String, column: &Column, value: &Value) {
     let _ = match value {
         Value::Null => write!(sql, "NULL"),
         // It was read as JSON, or written here.
+        Value::Opaque(digits)
+            if matches!(column.kind, ColumnType::Integer | ColumnType::Decimal(_)) =>
+        {
+            write!(sql, "{digits}")
+        }
         Value::Opaque(json) => return push_quoted(sql, json),
         _ if column.kind == ColumnType::Json => return push_quoted(sql, &plain_json(&Json(value))),
         Value::Text(text) => return push_quoted(sql, text),
@@ -77,7 +82,9 @@ pub fn to_json(column: &Column, cell: Vec<u8>) -> String {
         (ColumnType::Bool, "0") => "false".into(),
         (ColumnType::Bool, "1") => "true".into(),
         (ColumnType::Float, _) if column.limit == Limit::Single => {
-            text.parse().map_or(text, |number: f64| (number as f32).to_string())
+            // With the printer that `Limit::hold` has, since others break ties another way.
+            let printed = |number: f64| serde_json::to_string(&(number as f32)).ok();
+            text.parse().ok().and_then(printed).unwrap_or(text)
         }
         (ColumnType::Time, _) => format!("\"{}\"", text.replacen(' ', "T", 1)),
         (ColumnType::Text, _) => serde_json::Value::from(text).to_string(),

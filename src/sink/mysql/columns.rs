@@ -2,7 +2,7 @@
 
 use super::{cells, pool::Server};
 use crate::sink::sql::{
-    Column, ColumnType, Folding, Initial, Limit, Origin, Rights,
+    Column, ColumnType, Folding, Initial, Limit, Origin, Rights, backtick,
     check::{self, Token},
 };
 
@@ -49,7 +49,7 @@ const CASE_BLIND: [&str; 9] = [
 ];
 
 /// The column, and its default as an expression unless that varies.
-pub fn column(row: [String; 13], server: &Server) -> (Column, Option<String>) {
+pub fn column(row: [String; 13], table: &str, server: &Server) -> (Column, Option<String>) {
     let [name, base, sql_type, nullable, extra, rights, collation, rest @ ..] = row;
     let [sizes @ .., has_default, default] = rest;
     let sizes = sizes.map(|size| size.parse().unwrap_or(0));
@@ -57,7 +57,7 @@ pub fn column(row: [String; 13], server: &Server) -> (Column, Option<String>) {
     let (kind, limit) = column_type(&base, &sql_type, charset, sizes, server);
     let pads = !order.contains("0900") && !order.contains("nopad");
     let folding = match (CASE_BLIND.contains(&order), pads) {
-        _ if order.is_empty() || !base.ends_with("char") => None,
+        _ if order.is_empty() || !base.ends_with("char") && base != "enum" => None,
         (true, true) => Some(Folding::CaseAndSpaces),
         (true, false) => Some(Folding::AsciiCase),
         (false, true) => Some(Folding::TrailingSpaces),
@@ -94,10 +94,27 @@ pub fn column(row: [String; 13], server: &Server) -> (Column, Option<String>) {
         _ => None,
     };
     // An explicit key moves the counter on, so it cannot collide with a later one.
-    if default.is_some() || extra.contains("auto_increment") {
+    if default.is_some() || extra.contains("auto_increment") || base == "enum" && column.is_required
+    {
         column.initial = Initial::Varies;
     }
-    let default = default.filter(|sql| !varies(sql)).map(|sql| cast(&column, &sql));
+    // The catalogue cuts a float's digits, and garbles bytes and emoji. The table itself has them,
+    // but shows those of a NOT NULL column only beside a row.
+    let may_be_garbled = |sql: &str| {
+        column.limit == Limit::Single || column.kind == ColumnType::Bytes || sql.contains('?')
+    };
+    let can_ask =
+        has_default == "1" && column.rights.select && !extra.contains("DEFAULT_GENERATED");
+    let default = default.filter(|sql| !varies(sql)).map(|sql| match cast(&column, &sql) {
+        shown if can_ask && sql != "NULL" && may_be_garbled(&sql) => {
+            let own = cells::select(&column, &format!("DEFAULT(t.{})", backtick(&column.name)));
+            format!(
+                "coalesce((SELECT {own} FROM {table} AS t LIMIT 1),
+                     (SELECT {own} FROM (SELECT 1) AS v LEFT JOIN {table} AS t ON false), {shown})"
+            )
+        }
+        shown => shown,
+    });
     (column, default)
 }
 
@@ -108,7 +125,10 @@ fn column_type(
     [characters, bytes, precision, scale]: [u32; 4],
     server: &Server,
 ) -> (ColumnType, Limit) {
-    let unsigned = |bits: u32| Limit::Range(0, i64::MAX >> 63u32.saturating_sub(bits));
+    let unsigned = |bits: u32| match bits {
+        64.. => Limit::Unsigned,
+        _ => Limit::Range(0, i64::MAX >> (63 - bits)),
+    };
     let integer = |bits| {
         let limit = if sql_type.contains("unsigned") { unsigned(bits) } else { Limit::Bits(bits) };
         (ColumnType::Integer, limit)
@@ -116,14 +136,15 @@ fn column_type(
     let (characters, bytes) = (characters as usize, bytes as usize);
     match base {
         // BOOLEAN stands for the first.
-        _ if ["tinyint(1)", "bit(1)"].contains(&sql_type) => (ColumnType::Bool, Limit::None),
+        _ if sql_type == "tinyint(1)" => (ColumnType::Bool, Limit::Bits(8)),
+        _ if sql_type == "bit(1)" => (ColumnType::Bool, unsigned(1)),
         "tinyint" => integer(8),
         "smallint" => integer(16),
         "mediumint" => integer(24),
         "int" => integer(32),
         "bigint" => integer(64),
         "bit" => (ColumnType::Integer, unsigned(precision)),
-        "year" => (ColumnType::Integer, Limit::Range(1901, 2155)),
+        "year" => (ColumnType::Integer, Limit::Year),
         "float" => (ColumnType::Float, Limit::Single),
         "double" => (ColumnType::Float, Limit::None),
         "decimal" => {
@@ -142,7 +163,8 @@ fn column_type(
         "json" => (ColumnType::Json, Limit::None),
         "char" => (ColumnType::Text, Limit::Padded(characters)),
         "varchar" => (ColumnType::Text, Limit::Length(characters)),
-        "enum" => {
+        // The catalogue shows a question mark for a character such as an emoji.
+        "enum" if !sql_type.contains('?') => {
             let label =
                 |token| if let Token::Text(text) = token { Some(unescape(&text)) } else { None };
             (

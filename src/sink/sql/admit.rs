@@ -105,7 +105,7 @@ impl Column {
             self.round(number)?;
         }
         // A merged sum that is sent again may be too wide by itself, and still fit in the end.
-        number.to_value().map_or(Ok(()), |value| self.kind.coerce(value).map(drop))
+        number.to_value().map_or(Ok(()), |value| self.coerce(value).map(drop))
     }
 
     /// A number out of range is refused only where no stored value could make up for it.
@@ -138,11 +138,10 @@ impl Column {
     fn convert(&self, change: &mut Change) {
         match change {
             _ if self.kind == ColumnType::Json => {}
-            Change::Put(value) | Change::Default(value) => {
-                if let Ok(held) = self.hold(value.clone()) {
-                    *value = held;
-                }
-            }
+            Change::Put(value) | Change::Default(value) => match self.hold(value.clone()) {
+                Ok(Value::Opaque(_)) | Err(_) => {}
+                Ok(held) => *value = self.as_operand(held),
+            },
             Change::Members(members) => {
                 let held = |member: &Name| self.limit.hold(member.into()).ok()?.to_member();
                 let member = |(member, added)| (held(&member).unwrap_or(member), added);

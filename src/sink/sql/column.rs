@@ -1,6 +1,6 @@
 //! What the catalogue says of one column.
 
-use super::{ColumnType, Limit, check::Rule};
+use super::{ColumnType, Limit, check::Rule, limit::out_of_range};
 use crate::model::{Rejection, Value};
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -86,7 +86,8 @@ impl Folding {
 impl Column {
     /// The value as the column would give it back, unless the column refuses it.
     pub fn hold(&self, value: Value) -> Result<Value, Rejection> {
-        match self.kind.coerce(value)? {
+        match self.coerce(value)? {
+            Value::Int(number @ (0 | 1)) if self.is_counting_flag() => Ok(Value::Bool(number == 1)),
             Value::Text(text)
                 if self.last_character.is_some_and(|it| text.contains(|c| c > it)) =>
             {
@@ -98,6 +99,50 @@ impl Column {
                 items.collect::<Result<_, _>>().map(Value::List)
             }
             value => self.limit.hold(value),
+        }
+    }
+
+    /// The value in the column's type. MySQL's types take more than their like elsewhere.
+    pub(super) fn coerce(&self, value: Value) -> Result<Value, Rejection> {
+        match (&self.limit, value) {
+            (_, value @ (Value::Int(_) | Value::Float(_))) if self.is_counting_flag() => {
+                ColumnType::Integer.coerce(value)
+            }
+            (Limit::Unsigned, Value::Decimal(number)) if number.is_integer() => {
+                match (i64::try_from(number), u64::try_from(number)) {
+                    (Ok(number), _) => Ok(Value::Int(number)),
+                    (_, Ok(number)) => Ok(Value::Opaque(number.to_string())),
+                    _ => Err(out_of_range(number)),
+                }
+            }
+            (_, Value::Text(text)) if self.is_binary_string() => {
+                Ok(Value::Bytes(text.into_bytes()))
+            }
+            (Limit::Labels(labels), Value::Text(text)) if !labels.contains(&text) => {
+                let is_same = |label: &&String| {
+                    self.folding.is_some_and(|it| it.apply(label) == it.apply(&text))
+                };
+                Ok(Value::Text(labels.iter().find(is_same).cloned().unwrap_or(text)))
+            }
+            (_, value) => self.kind.coerce(value),
+        }
+    }
+
+    /// MySQL's `BOOLEAN` is a small integer, whose 0 and 1 read as false and true.
+    fn is_counting_flag(&self) -> bool {
+        self.kind == ColumnType::Bool && self.limit != Limit::None
+    }
+
+    /// MySQL's `VARBINARY` and its like, where programs keep text that is compared by its bytes.
+    pub(super) fn is_binary_string(&self) -> bool {
+        self.kind == ColumnType::Bytes && self.limit != Limit::None
+    }
+
+    /// A value that the column holds, as arithmetic takes it.
+    pub(super) fn as_operand(&self, value: Value) -> Value {
+        match value {
+            Value::Bool(flag) if self.is_counting_flag() => Value::Int(flag.into()),
+            value => value,
         }
     }
 

@@ -6,14 +6,20 @@
 
 use super::{Column, ColumnType, Limit, Schema};
 use crate::{
-    model::{Change, Key, Name, Patch, Rejection, Value},
+    model::{Change, Key, Name, Patch, Rejection, Value, json::read},
     sink::names,
 };
 
 impl Column {
     fn key_value(&self, part: &Key) -> Result<Value, Rejection> {
+        let takes_digits = matches!(self.limit, Limit::Unsigned | Limit::Digits { .. });
         self.hold(match part {
-            Key::Int(number) if self.kind == ColumnType::Text => Value::Text(number.to_string()),
+            Key::Int(number) if self.kind == ColumnType::Text || self.is_binary_string() => {
+                Value::Text(number.to_string())
+            }
+            Key::Text(text) if takes_digits && let Ok(number) = read::decimal(text) => {
+                Value::Decimal(number)
+            }
             Key::Int(number) => Value::Int(*number),
             Key::Text(text) => Value::Text(text.to_string()),
             Key::Bytes(bytes) => Value::Bytes(bytes.to_vec()),
@@ -27,7 +33,11 @@ impl Column {
     fn has_spellings(&self) -> bool {
         self.folding.is_some()
             || self.kind == ColumnType::Time
-            || matches!(self.limit, Limit::Uuid | Limit::Date { .. } | Limit::Padded(_))
+            || self.is_binary_string()
+            || matches!(
+                self.limit,
+                Limit::Uuid | Limit::Date { .. } | Limit::Padded(_) | Limit::Digits { .. }
+            )
     }
 }
 
@@ -62,7 +72,12 @@ impl Schema {
 
     /// The key's one spelling, where that is another.
     pub(super) fn respell(&self, key: &Key, patch: &mut Patch) -> Option<Key> {
-        if !self.key.iter().any(Column::has_spellings) {
+        // Only text can spell an unsigned integer in several ways, and most come as integers.
+        let has_spellings = |(column, part): (&Column, &Key)| {
+            column.has_spellings()
+                || column.limit == Limit::Unsigned && matches!(part, Key::Text(_))
+        };
+        if !self.key.iter().zip(key.parts()).any(has_spellings) {
             return None;
         }
         let part = |(column, part): (&Column, &Key)| match (column.key_value(part), column.folding)
@@ -77,6 +92,10 @@ impl Schema {
             }
             (Ok(Value::Text(text)), None) => text.into(),
             (Ok(Value::Time(time)), _) => time.to_string().into(),
+            (Ok(Value::Decimal(number)), _) => number.normalize().to_string().into(),
+            (Ok(Value::Int(number)), _) => Key::Int(number),
+            (Ok(Value::Opaque(digits)), _) => digits.into(),
+            (Ok(Value::Bytes(bytes)), _) => bytes.into(),
             _ => part.clone(),
         };
         let mut respelled = from_parts(self.key.iter().zip(key.parts()).map(part).collect());

@@ -16,6 +16,10 @@ pub enum Limit {
     Bits(u32),
     /// An integer from the first to the second.
     Range(i64, i64),
+    /// An integer of 64 bits with no sign. The upper half is opaque.
+    Unsigned,
+    /// From 1901 to 2155, or zero.
+    Year,
     /// A decimal's digits before the point and after it. Either can be negative.
     Digits {
         whole: i32,
@@ -58,6 +62,8 @@ impl Limit {
                 Self::Range(low, high) if !(low..=high).contains(&number) => {
                     Err(out_of_range(number))
                 }
+                Self::Unsigned if number < 0 => Err(out_of_range(number)),
+                Self::Year if !matches!(number, 0 | 1901..=2155) => Err(out_of_range(number)),
                 _ => Ok(value),
             },
             Value::Float(number) if *self == Self::Single => {
@@ -83,6 +89,8 @@ impl Limit {
         match *self {
             Self::Bits(bits) => Some(2f64.powi(bits as i32 - 1)),
             Self::Range(low, high) => Some((low as f64).abs().max(high as f64)),
+            Self::Unsigned => Some(u64::MAX as f64),
+            Self::Year => Some(2155.0),
             Self::Digits { whole, .. } => Some(10f64.powi(whole)),
             Self::Single => Some(f32::MAX.into()),
             _ => None,

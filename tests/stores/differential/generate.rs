@@ -72,30 +72,45 @@ impl Table {
             }
             columns.push(Column { name, kind, is_required });
         }
+        let extras = if dialect == Dialect::Mysql { pick(rng, kinds::MYSQL_EXTRAS) } else { ")" };
         Self {
             dialect,
-            definition: definition + ", PRIMARY KEY (part, id))",
+            definition: format!("{definition}, PRIMARY KEY (part, id){extras}"),
             key_type,
             keys,
             columns,
         }
     }
 
+    /// The columns that updates and edge values go to.
+    pub fn names(&self) -> String {
+        self.columns.iter().fold("id, part, untouched".into(), |names, it| names + ", " + &it.name)
+    }
+
     /// An INSERT of edge values, after the table's name. The table may refuse it.
     pub fn edge_row(&self, rng: &mut Rng) -> String {
         let cells = Vec::from_iter(self.columns.iter().map(|it| pick(rng, it.kind.edges)));
-        let key = literal(pick(rng, self.keys));
-        format!("VALUES ({key}, {}, 7, {})", rng.u8(..3), cells.join(", "))
+        let key = self.key_literal(pick(rng, self.keys));
+        format!("({}) VALUES ({key}, {}, 7, {})", self.names(), rng.u8(..3), cells.join(", "))
+    }
+
+    fn key_literal(&self, key: &str) -> String {
+        match self.dialect {
+            Dialect::Postgres => format!("{}::{}", literal(key), self.key_type),
+            // As text it would be compared as a float, or be the year 2000.
+            Dialect::Mysql
+                if ["bigint", "decimal", "year"].iter().any(|it| self.key_type.starts_with(it)) =>
+            {
+                key.into()
+            }
+            _ => literal(key),
+        }
     }
 
     pub fn step(&self, rng: &mut Rng) -> Step {
         let (key, part) = (pick(rng, self.keys), rng.i64(0..3));
         let mut update = Update::new(RecordId::new("ours", (Key::from(key), part)));
-        let key = if self.dialect == Dialect::Postgres {
-            format!("{}::{}", literal(key), self.key_type)
-        } else {
-            literal(key)
-        };
+        let key = self.key_literal(key);
         let condition = format!("id = {key} AND part = {part}");
         let (mut sql, mut changes, mut may_be_refused) = (String::new(), Vec::new(), false);
         let deletes = rng.u8(..12) == 0;
@@ -148,9 +163,11 @@ impl Table {
             Family::Plain => (operand.into(), literal(operand)),
             _ => (operand.parse::<i64>().unwrap().into(), operand.into()),
         };
+        let cell =
+            if family == Family::Bits { format!("CAST({name} AS UNSIGNED)") } else { name.into() };
         let bound = |usual, sqlite| match self.dialect {
             Dialect::Postgres => format!("{usual}({name}, {sql})"),
-            Dialect::Mysql => format!("{usual}(coalesce({name}, {sql}), {sql})"),
+            Dialect::Mysql => format!("{usual}(coalesce({cell}, {sql}), {sql})"),
             Dialect::Sqlite => format!("{sqlite}(coalesce({name}, {sql}), {sql})"),
         };
         let is_container = matches!(family, Family::List | Family::Json);
@@ -171,14 +188,14 @@ impl Table {
                 };
                 (update.incr((name, "n"), value), expression)
             }
-            (_, 1) => (update.set_if_absent(name, value), format!("coalesce({name}, {sql})")),
-            (Family::Plain, _) | (_, 2 | 3) => (update.set(name, value), sql),
+            (_, 1) => (update.set_if_absent(name, value), format!("coalesce({cell}, {sql})")),
+            (Family::Plain | Family::Year, _) | (_, 2 | 3) => (update.set(name, value), sql),
             (_, 4) | (Family::Time, 5 | 6) => (update.min(name, value), bound("least", "min")),
             (_, 5) | (Family::Time, _) => (update.max(name, value), bound("greatest", "max")),
             (Family::Decimal, _) if self.dialect == Dialect::Sqlite => {
                 (update.incr(name, value), format!("round(coalesce({name}, 0) + {sql}, 2)"))
             }
-            _ => (update.incr(name, value), format!("coalesce({name}, 0) + {sql}")),
+            _ => (update.incr(name, value), format!("coalesce({cell}, 0) + {sql}")),
         }
     }
 }

@@ -4,6 +4,10 @@
 pub enum Family {
     Integer,
     Float,
+    /// Like an integer, but SQL compares it as bytes unless it is told not to.
+    Bits,
+    /// A number that is not added to.
+    Year,
     Decimal,
     Time,
     /// Can only be set.
@@ -68,10 +72,22 @@ pub const SQLITE: &[Kind] = &[
 #[rustfmt::skip]
 pub const MYSQL: &[Kind] = &[
     kind(Family::Integer, ["smallint|int|bigint|mediumint|int unsigned|bigint unsigned|smallint(7) zerofill", "5|'3'|(2 * 3)|(abs(-4))", "@ >= 0|@ BETWEEN -5 AND 32767", "0|32767|12", "1|-1|7|-20|70000"]),
-    kind(Family::Float, ["float|double", "1.5|'2'|1e2", "@ > -2", "1234561|0.125", "1.0|0.25|-3.5"]),
+    kind(Family::Integer, ["bigint unsigned", "0|9223372036854775807|18446744073709551615", "@ <> 7", "9223372036854775807|9223372036854775808|18446744073709551610", "1|-1|7|-20|576460752303423488"]),
+    kind(Family::Integer, ["boolean|tinyint(1) unsigned|tinyint|int INVISIBLE", "false|true|5", "@ >= 0", "0|1|2|127", "1|-1|0|7|300"]),
+    kind(Family::Bits, ["bit(1)|bit(9)|bit(64)", "b'0'|1", "", "0|1|511|9223372036854775808", "1|0|7|600"]),
+    kind(Family::Year, ["year", "2026|0", "", "0|1901|2155", "2000|2155|0|!26|3000"]),
+    kind(Family::Float, ["float|double|double unsigned|float zerofill", "1.5|'2'|1e2", "@ > -2", "1234561|0.125", "1.0|0.25|-3.5"]),
+    kind(Family::Float, ["double(9, 2)", "1.5|0", "@ > -2", "1234.56|0.25", "1.0|0.25|-3.5"]),
+    kind(Family::Decimal, ["decimal(65, 0)|decimal(40, 0) unsigned|decimal(35, 0) zerofill", "0|1000000000000000000000000000000000", "@ >= 0", "79228162514264337593543950335|99999999999999999999999999999999999|5", "1|-2|700000000000000000000|!0.5"]),
     kind(Family::Decimal, ["decimal(8, 2)|decimal(65, 30)|decimal(38, 18)", "0|1.5|'2.25'|(10 / 4)", "@ >= -1", "999999.99|0.1|0.333333333333333333333333333333", "1.5|0.01|-2|150.10|!3000000"]),
-    kind(Family::Time, ["datetime|datetime(6)|timestamp(2) NULL|timestamp NULL", "'1970-01-02'|'2026-03-01 00:00:00'", "", "'1000-01-01'|'9999-12-31 23:59:59'|'2026-02-01'", TIMES]),
-    kind(Family::Plain, ["varchar(4)|char(4)|varchar(9) CHARACTER SET latin1|varchar(9) COLLATE utf8mb4_bin|enum('a', 'it''s')", "'a'|'it''s'|(lower('A'))", "@ <> 'it''s'|@ IN ('a', 'it''s')", "'a'", "a|it's|é\\\"|too long|"]),
+    kind(Family::Time, ["datetime|datetime(6)|timestamp(2) NULL|timestamp NULL", "'1970-01-02'|'2026-03-01 00:00:00'", "", "'0000-00-00 00:00:00'|'1000-01-01'|'9999-12-31 23:59:59'|'2026-02-01'", TIMES]),
+    kind(Family::Plain, ["varchar(4)|char(4)|varchar(9) CHARACTER SET latin1|varchar(9) COLLATE utf8mb4_bin|enum('a', 'it''s')", "'a'|'it''s'|(lower('A'))", "@ <> ''|@ IN ('a', '')", "'a'", "a|it's|é\\\"|too long|"]),
+    kind(Family::Plain, ["varchar(9) CHARACTER SET utf8mb4|char(9) CHARACTER SET utf16|enum('a', '😀', 'é?') CHARACTER SET utf8mb4", "'a'|'é?'", "", "'😀'", "a|😀|é?"]),
+    kind(Family::Plain, ["enum('on', 'off', '1', '0')|enum('on', 'off', '0', '1') COLLATE utf8mb4_general_ci", "'off'|'0'", "", "'on'", "on|ON|off |0|1|nope"]),
+    kind(Family::Plain, ["tinytext|text CHARACTER SET utf8mb4|mediumtext CHARACTER SET cp1251|text CHARACTER SET utf8mb3", "('a')|('b c')|(lower('A'))", "", "'a'|repeat('a', 255)", "a|it's|ж|a\\b|"]),
+    kind(Family::Plain, ["varbinary(4)|varbinary(90)", "'a'|0x6100", "", "0xff00|''", "a|é|too long|a |"]),
+    kind(Family::Plain, ["set('a', 'b', 'c')", "'a,b'|''", "", "'c'", "a|a,c|"]),
+    kind(Family::Plain, ["time", "'10:00:00'", "", "'-838:59:59'", "00:11:12|100:00:00"]),
     kind(Family::Plain, ["date", "'2026-02-01'|(makedate(2026, 32))", "", "'0000-00-00'|'1000-01-01'", "2026-01-02|2026-02-30|!2026-1-2"]),
     kind(Family::Json, ["json", "('{}')|(json_object('n', 5))", "", DOCUMENTS, "1|-2"]),
 ];
@@ -81,6 +97,7 @@ pub type KeyKind = (&'static str, &'static str);
 
 pub const POSTGRES_KEYS: &[KeyKind] = &[
     ("bigint", "1|2|3"),
+    ("numeric(8, 2)", "1|1.0|1.5|1.50|2"),
     ("text", "a|A|it's|7"),
     ("citext", "Ann|ANN|ann|Bob|bob"),
     ("char(3)", "a|a |7|7  "),
@@ -100,13 +117,32 @@ pub const SQLITE_KEYS: &[KeyKind] = &[
 ];
 
 pub const MYSQL_KEYS: &[KeyKind] = &[
-    ("bigint unsigned", "1|2|3"),
+    ("bigint unsigned", "1|2|9223372036854775808|18446744073709551615|18446744073709551614"),
+    ("boolean", "0|1|2"),
+    ("year", "0|2026|2155"),
+    ("int(5) zerofill", "1|2|3"),
+    (
+        "decimal(30, 2)",
+        "1|1.0|1.5|1.50|12345678901234567890123456.01|12345678901234567890123456.02",
+    ),
+    ("varbinary(9)", "a|A|a |é|7"),
+    ("enum('on', 'off', '7')", "on|ON|off|7"),
+    ("varchar(9) CHARACTER SET utf16", "Ann|ANN|😀|7"),
+    ("time", "10:00:00|-01:00:00|100:00:00"),
     ("varchar(9) COLLATE utf8mb4_bin", "a|A|a |it's|7|7 "),
     ("varchar(9) COLLATE utf8mb4_unicode_ci", "Ann|ANN|ann |Bob|bob"),
     ("varchar(9) CHARACTER SET latin1", "Ann|ANN|é|7"),
     ("char(3)", "a|a |A|7  "),
     ("date", "2026-01-02|20260102|2026-02-01"),
 ];
+
+/// What else a table can declare. It closes the list of columns.
+pub const MYSQL_EXTRAS: &str = ")|)|) ROW_FORMAT = COMPRESSED|) PARTITION BY HASH (part) PARTITIONS 2|\
+    , twice bigint AS (untouched * 2) VIRTUAL, KEY (twice))|, KEY (part DESC, untouched))|\
+    , place point DEFAULT (point(1, 2)))|) /*M! WITH SYSTEM VERSIONING */|\
+    /*M! , since timestamp(6) AS ROW START INVISIBLE, till timestamp(6) AS ROW END INVISIBLE, \
+    PERIOD FOR SYSTEM_TIME (since, till) */) /*M! WITH SYSTEM VERSIONING */|\
+    /*M! , packed text COMPRESSED DEFAULT 'a', address inet6 DEFAULT '::1', tag uuid */)";
 
 pub const SERVER_SETTINGS: &str = "extra_float_digits=-2|DateStyle=SQL,DMY|TimeZone=Asia/Kolkata|\
     TimeZone=America/New_York|array_nulls=off|standard_conforming_strings=off|\

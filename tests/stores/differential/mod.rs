@@ -5,10 +5,11 @@
 mod generate;
 mod kinds;
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, panic::AssertUnwindSafe};
 
 use coalescer::{Ack, Coalescer, ErrorKind, RecordId};
 use fastrand::Rng;
+use futures::FutureExt;
 
 use self::generate::{Dialect, Step, Table, pick};
 use crate::{
@@ -41,8 +42,10 @@ impl Store {
         match self {
             Self::Mysql(db) => {
                 let columns = "SELECT IF(data_type = 'float', concat(column_name, ' + 0e0'),
-                    IF(data_type = 'longtext', concat('json_normalize(', column_name, ')'), column_name))
-                    FROM information_schema.columns WHERE table_name = 'ours' ORDER BY ordinal_position";
+                    IF(data_type = 'longtext', concat('json_normalize(', column_name, ')'),
+                    IF(data_type IN ('bit', 'varbinary', 'point'), concat('hex(', column_name, ')'), column_name)))
+                    FROM information_schema.columns WHERE table_name = 'ours'
+                    AND column_name NOT IN ('since', 'till') ORDER BY ordinal_position";
                 let columns = db.run(columns).await;
                 let rows = async |table| db.rows(&format!("SELECT {columns} FROM {table}")).await;
                 let others = rows(other).await.unwrap();
@@ -75,7 +78,13 @@ impl Store {
 }
 
 /// One window's updates. Gives how many of them were compared.
-async fn window(store: &Store, coalescer: &Coalescer, steps: Vec<Step>, context: &str) -> usize {
+async fn window(
+    store: &Store,
+    coalescer: &Coalescer,
+    names: &str,
+    steps: Vec<Step>,
+    context: &str,
+) -> usize {
     // Rows with an update that only the stored value makes fail. It is judged with its neighbours.
     let mut excused = Vec::new();
     let mut accepted = Vec::new();
@@ -96,7 +105,9 @@ async fn window(store: &Store, coalescer: &Coalescer, steps: Vec<Step>, context:
     for record in accepted.iter().map(|step| step.update.record()) {
         foreseen.insert(record, coalescer.get(record).await.unwrap());
     }
-    coalescer.flush().await.unwrap();
+    // An error that is taken for an outage would keep its row waiting for ever.
+    let flushed = tokio::time::timeout(ms(30_000), coalescer.flush()).await;
+    assert!(matches!(flushed, Ok(Ok(_))), "{context}\n{:?}", coalescer.stats().store_error);
     let letters = coalescer.dead_letters(0, 1000);
     let context = format!(
         "{context}\n{:#?}\n{letters:#?}",
@@ -104,18 +115,10 @@ async fn window(store: &Store, coalescer: &Coalescer, steps: Vec<Step>, context:
     );
     for letter in &letters {
         coalescer.drop_dead_letters(&[letter.id]).await.unwrap();
-        // Arithmetic stops at 28 digits. Any other letter must be for a row that SQL refused too.
-        if letter.reason.contains("can only read") || letter.reason.contains("28 digits") {
-            let [id, part] = letter.record.key.parts() else { panic!("{letter:?}") };
-            excused.push(format!(
-                "id = '{}' AND part = {part}",
-                id.to_string().trim_matches('"').replace('\'', "''")
-            ));
-        }
     }
     for condition in &excused {
         let copy = format!(
-            "DELETE FROM twin WHERE {condition}; INSERT INTO twin SELECT * FROM ours WHERE {condition}"
+            "DELETE FROM twin WHERE {condition}; INSERT INTO twin ({names}) SELECT {names} FROM ours WHERE {condition}"
         );
         store.attempt(&copy, true).await.unwrap();
     }
@@ -133,37 +136,45 @@ async fn window(store: &Store, coalescer: &Coalescer, steps: Vec<Step>, context:
     if excused.is_empty() { accepted.len() } else { 0 }
 }
 
+/// One table. Gives how many updates were compared.
+async fn run(store: &Store, dialect: Dialect, url: &str, seed: u64) -> usize {
+    let mut rng = Rng::with_seed(seed);
+    let table = Table::new(&mut rng, dialect);
+    let both = |sql: String| ["ours", "twin"].map(|name| sql.replace('#', name)).join(";");
+    let create = both(format!("DROP TABLE IF EXISTS #; CREATE TABLE # {}", table.definition));
+    assert_eq!(store.attempt(&create, true).await, Ok(()), "seed {seed}: {}", table.definition);
+    for _ in 0..5 {
+        let insert = both(format!("INSERT INTO # {}", table.edge_row(&mut rng)));
+        let _ = store.attempt(&insert, true).await;
+    }
+    let settings = [(); 3].map(|()| format!("-c{}", pick(&mut rng, kinds::SERVER_SETTINGS)));
+    let url = if dialect == Dialect::Postgres {
+        format!("{url}?options={}", settings.join("%20"))
+    } else {
+        url.into()
+    };
+    let toml = "[tables.ours]\nkey = ['id', 'part']\non_missing = 'create'\nwindow = '1h'";
+    let (coalescer, _data) = open(&url, toml).await;
+    let coalescer = coalescer.with_ack(Ack::Buffered);
+    let (context, mut compared) = (format!("seed {seed}, {url}: {}", table.definition), 0);
+    for _ in 0..5 {
+        let steps = Vec::from_iter((0..rng.usize(1..30)).map(|_| table.step(&mut rng)));
+        compared += window(store, &coalescer, &table.names(), steps, &context).await;
+    }
+    coalescer.shutdown(HOUR).await.unwrap();
+    compared
+}
+
 async fn compare(store: Store, dialect: Dialect, url: &str) {
     let seeds = std::env::var("COALESCER_TEST_SEEDS").map_or(25, |count| count.parse().unwrap());
-    let mut compared = 0;
+    let (mut compared, mut failed) = (0, Vec::new());
     for seed in 0..seeds {
-        let mut rng = Rng::with_seed(seed);
-        let table = Table::new(&mut rng, dialect);
-        let both = |sql: String| ["ours", "twin"].map(|name| sql.replace('#', name)).join(";");
-        let create = both(format!("DROP TABLE IF EXISTS #; CREATE TABLE # {}", table.definition));
-        store.attempt(&create, true).await.unwrap();
-        for _ in 0..5 {
-            let _ = store
-                .attempt(&both(format!("INSERT INTO # {}", table.edge_row(&mut rng))), true)
-                .await;
+        match AssertUnwindSafe(run(&store, dialect, url, seed)).catch_unwind().await {
+            Ok(count) => compared += count,
+            Err(_) => failed.push(seed),
         }
-        let settings = [(); 3].map(|()| format!("-c{}", pick(&mut rng, kinds::SERVER_SETTINGS)));
-        let url = if dialect == Dialect::Postgres {
-            format!("{url}?options={}", settings.join("%20"))
-        } else {
-            url.into()
-        };
-        let (coalescer, _data) =
-            open(&url, "[tables.ours]\nkey = ['id', 'part']\non_missing = 'create'\nwindow = '1h'")
-                .await;
-        let coalescer = coalescer.with_ack(Ack::Buffered);
-        let context = format!("seed {seed}, {url}: {}", table.definition);
-        for _ in 0..5 {
-            let steps = Vec::from_iter((0..rng.usize(1..30)).map(|_| table.step(&mut rng)));
-            compared += window(&store, &coalescer, steps, &context).await;
-        }
-        coalescer.shutdown(HOUR).await.unwrap();
     }
+    assert!(failed.is_empty(), "these seeds failed: {failed:?}");
     assert!(compared as u64 > 10 * seeds, "only {compared} updates were in windows with no excuse");
 }
 

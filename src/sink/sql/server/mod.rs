@@ -11,6 +11,7 @@ mod table;
 pub mod tls;
 mod transaction;
 mod turns;
+mod wide;
 
 use std::sync::{
     Arc,

@@ -4,7 +4,7 @@ use std::sync::{Arc, LazyLock};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 
-use super::{Cells, cells};
+use super::{Cells, cells, wide};
 use crate::{
     model::{
         Answer, Fence, Flush, Key, Millis, Outcome, Patch, Record, RecordId, Rejection, Text,
@@ -125,7 +125,12 @@ impl Table {
             }
             record
         });
-        Ok(self.schema.snapshot(record, fence))
+        let mut snapshot = self.schema.snapshot(record, fence);
+        snapshot
+            .row
+            .iter_mut()
+            .for_each(|row| row.columns = Arc::new(wide::Wide(self.schema.clone())));
+        Ok(snapshot)
     }
 
     pub(super) fn edit<'a>(
@@ -147,7 +152,7 @@ impl Table {
                 return Ok((Edit::default(), Answer::stale()));
             }
         }
-        let stored = stored.map(|cells| {
+        let record = |cells: &Cells| {
             let mut record = Record::default();
             for (&(field, column), cell) in inputs.iter().zip(cells) {
                 let changes = patch.reading(&field.clone().into());
@@ -159,8 +164,9 @@ impl Table {
                 }
             }
             record
-        });
-        let change = schema.change(stored, patch).map_err(Outcome::Rejected)?;
+        };
+        let change = wide::change(schema, || stored.as_ref().map(record), patch)
+            .map_err(Outcome::Rejected)?;
         let (columns, cells): (Vec<_>, _) =
             change.cells.into_iter().map(|it| (it.column, it.value)).unzip();
         let inserted = || schema.key.iter().chain(columns.iter().copied());
