@@ -20,10 +20,20 @@ pub async fn claim_input(
     if config.sink.is_none() {
         return Ok(reader.into());
     }
-    let noted = notes::set_if_absent(&**sink, format!("input:{input}"), "reader", reader);
+    let noted = notes::set_if_absent(&**sink, key(input), "reader", reader);
     let late = |_| Err(Error::unavailable("the store does not answer"));
     match tokio::time::timeout(config.store_timeout, noted).await.unwrap_or_else(late)? {
         Value::Text(reader) => Ok(reader.to_string()),
         _ => Err(Error::config("a later release has read this input")),
     }
+}
+
+/// Notes another reader in the place of the one that stands.
+#[cfg(feature = "kafka")]
+pub async fn hand_over_input(host: &Host, input: &str, reader: &str) -> Result<()> {
+    notes::write(&*host.sink, crate::Update::new(notes::id(key(input))).set("reader", reader)).await
+}
+
+fn key(input: &str) -> String {
+    format!("input:{input}")
 }

@@ -3,12 +3,17 @@
 
 use std::time::Duration;
 
-use crate::{Error, Result, Text, Update, Value, engine::Host, kafka::Topic, sink::notes};
+use crate::{
+    Error, Result, Text,
+    engine::Host,
+    ingest::claim::{claim_input, hand_over_input},
+    kafka::Topic,
+};
 
 const PATIENCE: Duration = Duration::from_secs(5);
 
 pub struct Claim {
-    key: String,
+    input: String,
     journal: Text,
 }
 
@@ -17,21 +22,15 @@ impl Claim {
     pub fn new(Topic { name, group, .. }: &Topic, id: Option<u64>, journal: &Text) -> Self {
         let input = format!("{name} {group}");
         let input = xxhash_rust::xxh3::xxh3_64_with_seed(input.as_bytes(), id.unwrap_or(0));
-        Self { key: format!("source:{input:016x}"), journal: journal.clone() }
+        Self { input: format!("kafka:{input:016x}"), journal: journal.clone() }
     }
 
     /// Says whether the note names this journal now.
     pub async fn make(&self, host: &Host, may_replace: bool) -> Result<bool> {
-        // The embedded store lies beside its one journal.
-        if host.config.sink.is_none() {
-            return Ok(true);
-        }
-        let (sink, own) = (&*host.sink, Value::from(&*self.journal));
         let make = async {
-            let is_own =
-                notes::set_if_absent(sink, &*self.key, "reader", own.clone()).await? == own;
+            let is_own = *claim_input(host, &self.input, &self.journal).await? == *self.journal;
             if !is_own && may_replace {
-                notes::write(sink, Update::new(notes::id(&*self.key)).set("reader", own)).await?;
+                hand_over_input(host, &self.input, &self.journal).await?;
             }
             Ok(is_own || may_replace)
         };
