@@ -115,6 +115,10 @@ pub async fn read(
         letters.extend(reading.send(updates, start, false).await?);
         letters.sort_by_key(|(number, _)| *number);
         reading.send(letters, start, true).await?;
+        // Updates are journaled with their batch's start, and the first start names no record.
+        if start.last.is_none() && end.last.is_some() {
+            note(&source.backend, end.origin(&reading.producer, Vec::new())).await?;
+        }
         if release.is_due() {
             return reading.note(end).await;
         }
@@ -238,7 +242,7 @@ impl Reading<'_, '_> {
     }
 
     /// The last record that was read decides, so that a true copy of the topic can take its place.
-    /// If retention or compaction has taken that record, the topic's id does.
+    /// Without that record the topic's id does, even at offset 0: a batch may have been under way.
     async fn is_another_topic(
         &self,
         position: Position,
@@ -248,7 +252,7 @@ impl Reading<'_, '_> {
         let has_other_id = position.topic.zip(topic).is_some_and(|(old, new)| old != new);
         let last = position.last.filter(|last| last.0 >= oldest && position.next <= end);
         let Some((offset, hash)) = last else {
-            return Ok(position.next > end || has_other_id && position.next > 0);
+            return Ok(position.next > end || has_other_id);
         };
         let (reader, name, started) = (self.reader.clone(), self.name.clone(), Instant::now());
         reader.start(Some(offset))?;
