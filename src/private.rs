@@ -10,7 +10,10 @@ use std::{
 
 /// Its parents get the usual mode, since they may come to hold other things.
 pub fn create_directory(path: &Path) -> io::Result<()> {
-    path.parent().map_or(Ok(()), fs::create_dir_all)?;
+    if path.exists() {
+        return Ok(());
+    }
+    path.parent().filter(|parent| !parent.exists()).map_or(Ok(()), fs::create_dir_all)?;
     let mut builder = DirBuilder::new();
     #[cfg(unix)]
     builder.mode(0o700);

@@ -117,7 +117,7 @@ fn holds_only_ours(data: &Path) -> bool {
 fn create_durably(path: &Path) -> io::Result<()> {
     let path = std::path::absolute(path)?;
     let missing = path.ancestors().take_while(|ancestor| !ancestor.exists()).count();
-    private::create_directory(&path)?;
+    path.parent().into_iter().chain([&*path]).try_for_each(private::create_directory)?;
     path.ancestors().skip(1).take(missing).try_for_each(|parent| File::open(parent)?.sync_all())
 }
 
