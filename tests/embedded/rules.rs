@@ -161,12 +161,12 @@ fn stray_quotes_in_tsv_are_text_and_fuse_no_rows_or_cells() {
         let lines = rows.iter().zip(0..).map(|([x, y], id)| format!("{id}\t{x}\t{y}{end}"));
         let file = format!("id\tx\ty{end}{}", String::from_iter(lines));
         let (output, records) = loaded("--key id --set x --set y", "", &file);
-        let record = |([x, y], id): (&[&str; 2], u8)| json!([id.to_string(), {"x": x, "y": y}]);
+        let record = |([x, y], id): (&[&str; 2], u8)| json!([id, {"x": x, "y": y}]);
         let expected = Value::from_iter(rows.iter().zip(0..).map(record));
         assert_eq!((output.status, &*output.err, records), (0, "", expected), "{file}");
     }
     let (_, records) = loaded("--key id --set x", "", "id\tx\n1\t\"a\"\"\nb\"\n2\t\"c\td\"\n");
-    assert_eq!(records, json!([["1", {"x": "a\"\nb"}], ["2", {"x": "c\td"}]]));
+    assert_eq!(records, json!([[1, {"x": "a\"\nb"}], [2, {"x": "c\td"}]]));
     let (_, records) = loaded("--key id --set x", "", "id\tx\n\"a\tb\"\t\"c\nd\"\n");
     assert_eq!(records, json!([["a\tb", {"x": "c\nd"}]]));
 }
@@ -176,12 +176,12 @@ fn stray_quotes_in_csv_are_reported_or_settled_by_the_setting() {
     let rule = "--key id --set x";
     let (output, records) = loaded(rule, "", "id,x\n1,\"foo\n2,bar\n3,\"a, b\nc, d\"\n");
     assert!(output.status == 1 && output.err.starts_with("-:2: a quote opens"), "{output:?}");
-    assert_eq!(records, json!([["2", {"x": "bar"}], ["3", {"x": "a, b\nc, d"}]]));
+    assert_eq!(records, json!([[2, {"x": "bar"}], [3, {"x": "a, b\nc, d"}]]));
 
     let file = "id,x\n1,\"a\n2,b\"\n";
     let with = |quotes| loaded(&format!("{rule} --quotes {quotes}"), "", file).1;
-    assert_eq!(with(true), json!([["1", {"x": "a\n2,b"}]]));
-    assert_eq!(with(false), json!([["1", {"x": "\"a"}], ["2", {"x": "b\""}]]));
+    assert_eq!(with(true), json!([[1, {"x": "a\n2,b"}]]));
+    assert_eq!(with(false), json!([[1, {"x": "\"a"}], [2, {"x": "b\""}]]));
 }
 
 #[test]
@@ -240,7 +240,8 @@ shop.example:443 ::1 - - [01/Feb/2026:10:00:00 +0000] "HEAD / HTTP/2.0" 304 - "-
     let columns = "host,remote_addr,remote_user,time_local:day,request,request_method,request_uri,\
                    uri,args,server_protocol,status,http_referer,http_user_agent,http_x_forwarded_for";
     let (output, records) = loaded(&format!("--key {columns} --incr b=body_bytes_sent"), "", log);
-    let record = |key: &str, bytes| json!([Vec::from_iter(key.split('|')), {"b": bytes}]);
+    let part = |part: &str| part.parse::<i64>().map_or(json!(part), Value::from);
+    let record = |key: &str, bytes| json!([Vec::from_iter(key.split('|').map(part)), {"b": bytes}]);
     let expected = [
         record(
             r#"-|10.0.0.1|ann lee|2026-02-01|GET /café?a=1 HTTP/1.1|GET|/café?a=1|/café|a=1|HTTP/1.1|200|https://a.example/|Bot "x" "y"|10.9.9.9"#,

@@ -104,6 +104,7 @@ impl Producers {
     }
 
     /// A producer's floor and position, if it has one.
+    #[cfg(any(test, feature = "server"))]
     pub fn position(&self, name: &Text) -> Option<(u64, &Text)> {
         let producer = self.by_name.get(name)?;
         Some((producer.floor, producer.position.as_ref()?))
