@@ -57,7 +57,11 @@ impl Reply {
         self.granted = self.granted.or(other.granted);
         self.failed = self.failed.take().or(other.failed);
         self.rejection = self.rejection.take().or(other.rejection);
-        self.is_missing |= other.is_missing;
+        // A local yes is void if the store has lost the row meanwhile.
+        if other.is_missing {
+            (self.is_missing, self.granted) = (true, self.granted.map(|_| false));
+            self.values.clear();
+        }
         self.values.retain(|(field, _)| other.values.iter().all(|(newer, _)| newer != field));
         self.values.extend(other.values);
     }

@@ -111,6 +111,20 @@ async fn every_question_about_a_missing_row_is_told_no_and_makes_no_letter() {
 }
 
 #[tokio::test]
+async fn local_answers_stop_once_a_flush_finds_the_row_gone() {
+    let home = tempfile::tempdir().unwrap();
+    let db = database(home.path(), TEAMS);
+    let mut config = config(home.path(), "on_missing = 'skip'\nanswers = 'local'");
+    config.reads.refresh = HOUR;
+    let coalescer = Builder::from(config).open().await.unwrap();
+    let stored = coalescer.with_ack(Ack::Stored);
+    assert_eq!(told(&stored.write(charge("search")).await), (Some(true), false));
+    db.execute_batch("DELETE FROM teams").unwrap();
+    assert_eq!(told(&stored.write(charge("search")).await), (Some(false), true));
+    assert_eq!(told(&coalescer.write(charge("search")).await), (Some(false), true));
+}
+
+#[tokio::test]
 async fn unknown_keys_fill_no_cap_and_leave_the_fence_small() {
     let home = tempfile::tempdir().unwrap();
     let db = database(home.path(), TEAMS);

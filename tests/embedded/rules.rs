@@ -148,6 +148,17 @@ fn a_bad_row_is_named_by_its_line_and_stops_no_other() {
 }
 
 #[test]
+fn an_event_whose_values_are_columns_names_is_no_header() {
+    let words = "word,next,n\nthe,word,5\nnext,word,3\ncat,sat,2\n";
+    let (output, records) = loaded("--key word --incr n", "", words);
+    let expected = json!([["cat", {"n": 2}], ["next", {"n": 3}], ["the", {"n": 5}]]);
+    assert_eq!((output.status, records), (0, expected));
+
+    let (output, _) = loaded("--key word --count rows", "", words.replace('3', "often"));
+    assert!(output.status == 2 && output.err.contains("-:3: this row is either"), "{output:?}");
+}
+
+#[test]
 fn stray_quotes_in_tsv_are_text_and_fuse_no_rows_or_cells() {
     let files: [&[[&str; 2]]; 6] = [
         &[["\"big sale", "a"], ["hat", "b"], ["pizza 12\"", "c"]],

@@ -159,7 +159,7 @@ pub async fn run(config: Config, mut flags: args::Load) -> Result<Success> {
         ))?;
     }
     if let Err(error) = outcome {
-        let advice = "; the same command goes on from there, and counts no line twice";
+        let advice = "; with this data directory or service, the same command goes on from there";
         let advice = if load.bookmarks.is_empty() { "" } else { advice };
         return Err(Error::new(error.kind(), format_args!("{error}{advice}")));
     }

@@ -137,6 +137,8 @@ impl Core {
                 return self.hold_for_letters(slot);
             }
         }
+        // Local answers must grant no more from a row that is gone.
+        self.copies.discard(flush.record(), self.records[slot].hash);
         let ticket = self.records[slot].underway().and_then(|it| it.ticket.as_ref());
         ticket.into_iter().for_each(|ticket| ticket.miss());
         self.totals.missing_rows += u64::from(updates.max(1));

@@ -110,17 +110,30 @@ impl Header {
     }
 
     /// Whether the row is the header of a file that was joined to this one's. An event can well
-    /// have one column's name as a value, so that alone is not enough.
-    pub fn gives_way_to(&self, row: &Candidate, has_byte_order_mark: bool) -> bool {
-        let names = row.names.iter().map(|name| folded(name));
-        let known = BTreeSet::from_iter(names.filter(|name| self.known.contains(name))).len();
+    /// have columns' names as values, so those alone are not enough.
+    pub fn gives_way_to(&self, row: &Candidate, has_byte_order_mark: bool) -> Result<bool> {
+        let names = row.names.iter().map(|name| folded(name)).filter(|name| !name.is_empty());
+        let (known, new): (BTreeSet<_>, _) = names.partition(|name| self.known.contains(name));
         let is_other_file = has_byte_order_mark
             || row.names.len() > self.width()
             || row.separator != self.separator && row.names.len() > 1;
-        match row.is_complete {
-            true => known > 1 || is_other_file,
-            false => known > 1 && 2 * known > row.likeness.1,
+        if row.is_complete && is_other_file {
+            return Ok(true);
         }
+        let is_like_one = known.len() > 1 && (row.is_complete || known.len() > new.len());
+        let is_number = |name: &String| name.starts_with(|first: char| first.is_ascii_digit());
+        let has_value = new.iter().any(is_number) && !self.names.iter().any(is_number);
+        if !is_like_one || has_value {
+            return Ok(false);
+        }
+        // One that lacks a column of the rules stops the load as a header too, and names that.
+        if new.is_empty() || !row.is_complete {
+            return Ok(true);
+        }
+        Err(Error::config(
+            "this row is either the header of another file, or an event whose values are columns' \
+             names; give load the files apart, or take the event out",
+        ))
     }
 
     /// Whether the line has as many cells as the header, if its quotes are text. A comma with a

@@ -171,12 +171,12 @@ impl Rows {
         if names < if cells.len() > header.width() { 1 } else { 2 } && !has_mark && !is_odd {
             return Ok(None);
         }
-        let candidate = Candidate::new((row, true), &rules.columns);
-        let candidate = candidate.filter(|it| header.gives_way_to(it, has_mark));
-        candidate
-            .filter(|_| self.fused_names().is_none())
-            .map(|it| Header::new(it, &rules.columns))
-            .transpose()
+        match Candidate::new((row, true), &rules.columns) {
+            Some(row) if self.fused_names().is_none() && header.gives_way_to(&row, has_mark)? => {
+                Header::new(row, &rules.columns).map(Some)
+            }
+            _ => Ok(None),
+        }
     }
 
     /// The names past the row's end, if a file without a last line break was joined to the next.
