@@ -87,7 +87,6 @@ impl Backend {
         either!(self, it => &it.engine().host, it => &it.host)
     }
 
-    #[cfg_attr(not(feature = "resp"), expect(dead_code, reason = "only Redis commands look ahead"))]
     pub fn intake(&self) -> &Intake {
         either!(self, it => it.intake(), it => &it.intake)
     }
