@@ -204,7 +204,8 @@ async fn keys_are_equal_where_their_collation_says_so() {
         with_schema(&[], &String::from_iter(tables.map(|(a, b)| table(a, b)))).await;
     let toml = tables
         .map(|(name, _)| format!("[tables.{name}]\nkey = ['id']\non_missing = 'create'\n"))
-        .concat();
+        .concat()
+        + "[tables.records]";
     let (coalescer, _data) = open(&mysql.url(), &toml).await;
     for (table, keys, rows) in [
         ("blind", ["Ann", "ANN ", "ann", "Ann"], "Ann 8 3"),
