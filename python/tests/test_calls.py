@@ -2,6 +2,7 @@
 
 import pickle
 import socket
+import sqlite3
 from datetime import date, datetime, timedelta, timezone
 from decimal import Decimal
 from uuid import UUID
@@ -166,3 +167,14 @@ def test_tokens_and_several_instances(serve):
         c.write_batch({"key": key, "incr": {"n": 1}} for key in range(100))
         shares = [c.instances()[address].stats()["accepted"] for address in addresses]
         assert sum(shares) == 100 and min(shares) > 0
+
+
+def test_a_missing_row_is_a_no(tmp_path):
+    store = tmp_path / "app.db"
+    sqlite3.connect(store).execute("CREATE TABLE teams (id INT PRIMARY KEY, n INT)")
+    tables = {"teams": {"key": ["id"], "on_missing": "skip"}}
+    with coalescer.open(tmp_path / "data", sink=f"sqlite://{store}", tables=tables) as c:
+        receipt = c.write(7, table="teams", take={"n": 1})
+        assert receipt.missing and not receipt
+        with pytest.raises(coalescer.Invalid, match="strict_tables"):
+            c.write(7, table="team", take={"n": 1})

@@ -9,9 +9,8 @@ import time
 import traceback
 from concurrent.futures import ThreadPoolExecutor
 
-import pytest
-
 import coalescer
+import pytest
 
 
 def in_children(count, work):

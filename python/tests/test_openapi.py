@@ -2,6 +2,7 @@
 
 import json
 import socket
+import sqlite3
 from urllib.error import HTTPError
 from urllib.request import ProxyHandler, Request, build_opener
 
@@ -18,6 +19,7 @@ UPDATES = [
     {"key": "k", "ops": [{"path": ["m", 1], "incr": 1}], "expire_at": "2100-01-01T00:00:00Z"},
     {"key": 5, "incr": {"n": 1}, "limit": {"n": {"at_most": {"field": "m"}}}, "returning": True},
     {"key": 6, "take": {"n": 1}},
+    {"key": 7, "table": "teams", "take": {"n": 1}},
 ]
 
 
@@ -60,8 +62,11 @@ class Api:
         return found
 
 
-def test_every_call_and_every_member_is_as_described(serve):
-    api = Api(serve())
+def test_every_call_and_every_member_is_as_described(serve, tmp_path):
+    store = tmp_path / "app.db"
+    sqlite3.connect(store).execute("CREATE TABLE teams (id INT PRIMARY KEY, n INT)")
+    tables = "tables = { records = {}, t = {}, teams = { key = ['id'], on_missing = 'skip' } }"
+    api = Api(serve(f"sink = 'sqlite://{store}'\n{tables}"))
     openapi_spec_validator.validate(api.description)
     schemas = api.description["components"]["schemas"]
     assert {name for update in UPDATES for name in update} == set(schemas["Update"]["properties"])
