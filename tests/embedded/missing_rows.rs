@@ -81,6 +81,17 @@ async fn only_a_plain_tally_gets_new_rows_without_being_asked() {
 }
 
 #[tokio::test]
+async fn a_forgotten_key_stops_the_start() {
+    let home = tempfile::tempdir().unwrap();
+    database(home.path(), &format!("{TEAMS}; CREATE TABLE Orgs (id)"));
+    let mut config = config(home.path(), "on_missing = 'skip'\n[tables.orgs]\n[tables.records]");
+    let error = Builder::from(config.clone()).open().await.unwrap_err().to_string();
+    assert!(error.starts_with("tables.orgs: the store has") && !error.contains("tables.records"));
+    config.allow_any_table();
+    Builder::from(config).open().await.unwrap();
+}
+
+#[tokio::test]
 async fn every_question_about_a_missing_row_is_told_no_and_makes_no_letter() {
     for on_missing in ["skip", "dead_letter"] {
         for answers in ["store", "local"] {

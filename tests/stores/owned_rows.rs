@@ -35,7 +35,11 @@ async fn makes_only_tallies(url: &str) {
         assert_eq!(Vec::from_iter(told), [(None, true), (Some(false), true)]);
         assert_eq!((count(&coalescer, row).await, coalescer.stats().dead_letters), (None, 0));
     }
-    let (coalescer, _data) = open(url, "[tables.visits]\nkey = ['id']").await;
+    let (config, _data) = config(url, "[tables.teams]\n[tables.visits]\nkey = ['id']");
+    let error = Builder::from(config).open().await.unwrap_err().to_string();
+    assert!(error.starts_with("tables.teams: the store has a table of this name"), "{error}");
+
+    let (coalescer, _data) = open(url, "[tables.records]\n[tables.visits]\nkey = ['id']").await;
     coalescer.write(incr(RecordId::new("visits", 2), 1)).await.unwrap();
     assert_eq!(count(&coalescer, RecordId::new("visits", 2)).await, Some(1));
 }

@@ -40,7 +40,11 @@ struct Learned {
 }
 
 #[derive(Default)]
-pub struct Mappings(BTreeMap<String, Mapped>);
+pub struct Mappings {
+    by_name: BTreeMap<String, Mapped>,
+    /// Beside mapped tables, those without a `key`, as if they had one. It may have been forgotten.
+    pub keyless: Vec<Mapped>,
+}
 
 impl Mappings {
     pub fn new(config: &Config) -> Self {
@@ -51,7 +55,7 @@ impl Mappings {
         };
         let names = |(name, table)| (Text::from(name), path(name, table).pop().unwrap_or_default());
         let all: Arc<[_]> = tables.clone().map(names).collect();
-        let mapped = (1..).zip(tables).map(|(node, (name, table))| Mapped {
+        let mapped = |node, (name, table): (&String, &Table)| Mapped {
             name: name.clone(),
             path: path(name, table),
             node,
@@ -59,17 +63,20 @@ impl Mappings {
             config: table.clone(),
             all: all.clone(),
             learned: RwLock::default(),
-        });
-        Self(mapped.map(|mapped| (mapped.name.clone(), mapped)).collect())
+        };
+        let by_name = (1..).zip(tables).map(|(node, it)| (it.0.clone(), mapped(node, it)));
+        let may_be_slips = config.is_strict() && !all.is_empty();
+        let keyless = config.tables.iter().filter(|(_, it)| may_be_slips && it.key.is_empty());
+        Self { by_name: by_name.collect(), keyless: keyless.map(|it| mapped(0, it)).collect() }
     }
 
     #[inline]
     pub fn get(&self, table: &str) -> Option<&Mapped> {
-        self.0.get(table)
+        self.by_name.get(table)
     }
 
     pub fn iter(&self) -> impl ExactSizeIterator<Item = &Mapped> {
-        self.0.values()
+        self.by_name.values()
     }
 
     pub fn node(&self, table: &str) -> u64 {

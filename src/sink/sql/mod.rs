@@ -24,7 +24,7 @@ pub use column::{Column, Folding, Initial, Origin, Rights};
 pub use kind::ColumnType;
 pub use limit::Limit;
 pub use mapping::{Mapped, Mappings};
-pub use review::{failure, review};
+pub use review::{failure, namesake, review};
 pub use row::{NewCell, RowChange};
 pub use schema::{Definition, IndexPart, Inputs, Schema, Traits};
 

@@ -19,6 +19,13 @@ pub fn review(mapped: &Mapped, schema: &Schema) -> Finding {
     Finding::new(severity, format_args!("tables.{}", mapped.name), message)
 }
 
+/// For a table without a `key`, where the store has a table of its name.
+pub fn namesake(keyless: &Mapped) -> Finding {
+    let message = "the store has a table of this name, but without a key its updates would go to \
+                   coalescer_records; give it a key, or set strict_tables = false if you mean that";
+    Finding::new(Severity::Failure, format_args!("tables.{}", keyless.name), message)
+}
+
 fn fields(schema: &Schema, is_wanted: impl Fn(&Column) -> bool) -> String {
     let wanted = schema.fields.iter().filter(|(_, column)| is_wanted(column));
     Vec::from_iter(wanted.map(|(field, _)| &**field)).join(", ")

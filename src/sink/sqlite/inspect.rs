@@ -4,7 +4,7 @@ use std::{fmt::Display, path::Path};
 
 use rusqlite::{Connection, ErrorCode, MAIN_DB, OpenFlags};
 
-use super::{Database, file, learn, mapped};
+use super::{Database, file, learn, mapped, namesakes};
 use crate::{
     scratch,
     sink::{
@@ -63,6 +63,7 @@ fn existing(store: &Database, path: &Path) -> rusqlite::Result<Vec<Finding>> {
     findings.push(rights(&db)?);
     findings.extend(mode_risk.map(|risk| Finding::new(Risk, "journal_mode", risk)));
     findings.extend(store.mappings.iter().map(|it| table(&db, it)));
+    findings.extend(namesakes(&db, &store.mappings));
     Ok(findings)
 }
 

@@ -93,6 +93,11 @@ fn learn(db: &Connection, table: &Mapped) -> Result<Arc<Schema>> {
     catalogue::schema(db, table, catalogue::version(db).map_err(unavailable)?)
 }
 
+fn namesakes(db: &Connection, mappings: &Mappings) -> impl Iterator<Item = Finding> {
+    let exists = |table: &&Mapped| db.table_exists(None, &*table.name).unwrap_or(false);
+    mappings.keyless.iter().filter(exists).map(sql::namesake)
+}
+
 impl Database {
     fn read(
         &self,
@@ -142,7 +147,10 @@ impl Sink for SqliteSink {
                 })?;
                 sql::failure(&schema).map(wrong).map_or(Ok(()), Err)
             };
-            sql::report(this.mappings.iter().filter_map(|table| check(table).err()).collect())
+            let wrong = this.mappings.iter().filter_map(|table| check(table).err());
+            let slips = namesakes(db, &this.mappings);
+            let slips = slips.map(|it| Error::config(it.message).context(it.subject));
+            sql::report(wrong.chain(slips).collect())
         };
         self.0.writer.run(check).await
     }

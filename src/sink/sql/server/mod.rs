@@ -160,6 +160,14 @@ impl<D: Dialect> ServerSink<D> {
             let schema = self.learn(mapped, Purpose::Write).await;
             found.push(schema.map(|schema| super::review(mapped, &schema)));
         }
+        for keyless in &self.mappings.keyless {
+            let Ok(mut session) = self.connect(0, Purpose::Write).await else { break };
+            // MySQL answers a narrow account alike, whether or not there is such a table.
+            if let Ok(table) = session.define(keyless).await {
+                session.release();
+                found.extend((!table.columns.is_empty()).then(|| Ok(super::namesake(keyless))));
+            }
+        }
         found
     }
 }
