@@ -124,7 +124,7 @@ impl<'a> Job<'a> {
             // No resend would do better. The list still names the parts, for a later flush.
             Err(Outcome::Rejected(why)) => {
                 let RecordId { table, key } = self.given.record();
-                return tracing::warn!(?table, ?key, "old parts of a value are left: {why}");
+                return tracing::warn!(?table, key = %key.masked(), "old parts of a value are left: {why}");
             }
             Err(Outcome::Unavailable(why) | Outcome::InDoubt(why)) => why,
             Err(_) => "they are busy".into(),
