@@ -9,8 +9,9 @@ import time
 import traceback
 from concurrent.futures import ThreadPoolExecutor
 
-import coalescer
 import pytest
+
+import coalescer
 
 
 def in_children(count, work):

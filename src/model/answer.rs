@@ -26,9 +26,7 @@ impl Answer {
     /// The record does not exist and may not be made, so no field has changed.
     #[allow(dead_code, reason = "only SQL tables leave records missing")]
     pub(crate) fn missing() -> Self {
-        let mut record = Record::default();
-        record.insert(Self::MISSING, Value::Bool(true));
-        Self(record)
+        Self::flag(Self::MISSING)
     }
 
     #[inline]
@@ -38,8 +36,12 @@ impl Answer {
 
     /// A premise did not hold, so nothing has changed.
     pub(crate) fn stale() -> Self {
+        Self::flag(Self::STALE)
+    }
+
+    fn flag(field: &str) -> Self {
         let mut record = Record::default();
-        record.insert(Self::STALE, Value::Bool(true));
+        record.insert(field, Value::Bool(true));
         Self(record)
     }
 
@@ -163,8 +165,13 @@ impl Patch {
                 plain.push(after.clone());
             }
         }
-        plain.retain(|patch| patch.fields.iter().any(|(_, change)| change.leaves_value()));
+        plain.retain(Self::leaves_value);
         plain
+    }
+
+    /// Whether its own changes give some field a value, which takes a record.
+    pub(crate) fn leaves_value(&self) -> bool {
+        self.fields.iter().any(|(_, change)| change.leaves_value())
     }
 
     /// Whether the store may have judged it otherwise than a copy of the record would.

@@ -16,8 +16,7 @@ use crate::{
 #[async_trait]
 impl Pages for Lease {
     async fn page(&mut self, after: &RowKey) -> Result<Vec<RowKey>> {
-        let hex = |text: &String| String::from_iter(text.bytes().map(|it| format!("{it:02x}")));
-        let [key, table, kind] = after.each_ref().map(hex);
+        let [key, table, kind] = after.each_ref().map(hex::encode);
         // A comparison of rows alone would walk the index from its start.
         let sql = format!(
             "SELECT `key`, tbl, key_type FROM coalescer_records WHERE `key` >= X'{key}'

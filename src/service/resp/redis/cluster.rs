@@ -123,7 +123,7 @@ impl Upstream<'_> {
             return Ok(());
         }
         self.front.meters.count(Way::Passed, 1);
-        let masters = Vec::from_iter(self.redis.masters().into_iter().map(|(_, node)| node));
+        let masters = self.redis.master_places();
         let reply = match &*command.name {
             "scan" => self.scan(client, command, &masters).await?,
             _ => self.ask_all(client, command, &masters).await?,

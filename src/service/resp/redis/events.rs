@@ -61,10 +61,6 @@ async fn sift(link: &mut Link, wire: &mut Wire) -> Flow {
     link.read(wire, |wire, piece| wire.push(if is_wanted { piece } else { &[] })).await.map(drop)
 }
 
-fn masters(redis: &Redis) -> Vec<u16> {
-    redis.masters().into_iter().map(|(_, node)| node).collect()
-}
-
 impl Events {
     /// Ends with a link that has something to say, or with none when it is time for a look.
     pub async fn stirred(&mut self) -> Option<usize> {
@@ -90,7 +86,11 @@ impl Events {
         redis.refresh_within(PERIOD).await;
         self.next_look = Instant::now() + PERIOD;
         let known = std::mem::replace(&mut self.version, redis.nodes.version());
-        if known == self.version || masters(redis) == self.masters { Ok(()) } else { Err(Gone) }
+        if known == self.version || redis.master_places() == self.masters {
+            Ok(())
+        } else {
+            Err(Gone)
+        }
     }
 }
 
@@ -135,7 +135,7 @@ impl Upstream<'_> {
         self.redis.table().await?;
         self.redis.refresh_within(PERIOD).await;
         let (version, masters, home) =
-            (self.redis.nodes.version(), masters(self.redis), self.home());
+            (self.redis.nodes.version(), self.redis.master_places(), self.home());
         if !masters.contains(&home) {
             let why = "this connection's node is no master any more; connect anew";
             return Err(crate::Error::unavailable(why));

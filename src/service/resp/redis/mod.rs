@@ -121,6 +121,10 @@ impl Redis {
         self.nodes.masters().iter().map(|&(slot, _)| (slot, self.nodes.owner(slot))).collect()
     }
 
+    fn master_places(&self) -> Vec<u16> {
+        self.masters().into_iter().map(|(_, place)| place).collect()
+    }
+
     /// Asks for the slots, unless somebody has within this time.
     async fn refresh_within(&self, period: Duration) {
         {

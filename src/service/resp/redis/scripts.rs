@@ -119,7 +119,7 @@ impl Redis {
         let Ok(guarded) = self.learn(script, forbidden) else { return };
         let _ = self.nodes.refresh().await;
         let key = key_of(&hash(script));
-        for (_, node) in self.masters() {
+        for node in self.master_places() {
             let mut commands = redis::pipe();
             commands.cmd("SCRIPT").arg("LOAD").arg(&guarded[..]);
             if node == self.owner(key.as_bytes()) {
@@ -147,7 +147,7 @@ impl Redis {
     /// It asks each time, since anyone with Redis's own login may have replaced the library.
     async fn vet_function(&self, call: &Command, forbidden: &str) -> Result<(), Reply> {
         let nodes = match call.word(2) {
-            b"0" => Vec::from_iter(self.masters().into_iter().map(|(_, node)| node)),
+            b"0" => self.master_places(),
             _ => vec![self.owner(call.word(3))],
         };
         let mut command = redis::pipe();

@@ -60,10 +60,6 @@ pub async fn run(
     })
 }
 
-fn leaves_value(patch: &Patch) -> bool {
-    patch.fields.iter().any(|(_, change)| change.leaves_value())
-}
-
 impl Transaction<'_> {
     async fn run(
         &mut self,
@@ -173,7 +169,7 @@ impl Transaction<'_> {
     /// A row without values reads as none, so only a question tells whether a write will be skipped.
     fn ask_if_missing(&self, found: &Found<'_>, patch: &mut Patch) {
         let skips = |it: &Table| matches!(it.on_missing, OnMissing::Skip | OnMissing::DeadLetter);
-        if found.record.is_empty() && leaves_value(patch) && self.table(found).is_some_and(skips) {
+        if found.record.is_empty() && patch.leaves_value() && self.table(found).is_some_and(skips) {
             patch.question_mut();
         }
     }
@@ -191,7 +187,7 @@ impl Transaction<'_> {
             let (place, found) = (same[0].0, &self.found[same[0].0]);
             let mut patch = self.merge(found, same.iter().map(|(_, update)| update))?;
             let has_rows = self.table(found).is_some_and(|table| !table.key.is_empty());
-            let needs_row = leaves_value(&patch);
+            let needs_row = patch.leaves_value();
             match found.is_local {
                 true => self.ask_if_missing(found, &mut patch),
                 // There is nothing to remove, unless it is a row without values.
