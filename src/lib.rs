@@ -43,58 +43,36 @@
 //! What the store refuses for good becomes a [`DeadLetter`]. Everything else is sent again until
 //! it is stored. Every future here is safe to cancel.
 
-/// Implements `From` for each of several source types with one body.
-macro_rules! conversions {
-    ($target:ty: $($source:ty),+ => |$name:ident| $body:expr) => {$(
-        impl From<$source> for $target {
-            #[inline]
-            #[allow(clippy::useless_conversion)]
-            fn from($name: $source) -> Self {
-                $body
-            }
-        }
-    )+};
-}
+#[cfg(feature = "client")]
+pub use coalescer_client::Client;
+#[cfg(feature = "conformance")]
+#[doc(inline)]
+pub use coalescer_conformance as conformance;
+pub use coalescer_engine::{
+    Accepted, Ack, Api, Builder, Coalescer, Read, Receipt, Stats, hotkeys, repair,
+};
+pub use coalescer_model::{
+    Bound, Config, DeadLetter, Decimal, Error, ErrorKind, Key, Name, Path, Record, RecordId,
+    Result, Side, Text, Timestamp, Update, Value, config,
+};
+#[cfg(feature = "server")]
+pub use coalescer_server::Server;
 
-#[cfg(feature = "server")]
-mod backend;
-#[cfg(feature = "cli")]
-#[doc(hidden)]
-pub mod check;
-#[cfg(feature = "client")]
-mod client;
-mod clock;
-#[cfg(feature = "kafka")]
-mod cluster;
-pub mod config;
-mod engine;
-mod error;
-#[cfg(any(feature = "client", feature = "server"))]
-mod grpc;
-mod handle;
-pub mod hotkeys;
-#[cfg(feature = "server")]
-#[doc(hidden)]
-pub mod ingest;
-mod journal;
-#[cfg(feature = "kafka")]
-mod kafka;
-mod lab;
-mod layout;
-mod model;
-mod private;
-#[cfg(any(feature = "sled", feature = "sqlite"))]
-mod scratch;
-#[cfg(feature = "server")]
-mod service;
-pub mod sink;
-#[cfg(feature = "kafka")]
-mod source;
-#[cfg(feature = "client")]
-#[doc(hidden)]
-pub mod target;
-#[cfg(feature = "_tls")]
-mod tls;
+/// Adapters that write flushes to one kind of store.
+///
+/// To write your own, implement [`Sink`](sink::Sink). `examples/own_sink.rs` is a whole one.
+pub mod sink {
+    pub use coalescer_engine::{connect, register};
+    pub use coalescer_model::{
+        Amount, Answer, Conflict, ExpiryChange, Fence, Flush, FlushId, Operation, Outcome, Patch,
+        Rejection,
+        sink::{FENCE_HORIZON, Finding, Severity, Sink, Snapshot, async_trait},
+    };
+    #[cfg(feature = "sled")]
+    pub use coalescer_sled::SledSink;
+    #[cfg(feature = "sqlite")]
+    pub use coalescer_sql::sqlite::SqliteSink;
+}
 
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]
@@ -103,26 +81,3 @@ struct Readme;
 #[cfg(doctest)]
 #[doc = include_str!("../docs/limits.md")]
 struct Limits;
-
-#[cfg(feature = "client")]
-pub use client::Client;
-pub use config::Config;
-pub use engine::{Receipt, Stats};
-pub use error::{Error, ErrorKind, Result};
-pub use handle::{Accepted, Ack, Api, Builder, Coalescer, Read, repair};
-pub use jiff::Timestamp;
-#[cfg(feature = "cli")]
-#[doc(hidden)]
-pub use lab::bench;
-#[cfg(feature = "conformance")]
-pub use lab::conformance;
-pub use model::{Bound, DeadLetter, Key, Name, Path, Record, RecordId, Side, Text, Update, Value};
-pub use rust_decimal::Decimal;
-#[cfg(feature = "server")]
-pub use service::Server;
-#[cfg(feature = "server")]
-#[doc(hidden)]
-pub use service::Serving;
-#[cfg(feature = "resp")]
-#[doc(hidden)]
-pub use service::resp::fuzz_resp;

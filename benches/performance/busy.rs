@@ -6,7 +6,8 @@ use std::{
 };
 
 use aerospike::{Bin, Client, ClientPolicy, WritePolicy};
-use coalescer::{Ack, Coalescer, Update, bench::Percentiles};
+use coalescer::{Ack, Coalescer, Update};
+use coalescer_bench::Percentiles;
 use tokio::task::JoinSet;
 
 use crate::{

@@ -5,7 +5,8 @@ use std::{
     time::{Duration, Instant},
 };
 
-use coalescer::{Ack, Coalescer, RecordId, Update, Value, bench::Percentiles};
+use coalescer::{Ack, Coalescer, RecordId, Update, Value};
+use coalescer_bench::Percentiles;
 
 use crate::common::{
     ms,

@@ -2,7 +2,8 @@
 
 use std::time::{Duration, Instant};
 
-use coalescer::{Client, Key, bench::Percentiles};
+use coalescer::{Client, Key};
+use coalescer_bench::Percentiles;
 
 use crate::{
     common::{

@@ -5,7 +5,8 @@ use std::{
     time::{Duration, Instant},
 };
 
-use coalescer::{Key, Update, target::Target};
+use coalescer::{Key, Update};
+use coalescer_client::target::Target;
 use tokio::task::JoinSet;
 
 pub const RUN: Duration = Duration::from_secs(3);

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use coalescer::{Coalescer, bench::is_locked};
+use coalescer::Coalescer;
 
 use crate::{
     common::servers::scratch,
@@ -22,7 +22,7 @@ async fn measure(name: &str, load: impl AsyncFnOnce(Coalescer) -> f64) {
         let (started, mut looks, mut held) = (Instant::now(), 0, 0);
         while started.elapsed() < RUN {
             std::thread::sleep(Duration::from_micros(fastrand::u64(200..800)));
-            (looks, held) = (looks + 1, held + u32::from(is_locked(&watched)));
+            (looks, held) = (looks + 1, held + u32::from(watched.is_locked()));
         }
         f64::from(held) / f64::from(looks)
     });

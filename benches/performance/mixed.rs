@@ -2,7 +2,9 @@
 
 use std::{sync::Arc, time::Instant};
 
-use coalescer::{Coalescer, Decimal, Update, bench::draws, target::Target};
+use coalescer::{Coalescer, Decimal, Update};
+use coalescer_bench::draws;
+use coalescer_client::target::Target;
 
 use crate::{
     common::{

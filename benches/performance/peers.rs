@@ -6,7 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use coalescer::bench::draws;
+use coalescer_bench::draws;
 use redis::AsyncCommands;
 
 use crate::{

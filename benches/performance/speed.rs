@@ -2,7 +2,8 @@
 
 use std::time::{Duration, Instant};
 
-use coalescer::{Coalescer, Server, bench::Percentiles};
+use coalescer::{Coalescer, Server};
+use coalescer_bench::Percentiles;
 
 use crate::{
     common::{HOUR, command, json, servers::scratch, service::Service},

@@ -6,9 +6,8 @@ use std::{
     time::Duration,
 };
 
-use coalescer::{
-    Ack, Builder, Client, Error, ErrorKind, Read, Result, Update, config, target::Target,
-};
+use coalescer::{Ack, Builder, Client, Error, ErrorKind, Read, Result, Update, config};
+use coalescer_client::target::Target;
 use pyo3::{IntoPyObjectExt, prelude::*};
 
 use crate::{

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use coalescer::{
     Builder, Coalescer, Config, RecordId, Result,
-    sink::{Flush, Outcome, Patch, Rejection, Sink, Snapshot, SqliteSink, async_trait},
+    sink::{Flush, Outcome, Sink, Snapshot, SqliteSink, async_trait},
 };
 use parking_lot::Mutex;
 use tempfile::TempDir;
@@ -70,6 +70,10 @@ impl Sink for Faulty {
         self.inner.name()
     }
 
+    fn inner(&self) -> Option<&dyn Sink> {
+        Some(&*self.inner)
+    }
+
     async fn write(&self, flushes: &[Flush]) -> Vec<Outcome> {
         self.batches.lock().push(flushes.to_vec());
         drop(self.writes.read().await);
@@ -97,26 +101,6 @@ impl Sink for Faulty {
         let snapshot = self.inner.read(record, writers).await;
         drop(self.after_reads.read().await);
         snapshot
-    }
-
-    async fn check(&self) -> Result<()> {
-        self.inner.check().await
-    }
-
-    fn prepare(&self, record: &mut RecordId, patch: &mut Patch) -> Result<(), Rejection> {
-        self.inner.prepare(record, patch)
-    }
-
-    async fn relearn(&self, table: &str) -> bool {
-        self.inner.relearn(table).await
-    }
-
-    fn respell(&self, record: &RecordId, patch: &mut Patch) -> Option<RecordId> {
-        self.inner.respell(record, patch)
-    }
-
-    fn has_defaults(&self, table: &str) -> bool {
-        self.inner.has_defaults(table)
     }
 
     fn node(&self, record: &RecordId) -> u64 {

@@ -151,7 +151,7 @@ async fn callers_held_back_on_one_record_stall_no_other_on_the_same_client() {
             client.write(incr("other", 1)).await.unwrap();
         }
     };
-    let target = coalescer::target::Target::from(client.clone());
+    let target = coalescer_client::target::Target::from(client.clone());
     tokio::select! {
         () = others => {}
         drained = target.drain(ms(300), |_| ()) => assert_eq!(drained.unwrap_err().kind(), ErrorKind::TimedOut),

@@ -138,8 +138,7 @@ async fn a_mend_removes_no_record_by_an_old_expiry_or_a_moved_delete() {
     assert_eq!(count(&client, "live", "n").await, Some(8));
 
     let deleting = Update::new("k").delete().into_patch(coalescer::Timestamp::now()).unwrap();
-    let mut moved = coalescer::target::Mend::default();
-    moved.key = Some("live".into());
+    let moved = coalescer_engine::Mend { key: Some("live".into()), ..Default::default() };
     assert!(moved.apply(2, "k".into(), deleting).unwrap_err().to_string().contains("deletes"));
 }
 

@@ -20,7 +20,4 @@ mod page;
 mod privacy;
 mod rig;
 
-#[allow(clippy::all, dead_code)]
-mod pb {
-    tonic::include_proto!("coalescer.v1");
-}
+use coalescer_client::grpc::pb;

@@ -1,0 +1,86 @@
+//! The `coalescer` command.
+
+pub mod allocator;
+mod args;
+mod bench;
+mod check;
+mod letters;
+mod load;
+mod loads;
+mod named;
+mod output;
+mod records;
+mod repair;
+mod secrets;
+mod serve;
+mod source;
+mod target;
+mod top;
+
+use std::{io::Write, process::ExitCode};
+
+use clap::CommandFactory;
+use coalescer_model::{ErrorKind, Result};
+
+use self::args::{Args, Command};
+
+/// Whether all went well. If not, the command has said why.
+type Success = bool;
+
+/// Runs the command that the arguments name. The program should use [`allocator::BySize`].
+pub fn main() -> ExitCode {
+    allocator::return_large_blocks();
+    let args = secrets::parse::<Args>().unwrap_or_else(|error| error.exit());
+    output::start_logging(
+        matches!(args.command, Command::Serve(_)),
+        args.options.log_format == "json",
+    );
+    let runtime = match tokio::runtime::Runtime::new() {
+        Ok(runtime) => runtime,
+        Err(error) => {
+            output::note(format_args!("coalescer: cannot start: {error}"));
+            return ExitCode::FAILURE;
+        }
+    };
+    let outcome = runtime.block_on(run(args));
+    // A store that hangs must not hold up the exit.
+    runtime.shutdown_background();
+    match outcome {
+        Ok(true) => ExitCode::SUCCESS,
+        Ok(false) => ExitCode::FAILURE,
+        Err(error) => {
+            output::note(format_args!("coalescer: {error}"));
+            let is_wrong_call = matches!(
+                error.kind(),
+                ErrorKind::Config | ErrorKind::Denied | ErrorKind::Locked | ErrorKind::Invalid
+            );
+            ExitCode::from(if is_wrong_call { 2 } else { 1 })
+        }
+    }
+}
+
+async fn run(args: Args) -> Result<Success> {
+    let is_file = matches!(&args.command, Command::Load(load) if load.source.is_file());
+    let config = args.options.config(is_file.then_some(load::FILE_WINDOW));
+    match args.command {
+        Command::Load(flags) => load::run(config?, flags).await,
+        Command::Get { key, table } => records::get(config?, &table, &key).await,
+        Command::Dump => records::dump(config?).await,
+        Command::Flush => records::flush(config?).await,
+        Command::DeadLetters(command) => letters::run(config?, command).await,
+        Command::Journal(command) => repair::run(&config?, command),
+        Command::Check(flags) => check::command::run(config, flags).await,
+        Command::Serve(flags) => serve::run(config?, flags).await,
+        Command::Top { json } => top::top(config?, json).await,
+        Command::Analyze { source, rate, json } => top::analyze(&config?, &source, rate, json),
+        Command::Bench(flags) => bench::run(config?, flags).await,
+        Command::Completions { shell } => completions(shell),
+    }
+}
+
+fn completions(shell: clap_complete::Shell) -> Result<Success> {
+    // Written straight to a pipe that has closed, it would panic.
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Args::command(), "coalescer", &mut script);
+    Ok(std::io::stdout().write_all(&script).is_ok())
+}

@@ -1,0 +1,69 @@
+//! Asks instances how they do. One that cannot say is part of the answer.
+
+use std::time::Duration;
+
+use coalescer_model::{Error, Result};
+use futures::future::join_all;
+
+use super::{Client, instance::Stub};
+use crate::grpc::{
+    error::from_status,
+    pb,
+    status::{Fleet, Status, to_instance},
+};
+
+/// Longer than an instance waits for the others of its cluster.
+const PATIENCE: Duration = Duration::from_secs(4);
+
+impl Client {
+    /// Whether the store takes the keys `7` and `"7"` for two.
+    pub async fn has_typed_keys(&self) -> Result<bool> {
+        let ask = async |mut stub: Stub| {
+            let asked = tokio::time::timeout(PATIENCE, stub.get_owners(pb::GetOwnersRequest {}));
+            let asked =
+                asked.await.map_err(|_| Error::unavailable("it has not answered in time"))?;
+            let answer =
+                asked.map_err(|status| from_status(&status).unwrap_or_else(|cause| cause))?;
+            Ok(answer.into_inner().has_typed_keys)
+        };
+        let answers = join_all(self.listed.instances.iter().map(|it| ask(it.stub()))).await;
+        answers.into_iter().reduce(Result::or).unwrap_or(Ok(false))
+    }
+
+    /// All its servers, and all of their cluster. It fails only if none answers.
+    #[doc(hidden)]
+    pub async fn survey(&self) -> Result<Fleet> {
+        let asked =
+            self.listed.instances.iter().map(|it| ask(it.stub(), &it.address, true, PATIENCE));
+        let answers = Vec::from_iter(self.addresses().zip(join_all(asked).await));
+        if let [(address, Err(error)), ..] = &answers[..]
+            && answers.iter().all(|(_, answer)| answer.is_err())
+        {
+            return Err(error.clone().context(address));
+        }
+        let each = |(address, answer): (&str, Result<_>)| {
+            answer.unwrap_or_else(|error| vec![Status::missing(address, &error)])
+        };
+        Ok(Fleet::new(answers.into_iter().flat_map(each).collect()))
+    }
+}
+
+/// The instance at `address` comes first.
+pub async fn ask(
+    mut stub: Stub,
+    address: &str,
+    whole_cluster: bool,
+    patience: Duration,
+) -> Result<Vec<Status>> {
+    let asked = stub.get_status(pb::GetStatusRequest { whole_cluster });
+    let asked = tokio::time::timeout(patience, asked).await;
+    let asked = asked.map_err(|_| Error::unavailable("it has not answered in time"))?;
+    let all = asked.map_err(|status| from_status(&status).unwrap_or_else(|cause| cause))?;
+    let all = all.into_inner().instances;
+    let mut all = all.into_iter().map(to_instance).collect::<Result<Vec<_>>>()?;
+    // Outside a cluster, an instance need not know what it is called.
+    if let Some(own) = all.first_mut().filter(|own| own.shards.is_none()) {
+        own.address = address.into();
+    }
+    Ok(all)
+}

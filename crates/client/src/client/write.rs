@@ -1,0 +1,314 @@
+//! Sends a caller's updates to one instance, and resends them until each has a definite result.
+
+use std::{collections::HashMap, hash::BuildHasher, ops::Range, sync::Arc, time::Duration};
+
+use coalescer_engine::{Ack, Origin, Receipt};
+use coalescer_model::{Error, ErrorKind, Result, Update};
+use tokio::time::Instant;
+
+use super::{
+    Client,
+    instance::{Instance, Outage},
+    link::{Call, Failure, REQUEST_BYTES, REQUEST_UPDATES, Sharing},
+};
+use crate::grpc::{
+    pb,
+    request::{add_update, write_update},
+};
+
+pub fn producer(input: &Origin) -> pb::Producer {
+    let position = input.position.as_deref().unwrap_or_default().into();
+    pb::Producer {
+        name: input.producer.to_string(),
+        floor: input.floor,
+        resent_after: None,
+        position,
+    }
+}
+
+/// One instance's share of a call's updates.
+pub struct Share {
+    bytes: Vec<u8>,
+    open: Vec<Open>,
+    /// In a cluster: the shard whose owner takes it if its own instance fails.
+    pub place: usize,
+    /// Its records' owners cannot be reached, so it must not hold back the others' calls.
+    is_detour: bool,
+}
+
+/// An update without a definite result.
+struct Open {
+    /// In its caller's batch.
+    place: usize,
+    /// In its share.
+    bytes: Range<usize>,
+    /// A hash. Two records that share one merely wait for each other.
+    record: u64,
+    /// Its caller can have sent it before.
+    has_id: bool,
+    asks: bool,
+    sequence: u64,
+    /// Some copy of it may have been accepted, or may yet be.
+    is_in_doubt: bool,
+    cause: Option<Error>,
+}
+
+impl Share {
+    pub fn new(updates: usize) -> Self {
+        let (bytes, open) = (Vec::with_capacity(32 * updates), Vec::with_capacity(updates));
+        Self { bytes, open, place: 0, is_detour: false }
+    }
+
+    pub fn detour() -> Self {
+        Self { is_detour: true, ..Self::new(0) }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.open.is_empty()
+    }
+
+    /// Takes a valid update.
+    #[inline]
+    pub fn push(&mut self, place: usize, update: &Update) {
+        let start = self.bytes.len();
+        write_update(update, &mut self.bytes);
+        self.open.push(Open {
+            place,
+            bytes: start..self.bytes.len(),
+            record: foldhash::fast::FixedState::default().hash_one(&update.record),
+            has_id: update.id.is_some(),
+            asks: update.is_returning || update.patch.asks(),
+            sequence: 0,
+            is_in_doubt: false,
+            cause: None,
+        });
+    }
+}
+
+/// A share on its way. Each result that is not a plain success is noted, with its place.
+struct Delivery<'a> {
+    client: &'a Client,
+    instance: Arc<Instance>,
+    place: usize,
+    is_detour: bool,
+    bytes: Vec<u8>,
+    is_atomic: bool,
+    input: Option<&'a Origin>,
+    results: Results,
+}
+
+pub type Results = Vec<(usize, Result<Receipt>)>;
+
+impl Open {
+    fn given_up(mut self) -> (usize, Result<Receipt>) {
+        let cause = self.cause.take().unwrap_or_else(Error::closed);
+        (self.place, Err(self.last_word(cause)))
+    }
+    /// Takes what one try gave, and returns it if it is final.
+    fn judge(&mut self, result: Result<Receipt>, is_cluster: bool) -> Option<Result<Receipt>> {
+        let error = match result {
+            // The client's own resend is no duplicate to its caller.
+            Ok(receipt) => {
+                let mut receipt = receipt;
+                receipt.duplicate &= self.has_id;
+                return Some(Ok(receipt));
+            }
+            Err(error) => error,
+        };
+        match error.kind() {
+            ErrorKind::RecordFull | ErrorKind::BufferFull | ErrorKind::Closed => {}
+            ErrorKind::InDoubt | ErrorKind::TimedOut => self.is_in_doubt = true,
+            // A shard is unavailable while it moves.
+            ErrorKind::Unavailable if self.is_in_doubt || is_cluster => {}
+            ErrorKind::Invalid | ErrorKind::Rejected => return Some(Err(error)),
+            _ => return Some(Err(self.last_word(error))),
+        }
+        self.cause = Some(error);
+        None
+    }
+
+    fn last_word(&self, cause: Error) -> Error {
+        if !self.is_in_doubt {
+            return cause;
+        }
+        Error::new(
+            ErrorKind::InDoubt,
+            format_args!("not acknowledged, but may still be stored: {cause}"),
+        )
+    }
+}
+
+impl Client {
+    /// The updates go a request at a time, which keeps their order.
+    pub(super) async fn deliver(
+        &self,
+        instance: &Arc<Instance>,
+        share: Share,
+        is_atomic: bool,
+        input: Option<&Origin>,
+    ) -> Results {
+        let (Share { bytes, mut open, place, is_detour }, mut room) = (share, Outage::default());
+        let mut delivery = Delivery {
+            client: self,
+            instance: instance.clone(),
+            place,
+            is_detour,
+            bytes,
+            is_atomic,
+            input,
+            results: Vec::new(),
+        };
+        loop {
+            let (held, is_gone) = delivery.pass(open).await;
+            if held.is_empty()
+                || is_gone
+                || !Box::pin(room.pause(self.max_wait.unwrap_or(Duration::MAX))).await
+            {
+                delivery.results.extend(held.into_iter().map(Open::given_up));
+                return delivery.results;
+            }
+            open = held;
+        }
+    }
+}
+
+impl Delivery<'_> {
+    /// Tries each update, but lets none overtake one of its record that is held back. Returns
+    /// those without a result, and whether the instance is given up on.
+    async fn pass(&mut self, mut rest: Vec<Open>) -> (Vec<Open>, bool) {
+        let mut held = Vec::new();
+        while !rest.is_empty() {
+            let mut weight = 0;
+            let fits = |it: &&Open| {
+                weight += it.bytes.len();
+                weight < REQUEST_BYTES / 2
+            };
+            let count = if self.is_atomic {
+                rest.len()
+            } else {
+                rest.iter().take(REQUEST_UPDATES).take_while(fits).count().max(1)
+            };
+            let mut open = if count == rest.len() {
+                std::mem::take(&mut rest)
+            } else {
+                rest.drain(..count).collect()
+            };
+            let is_gone = !self.settle(&mut open).await;
+            if open.is_empty() {
+                continue;
+            }
+            let causes = HashMap::<_, _>::from_iter(
+                open.iter().filter_map(|it| Some((it.record, it.cause.as_ref()?))),
+            );
+            let for_all =
+                causes.values().find(|cause| is_gone || cause.kind() == ErrorKind::BufferFull);
+            let for_all = for_all.map(|&cause| {
+                if cause.is_full() { cause.clone() } else { Error::unavailable(cause) }
+            });
+            if !causes.is_empty() {
+                held.extend(rest.extract_if(.., |it| {
+                    it.cause = for_all.as_ref().or(causes.get(&it.record).copied()).cloned();
+                    it.cause.is_some()
+                }));
+            }
+            held.extend(open);
+            if is_gone {
+                return (held, true);
+            }
+        }
+        held.sort_unstable_by_key(|it| it.place);
+        (held, false)
+    }
+
+    /// Sends until all that is left in `open` was refused for lack of room. `false` says that it gave up.
+    async fn settle(&mut self, open: &mut Vec<Open>) -> bool {
+        let Client { ack, max_wait, .. } = self.client;
+        let awaits_store = *ack == Ack::Stored || open.iter().any(|it| it.asks);
+        let (mut numbers, mut first_sent, mut outage) = (None, Instant::now(), Outage::default());
+        let mut has_moved = false;
+        loop {
+            let instance = self.instance.clone();
+            let link = &instance.links[usize::from(awaits_store)];
+            let is_resend = open.iter().any(|it| it.is_in_doubt);
+            if let Some(input) = self.input {
+                open.iter_mut().for_each(|it| it.sequence = input.sequences[it.place]);
+            } else if !is_resend {
+                // Only an update in doubt needs its old number, which the service has to keep.
+                let first = numbers.insert(link.numbers(open.len())).first;
+                open.iter_mut().zip(first..).for_each(|(it, sequence)| it.sequence = sequence);
+                (first_sent, has_moved) = (Instant::now(), false);
+            }
+            let mut bytes =
+                Vec::with_capacity(64 + open.iter().map(|it| it.bytes.len() + 8).sum::<usize>());
+            open.iter()
+                .for_each(|it| add_update(&self.bytes[it.bytes.clone()], it.sequence, &mut bytes));
+            let record = open[0].record;
+            let sharing = match awaits_store {
+                _ if self.is_atomic || is_resend => Sharing::None,
+                false if self.is_detour => Sharing::Of(0),
+                false => Sharing::Any,
+                true if open.iter().all(|it| it.record == record) => Sharing::Of(record),
+                true => Sharing::None,
+            };
+            let (count, first_sequence, resent_after) =
+                (open.len(), open[0].sequence, is_resend.then(|| first_sent.elapsed()));
+            let call = Call {
+                bytes,
+                count,
+                first_sequence,
+                ack: *ack,
+                is_atomic: self.is_atomic,
+                sharing,
+                resent_after,
+                producer: (self.input.map(producer))
+                    .or_else(|| {
+                        numbers.as_ref().filter(|_| has_moved).map(|it| it.producer(resent_after))
+                    })
+                    .map(Box::new),
+            };
+            let (mut answers, failure) = match link.send(call).await {
+                Ok(answers) => (answers.into_iter(), None),
+                Err(failure) => (Vec::new().into_iter(), Some(failure)),
+            };
+            let is_away = |error: &Error| {
+                !error.is_full() && (error.may_resend() || error.kind() == ErrorKind::InDoubt)
+            };
+            let has_failed = failure.is_some()
+                || answers.as_slice().iter().any(|it| it.as_ref().is_err_and(is_away));
+            let map = if has_failed { Box::pin(self.client.fresh_map()).await } else { None };
+            if let Some(map) = &map {
+                self.instance = map.instance(self.place).clone();
+                has_moved |= !Arc::ptr_eq(&self.instance, &instance);
+                self.is_detour = true;
+            }
+            open.retain_mut(|it| {
+                let result = match (answers.next(), &failure) {
+                    (Some(Ok(Receipt { duplicate: false, reply: None, .. })), _) => return false,
+                    (Some(answer), _) => answer,
+                    (None, Some(Failure::Refused(verdict))) => Err(verdict.clone()),
+                    (None, Some(Failure::Unsent(cause) | Failure::Unanswered(cause))) => {
+                        it.is_in_doubt |= matches!(failure, Some(Failure::Unanswered(_)));
+                        it.cause = Some(cause.clone().context(&instance.address));
+                        return true;
+                    }
+                    (None, None) => {
+                        Err(Error::new(ErrorKind::InDoubt, "the service gave no result"))
+                    }
+                };
+                it.has_id |= self.input.is_some() && !it.is_in_doubt;
+                it.judge(result, map.is_some())
+                    .map(|result| self.results.push((it.place, result)))
+                    .is_none()
+            });
+            let is_full = open.iter().all(|it| it.cause.as_ref().is_some_and(Error::is_full));
+            if is_full && open.iter().all(|it| !it.is_in_doubt) {
+                return true;
+            }
+            // A refusal would not be the truth about an update in doubt, so that goes on for longer.
+            let for_room = if is_full { max_wait.unwrap_or(Duration::MAX) } else { Duration::ZERO };
+            if !Box::pin(outage.pause(instance.retry_for.max(for_room))).await {
+                return false;
+            }
+        }
+    }
+}

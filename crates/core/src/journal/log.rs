@@ -1,0 +1,94 @@
+//! Where groups of entries are kept.
+
+use std::{fmt, path::PathBuf, time::Duration};
+
+use coalescer_model::Result;
+
+use super::{Entry, Group};
+
+/// Takes the next entry, or `None` at a gap.
+pub type Visitor<'a> = &'a mut dyn FnMut(Option<Entry<'static>>);
+
+/// What a replay found.
+#[derive(Debug, Default)]
+pub struct Scan {
+    pub bytes: u64,
+    /// An unfinished last write, which nobody was told of.
+    pub torn_bytes: u64,
+    pub gaps: Vec<Gap>,
+}
+
+/// How one kind of log differs from another. The default is a file's on the local disk.
+#[derive(Clone, Copy, Debug)]
+pub struct Properties {
+    /// Another instance may become its writer at any time, which only a write finds out.
+    pub can_be_taken_over: bool,
+    /// Which share of all records it holds, where other logs hold the rest.
+    pub shard: Option<u16>,
+    /// A group of this many bytes gains little from more callers, so it is written at once.
+    pub large_group: usize,
+    /// How long a group waits for each caller of the last, where a write is dear whatever its size.
+    pub linger_per_caller: Duration,
+}
+
+impl Default for Properties {
+    fn default() -> Self {
+        Self {
+            can_be_taken_over: false,
+            shard: None,
+            large_group: 16 << 10,
+            linger_per_caller: Duration::ZERO,
+        }
+    }
+}
+
+/// A durable sequence of groups, of which the engine is the only writer.
+///
+/// It has a thread to itself, so any call may block.
+pub trait Log: Send + 'static {
+    fn properties(&self) -> Properties {
+        Properties::default()
+    }
+
+    /// Visits every entry that can be read, in order. It changes nothing.
+    fn replay(&mut self, visit: Visitor<'_>) -> Result<Scan>;
+
+    /// Writes a group, and says whether it and all before it are now durable.
+    ///
+    /// The first group [opens a base](super::Opens::Base), and so does the first after an error.
+    fn write(&mut self, group: &mut Group) -> Result<bool>;
+
+    /// Discards what came before the checkpoint that has just become durable.
+    fn reclaim(&mut self) -> Result<()>;
+
+    /// What counts against `max_journal`.
+    fn size(&self) -> u64;
+}
+
+/// A stretch of the journal that cannot be read.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Gap {
+    /// The segment.
+    pub file: PathBuf,
+    /// Where the stretch starts.
+    pub offset: u64,
+    /// Its length, or 0 if that is unknown.
+    pub bytes: u64,
+    /// What is wrong.
+    pub cause: &'static str,
+}
+
+impl Gap {
+    #[doc(hidden)]
+    pub fn new(file: PathBuf, offset: u64, bytes: u64, cause: &'static str) -> Self {
+        Self { file, offset, bytes, cause }
+    }
+}
+
+impl fmt::Display for Gap {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} at offset {}: {}", self.file.display(), self.offset, self.cause)?;
+        if self.bytes > 0 { write!(f, " ({} bytes)", self.bytes) } else { Ok(()) }
+    }
+}

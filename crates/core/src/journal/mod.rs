@@ -1,0 +1,14 @@
+//! The journal's entries, and the log that keeps them.
+//!
+//! Entries are staged in the [`Tail`], and one thread writes and syncs them as a group through a
+//! [`Log`].
+
+mod entry;
+mod log;
+mod tail;
+
+pub use self::{
+    entry::{Carried, CarriedFlush, Entry, IdHash, Run, Store},
+    log::{Gap, Log, Properties, Scan, Visitor},
+    tail::{Group, GroupNumber, Opens, Tail},
+};

@@ -1,0 +1,55 @@
+//! Everything that is pending, and every decision about it.
+//!
+//! The core does no I/O, needs no runtime, and takes the time as an argument. Its state lies in
+//! parts, one to a module, and each part knows no step. The [`Core`] owns the parts, and lends each
+//! of the `steps` only those that it names.
+
+/// A step that borrows these fields of a [`Core`], or of a wider step.
+macro_rules! lend {
+    ($from:ident => $step:ident: $($read:ident),*; mut $($changed:ident),*) => {
+        $step { $($read: &$from.$read,)* $($changed: &mut $from.$changed,)* }
+    };
+}
+
+mod batch;
+mod budgets;
+pub mod cache;
+mod copies;
+mod duplicates;
+pub mod facts;
+mod groups;
+pub mod journal;
+mod latch;
+mod letters;
+pub mod overlay;
+mod receipt;
+mod records;
+mod refusals;
+mod schedule;
+mod settings;
+mod shares;
+mod sleepers;
+mod staging;
+mod stats;
+mod steps;
+mod submission;
+mod time;
+mod whole;
+mod writers;
+
+pub use self::{
+    batch::Batch,
+    budgets::Waiter,
+    copies::LocalCopy,
+    duplicates::{CallKey, Origin},
+    groups::LetterGroup,
+    receipt::Receipt,
+    records::{Claim, RecordHash},
+    settings::Settings,
+    stats::Stats,
+    steps::{read::Capture, replay::Replayed, view::View},
+    submission::{Submission, Terms},
+    time::{Micros, Now, micros},
+    whole::Core,
+    writers::Earlier,
+};

@@ -1,0 +1,111 @@
+//! The updates that a record has gathered since its last seal.
+
+use std::{borrow::Cow, sync::Arc};
+
+use coalescer_model::{Change, Millis, Name, Patch};
+
+/// A patch's own allocation.
+const PATCH_BYTES: u64 = size_of::<Patch>() as u64 + 16;
+
+/// Cloning it is cheap, so a reader copies the patch only once it has let go of the lock.
+#[derive(Clone, Default)]
+pub enum Open {
+    #[default]
+    Empty,
+    /// One counter alone, which is most records, and takes no allocation.
+    Count(Name, i64),
+    Patch(Arc<Patch>),
+}
+
+impl Open {
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        matches!(self, Self::Empty)
+    }
+
+    #[inline]
+    pub fn asks(&self) -> bool {
+        matches!(self, Self::Patch(patch) if patch.asks())
+    }
+
+    pub fn patch(&self) -> Cow<'_, Patch> {
+        match self {
+            Self::Patch(patch) => Cow::Borrowed(patch),
+            _ => Cow::Owned(self.clone().into_patch()),
+        }
+    }
+
+    #[inline]
+    pub fn into_patch(self) -> Patch {
+        match self {
+            Self::Empty => Patch::default(),
+            Self::Count(field, by) => Patch::counting(field, by),
+            Self::Patch(patch) => Arc::unwrap_or_clone(patch),
+        }
+    }
+
+    pub fn weight(&self) -> u64 {
+        match self {
+            Self::Empty => 0,
+            Self::Count(field, _) => field.weight() as u64,
+            Self::Patch(patch) => PATCH_BYTES + patch.weight() as u64,
+        }
+    }
+
+    /// Whether `next` only adds to a counter that is here, so that it fits and takes no memory.
+    #[inline]
+    pub fn has_counter_of(&self, next: &Patch) -> bool {
+        let Some((field, by)) = next.as_count() else { return false };
+        let total = match self {
+            Self::Count(own, total) if own == field => total,
+            Self::Patch(patch) if patch.is_timeless() && !patch.asks() => {
+                match patch.fields.get(field) {
+                    Some(Change::Add(total)) => total,
+                    _ => return false,
+                }
+            }
+            _ => return false,
+        };
+        total.checked_add(by).is_some()
+    }
+
+    /// About the most that merging a patch of this weight can add.
+    #[inline]
+    pub fn growth_limit(&self, next: &Patch, weight: u64) -> u64 {
+        if self.is_empty() && next.as_count().is_some() { weight } else { weight + PATCH_BYTES }
+    }
+
+    /// Merges a patch that this one accepts, and returns its growth in weight.
+    #[inline]
+    pub fn merge(&mut self, next: Patch, now: Millis) -> i64 {
+        match (&mut *self, next.as_count()) {
+            (Self::Empty, Some((field, by))) => {
+                *self = Self::Count(field.clone(), by);
+                field.weight() as i64
+            }
+            (Self::Count(own, total), Some((field, by)))
+                if own == field && total.checked_add(by).is_some() =>
+            {
+                *total += by;
+                0
+            }
+            (Self::Patch(patch), _) => Arc::make_mut(patch).merge(next, now) as i64,
+            _ => {
+                let mut patch = std::mem::take(self).into_patch();
+                let growth = patch.merge(next, now) as i64;
+                *self = Self::Patch(Arc::new(patch));
+                growth + PATCH_BYTES as i64
+            }
+        }
+    }
+}
+
+impl From<Patch> for Open {
+    fn from(patch: Patch) -> Self {
+        match patch.as_count() {
+            Some((field, by)) => Self::Count(field.clone(), by),
+            None if patch.is_empty() => Self::Empty,
+            None => Self::Patch(Arc::new(patch)),
+        }
+    }
+}

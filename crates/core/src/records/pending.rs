@@ -1,0 +1,222 @@
+//! What is pending for one record.
+
+use std::{borrow::Cow, sync::Arc};
+
+use coalescer_model::{Flush, Millis, Patch, RecordId, Rejection};
+
+use super::{Open, RecordHash, Ticket};
+use crate::{
+    Micros,
+    journal::{Carried, CarriedFlush, Entry},
+    shares::Share,
+};
+
+/// A record's entry in the index, its timer, and its place in a lane.
+const BOOKKEEPING_BYTES: usize = 32;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Phase {
+    /// Waits for `due`. With nothing open, it is kept only to remember its pace.
+    Gathering,
+    /// Its window is over: it is queued, being sent, backing off or set aside.
+    Flushing,
+}
+
+pub struct Pending {
+    pub id: RecordId,
+    pub hash: RecordHash,
+    pub share: Share,
+    pub open: Open,
+    pub open_weight: u32,
+    pub open_updates: u32,
+    /// When the first of the open updates was accepted.
+    pub since: Micros,
+    /// When their window ends.
+    pub due: Micros,
+    pub phase: Phase,
+    /// How often the window has doubled.
+    pub widened: u8,
+    /// Boxed, because most pending records have neither of its members.
+    extra: Option<Box<Extra>>,
+}
+
+#[derive(Default)]
+struct Extra {
+    open_ticket: Option<Arc<Ticket>>,
+    underway: Option<Underway>,
+}
+
+/// A sealed patch, until every part of it is stored or a dead letter.
+pub struct Underway {
+    pub flush: Flush,
+    /// Set while `flush` is the empty one that cancels this rejected one.
+    pub rejected: Option<(Flush, Rejection)>,
+    /// The parts of a divided patch that follow `flush`, last first.
+    pub parts: Vec<Patch>,
+    pub since: Micros,
+    pub updates: u32,
+    pub weight: u64,
+    /// Since when `flush` may have been applied unbeknown to us.
+    pub doubt_since: Option<Millis>,
+    pub failures: u8,
+    pub conflict: Conflicted,
+    pub ticket: Option<Arc<Ticket>>,
+}
+
+/// Whether the store has refused a flush for what other records hold.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Conflicted {
+    No,
+    /// It waits for the patches that are stamped before this.
+    Since(Micros),
+    /// Those did not help, so the next conflict is a rejection.
+    ForGood,
+}
+
+impl Underway {
+    pub fn new(flush: Flush, since: Micros) -> Self {
+        Self {
+            flush,
+            rejected: None,
+            parts: Vec::new(),
+            since,
+            updates: 0,
+            weight: 0,
+            doubt_since: None,
+            failures: 0,
+            conflict: Conflicted::No,
+            ticket: None,
+        }
+    }
+
+    /// The flush that carries the patch, which is not the one being sent while it is cancelled.
+    pub fn original(&self) -> &Flush {
+        self.rejected.as_ref().map_or(&self.flush, |(rejected, _)| rejected)
+    }
+
+    /// What sealing adds to a record's weight.
+    #[inline]
+    pub fn overhead(record: &RecordId) -> u64 {
+        (size_of::<Extra>() + Flush::BYTES + record.weight()) as u64
+    }
+
+    pub fn weigh(&self) -> u64 {
+        let parts = self.parts.iter().map(|part| size_of::<Patch>() + part.weight());
+        Self::overhead(self.flush.record())
+            + (self.original().patch().weight() + parts.sum::<usize>()) as u64
+    }
+}
+
+impl Pending {
+    #[inline]
+    pub fn new(id: RecordId, hash: RecordHash, share: Share) -> Self {
+        Self {
+            id,
+            hash,
+            share,
+            open: Open::Empty,
+            open_weight: 0,
+            open_updates: 0,
+            since: 0,
+            due: 0,
+            phase: Phase::Gathering,
+            widened: 0,
+            extra: None,
+        }
+    }
+
+    /// A record's weight without its patches.
+    #[inline]
+    pub fn overhead(id: &RecordId) -> u64 {
+        (size_of::<Self>() + BOOKKEEPING_BYTES + id.weight()) as u64
+    }
+
+    #[inline]
+    pub fn has_open(&self) -> bool {
+        !self.open.is_empty()
+    }
+
+    /// Merges this many updates, and returns the record's growth in weight.
+    #[inline]
+    pub fn merge(&mut self, patch: Patch, updates: u32, now: Millis) -> i64 {
+        let before = i64::from(self.open_weight);
+        self.open_weight = (before + self.open.merge(patch, now)).clamp(0, u32::MAX.into()) as u32;
+        self.open_updates = self.open_updates.saturating_add(updates);
+        i64::from(self.open_weight) - before
+    }
+
+    /// Turns the open patch into a flush, and returns the record's growth in weight.
+    #[inline]
+    pub fn seal(&mut self, flush: impl FnOnce(RecordId, Patch) -> Flush) -> u64 {
+        let flush = flush(self.id.clone(), std::mem::take(&mut self.open).into_patch());
+        let extra = self.extra.get_or_insert_default();
+        let ticket = extra.open_ticket.take();
+        if let Some(ticket) = &ticket {
+            let _ = ticket.sealed_as.set(flush.id());
+        }
+        let overhead = Underway::overhead(&self.id);
+        extra.underway = Some(Underway {
+            updates: std::mem::take(&mut self.open_updates),
+            weight: overhead + u64::from(std::mem::take(&mut self.open_weight)),
+            ticket,
+            ..Underway::new(flush, self.since)
+        });
+        overhead
+    }
+
+    #[inline]
+    pub fn underway(&self) -> Option<&Underway> {
+        self.extra.as_ref()?.underway.as_ref()
+    }
+
+    #[inline]
+    pub fn underway_mut(&mut self) -> Option<&mut Underway> {
+        self.extra.as_mut()?.underway.as_mut()
+    }
+
+    pub fn set_underway(&mut self, underway: Underway) {
+        self.extra.get_or_insert_default().underway = Some(underway);
+    }
+
+    #[inline]
+    pub fn take_underway(&mut self) -> Option<Underway> {
+        let underway = self.extra.as_mut()?.underway.take();
+        self.extra.take_if(|extra| extra.open_ticket.is_none());
+        underway
+    }
+
+    pub fn open_ticket(&mut self) -> Option<Arc<Ticket>> {
+        self.has_open()
+            .then(|| self.extra.get_or_insert_default().open_ticket.get_or_insert_default().clone())
+    }
+
+    pub fn underway_ticket(&mut self) -> Option<Arc<Ticket>> {
+        Some(self.underway_mut()?.ticket.get_or_insert_default().clone())
+    }
+
+    /// When the oldest of its pending updates was accepted.
+    #[inline]
+    pub fn unstored_since(&self) -> Micros {
+        self.underway().map_or(self.since, |underway| underway.since)
+    }
+
+    #[inline]
+    pub fn is_idle(&self) -> bool {
+        !self.has_open() && self.underway().is_none()
+    }
+}
+
+impl Pending {
+    /// All that is pending for the record, as one entry.
+    pub fn carried(&self, now: Millis) -> Entry<'_> {
+        let flush = self.underway().map(|underway| CarriedFlush {
+            id: underway.original().id(),
+            patch: Cow::Borrowed(underway.original().patch()),
+            doubt_since: underway.doubt_since.unwrap_or(now),
+            rejected: underway.rejected.as_ref().map(|(_, why)| (why.clone(), underway.flush.id())),
+            parts: Cow::Borrowed(&underway.parts),
+        });
+        let (record, open) = (Cow::Borrowed(&self.id), self.open.patch());
+        Entry::Carry(Box::new(Carried { record, open, flush }))
+    }
+}

@@ -1,0 +1,119 @@
+//! How readers and `stored` writers follow a patch once they have let go of the lock.
+//!
+//! All who follow one patch share its ticket, so a caller that gives up leaves nothing behind.
+
+use std::{
+    collections::BTreeMap,
+    sync::{
+        Arc, OnceLock,
+        atomic::{AtomicU32, Ordering},
+    },
+};
+
+use coalescer_model::{Asker, DeadLetter, Error, ErrorKind, FlushId, Name, Patch, Reply, Result};
+use parking_lot::Mutex;
+
+use crate::{journal::GroupNumber, latch::Latch};
+
+#[derive(Default)]
+pub struct Ticket {
+    /// The id under which the patch was sealed.
+    pub sealed_as: OnceLock<FlushId>,
+    /// Rises whenever a rejection changes which ids carry the patch.
+    version: AtomicU32,
+    fate: Mutex<Fate>,
+    end: Latch,
+}
+
+#[derive(Default)]
+struct Fate {
+    ended_at: GroupNumber,
+    /// The fields of each dead letter, or `None` for one that took everything.
+    losses: Vec<(Option<Vec<Name>>, Error)>,
+    replies: BTreeMap<Asker, Reply>,
+    /// The record was missing, so no field has changed.
+    is_missing: bool,
+}
+
+impl Ticket {
+    pub fn version(&self) -> u32 {
+        self.version.load(Ordering::SeqCst)
+    }
+
+    pub fn revise(&self) {
+        self.version.fetch_add(1, Ordering::SeqCst);
+    }
+
+    pub fn lose(&self, letter: &DeadLetter, everything: bool) {
+        // Those who asked learn of it from their replies.
+        if !everything && letter.patch.asks() {
+            return;
+        }
+        let lost = (!everything).then(|| fields(&letter.patch));
+        self.fate.lock().losses.push((lost, rejected(letter)));
+    }
+
+    /// A reply is given once the patch has ended.
+    pub fn reply(&self, replies: BTreeMap<Asker, Reply>) {
+        let mut fate = self.fate.lock();
+        for (asker, reply) in replies {
+            fate.replies.entry(asker).or_default().absorb(reply);
+        }
+    }
+
+    pub fn miss(&self) {
+        self.fate.lock().is_missing = true;
+    }
+
+    pub fn end(&self, position: GroupNumber) {
+        self.fate.lock().ended_at = position;
+        self.end.open();
+    }
+
+    pub async fn ended(&self) {
+        self.end.opened().await;
+    }
+}
+
+pub fn fields(patch: &Patch) -> Vec<Name> {
+    patch.fields.iter().map(|(name, _)| name.clone()).collect()
+}
+
+pub fn rejected(letter: &DeadLetter) -> Error {
+    let DeadLetter { id, reason, .. } = letter;
+    Error::new(ErrorKind::Rejected, format_args!("{reason}; kept as dead letter {id}"))
+}
+
+/// One update's interest in a patch.
+pub struct Claim {
+    /// The update's place in its batch.
+    pub index: usize,
+    pub ticket: Arc<Ticket>,
+    /// In order.
+    pub fields: Vec<Name>,
+    pub asker: Option<Asker>,
+}
+
+impl Claim {
+    /// Waits until the patch is stored, and gives the reply if there is one. A reply or a
+    /// rejection holds once the journal reaches the position.
+    pub async fn stored(&self) -> (Result<Option<Reply>>, GroupNumber) {
+        self.ticket.ended().await;
+        let fate = self.ticket.fate.lock();
+        let concerns = |lost: &Vec<Name>| match &lost[..] {
+            [] => self.fields.is_empty(),
+            _ => lost.iter().any(|name| self.fields.binary_search(name).is_ok()),
+        };
+        let loss = fate.losses.iter().find(|(lost, _)| lost.as_ref().is_none_or(concerns));
+        let outcome = match (self.asker, loss) {
+            (Some(asker), _) => Ok(fate.replies.get(&asker).cloned()),
+            (None, Some((_, error))) => Err(error.clone()),
+            (None, None) if fate.is_missing && !self.fields.is_empty() => {
+                Ok(Some(Reply { is_missing: true, ..Reply::default() }))
+            }
+            (None, None) => Ok(None),
+        };
+        let needs_journal = outcome != Ok(None);
+        (outcome, if needs_journal { fate.ended_at } else { 0 })
+    }
+}

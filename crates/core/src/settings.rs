@@ -1,0 +1,115 @@
+//! The configuration, resolved into the numbers that the core works with.
+
+use std::{collections::HashMap, sync::Arc, time::Duration};
+
+use coalescer_model::config::{Config, OnMissing, OnReject, Table};
+use parking_lot::Mutex;
+
+use crate::{
+    Micros,
+    duplicates::Ids,
+    journal::{Properties, Store},
+    schedule::Rate,
+    time::micros,
+};
+
+#[derive(Clone, Copy)]
+pub struct Rules {
+    pub window: Micros,
+    pub max_window: Micros,
+    pub eager: bool,
+    pub on_reject: OnReject,
+    pub on_missing: OnMissing,
+}
+
+impl Rules {
+    fn new(config: &Config, table: &Table) -> Self {
+        let window = micros(table.window.unwrap_or(config.window));
+        Self {
+            window,
+            max_window: micros(table.max_window.unwrap_or(config.max_window)).max(window),
+            eager: table.eager.unwrap_or(config.eager),
+            on_reject: table.on_reject(),
+            on_missing: table.on_missing,
+        }
+    }
+
+    /// The rules for a patch whose callers wait for answers: no window, and short pauses.
+    pub fn hurried_if(self, asks: bool) -> Self {
+        if asks { Self { window: 0, ..self } } else { self }
+    }
+
+    /// The window after it has doubled `steps` times.
+    pub fn widened(&self, steps: u8) -> Micros {
+        if steps == 0 {
+            return self.window;
+        }
+        (self.window.max(1000) << steps).min(self.max_window)
+    }
+}
+
+#[derive(Clone)]
+pub struct Settings {
+    pub store: Store,
+    pub log: Properties,
+    pub max_memory: u64,
+    pub max_record: u64,
+    pub flush_size: u64,
+    pub max_journal: u64,
+    pub max_staged: u64,
+    pub max_letters: u64,
+    pub max_copies: u64,
+    pub refresh: Micros,
+    pub max_ids: usize,
+    pub max_producer_bytes: u64,
+    pub id_horizon_seconds: u32,
+    pub max_batch: u32,
+    pub max_in_flight: u32,
+    /// Engines that share caps share this.
+    pub rate: Option<Arc<Mutex<Rate>>>,
+    default: Rules,
+    tables: HashMap<String, Rules, foldhash::fast::RandomState>,
+}
+
+impl Settings {
+    pub fn new(config: &Config, store: String) -> Self {
+        let tables = || config.tables.iter().map(|(name, table)| (name.clone(), table));
+        let mappings =
+            tables().filter_map(|(name, table)| Some((name, table.mapping()?))).collect();
+        // What is pending must fit the journal twice over while a checkpoint is written, with
+        // room left for new entries and for the seals that drain it.
+        let max_memory = config.max_memory.min(config.max_journal / 4);
+        let max_record = config.max_record_memory.min(max_memory / 4).min(1 << 30);
+        Self {
+            store: Store { name: store, mappings },
+            log: Properties::default(),
+            max_memory,
+            max_record,
+            flush_size: config.flush_size.min(max_record / 2),
+            max_journal: config.max_journal,
+            max_staged: (max_memory / 16).clamp(4096, 8 << 20),
+            max_letters: config.max_dead_letters.min(max_memory / 4),
+            max_copies: config.max_copies,
+            refresh: micros(config.reads.refresh),
+            max_ids: Ids::cap(config.max_ids, config.max_journal),
+            max_producer_bytes: (config.max_journal / 80).min(64 << 20),
+            id_horizon_seconds: config.id_horizon.as_secs().try_into().unwrap_or(u32::MAX),
+            max_batch: config.max_batch,
+            max_in_flight: config.max_in_flight,
+            rate: config.max_writes_per_second.map(|rate| Arc::new(Mutex::new(Rate::new(rate)))),
+            default: Rules::new(config, &Table::default()),
+            tables: tables().map(|(name, table)| (name, Rules::new(config, table))).collect(),
+        }
+    }
+
+    pub fn longest_window(&self) -> Duration {
+        Duration::from_micros(
+            self.tables.values().fold(self.default.window, |most, rules| most.max(rules.window)),
+        )
+    }
+
+    #[inline]
+    pub fn rules(&self, table: &str) -> Rules {
+        *self.tables.get(table).unwrap_or(&self.default)
+    }
+}

@@ -1,0 +1,151 @@
+//! The entries on their way to the journal, its size, and when a checkpoint is due.
+//!
+//! Where a method takes `live`, that is no less than a checkpoint would take now.
+
+use coalescer_model::{Error, Result};
+
+use crate::{
+    Settings,
+    journal::{Group, Opens, Tail},
+};
+
+/// The least that a checkpoint adds to one group.
+const CHUNK_BYTES: u64 = 64 << 10;
+/// A checkpoint below this size is quick enough to make at a stop.
+const QUICK_BYTES: u64 = 4 << 20;
+
+pub struct Staging {
+    pub tail: Tail,
+    max_journal: u64,
+    max_staged: u64,
+    journal_bytes: u64,
+    /// Why the log is not known to be good. Only a new base clears it.
+    fault: Option<Error>,
+    needs_base: bool,
+    /// A checkpoint was asked for ahead of its time.
+    is_wanted: bool,
+    /// How far the running checkpoint has come.
+    cursor: Option<Cursor>,
+    /// What the last checkpoint took, or the running one so far.
+    carried_bytes: u64,
+}
+
+/// What is left to carry. Whatever came after the checkpoint began is in its segment already.
+pub struct Cursor {
+    pub slots: std::ops::Range<crate::records::Slot>,
+    pub ids: std::ops::Range<u64>,
+    pub after_letter: u64,
+    pub after_producer: Option<coalescer_model::Text>,
+}
+
+impl Staging {
+    pub fn new(settings: &Settings) -> Self {
+        Self {
+            tail: Tail::default(),
+            max_journal: settings.max_journal,
+            max_staged: settings.max_staged,
+            journal_bytes: 0,
+            fault: None,
+            needs_base: true,
+            is_wanted: false,
+            cursor: None,
+            carried_bytes: 0,
+        }
+    }
+
+    pub fn journal_bytes(&self) -> u64 {
+        self.journal_bytes
+    }
+
+    #[inline]
+    pub fn fault(&self) -> Option<&Error> {
+        self.fault.as_ref()
+    }
+
+    /// Garbage below this size is not worth a checkpoint.
+    fn slack(&self) -> u64 {
+        (self.max_journal / 32).min(16 << 20)
+    }
+
+    #[inline]
+    pub fn is_behind(&self) -> bool {
+        self.tail.len() as u64 > self.max_staged
+    }
+
+    /// Keeps room for one checkpoint, and for as much again written alongside it. Where there is
+    /// none, it asks for a checkpoint that would make some.
+    #[inline]
+    pub fn make_room(&mut self, bytes: u64, live: u64) -> bool {
+        let used = self.journal_bytes + self.tail.len() as u64;
+        let has_room = used + 2 * live + 3 * bytes <= self.max_journal;
+        if !has_room && used > self.carried_bytes.min(live) + self.slack() {
+            self.is_wanted = true;
+        }
+        has_room
+    }
+
+    /// Asks for a checkpoint if it would be quick, so that little is left on disk.
+    pub fn tidy(&mut self, live: u64) {
+        self.is_wanted |= live < QUICK_BYTES && live < self.journal_bytes;
+    }
+
+    /// How the checkpoint that is due to begin opens its segment.
+    #[inline]
+    pub fn due_checkpoint(&self, live: u64) -> Option<Opens> {
+        let worth_keeping = (live / 4 * 7).min(2 * self.carried_bytes);
+        let is_due =
+            self.needs_base || self.is_wanted || self.journal_bytes > self.slack() + worth_keeping;
+        (is_due && self.cursor.is_none()).then_some(if self.needs_base {
+            Opens::Base
+        } else {
+            Opens::Next
+        })
+    }
+
+    #[inline]
+    pub fn has_group(&self, live: u64) -> bool {
+        !self.tail.is_empty() || self.cursor.is_some() || self.due_checkpoint(live).is_some()
+    }
+
+    pub fn begin_checkpoint(&mut self, cursor: Cursor) {
+        self.carried_bytes = 0;
+        self.cursor = Some(cursor);
+    }
+
+    /// The running checkpoint, and how much it is to add now: at least what is staged otherwise,
+    /// or it might never catch up.
+    pub fn take_cursor(&mut self) -> Option<(Cursor, usize)> {
+        let chunk = self.tail.len().max(CHUNK_BYTES.min(self.slack()) as usize);
+        Some((self.cursor.take()?, chunk))
+    }
+
+    /// Takes back the cursor, or `None` if the checkpoint is complete.
+    pub fn carried(&mut self, bytes: usize, cursor: Option<Cursor>) {
+        self.carried_bytes += bytes as u64;
+        self.is_wanted &= cursor.is_some();
+        self.cursor = cursor;
+    }
+
+    pub fn take(&mut self, spare: Vec<u8>) -> Option<Group> {
+        let group = (!self.tail.is_empty()).then(|| self.tail.take(spare))?;
+        self.journal_bytes += group.bytes.len() as u64;
+        Some(group)
+    }
+
+    pub fn written(&mut self, outcome: &Result<bool>, journal_bytes: u64) {
+        self.journal_bytes = journal_bytes;
+        match outcome {
+            Ok(true) => {
+                self.fault = None;
+                self.needs_base = false;
+            }
+            Ok(false) => {}
+            // A retried sync proves nothing, so memory is written out anew to a fresh file.
+            Err(error) => {
+                self.fault = Some(error.clone());
+                self.needs_base = true;
+                self.cursor = None;
+            }
+        }
+    }
+}

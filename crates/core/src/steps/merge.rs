@@ -1,0 +1,97 @@
+//! Merges an accepted patch into its record.
+
+use std::borrow::Cow;
+
+use coalescer_model::{Patch, RecordId};
+
+use super::pass::Target;
+use crate::{
+    budgets::Budgets,
+    copies::Copies,
+    journal::Entry,
+    records::{Pending, Phase, Records, Slot},
+    schedule::Schedule,
+    settings::Settings,
+    staging::Staging,
+    stats::Stats,
+    time::Now,
+};
+
+/// Records that arrive within this share of a window, up to the limit, are due together.
+const WINDOW_GRAINS: u64 = 8;
+const LARGEST_GRAIN: u64 = 50_000;
+
+pub struct Merging<'a> {
+    pub(crate) settings: &'a Settings,
+    pub(crate) records: &'a mut Records,
+    pub(crate) budgets: &'a mut Budgets,
+    pub(crate) copies: &'a mut Copies,
+    pub(crate) schedule: &'a mut Schedule,
+    pub(crate) staging: &'a mut Staging,
+    pub(crate) totals: &'a mut Stats,
+}
+
+impl Merging<'_> {
+    /// Stages a patch that has passed every check, and merges it.
+    pub fn accept(
+        &mut self,
+        target: &Target,
+        record: &RecordId,
+        patch: Patch,
+        updates: u32,
+        now: Now,
+    ) {
+        let entry = Entry::Update(Cow::Borrowed(record), Cow::Borrowed(&patch));
+        self.staging.tail.push(now.wall, &entry);
+        self.merge(target, record, patch, updates, now);
+    }
+
+    /// Merges a patch that has passed every check and is staged, and sets its record's timer.
+    #[inline]
+    pub fn merge(
+        &mut self,
+        target: &Target,
+        record: &RecordId,
+        patch: Patch,
+        updates: u32,
+        now: Now,
+    ) -> Option<Slot> {
+        if patch.is_empty() {
+            return None;
+        }
+        self.copies.apply(record, target.hash, &patch, now.wall);
+        let slot = target.slot.unwrap_or_else(|| {
+            self.budgets.charge(target.share, Pending::overhead(record) as i64);
+            self.records.insert(Pending::new(record.clone(), target.hash, target.share))
+        });
+        let pending = &mut self.records[slot];
+        let due = pending.due;
+        if !pending.has_open() {
+            pending.since = self.schedule.ages.stamp(now.steady);
+            if pending.is_idle() {
+                self.totals.pending_records += 1;
+                self.schedule.ages.add(pending.share, pending.since);
+            }
+            let rules = self.settings.rules(&record.table).hurried_if(patch.asks());
+            if !rules.eager {
+                let window = rules.widened(pending.widened);
+                let end = now.steady + window;
+                pending.due = end - end % (window / WINDOW_GRAINS).clamp(1, LARGEST_GRAIN);
+            }
+        }
+        let growth = pending.merge(patch, updates, now.wall);
+        if growth != 0 {
+            self.budgets.charge(pending.share, growth);
+        }
+        // Someone waits for an answer, so questions gather only while a flush is under way.
+        let is_urgent =
+            u64::from(pending.open_weight) >= self.settings.flush_size || pending.open.asks();
+        if is_urgent && pending.widened == 0 {
+            pending.due = 0;
+        }
+        if target.slot.is_none() || pending.due != due && pending.phase == Phase::Gathering {
+            self.schedule.gather(pending, slot);
+        }
+        Some(slot)
+    }
+}

@@ -1,0 +1,31 @@
+//! The steps of an update's life. Each is a struct of the parts that it borrows, and can touch no
+//! other.
+//!
+//! | Step | Does |
+//! |---|---|
+//! | [`admit`], [`atomic`] | accepts an update, skips it, refuses it, or has it wait |
+//! | [`caps`], [`resend`], [`local`], [`merge`] | the pieces of that |
+//! | [`seal`] | turns the records that are due into a batch of flushes |
+//! | [`settle`], [`reject`], [`advance`], [`letter`] | acts on the store's answer to each |
+//! | [`checkpoint`], [`replay`] | writes all that is pending to the journal, and reads it back |
+//! | [`read`], [`view`] | shows a record, and the whole |
+//!
+//! A step stages its journal entry in the same call as its change, so journal order is merge order.
+
+pub mod admit;
+pub mod advance;
+pub mod atomic;
+pub mod caps;
+pub mod checkpoint;
+pub mod common;
+pub mod letter;
+pub mod local;
+pub mod merge;
+pub mod pass;
+pub mod read;
+pub mod reject;
+pub mod replay;
+pub mod resend;
+pub mod seal;
+pub mod settle;
+pub mod view;

@@ -1,0 +1,241 @@
+//! What is remembered of a call, and what the caller of an update that was accepted before is told.
+
+use std::borrow::Cow;
+
+use coalescer_model::{Error, Millis, Patch, Ranges, Reply, Result, Update};
+
+use super::pass::Pass;
+use crate::{
+    duplicates::{Duplicates, second},
+    journal::{Entry, IdHash},
+    letters::Letters,
+    receipt::Receipt,
+    records::{self, Claim, Records},
+    staging::Staging,
+    stats::Stats,
+    submission::{Item, Submission},
+    time::Now,
+};
+
+/// What is left for a resend's time on the way.
+const TRAVEL: Millis = 1000;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Duplicate {
+    ById(IdHash),
+    ByNumber,
+}
+
+impl Duplicate {
+    fn id(self, item: &Item) -> Option<IdHash> {
+        if let Self::ById(id) = self { Some(id) } else { item.ids().next() }
+    }
+}
+
+/// The error is for one so old that it cannot be told.
+#[inline]
+pub fn find_duplicate(
+    duplicates: &Duplicates,
+    item: &Item,
+    submission: &Submission,
+    pass: &Pass,
+) -> Result<Option<Duplicate>> {
+    if let Some(id) = item.ids().find(|id| duplicates.ids.contains(id)) {
+        return Ok(Some(Duplicate::ById(id)));
+    }
+    let Some(origin) = submission.terms.origin.as_ref().filter(|_| !pass.has_new_numbers) else {
+        return Ok(None);
+    };
+    Ok(duplicates.producers.has(origin, item.index)?.then_some(Duplicate::ByNumber))
+}
+
+pub struct Resends<'a> {
+    pub(crate) letters: &'a Letters,
+    pub(crate) records: &'a mut Records,
+    pub(crate) duplicates: &'a mut Duplicates,
+    pub(crate) staging: &'a mut Staging,
+    pub(crate) totals: &'a mut Stats,
+}
+
+impl Resends<'_> {
+    /// Counts an update, and remembers its id.
+    #[inline]
+    pub fn note_accepted(&mut self, item: &Item, pass: &mut Pass) {
+        pass.is_called = false;
+        pass.accepted += 1;
+        self.totals.accepted += u64::from(item.updates);
+        for id in item.ids() {
+            self.duplicates.ids.insert(id, second(pass.now));
+            self.staging.tail.push(pass.now.wall, &Entry::Id(id, second(pass.now)));
+        }
+    }
+
+    /// Counts the reply to an update that was just accepted, and keeps it for a resend.
+    #[inline]
+    pub fn tell(&mut self, item: &Item, reply: Reply, pass: &mut Pass) -> Receipt {
+        if item.local_question().is_some_and(|question| question.expects.is_empty()) {
+            self.totals.count_reply(&reply);
+        }
+        self.totals.missing_rows += u64::from(reply.is_missing);
+        for id in item.ids() {
+            self.duplicates.ids.keep_reply(id, &reply);
+            self.staging.tail.push(pass.now.wall, &Entry::Reply(id, Cow::Borrowed(&reply)));
+        }
+        pass.told.push(item.index);
+        Receipt { duplicate: false, reply: Some(Box::new(reply)) }
+    }
+
+    pub fn note_sequences(&mut self, submission: &Submission, pass: &Pass, is_open: bool) {
+        let Some(origin) = &submission.terms.origin else { return };
+        let (producers, tail) = (&mut self.duplicates.producers, &mut self.staging.tail);
+        let (name, now) = (&origin.producer, pass.now.wall);
+        let has_moved = (pass.accepted > 0 || pass.rest.is_none()) && producers.is_further(origin);
+        if let Some(position) = origin.position.as_ref().filter(|_| has_moved) {
+            producers.keep_position(name, position.clone());
+            tail.push(now, &Entry::Position(name.clone(), position.clone()));
+        }
+        let is_journaled = pass.accepted > 0 || has_moved;
+        let mut accepted = Ranges::default();
+        if is_journaled {
+            let numbers = origin.sequences.iter().zip(&submission.results);
+            let numbers = numbers.filter(|(_, result)| result.is_ok());
+            numbers.for_each(|(&number, _)| accepted.insert(number, number));
+            let (producer, accepted) = (name.clone(), Cow::Borrowed(&accepted));
+            tail.push(
+                now,
+                &Entry::Sequences { producer, floor: origin.floor, accepted, seen: now },
+            );
+        }
+        // An input's floor moves only with its position.
+        let is_kept_alive = origin.position.is_none() && is_open;
+        if is_journaled || is_kept_alive && producers.knows(name) {
+            producers.add(name, origin.floor, &accepted, now);
+        }
+        if !pass.told.is_empty() {
+            let reply = |&index: &usize| {
+                let reply = submission.results[index].as_ref().ok()?.reply.as_deref()?;
+                Some((origin.sequences[index], reply.clone()))
+            };
+            let replies = Vec::from_iter(pass.told.iter().filter_map(reply));
+            producers.keep_replies(name, &replies);
+            tail.push(now, &Entry::Replies(name.clone(), replies));
+        }
+    }
+
+    pub fn check_key(&self, submission: &Submission) -> Result<()> {
+        let ids = &self.duplicates.ids;
+        match &submission.terms.key {
+            Some(key) if ids.contains(&key.name) && !ids.contains(&key.content) => {
+                Err(Error::invalid("the idempotency key was used for another request"))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    pub fn note_key(&mut self, submission: &Submission, pass: &Pass) {
+        let key = submission.terms.key.filter(|_| pass.accepted > 0);
+        for id in key.into_iter().flat_map(|key| [key.name, key.content]) {
+            if !self.duplicates.ids.contains(&id) {
+                self.duplicates.ids.insert(id, second(pass.now));
+                self.staging.tail.push(pass.now.wall, &Entry::Id(id, second(pass.now)));
+            }
+        }
+    }
+
+    /// What the original was told, if that is remembered.
+    pub fn earlier_reply(
+        &self,
+        item: &Item,
+        duplicate: Duplicate,
+        submission: &Submission,
+    ) -> Option<Reply> {
+        let origin =
+            submission.terms.origin.as_ref().filter(|_| matches!(duplicate, Duplicate::ByNumber));
+        let numbered = origin.and_then(|it| self.duplicates.producers.reply(it, item.index));
+        numbered.or_else(|| self.duplicates.ids.reply(&duplicate.id(item)?).cloned())
+    }
+
+    pub fn skip(
+        &mut self,
+        item: &Item,
+        duplicate: Duplicate,
+        submission: &mut Submission,
+        now: Now,
+    ) -> Result<Receipt> {
+        self.totals.duplicates += 1;
+        let (id, reply) = (duplicate.id(item), self.earlier_reply(item, duplicate, submission));
+        let mut receipt = Receipt { duplicate: true, reply: reply.map(Box::new) };
+        if item.update.patch.asks() || item.local_question().is_some() {
+            if let Some(claim) = id.and_then(|asker| self.follow_question(item, asker)) {
+                submission.claims.push(claim);
+                return Ok(receipt);
+            }
+            // An input is read again long after its answers are gone, and nobody waits for them.
+            let is_input = submission.terms.origin.as_ref().is_some_and(|it| it.position.is_some());
+            if receipt.reply.is_some() || !is_input {
+                receipt = receipt.answered()?;
+            }
+        }
+        let may_be_pending = !item.update.patch.asks() && receipt.granted() != Some(false);
+        if submission.terms.wants_stored && may_be_pending {
+            let born = id
+                .and_then(|id| self.duplicates.ids.born(&id))
+                .map(|second| Millis::from(second) * 1000);
+            let age =
+                submission.terms.origin.as_ref().map(|origin| origin.age.as_millis() as Millis);
+            let sent = age.filter(|&age| age > 0).map(|age| now.wall - age - TRAVEL);
+            let since = born.or(sent).unwrap_or(Millis::MIN);
+            item.update
+                .pieces()
+                .try_for_each(|piece| self.follow(piece, item.index, submission, since))?;
+        }
+        Ok(receipt)
+    }
+
+    /// A duplicate is `stored` only once all that may hold its original is, which came after `since`.
+    fn follow(
+        &mut self,
+        update: &Update,
+        index: usize,
+        submission: &mut Submission,
+        since: Millis,
+    ) -> Result<()> {
+        let fields = records::fields(&update.patch);
+        let may_hold_it =
+            |patch: &Patch| fields.iter().any(|name| patch.fields.get(name).is_some());
+        let mut letters = self.letters.of(&update.record);
+        if let Some(letter) =
+            letters.find(|it| it.time.as_millisecond() >= since && may_hold_it(&it.patch))
+        {
+            return Err(records::rejected(letter));
+        }
+        if let Some(slot) = self.records.find(&update.record) {
+            let pending = &mut self.records[slot];
+            let tickets = [pending.underway_ticket(), pending.open_ticket()].into_iter().flatten();
+            let claim = |ticket| Claim { index, ticket, fields: fields.clone(), asker: None };
+            submission.claims.extend(tickets.map(claim));
+        }
+        Ok(())
+    }
+
+    /// A claim on the patch in which the original still waits for its answer, if it does.
+    fn follow_question(&mut self, item: &Item, asker: IdHash) -> Option<Claim> {
+        let slot = self.records.find_hashed(item.hash, &item.update.record)?;
+        let pending = &mut self.records[slot];
+        let holds_it = |patch: &Patch| patch.askers().any(|other| other == asker);
+        let ticket = if holds_it(&pending.open.patch()) {
+            pending.open_ticket()
+        } else {
+            let underway = pending.underway()?;
+            let is_underway =
+                holds_it(underway.original().patch()) || underway.parts.iter().any(holds_it);
+            pending.underway_ticket().filter(|_| is_underway)
+        };
+        Some(Claim {
+            index: item.index,
+            ticket: ticket?,
+            fields: records::fields(&item.update.patch),
+            asker: Some(asker),
+        })
+    }
+}

@@ -1,0 +1,162 @@
+//! From the end of a window to a batch of flushes.
+
+use std::{borrow::Cow, collections::BTreeSet, sync::Arc};
+
+use coalescer_model::{Flush, sink::Sink};
+
+use super::common::forget;
+use crate::{
+    batch::{Batch, HUGE_BYTES, Sending},
+    budgets::Budgets,
+    journal::Entry,
+    records::{Conflicted, Pending, Phase, Records, Slot, Underway},
+    schedule::{Aside, Call, LaneId, Load, Ruling, Schedule, Track},
+    settings::Settings,
+    shares::{Share, Shares},
+    staging::Staging,
+    stats::Stats,
+    time::{Micros, Now},
+    writers::Writers,
+};
+
+/// Timers handled in one call, which bounds how long writers wait for the lock.
+const TIMERS_AT_ONCE: usize = 2048;
+
+fn load(pending: &Pending) -> Load {
+    match pending.underway() {
+        Some(underway) => Load { weight: underway.weight, failures: underway.failures },
+        None => Load { weight: pending.open_weight.into(), failures: 0 },
+    }
+}
+
+pub struct Sealing<'a> {
+    pub(crate) settings: &'a Settings,
+    pub(crate) sink: &'a Arc<dyn Sink>,
+    pub(crate) shares: &'a Shares,
+    pub(crate) records: &'a mut Records,
+    pub(crate) budgets: &'a mut Budgets,
+    pub(crate) schedule: &'a mut Schedule,
+    pub(crate) writers: &'a mut Writers,
+    pub(crate) staging: &'a mut Staging,
+    pub(crate) totals: &'a mut Stats,
+}
+
+impl Sealing<'_> {
+    /// The records that are to go to the store now, if any are.
+    pub fn next_call(&mut self, now: Now) -> Option<Call> {
+        self.review_conflicts();
+        self.queue_due(now);
+        let may_seal = |share| self.budgets.may_seal(share);
+        self.schedule.lanes.start(may_seal, |slot| load(&self.records[slot]), now.steady)
+    }
+
+    /// When there may be another call, unless something happens before.
+    pub fn next_alarm(&mut self, now: Now) -> Micros {
+        let opening =
+            self.schedule.lanes.next_opening(|share| self.budgets.may_seal(share), now.steady);
+        opening.into_iter().chain(self.schedule.timers.next()).min().unwrap_or(Micros::MAX)
+    }
+
+    /// Seals what is not sealed yet. It leaves out the records that were `given_up`.
+    pub fn batch(&mut self, call: Call, given_up: &BTreeSet<Slot>, now: Now) -> Batch {
+        let count = call.lanes.iter().map(|(_, slots)| slots.len()).sum();
+        let mut flushes = Vec::with_capacity(count);
+        let mut sendings = Vec::with_capacity(count);
+        for (lane, (_, slots)) in call.lanes.iter().enumerate() {
+            for &slot in slots.iter().filter(|slot| !given_up.contains(slot)) {
+                if self.records[slot].underway().is_none() {
+                    self.seal(slot, now);
+                }
+                let Some(underway) = self.records[slot].underway() else { continue };
+                let Underway { since, updates, weight, .. } = *underway;
+                flushes.push(underway.flush.clone());
+                sendings.push(Sending { slot, lane, since, updates, weight });
+            }
+        }
+        let position = self.staging.tail.position();
+        Batch { flushes, sendings, position, call, sealed_at: now.wall }
+    }
+
+    fn review_conflicts(&mut self) {
+        let (ages, records) = (&self.schedule.ages, &self.records);
+        // A share that cannot seal more until its parked flushes are gone must not be waited for.
+        let moves = |&share: &Share| {
+            self.budgets.may_seal(share) || self.budgets.sealed(share) > ages.aside_of(share)
+        };
+        let rulings = self.schedule.conflicts.review(
+            |tables| {
+                self.shares
+                    .of_tables(|table| tables.contains(table))
+                    .filter(moves)
+                    .filter_map(|it| ages.oldest_of(it))
+                    .min()
+            },
+            |slot| {
+                Some(&records[slot])
+                    .filter(|pending| pending.has_open())
+                    .map(|pending| pending.since)
+            },
+        );
+        for (slot, ruling) in rulings {
+            if let (Some(underway), Ruling::LastTime) = (self.records[slot].underway_mut(), ruling)
+            {
+                underway.conflict = Conflicted::ForGood;
+            }
+            self.schedule.bring_back(&mut self.records[slot], slot, Aside::Conflict);
+        }
+    }
+
+    /// Moves the records whose time has come into their lanes.
+    fn queue_due(&mut self, now: Now) {
+        for _ in 0..TIMERS_AT_ONCE {
+            let Some(timer) = self.schedule.timers.pop(now.steady) else { return };
+            let is_current = |pending: &&Pending| {
+                timer
+                    .window_end
+                    .is_none_or(|end| pending.phase == Phase::Gathering && pending.due == end)
+            };
+            let Some(pending) = self.records.get(timer.slot).filter(is_current) else { continue };
+            if pending.is_idle() {
+                forget(timer.slot, self.records, self.budgets, self.totals);
+                continue;
+            }
+            let (lanes, Load { weight, failures }) = (&mut self.schedule.lanes, load(pending));
+            let track = if failures > 0 {
+                Track::Failed
+            } else if pending.widened > 0 {
+                Track::Busy
+            } else if pending.underway().is_some() {
+                Track::Again
+            } else if weight >= HUGE_BYTES || lanes.is_huge(pending.hash) {
+                Track::Huge
+            } else {
+                Track::Fresh
+            };
+            lanes.push(
+                LaneId { node: self.sink.node(&pending.id), share: pending.share, track },
+                timer.slot,
+                failures,
+            );
+            self.records[timer.slot].phase = Phase::Flushing;
+        }
+    }
+
+    /// Turns the record's open patch into a flush.
+    #[inline]
+    fn seal(&mut self, slot: Slot, now: Now) {
+        let pending = &mut self.records[slot];
+        let id = self.writers.next_id(self.sink.shard(&pending.id));
+        self.staging.tail.push(now.wall, &Entry::Seal(Cow::Borrowed(&pending.id), id));
+        self.staging.tail.seals += 1;
+        let window = self
+            .settings
+            .rules(&pending.id.table)
+            .hurried_if(pending.open.asks())
+            .widened(pending.widened);
+        pending.due = (now.steady + window).next_multiple_of((window / 64).max(1));
+        let releases = self.writers.take_answered(id.writer);
+        let growth =
+            pending.seal(|record, patch| Flush::releasing(id, record, patch, None, releases));
+        self.budgets.seal(pending.share, growth);
+    }
+}

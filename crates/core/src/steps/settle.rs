@@ -1,0 +1,200 @@
+//! What each of the store's answers to a flush leads to.
+
+use coalescer_model::{Answer, Conflict, Flush, Millis, Outcome, Rejection, config::OnMissing};
+
+use super::advance::Settling;
+use crate::{
+    batch::{Batch, HUGE_BYTES},
+    records::{Conflicted, RecordHash, Slot},
+    schedule::{Aside, Parked, Tally, Track},
+    time::{Micros, Now},
+};
+
+const FIRST_BACKOFF: Micros = 20_000;
+const LONGEST_BACKOFF: Micros = 2_000_000;
+const SHORTEST_BUSY_PAUSE: Micros = 1000;
+/// A record with a list, set or map of this many members travels apart from small ones.
+const HUGE_MEMBERS: u64 = 10_000;
+
+fn tally(batch: &Batch, outcomes: &[Outcome]) -> Vec<Tally> {
+    let mut tallies = vec![Tally::default(); batch.call.lanes.len()];
+    for (sending, outcome) in batch.sendings.iter().zip(outcomes) {
+        let tally = &mut tallies[sending.lane];
+        tally.all += 1;
+        match outcome {
+            Outcome::Applied | Outcome::Answered(_) => tally.applied += 1,
+            Outcome::Unavailable(why) | Outcome::InDoubt(why) => {
+                tally.failed += 1;
+                tally.error.get_or_insert_with(|| why.clone());
+            }
+            _ => {}
+        }
+    }
+    tallies
+}
+
+impl Settling<'_> {
+    /// Takes one answer for each of the batch's flushes.
+    pub fn settle(&mut self, batch: &Batch, outcomes: Vec<Outcome>, latency: Micros, now: Now) {
+        let since = |slot| self.records[slot].unstored_since();
+        self.schedule.lanes.finish(
+            &batch.call,
+            tally(batch, &outcomes),
+            latency,
+            since,
+            now.steady,
+        );
+        self.records.warm(batch.sendings.iter().map(|sending| sending.slot));
+        for ((sending, flush), outcome) in batch.sendings.iter().zip(&batch.flushes).zip(outcomes) {
+            self.note_size(flush, batch.call.lanes[sending.lane].0.track);
+            self.settle_one(sending.slot, outcome, batch.sealed_at, now);
+        }
+        self.schedule.lanes.tidy(&batch.call, |share| self.budgets.sealed(share) > 0);
+    }
+
+    #[inline]
+    fn note_size(&mut self, flush: &Flush, track: Track) {
+        let Some((bytes, members)) = flush.reported_size() else { return };
+        let is_huge = bytes >= HUGE_BYTES || members >= HUGE_MEMBERS;
+        if is_huge || track == Track::Huge && flush.patch().delete {
+            self.schedule.lanes.set_huge(RecordHash::of(flush.record()), is_huge);
+        }
+    }
+
+    #[inline]
+    fn settle_one(&mut self, slot: Slot, outcome: Outcome, sent_at: Millis, now: Now) {
+        let Some(underway) = self.records[slot].underway_mut() else { return };
+        let is_cancel = underway.rejected.is_some();
+        match outcome {
+            Outcome::Applied if is_cancel => self.divide(slot, now),
+            // A late copy applied after all. Sending it once more fetches its answer.
+            Outcome::TooLate if underway.original().patch().asks() => {
+                if let Some((original, _)) = underway.rejected.take() {
+                    underway.flush = original;
+                }
+                self.revised(slot, now);
+            }
+            Outcome::Applied | Outcome::TooLate => self.stored(slot, None, is_cancel, now),
+            Outcome::Answered(answer) if answer.is_missing() => self.missed(slot, answer, now),
+            Outcome::Answered(answer) => self.stored(slot, Some(answer), is_cancel, now),
+            Outcome::Conflict(conflict)
+                if !is_cancel && underway.conflict != Conflicted::ForGood =>
+            {
+                self.park(slot, &conflict)
+            }
+            Outcome::Rejected(why) | Outcome::Conflict(Conflict { why, .. }) if !is_cancel => {
+                self.cancel(slot, why, now)
+            }
+            // A store that cannot take even the fence, as for a record at its size limit, can
+            // still be left alone if no copy of the flush is at large, or none has come in minutes.
+            Outcome::Rejected(_) | Outcome::Conflict(_)
+                if underway.doubt_since.is_none() || underway.failures == u8::MAX =>
+            {
+                self.divide(slot, now)
+            }
+            Outcome::Rejected(_) | Outcome::Conflict(_) | Outcome::Unavailable(_) => {
+                self.totals.unavailable += 1;
+                self.fail(slot, 0, now);
+            }
+            Outcome::Busy => {
+                self.totals.busy += 1;
+                let wait = self.widen(slot).max(SHORTEST_BUSY_PAUSE);
+                self.schedule.back_off(slot, wait, now.steady);
+            }
+            // In doubt, which is the safe reading of any other answer too.
+            _ => {
+                self.totals.in_doubt += 1;
+                underway.doubt_since.get_or_insert(sent_at);
+                // A quick retry behind a write that timed out makes the record busier still.
+                let wait = self.widen(slot);
+                self.fail(slot, wait, now);
+            }
+        }
+    }
+
+    /// The record is missing. Those who asked are told no, and the table decides on the rest.
+    fn missed(&mut self, slot: Slot, answer: Answer, now: Now) {
+        let Some(underway) = self.records[slot].underway() else { return };
+        let (flush, updates) = (underway.original().clone(), underway.updates);
+        let why_not_made = match self.settings.rules(&flush.record().table).on_missing {
+            OnMissing::Skip => None,
+            OnMissing::DeadLetter => Some(""),
+            OnMissing::Create => Some(", and only the store may generate its key"),
+            _ => Some(", and the table is no plain tally; set on_missing"),
+        };
+        if let Some(why) = why_not_made {
+            let why = Rejection::new(format_args!("{}{why}", Answer::NO_ROW));
+            let with_reason = |patch| (patch, why.clone());
+            let dead = flush.patch().unanswered().into_iter().map(with_reason).collect();
+            // The fence gives the same answer when the flush is sent again.
+            if !self.keep_letters(slot, dead, false, now) {
+                return self.hold_for_letters(slot);
+            }
+        }
+        // Local answers must grant no more from a row that is gone.
+        self.copies.cache.discard(flush.record());
+        let ticket = self.records[slot].underway().and_then(|it| it.ticket.as_ref());
+        ticket.into_iter().for_each(|ticket| ticket.miss());
+        self.totals.missing_rows += u64::from(updates.max(1));
+        self.stored(slot, Some(answer), false, now);
+    }
+
+    #[inline]
+    fn stored(&mut self, slot: Slot, answer: Option<Answer>, was_rejected: bool, now: Now) {
+        if let Some((answer, underway)) = answer.zip(self.records[slot].underway()) {
+            let flush = underway.original().clone();
+            self.reply(slot, flush.patch().replies(&answer), now);
+            self.writers.answered(flush.id(), self.sink.shard(flush.record()));
+        }
+        if let Some(underway) = self.records[slot].underway() {
+            self.copies.cache.landed(underway.original());
+        }
+        self.totals.store_writes += 1;
+        self.set_widened(slot, self.records[slot].widened.saturating_sub(1));
+        self.advance(slot, was_rejected, now);
+    }
+
+    fn fail(&mut self, slot: Slot, at_least: Micros, now: Now) {
+        let Some(underway) = self.records[slot].underway_mut() else { return };
+        let wait = (FIRST_BACKOFF << underway.failures.min(10)).min(LONGEST_BACKOFF);
+        underway.failures = underway.failures.saturating_add(1);
+        self.schedule.back_off(slot, wait.max(at_least), now.steady);
+    }
+
+    /// Sets the flush aside until the updates that were accepted before it are settled.
+    fn park(&mut self, slot: Slot, conflict: &Conflict) {
+        let share = self.records[slot].share;
+        let Some(underway) = self.records[slot].underway_mut() else { return };
+        let first =
+            if let Conflicted::Since(stamp) = underway.conflict { Some(stamp) } else { None };
+        let waits_for = first.unwrap_or(self.schedule.ages.next());
+        underway.conflict = Conflicted::Since(waits_for);
+        underway.failures = 0;
+        self.schedule.ages.set_aside(share, underway.since, Aside::Conflict);
+        let parked = Parked { slot, since: underway.since, waits_for };
+        self.schedule.conflicts.park(
+            &underway.flush.record().table,
+            &conflict.tables,
+            parked,
+            first.is_none(),
+        );
+    }
+
+    /// Doubles the record's window up to its cap, and gives the new one.
+    fn widen(&mut self, slot: Slot) -> Micros {
+        let pending = &self.records[slot];
+        let asks = pending.underway().is_some_and(|underway| underway.original().patch().asks());
+        let rules = self.settings.rules(&pending.id.table).hurried_if(asks);
+        let steps = pending.widened
+            + u8::from(pending.widened == 0 || rules.widened(pending.widened) < rules.max_window);
+        self.set_widened(slot, steps);
+        rules.widened(steps)
+    }
+
+    #[inline]
+    fn set_widened(&mut self, slot: Slot, steps: u8) {
+        let before = std::mem::replace(&mut self.records[slot].widened, steps);
+        self.totals.widened_records += u64::from(steps > 0);
+        self.totals.widened_records -= u64::from(before > 0);
+    }
+}

@@ -1,0 +1,166 @@
+//! Tells how things stand, and changes nothing.
+
+use std::time::Duration;
+
+use coalescer_model::{Error, RecordId, Result, Text};
+
+use crate::{
+    budgets::Budgets,
+    copies::Copies,
+    duplicates::{Duplicates, Origin},
+    facts::{Backlog, Facts, Refused},
+    journal::GroupNumber,
+    letters::Letters,
+    records::{Pending, Records},
+    refusals::Refusals,
+    schedule::{Aside, Schedule},
+    settings::Settings,
+    shares::Shares,
+    staging::Staging,
+    stats::Stats,
+    time::{Micros, Now},
+    writers::{Earlier, Writers},
+};
+
+pub struct View<'a> {
+    pub(crate) settings: &'a Settings,
+    pub(crate) records: &'a Records,
+    pub(crate) shares: &'a Shares,
+    pub(crate) budgets: &'a Budgets,
+    pub(crate) copies: &'a Copies,
+    pub(crate) duplicates: &'a Duplicates,
+    pub(crate) letters: &'a Letters,
+    pub(crate) schedule: &'a Schedule,
+    pub(crate) writers: &'a Writers,
+    pub(crate) staging: &'a Staging,
+    pub(crate) totals: &'a Stats,
+    pub(crate) refusals: &'a Refusals,
+}
+
+impl<'a> View<'a> {
+    pub fn settings(&self) -> &'a Settings {
+        self.settings
+    }
+
+    pub fn letters(&self) -> &'a Letters {
+        self.letters
+    }
+
+    /// What its records and dead letters take.
+    #[inline]
+    pub fn memory(&self) -> u64 {
+        self.budgets.memory()
+    }
+
+    /// All that is staged now is durable once this group is.
+    pub fn staged(&self) -> GroupNumber {
+        self.staging.tail.position()
+    }
+
+    /// The writers of earlier starts, until the store has been asked about them.
+    pub fn earlier_writers(&self) -> &'a Earlier {
+        &self.writers.earlier
+    }
+
+    /// Without what the runtime counts: reads, and hot and large records.
+    pub fn stats(&self, now: Now) -> Stats {
+        let ages = &self.schedule.ages;
+        let oldest = ages.oldest().into_iter().chain(ages.oldest_aside(Aside::Letters)).min();
+        let mut stats = Stats {
+            copy_bytes: self.copies.cache.weight(),
+            dead_letters: self.letters.len() as u64,
+            memory_bytes: self.budgets.memory(),
+            max_memory_bytes: self.settings.max_memory,
+            journal_bytes: self.staging.journal_bytes(),
+            max_journal_bytes: self.settings.max_journal,
+            oldest_age: Duration::from_micros(
+                oldest.map_or(0, |since| now.steady.saturating_sub(since)),
+            ),
+            id_horizon: Duration::from_secs(self.duplicates.ids.horizon(now).into()),
+            journal_error: self.staging.fault().map(ToString::to_string),
+            ..self.totals.clone()
+        };
+        self.schedule.lanes.report(&mut stats);
+        stats.store_error =
+            stats.store_error.or_else(|| Some(self.letters.blockage()?.to_string()));
+        stats
+    }
+
+    /// Adds what it knows. Updates with a stamp below `recovered_before` are from before the start.
+    pub fn report(&self, facts: &mut Facts, recovered_before: Micros, now: Now) {
+        facts.backlogs.extend(self.schedule.ages.oldest_by_share().map(|(share, stamp)| {
+            let table = self.shares.table(share);
+            let window =
+                table.map(|table| Duration::from_micros(self.settings.rules(table).window));
+            Backlog {
+                table: table.cloned(),
+                age: Duration::from_micros(now.steady.saturating_sub(stamp)),
+                window: window.unwrap_or_else(|| self.settings.longest_window()),
+                is_recovered: stamp < recovered_before,
+            }
+        }));
+        facts.waiting_writers += self.budgets.line.waiting() as u64;
+        Refused::add(&mut facts.held_back, self.refusals.held_back.report(now.steady));
+        Refused::add(&mut facts.invalid, self.refusals.invalid.report(now.steady));
+        if let Some(oldest) = self.letters.after(0).next() {
+            let age = u64::try_from(now.wall - oldest.time.as_millisecond()).unwrap_or(0);
+            facts.oldest_letter = facts.oldest_letter.max(Duration::from_millis(age));
+        }
+        if let Some(why) = self.letters.blockage() {
+            facts.letters_blockage = Some(why.to_string());
+        }
+    }
+
+    /// A record's window, and the age of its oldest unstored update.
+    pub fn window_and_lag(&self, record: &RecordId, now: Now) -> [Duration; 2] {
+        let pending = self.records.find(record).map(|slot| &self.records[slot]);
+        let (steps, asks) = pending.map_or((0, false), |it| (it.widened, it.open.asks()));
+        let since = pending.filter(|it| !it.is_idle()).map(Pending::unstored_since);
+        let window = self.settings.rules(&record.table).hurried_if(asks).widened(steps);
+        [window, since.map_or(0, |since| now.steady.saturating_sub(since))]
+            .map(Duration::from_micros)
+    }
+
+    /// Whether all that was accepted before the hurry is stored or a dead letter. The error is
+    /// for where the rest can be neither.
+    pub fn is_settled(&self, hurry: Micros) -> Result<bool, Error> {
+        let ages = &self.schedule.ages;
+        let is_earlier = |oldest: Option<Micros>| oldest.is_some_and(|oldest| oldest < hurry);
+        if is_earlier(ages.oldest()) {
+            return Ok(false);
+        }
+        self.letters
+            .blockage()
+            .filter(|_| is_earlier(ages.oldest_aside(Aside::Letters)))
+            .map_or(Ok(true), Err)
+    }
+
+    pub fn has_pending(&self, record: &RecordId) -> bool {
+        self.records.find(record).is_some_and(|slot| !self.records[slot].is_idle())
+    }
+
+    /// A producer's floor and position, if it has one.
+    pub fn position(&self, producer: &Text) -> Option<(u64, &'a Text)> {
+        self.duplicates.producers.position(producer)
+    }
+
+    /// Every position, unless an input was stopped in the middle of a batch.
+    pub fn positions(&self) -> Result<Vec<Origin>> {
+        self.duplicates.producers.positions()
+    }
+
+    /// Up to `count` pending records, from all over the table.
+    pub fn some_records(&self, count: usize) -> Vec<RecordId> {
+        let step = (self.totals.pending_records as usize / count).max(1);
+        self.records.iter().step_by(step).take(count).map(|pending| pending.id.clone()).collect()
+    }
+
+    pub fn any_pending(&self, is_it: impl Fn(&RecordId) -> bool) -> bool {
+        self.records.iter().any(|pending| is_it(&pending.id))
+    }
+
+    /// All that was recovered has a stamp below this, as of the end of recovery.
+    pub fn next_stamp(&self) -> Micros {
+        self.schedule.ages.next()
+    }
+}

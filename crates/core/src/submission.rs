@@ -1,0 +1,310 @@
+//! One call's updates, made ready for the core: hashed, folded and encoded before the lock is taken.
+
+use std::{borrow::Cow, ops::Range, sync::Arc};
+
+use coalescer_model::{
+    Asker, Error, ErrorKind, Millis, Patch, Question, RecordId, Result, Text, Update,
+    bytes::Stored, layouts,
+};
+use hashbrown::HashTable;
+
+use crate::{
+    CallKey, Origin, Receipt, Waiter,
+    duplicates::hash_id,
+    journal::{Entry, GroupNumber, IdHash},
+    latch::Latch,
+    records::{Claim, RecordHash},
+};
+
+/// A call with more items than this gets room for all of its updates at once.
+const FEW: usize = 16;
+
+/// What holds for all updates of a call.
+#[derive(Clone, Default)]
+pub struct Terms {
+    pub is_atomic: bool,
+    /// A cap holds back all of its updates or none, so that its caller can resend it whole.
+    pub waits_whole: bool,
+    /// Its caller does not wait for the journal.
+    pub is_buffered: bool,
+    pub wants_stored: bool,
+    /// Each update has a mistake, and is to be a dead letter.
+    pub are_letters: bool,
+    pub origin: Option<Origin>,
+    pub key: Option<CallKey>,
+}
+
+/// An update that waits to be judged, or several increments of one counter folded into one.
+#[derive(Clone)]
+pub struct Item {
+    /// The place of its first update in the call.
+    pub index: usize,
+    pub updates: u32,
+    pub update: Update,
+    pub hash: RecordHash,
+    pub weight: u64,
+    pub identity: Option<Box<Identity>>,
+    /// Its journal entries, in the submission's bytes.
+    entries: Range<usize>,
+}
+
+/// What an update is remembered and answered by.
+#[derive(Clone)]
+pub struct Identity {
+    /// Its id's hash, under each spelling of its key.
+    pub ids: [Option<IdHash>; 2],
+    /// For a question that the store is to answer.
+    pub asker: Option<Asker>,
+    /// One that is answered from a local copy, whereupon the update is a plain one.
+    pub question: Option<Question>,
+}
+
+/// An increment that was folded into the item at `leader`.
+struct Folded {
+    index: usize,
+    leader: usize,
+    by: i64,
+}
+
+pub struct Submission {
+    pub terms: Terms,
+    /// Not yet judged, or held back by a cap.
+    pub(super) waiting: Vec<Item>,
+    /// The last item of each record, by its place in `waiting`.
+    last_items: HashTable<(usize, RecordHash)>,
+    folded: Vec<Folded>,
+    bytes: Vec<u8>,
+    pub results: Vec<Result<Receipt>>,
+    pub claims: Vec<Claim>,
+    /// Where the journal must be for the results to hold.
+    pub position: GroupNumber,
+    /// Its place in the line for room. Without one, only time makes the room that it lacks.
+    pub waiter: Option<Waiter>,
+    /// The records to read for their local copies, each with the writers whose fences are needed.
+    pub to_read: Vec<(RecordId, Vec<u64>)>,
+    /// Each opens when a read that it waits for has ended.
+    pub reads: Vec<Arc<Latch>>,
+}
+
+impl Item {
+    #[inline]
+    pub fn local_question(&self) -> Option<&Question> {
+        self.identity.as_ref()?.question.as_ref()
+    }
+
+    #[inline]
+    pub fn ids(&self) -> impl Iterator<Item = IdHash> {
+        self.identity.iter().flat_map(|identity| identity.ids).flatten()
+    }
+}
+
+impl Submission {
+    pub fn new(terms: Terms, capacity: usize) -> Self {
+        Self {
+            terms,
+            waiting: Vec::with_capacity(capacity.min(FEW)),
+            last_items: HashTable::new(),
+            folded: Vec::new(),
+            bytes: Vec::new(),
+            results: Vec::with_capacity(capacity),
+            claims: Vec::new(),
+            position: 0,
+            waiter: None,
+            to_read: Vec::new(),
+            reads: Vec::new(),
+        }
+    }
+
+    pub fn refuse(&mut self, error: Error) {
+        self.results.push(Err(error));
+    }
+
+    /// Takes an update that has passed every check that needs no lock. `alias` is another spelling
+    /// of its record, under which its id may be known.
+    #[inline]
+    pub fn push(&mut self, update: &mut Update, alias: Option<RecordId>, asks_locally: bool) {
+        let index = self.results.len();
+        self.results.push(Ok(Receipt::default()));
+        let Some(hash) = self.fold(update, index) else { return };
+        let identity = (update.id.is_some() || update.patch.asks())
+            .then(|| self.identify(update, alias, index, asks_locally));
+        if self.waiting.len() == self.waiting.capacity() {
+            self.waiting.reserve_exact(self.results.capacity() - index);
+        }
+        let weight = update.patch.weight() as u64;
+        self.waiting.push(Item {
+            index,
+            updates: 1,
+            update: std::mem::replace(update, Update::new(0)),
+            hash,
+            weight,
+            identity,
+            entries: 0..0,
+        });
+    }
+
+    /// Folds the update into its record's last item, or else gives the hash for an item of its own.
+    #[inline]
+    fn fold(&mut self, update: &Update, index: usize) -> Option<RecordHash> {
+        let Self { waiting, last_items, folded, terms, .. } = self;
+        let neighbour = waiting.last().filter(|item| item.update.record == update.record);
+        let hash = neighbour.map_or_else(|| RecordHash::of(&update.record), |item| item.hash);
+        if terms.is_atomic || terms.wants_stored || waiting.is_empty() {
+            return Some(hash);
+        }
+        let last = waiting.len() - 1;
+        let mut earlier = neighbour.map(|_| last);
+        if earlier.is_none() {
+            // An item is listed only once another record has followed it.
+            let before = &waiting[last];
+            if last == FEW {
+                last_items.reserve(waiting.capacity() - FEW, |(_, hash)| hash.spread());
+            }
+            let is_same = |&(place, hash): &(usize, _)| {
+                hash == before.hash && waiting[place].update.record == before.update.record
+            };
+            last_items
+                .entry(before.hash.spread(), is_same, |(_, hash)| hash.spread())
+                .insert((last, before.hash));
+            let is_own = |&(place, own): &(usize, _)| {
+                own == hash && waiting[place].update.record == update.record
+            };
+            earlier = last_items.find(hash.spread(), is_own).map(|&(place, _)| place);
+        }
+        let earlier = earlier.map(|place| &mut waiting[place]);
+        let Some(item) = earlier.filter(|item| item.identity.is_none()) else { return Some(hash) };
+        let Some(by) = item.update.add_count(update) else { return Some(hash) };
+        item.updates += 1;
+        folded.push(Folded { index, leader: item.index, by });
+        None
+    }
+
+    fn identify(
+        &mut self,
+        update: &mut Update,
+        alias: Option<RecordId>,
+        index: usize,
+        asks_locally: bool,
+    ) -> Box<Identity> {
+        let question = asks_locally.then(|| update.patch.take_questions().pop()).flatten();
+        // A resend needs the answer, and the store's answers are kept by id.
+        let numbered = |origin: &Origin| {
+            Text::from(format!("\0{}\0{}", origin.producer, origin.sequences[index]))
+        };
+        let id = update
+            .id
+            .take()
+            .or_else(|| self.terms.origin.as_ref().filter(|_| !asks_locally).map(numbered));
+        let mut hash =
+            |record: Option<&RecordId>| Some(hash_id(record?, id.as_ref()?, &mut self.bytes));
+        let ids = [hash(Some(&update.record)), hash(alias.as_ref())];
+        let asker =
+            update.patch.asks().then(|| ids[0].unwrap_or_else(|| fastrand::u128(..).to_le_bytes()));
+        if let Some(asker) = asker {
+            update.pose(asker);
+        }
+        update.id = id;
+        Box::new(Identity { ids, asker, question })
+    }
+
+    /// Fixes the deadlines as of acceptance at `now`, and encodes the journal's entries.
+    #[inline]
+    pub fn encode(&mut self, now: Millis) {
+        let is_current = |item: &Item| item.update.lifetime.is_none() && !item.entries.is_empty();
+        if self.waiting.iter().all(is_current) {
+            return;
+        }
+        self.bytes.clear();
+        self.bytes.reserve(48 * self.waiting.len());
+        for item in &mut self.waiting {
+            if item.update.lifetime.is_some() {
+                item.update.resolve(now);
+            }
+            let start = self.bytes.len();
+            for Update { record, patch, .. } in
+                item.update.pieces().filter(|it| !it.patch.is_empty())
+            {
+                Entry::Update(Cow::Borrowed(record), Cow::Borrowed(patch)).put(&mut self.bytes);
+            }
+            item.entries = start..self.bytes.len();
+        }
+    }
+
+    #[inline]
+    pub(super) fn entries(&self, item: &Item) -> &[u8] {
+        &self.bytes[item.entries.clone()]
+    }
+
+    /// Gives each waiting update an item of its own again, for where they fare differently.
+    pub(super) fn unfold(&mut self, now: Millis) {
+        if self.folded.is_empty() {
+            return;
+        }
+        let leaders = self.waiting.len();
+        for Folded { index, leader, by } in std::mem::take(&mut self.folded) {
+            let Ok(place) =
+                self.waiting[..leaders].binary_search_by_key(&leader, |item| item.index)
+            else {
+                continue;
+            };
+            let item = &mut self.waiting[place];
+            let Some((field, sum)) =
+                item.update.patch.as_count().map(|(field, sum)| (field.clone(), sum))
+            else {
+                continue;
+            };
+            // What is left in the end is the first amount, whatever the sums on the way.
+            item.update.patch = Patch::counting(field.clone(), sum.wrapping_sub(by));
+            item.updates = 1;
+            item.entries = 0..0;
+            let mut own = Item { index, ..item.clone() };
+            own.update.patch = Patch::counting(field, by);
+            self.waiting.push(own);
+        }
+        self.waiting.sort_unstable_by_key(|item| item.index);
+        self.encode(now);
+    }
+
+    /// Folded updates fare as their leaders do.
+    pub(super) fn copy_results(&mut self) {
+        for &Folded { index, leader, .. } in &self.folded {
+            if self.results[leader].is_err() || self.results[index].is_err() {
+                self.results[index] = self.results[leader].clone();
+            }
+        }
+    }
+
+    pub fn is_held_back(&self) -> bool {
+        !self.waiting.is_empty()
+    }
+
+    /// Whether its place in the line tells all that it waits for.
+    pub fn waits_for_one(&self) -> bool {
+        self.waiting.len() == 1 || self.terms.is_atomic
+    }
+
+    /// Frees all but the results. The updates that are held back stay refused.
+    pub fn stop_waiting(&mut self) {
+        (self.waiting, self.folded, self.bytes, self.last_items) = Default::default();
+    }
+
+    /// The memory of the updates that are held back.
+    pub fn waiting_weight(&self) -> usize {
+        let weight = |it: &Update| size_of::<Item>() + it.record.weight() + it.patch.weight();
+        self.bytes.len()
+            + self.waiting.iter().flat_map(|item| item.update.pieces()).map(weight).sum::<usize>()
+    }
+
+    /// Whether all that it waits for is the caps of single records.
+    pub fn waits_on_records(&self) -> bool {
+        let kind = |index: usize| self.results[index].as_ref().err().map(Error::kind);
+        self.waiting.iter().all(|item| kind(item.index) == Some(ErrorKind::RecordFull))
+    }
+}
+
+// As they travel between instances.
+layouts! {
+    struct Terms { is_atomic, waits_whole, is_buffered, wants_stored, are_letters, origin, key }
+    struct Origin { producer, sequences, age, floor, position }
+    struct CallKey { name, content }
+}

@@ -1,0 +1,340 @@
+//! Owns the parts, and lends each step the ones that it uses.
+
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
+
+use coalescer_model::{Error, Outcome, Patch, RecordId, Result, sink::Sink};
+
+use crate::{
+    batch::Batch,
+    budgets::{Budgets, Waiter},
+    copies::Copies,
+    duplicates::Duplicates,
+    groups::LetterGroup,
+    journal::{Log, Store},
+    letters::Letters,
+    records::{Phase, RecordHash, Records, Slot, Ticket},
+    refusals::Refusals,
+    schedule::{Aside, Schedule},
+    settings::Settings,
+    shares::Shares,
+    sleepers::Sleepers,
+    staging::Staging,
+    stats::Stats,
+    steps::{
+        admit::Admission,
+        advance::Settling,
+        caps::Caps,
+        checkpoint::Journaling,
+        common::{hurry, share_of},
+        pass::Wait,
+        read::Reading,
+        replay::{Replay, Replayed},
+        seal::Sealing,
+        view::View,
+    },
+    submission::Submission,
+    time::{Micros, Now},
+    writers::{Earlier, Writers},
+};
+
+pub struct Core {
+    settings: Settings,
+    /// Asked only where a record lives.
+    sink: Arc<dyn Sink>,
+    records: Records,
+    shares: Shares,
+    budgets: Budgets,
+    copies: Copies,
+    duplicates: Duplicates,
+    letters: Letters,
+    schedule: Schedule,
+    writers: Writers,
+    staging: Staging,
+    sleepers: Sleepers,
+    /// Why nothing new is admitted, once that is so for good.
+    closed: Option<Error>,
+    totals: Stats,
+    refusals: Refusals,
+}
+
+/// Who has work now, and would not wake for it by itself.
+#[derive(Default)]
+pub struct Wakes {
+    pub journal: bool,
+    pub driver: bool,
+}
+
+/// Ids and producers that one call looks at for expiry, besides one for each of its updates.
+const EXPIRY_STEPS: usize = 16;
+
+impl Core {
+    /// Rebuilds it from the journal, without the store.
+    pub fn recover(
+        log: &mut dyn Log,
+        mut settings: Settings,
+        sink: Arc<dyn Sink>,
+        seed: u64,
+        now: Now,
+    ) -> Result<(Self, Replayed)> {
+        settings.log = log.properties();
+        let mut core = Self {
+            sink,
+            records: Records::default(),
+            shares: Shares::default(),
+            budgets: Budgets::new(&settings),
+            copies: Copies::new(&settings),
+            duplicates: Duplicates::new(&settings),
+            letters: Letters::new(settings.max_letters, settings.log.shard),
+            schedule: Schedule::new(&settings, seed),
+            writers: Writers::new(seed >> 1),
+            staging: Staging::new(&settings),
+            sleepers: Sleepers::default(),
+            closed: None,
+            totals: Stats::default(),
+            refusals: Refusals::default(),
+            settings,
+        };
+        let replayed = core.replay().run(log, now)?;
+        Ok((core, replayed))
+    }
+
+    /// Admits what it can. Updates that a cap holds back stay in the submission, with the cap as
+    /// their result. If its caller `will_wait`, it joins the line.
+    pub fn submit(&mut self, submission: &mut Submission, will_wait: bool, now: Now) {
+        self.duplicates.expire(EXPIRY_STEPS + submission.waiting.len(), now);
+        let waiter = submission.waiter.take();
+        submission.reads.clear();
+        let (open, is_closed) = (self.check_open(), self.closed.is_some());
+        let mut pass = self.admission().begin(submission, open, now);
+        pass.is_called = waiter.as_ref().is_some_and(|waiter| self.budgets.line.leave(waiter));
+
+        let mut admission = self.admission();
+        if submission.terms.is_atomic && pass.rest.is_none() {
+            pass.rest = admission.admit_all(submission, &mut pass).err();
+        } else if submission.terms.waits_whole && pass.rest.is_none() {
+            pass.rest = admission.check_whole(submission, &mut pass).err();
+        }
+        admission.admit_each(submission, &mut pass);
+        submission.copy_results();
+        admission.resends().note_sequences(submission, &pass, !is_closed);
+        admission.resends().note_key(submission, &pass);
+        let is_over = !will_wait || !submission.is_held_back();
+        submission.position = match is_over && submission.results.iter().any(Result::is_ok) {
+            true => self.journaling().position_for_answer(now),
+            false => self.staging.tail.position(),
+        };
+
+        if let Some(Wait::InLine(cap, bytes)) = pass.wait.filter(|_| will_wait) {
+            let place = waiter.filter(|_| pass.accepted == 0);
+            submission.waiter = Some(self.budgets.line.join(cap, bytes, place));
+        }
+        if is_over {
+            let awaits_journal = !submission.terms.is_buffered && submission.claims.is_empty();
+            self.sleepers.callers += if awaits_journal { submission.results.len() } else { 0 };
+            for error in submission.results.iter().filter_map(|result| result.as_ref().err()) {
+                self.totals.refused += 1;
+                self.refusals.note(error, now.steady);
+            }
+        }
+        if self.budgets.wants_hurry() {
+            self.hurry();
+        }
+    }
+
+    /// For a writer that has stopped waiting.
+    pub fn leave_line(&mut self, waiter: &Waiter) {
+        self.budgets.line.leave(waiter);
+    }
+
+    pub fn count_wait(&mut self, on_records: bool, time: Duration) {
+        *(if on_records { &mut self.totals.record_wait } else { &mut self.totals.buffer_wait }) +=
+            time;
+    }
+
+    /// The next batch, if one is to go now. It also sets the driver's alarm, and returns it.
+    pub fn poll(&mut self, now: Now) -> (Option<Batch>, Micros) {
+        let mut batch = self.sealing().next_call(now).map(|call| {
+            let (mut settling, slots) = (self.settling(), call.lanes.iter().flat_map(|it| &it.1));
+            let given_up = slots.copied().filter(|&slot| settling.give_up_if_too_old(slot, now));
+            let given_up = BTreeSet::from_iter(given_up);
+            self.sealing().batch(call, &given_up, now)
+        });
+        if let Some(empty) = batch.take_if(|batch| batch.flushes.is_empty()) {
+            self.settling().settle(&empty, Vec::new(), 0, now);
+            // That may have ended what others wait for, so the driver is to look again.
+            self.schedule.timers.set_window(0, Slot::MAX);
+        }
+        let alarm = self.sealing().next_alarm(now);
+        self.sleepers.set_alarm(alarm);
+        (batch, alarm)
+    }
+
+    /// Takes one answer for each of the batch's flushes.
+    pub fn settle(&mut self, batch: &Batch, outcomes: Vec<Outcome>, latency: Micros, now: Now) {
+        self.settling().settle(batch, outcomes, latency, now);
+    }
+
+    /// Ends every window now. Give what it returns to [`View::is_settled`].
+    pub fn hurry(&mut self) -> Micros {
+        hurry(&mut self.budgets, &mut self.schedule)
+    }
+
+    /// Ends the record's window. The ticket ends once all that it has pending now is stored.
+    pub fn hurry_record(&mut self, record: &RecordId) -> Option<Arc<Ticket>> {
+        let slot = self.records.find(record)?;
+        let pending = &mut self.records[slot];
+        if pending.has_open() && pending.widened == 0 && pending.due != 0 {
+            pending.due = 0;
+            if pending.phase == Phase::Gathering {
+                self.schedule.gather(pending, slot);
+            }
+        }
+        pending.open_ticket().or_else(|| pending.underway_ticket())
+    }
+
+    /// Whether the record's table has updates that the store keeps failing to take.
+    pub fn is_failing(&mut self, record: &RecordId, now: Now) -> bool {
+        let share = share_of(record, &*self.sink, &self.budgets, &mut self.shares);
+        self.schedule.ages.oldest_of(share).is_some() && self.schedule.is_stalled(share, now.steady)
+    }
+
+    pub fn letter_groups(&mut self) -> Vec<LetterGroup> {
+        self.letters.groups()
+    }
+
+    pub fn drop_letter(&mut self, id: u64, now: Now) -> Result<()> {
+        self.check_open()?;
+        self.admission().lettering().remove(id, now)?;
+        for slot in self.letters.release() {
+            self.schedule.bring_back(&mut self.records[slot], slot, Aside::Letters);
+        }
+        Ok(())
+    }
+
+    /// Replaces a letter with its patch as a new update, in one journal group.
+    pub fn retry_letter(
+        &mut self,
+        id: u64,
+        record: &RecordId,
+        patch: Patch,
+        now: Now,
+    ) -> Result<()> {
+        self.check_open()?;
+        let (mut caps, weight) = (self.caps(), patch.weight() as u64);
+        // The patch only moves within memory, so the caps on memory do not apply.
+        caps.check_journal(weight, false).map_err(|refusal| refusal.error)?;
+        let target = caps.check_merge(record, RecordHash::of(record), &patch, weight, now);
+        let target = target.map_err(|refusal| refusal.error)?;
+        self.drop_letter(id, now)?;
+        if !patch.is_empty() {
+            self.admission().merging().accept(&target, record, patch, 1, now);
+        }
+        Ok(())
+    }
+
+    /// What no update would set off while there are none. Says whether more is to do.
+    pub fn tick(&mut self, now: Now) -> bool {
+        if self.budgets.wants_hurry() {
+            self.hurry();
+        }
+        self.duplicates.expire(4096, now)
+    }
+
+    /// Takes how much memory the other engines under the same cap hold.
+    #[inline]
+    pub fn set_memory_elsewhere(&mut self, bytes: u64) {
+        self.budgets.set_elsewhere(bytes);
+    }
+
+    /// Names the store in the next checkpoint, for whoever rewrites a journal without the settings.
+    pub fn set_store(&mut self, store: Store) {
+        self.settings.store = store;
+    }
+
+    /// For when the store has shown that the journal is no old copy.
+    pub fn forget_earlier_writers(&mut self) {
+        self.writers.earlier = Earlier::default();
+    }
+
+    #[inline]
+    fn check_open(&self) -> Result<()> {
+        self.closed.as_ref().or(self.staging.fault()).map_or(Ok(()), |error| Err(error.clone()))
+    }
+
+    /// Refuses all updates from now on, those that wait included.
+    pub fn close(&mut self, why: Error) {
+        self.closed.get_or_insert(why);
+        self.budgets.line.call_all();
+    }
+
+    /// Refuses all updates, and has the journal's thread end once it has written what is staged.
+    pub fn stop(&mut self) {
+        self.close(Error::closed());
+        self.journaling().stop();
+    }
+
+    pub fn is_stopping(&self) -> bool {
+        self.sleepers.is_stopping
+    }
+
+    /// To be called after every change. It calls the waiting writers that now fit.
+    #[inline]
+    pub fn wakes(&mut self) -> Wakes {
+        if self.budgets.line.take_may_move() {
+            self.caps().call_waiters();
+        }
+        let awaited = self.sleepers.journal_awaits();
+        let journal = awaited.is_some_and(|callers| self.journaling().is_group_ready(callers));
+        let driver =
+            self.schedule.timers.next().is_some_and(|due| self.sleepers.is_before_alarm(due));
+        self.sleepers.wake(journal, driver);
+        Wakes { journal, driver }
+    }
+
+    #[inline]
+    pub fn view(&self) -> View<'_> {
+        lend!(self => View: settings, records, shares, budgets, copies, duplicates, letters,
+            schedule, writers, staging, totals, refusals; mut)
+    }
+
+    #[inline]
+    pub fn reading(&mut self) -> Reading<'_> {
+        lend!(self => Reading: settings, sink, writers; mut records, copies, totals)
+    }
+
+    #[inline]
+    pub fn journaling(&mut self) -> Journaling<'_> {
+        lend!(self => Journaling: settings, records, duplicates, letters, writers;
+            mut budgets, staging, sleepers)
+    }
+
+    #[inline]
+    fn admission(&mut self) -> Admission<'_> {
+        lend!(self => Admission: settings, sink, writers;
+            mut records, shares, budgets, copies, duplicates, letters, schedule, staging, totals)
+    }
+
+    #[inline]
+    fn caps(&mut self) -> Caps<'_> {
+        lend!(self => Caps: settings, sink, records, letters, writers;
+            mut shares, budgets, duplicates, schedule, staging)
+    }
+
+    #[inline]
+    fn sealing(&mut self) -> Sealing<'_> {
+        lend!(self => Sealing: settings, sink, shares;
+            mut records, budgets, schedule, writers, staging, totals)
+    }
+
+    #[inline]
+    fn settling(&mut self) -> Settling<'_> {
+        lend!(self => Settling: settings, sink;
+            mut records, budgets, copies, duplicates, letters, schedule, writers, staging, totals)
+    }
+
+    #[inline]
+    fn replay(&mut self) -> Replay<'_> {
+        lend!(self => Replay: sink;
+            mut records, shares, budgets, duplicates, letters, schedule, writers, staging, totals)
+    }
+}

@@ -1,0 +1,160 @@
+//! Configures and starts a coalescer.
+
+use std::{
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::Duration,
+};
+
+use coalescer_model::{Config, Patch, RecordId, Result, config::Table, route::Owners, sink::Sink};
+use coalescer_support::{blocking, clock::random};
+
+use super::{Ack, Coalescer, Inner, Intake, routing::Routing};
+use crate::{
+    journal::{Directory, Segments},
+    layout::Layouts,
+    runtime::{Host, Running},
+};
+
+/// The most zeros that are written ahead in a segment.
+const PADDING: u64 = 128 << 10;
+
+/// Configures a [`Coalescer`]. Every other setting is in [`Config`]: see [`with`](Self::with).
+#[must_use]
+pub struct Builder {
+    config: Config,
+    sink: Option<Arc<dyn Sink>>,
+}
+
+impl From<Config> for Builder {
+    fn from(config: Config) -> Self {
+        Self { config, sink: None }
+    }
+}
+
+impl Builder {
+    /// Changes any settings.
+    pub fn with(mut self, change: impl FnOnce(&mut Config)) -> Self {
+        change(&mut self.config);
+        self
+    }
+
+    /// Changes one table's settings.
+    pub fn table(self, name: impl Into<String>, change: impl FnOnce(&mut Table)) -> Self {
+        self.with(|config| change(config.tables.entry(name.into()).or_default()))
+    }
+
+    /// Writes to the store at this URL.
+    pub fn sink_url(self, url: impl Into<String>) -> Self {
+        self.with(|config| config.sink = Some(url.into().into()))
+    }
+
+    /// Writes to this sink.
+    pub fn sink(self, sink: impl Sink) -> Self {
+        self.shared_sink(Arc::new(sink))
+    }
+
+    /// Writes to a sink that you keep a hold of.
+    pub fn shared_sink(mut self, sink: Arc<dyn Sink>) -> Self {
+        self.sink = Some(sink);
+        self
+    }
+
+    /// How long a record's updates gather.
+    pub fn window(self, window: Duration) -> Self {
+        self.with(|config| config.window = window)
+    }
+
+    /// Sends a quiet record's first update at once, then at most one write a window.
+    pub fn eager(self, eager: bool) -> Self {
+        self.with(|config| config.eager = eager)
+    }
+
+    /// The cap on memory, in bytes.
+    pub fn max_memory(self, bytes: u64) -> Self {
+        self.with(|config| config.max_memory = bytes)
+    }
+
+    /// The cap on the journal, in bytes.
+    pub fn max_journal(self, bytes: u64) -> Self {
+        self.with(|config| config.max_journal = bytes)
+    }
+
+    /// Locks the directory, recovers the journal and starts flushing on the current Tokio runtime.
+    /// It succeeds while the store is down.
+    pub async fn open(self) -> Result<Coalescer> {
+        Coalescer::open_local(self.host()?).await
+    }
+
+    pub fn config(&self) -> &Config {
+        &self.config
+    }
+
+    pub fn has_own_sink(&self) -> bool {
+        self.sink.is_some()
+    }
+
+    /// Its metrics go to the recorder that is in place.
+    pub fn host(self) -> Result<(Arc<Host>, Arc<Intake>)> {
+        let Self { config, sink } = self;
+        config.validate()?;
+        let layouts = Layouts::new(&config)?;
+        let sink = layouts.guard(sink.map_or_else(|| crate::connect(&config), Ok)?);
+        let intake = Arc::new(Intake::new(&config, sink.clone(), layouts)?);
+        Ok((Arc::new(Host::new(config, sink)), intake))
+    }
+}
+
+impl Coalescer {
+    /// Opens another coalescer with the same settings, and a journal of its own in `data`.
+    ///
+    /// The two share the sink and its connections, `max_memory`, `max_writes_per_second` and the
+    /// metrics. Each has its own ids and dead letters, so send a record's updates to one of them.
+    pub async fn open_beside(&self, data: impl AsRef<Path>) -> Result<Self> {
+        start(self.engine().host.clone(), self.inner.intake.clone(), data.as_ref().into()).await
+    }
+
+    pub async fn open_local((host, intake): (Arc<Host>, Arc<Intake>)) -> Result<Self> {
+        let data = host.config.data.clone();
+        start(host, intake, data).await
+    }
+
+    pub async fn open_shard(
+        host: Arc<Host>,
+        owners: Owners,
+        shard: u16,
+        log: impl coalescer_core::journal::Log,
+    ) -> Result<Self> {
+        let mut intake = Intake::new(&host.config, host.sink.clone(), Layouts::new(&host.config)?)?;
+        intake.routing = Some(Routing { owners, own: shard.into() });
+        Ok(Self::new(Running::start(host, log).await?, Arc::new(intake)))
+    }
+
+    /// An earlier release's journal can hold updates under `"7"`, where reads and new updates now
+    /// go to `7`. So those are stored first. While the store is down, they stay pending.
+    async fn store_old_spellings(&self) {
+        let sink = &self.inner.intake.sink;
+        let is_old = |record: &RecordId| {
+            !sink.has_defaults(&record.table)
+                && sink.respell(record, &mut Patch::default()).is_some()
+        };
+        if self.engine().with(|core, _| core.view().any_pending(is_old)) {
+            let _ =
+                tokio::time::timeout(self.engine().host.config.store_timeout, self.flush()).await;
+        }
+    }
+
+    fn new(running: Running, intake: Arc<Intake>) -> Self {
+        let inner = Arc::new(Inner { running, intake });
+        Self { inner, ack: Ack::default(), max_wait: Duration::MAX, waiting_room: None }
+    }
+}
+
+async fn start(host: Arc<Host>, intake: Arc<Intake>, data: PathBuf) -> Result<Coalescer> {
+    let mut disk = blocking(move || Directory::lock(&data)).await?;
+    disk.padding = (host.config.max_journal / 1024).min(PADDING) as usize;
+    let running = Running::start(host, Segments::new(disk, random()?)).await?;
+    let coalescer = Coalescer::new(running, intake);
+    coalescer.store_old_spellings().await;
+    Ok(coalescer)
+}

@@ -1,0 +1,217 @@
+//! Every check of an update that needs neither the lock nor what is pending.
+
+use std::{
+    collections::{HashMap, HashSet},
+    sync::Arc,
+    time::Duration,
+};
+
+use coalescer_core::Submission;
+use coalescer_model::{
+    Config, Error, Millis, Patch, RecordId, Rejection, Result, Text, Update, config::Answers,
+    sink::Sink,
+};
+
+use super::routing::Routing;
+use crate::{hotkeys::Sampler, layout::Layouts};
+
+/// How long an update waits for a store to say whether its schema has changed.
+const RELEARN_TIMEOUT: Duration = Duration::from_secs(1);
+
+pub struct Intake {
+    pub sink: Arc<dyn Sink>,
+    pub layouts: Layouts,
+    is_strict: bool,
+    /// Those of the configuration, each with who answers for it.
+    tables: HashMap<String, Answers, foldhash::fast::RandomState>,
+    answers: Answers,
+    pub(super) routing: Option<Routing>,
+}
+
+/// The updates from the first that the sink refused on. That one has had its other checks.
+pub struct Unsure(Vec<Result<Update>>);
+
+impl Unsure {
+    /// The table of the update that was refused.
+    pub fn table(&self) -> Option<Text> {
+        Some(self.0.first()?.as_ref().ok()?.record.table.clone())
+    }
+}
+
+impl Intake {
+    pub fn new(config: &Config, sink: Arc<dyn Sink>, layouts: Layouts) -> Result<Self> {
+        let is_strict = config.is_strict();
+        let (answers, routing) = (config.answers, Routing::new(&config.service)?);
+        let tables =
+            config.tables.iter().map(|(name, it)| (name.clone(), it.answers.unwrap_or(answers)));
+        Ok(Self { sink, layouts, is_strict, tables: tables.collect(), answers, routing })
+    }
+
+    #[inline]
+    pub fn check_owner(&self, record: &RecordId) -> Result<()> {
+        self.routing.as_ref().map_or(Ok(()), |routing| routing.check(record))
+    }
+
+    /// Whether the update has a question that this instance is to answer.
+    #[inline]
+    fn asks_locally(&self, update: &Update) -> bool {
+        update.patch.asks()
+            && update.is_local.unwrap_or_else(|| self.has_local_answers(&update.record.table))
+    }
+
+    pub fn has_local_answers(&self, table: &str) -> bool {
+        *self.tables.get(table).unwrap_or(&self.answers) == Answers::Local
+    }
+
+    /// Checks updates and adds them to the submission, up to the first that the sink refuses.
+    #[inline]
+    pub fn take(
+        &self,
+        mut updates: impl Iterator<Item = Result<Update>>,
+        submission: &mut Submission,
+        sampler: &mut Sampler,
+        now: impl Fn() -> Millis,
+    ) -> Option<Unsure> {
+        loop {
+            // An update is large, so it stays where it is unless it becomes an item.
+            let mut next = updates.next();
+            let update = match next.as_mut()? {
+                Ok(update) => update,
+                Err(error) => {
+                    submission.refuse(error.clone());
+                    continue;
+                }
+            };
+            if let Err(error) = self.check(update, &now) {
+                submission.refuse(error);
+            } else if self.prepare(update).is_ok() {
+                self.add(update, submission, sampler);
+            } else {
+                return Some(Unsure(next.into_iter().chain(updates).collect()));
+            }
+        }
+    }
+
+    /// Goes on with the rest. If it `may_ask`, the sink learns anew once for each table that it
+    /// refuses an update of.
+    pub async fn take_rest(
+        &self,
+        rest: Unsure,
+        may_ask: bool,
+        submission: &mut Submission,
+        sampler: &mut Sampler,
+        now: impl Fn() -> Millis,
+    ) {
+        let mut asked = HashSet::new();
+        // An update that is to be resent holds back its record's later ones, which keeps their order.
+        let mut held = HashMap::<RecordId, Error>::new();
+        for (place, update) in rest.0.into_iter().enumerate() {
+            let checked = update.and_then(|mut it| {
+                if place == 0 { Ok(it) } else { self.check(&mut it, &now).map(|()| it) }
+            });
+            let mut update = match checked {
+                Ok(update) => update,
+                Err(error) => {
+                    submission.refuse(error);
+                    continue;
+                }
+            };
+            let mut prepared = self.prepare(&mut update);
+            let table = &update.record.table;
+            if prepared.is_err()
+                && may_ask
+                && asked.insert(table.clone())
+                && self.relearn(table).await
+            {
+                prepared = self.prepare(&mut update);
+            }
+            match (prepared.map_err(Error::from), held.get(&update.record)) {
+                (Ok(()), None) => self.add(&mut update, submission, sampler),
+                (Ok(()), Some(error)) => submission.refuse(error.clone()),
+                (Err(error), _) => {
+                    if error.retry_after().is_some() {
+                        held.insert(update.record, error.clone());
+                    }
+                    submission.refuse(error);
+                }
+            }
+        }
+    }
+
+    pub async fn relearn(&self, table: &str) -> bool {
+        tokio::time::timeout(RELEARN_TIMEOUT, self.sink.relearn(table)).await == Ok(true)
+    }
+
+    #[inline]
+    fn check(&self, update: &mut Update, now: impl Fn() -> Millis) -> Result<()> {
+        update.validate()?;
+        update.check_size()?;
+        self.check_table(&update.record.table)?;
+        self.check_owner(&update.record)?;
+        update.add_shows()?;
+        self.layouts.lay_out(update, &*self.sink)?;
+        if update.parts.is_some()
+            && update.patch.questions().iter().any(|question| !question.limits.is_empty())
+            && !self.asks_locally(update)
+        {
+            return Err(Error::invalid(
+                "limit: this update reaches the records of a split field too, and the store judges \
+                 each record apart; set answers = \"local\" on the table",
+            ));
+        }
+        if update.patch.as_count().is_none() {
+            update.patch.has_defaults = self.sink.has_defaults(&update.record.table);
+        }
+        // The sink sees the expiry as it is about now. Acceptance fixes it anew.
+        if update.lifetime.is_some() || update.patch.delete {
+            update.resolve(now());
+        }
+        Ok(())
+    }
+
+    #[inline]
+    pub(super) fn check_table(&self, table: &Text) -> Result<()> {
+        if self.is_strict && !self.tables.contains_key(&**table) {
+            return Err(Error::invalid(format_args!(
+                "table: {table:?} has no [tables.NAME] in the configuration, and strict_tables is on"
+            )));
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn prepare(&self, update: &mut Update) -> Result<(), Rejection> {
+        for part in update.parts.iter_mut().flat_map(|parts| parts.iter_mut()) {
+            self.sink.prepare(&mut part.record, &mut part.patch)?;
+        }
+        self.sink.prepare(&mut update.record, &mut update.patch)
+    }
+
+    #[inline]
+    fn add(&self, update: &mut Update, submission: &mut Submission, sampler: &mut Sampler) {
+        let respelled = self.sink.respell(&update.record, &mut update.patch);
+        let alias = respelled.map(|record| std::mem::replace(&mut update.record, record));
+        // Two instances must not each hold a copy of one row, under two spellings of its key.
+        if alias.is_some()
+            && self.has_local_answers(&update.record.table)
+            && let Err(error) = self.check_owner(&update.record)
+        {
+            return submission.refuse(error.context(format_args!(
+                "spell the key as the store does, {}",
+                update.record.key.masked()
+            )));
+        }
+        sampler.see(submission.results.len(), update);
+        let asks_locally = self.asks_locally(update);
+        submission.push(update, alias, asks_locally);
+    }
+
+    /// Gives a record and its patch the store's spelling.
+    pub fn spell(&self, record: &mut RecordId, patch: &mut Patch) -> Result<()> {
+        self.sink.prepare(record, patch)?;
+        if let Some(respelled) = self.sink.respell(record, patch) {
+            *record = respelled;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,152 @@
+//! The public handle.
+
+mod api;
+mod builder;
+mod bypass;
+mod early;
+mod intake;
+mod letters;
+mod mend;
+mod read;
+pub mod repair;
+mod request;
+mod room;
+mod routing;
+mod write;
+
+use std::{sync::Arc, time::Duration};
+
+use coalescer_core::Stats;
+use coalescer_model::{Config, Error, ErrorKind, Result};
+
+use crate::{
+    hotkeys::Top,
+    runtime::{Engine, Host, Running},
+};
+pub use api::Api;
+pub use builder::Builder;
+pub use early::Unsynced;
+pub use intake::Intake;
+pub use mend::Mend;
+pub use read::find;
+pub use request::{Read, Request, Respond, Response, ask};
+pub use room::Reserved;
+pub use room::Room;
+pub use write::only;
+pub use write::{Accepted, Ack};
+pub use write::{Admitted, Checked};
+
+/// A running coalescer. Clones are cheap and share it.
+///
+/// Dropping the last clone stops it, and what is unstored stays in the journal for the next
+/// start. [`shutdown`](Self::shutdown) stores it first.
+#[derive(Clone)]
+pub struct Coalescer {
+    inner: Arc<Inner>,
+    ack: Ack,
+    max_wait: Duration,
+    /// For the updates that wait for room. Without it there is no limit: they are the caller's.
+    waiting_room: Option<Room>,
+}
+
+struct Inner {
+    running: Running,
+    intake: Arc<Intake>,
+}
+
+impl std::fmt::Debug for Coalescer {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let sink = self.engine().host.sink.name();
+        f.debug_struct("Coalescer").field("sink", &sink).field("ack", &self.ack).finish()
+    }
+}
+
+impl Coalescer {
+    /// Starts to configure one that keeps its journal in the directory `data`.
+    pub fn builder(data: impl Into<std::path::PathBuf>) -> Builder {
+        Builder::from(Config::default()).with(|config| config.data = data.into())
+    }
+
+    /// Opens one with the default settings: SQLite in `data`, and a window of 100 ms.
+    pub async fn open(data: impl Into<std::path::PathBuf>) -> Result<Self> {
+        Self::builder(data).open().await
+    }
+
+    #[inline]
+    fn engine(&self) -> &Arc<Engine> {
+        &self.inner.running.engine
+    }
+
+    /// Ends when everything accepted so far is stored or a dead letter. While the store is down,
+    /// it waits. It fails where the dead letters have no room for what the store has rejected.
+    pub async fn flush(&self) -> Result<()> {
+        self.engine().flush().await
+    }
+
+    /// Refuses new writes, stores what is pending, and frees the data directory.
+    ///
+    /// If the deadline passes first, the error is `TimedOut`, and the rest stays in the journal
+    /// for the next start.
+    pub async fn shutdown(&self, deadline: Duration) -> Result<()> {
+        let engine = self.engine();
+        engine.with(|core, _| core.close(Error::closed()));
+        let drained = tokio::time::timeout(deadline, self.flush()).await;
+        self.inner.running.stop();
+        engine.stopped().await;
+        engine.host.publish();
+        engine.failure().cloned().map_or(Ok(()), Err)?;
+        let Stats { pending_records, store_error, journal_error, .. } = engine.stats();
+        if let Some(cause) = journal_error {
+            let message =
+                format_args!("updates that were not acknowledged as durable may be lost: {cause}");
+            return Err(Error::new(ErrorKind::InDoubt, message));
+        }
+        if drained == Ok(Ok(())) || pending_records == 0 {
+            return Ok(());
+        }
+        let cause =
+            store_error.map(|error| format!("; the store says: {error}")).unwrap_or_default();
+        let message = format_args!(
+            "{pending_records} record(s) are not stored yet, and stay in the journal{cause}"
+        );
+        Err(Error::new(ErrorKind::TimedOut, message))
+    }
+
+    /// Totals since the start, and the present state.
+    pub fn stats(&self) -> Stats {
+        self.engine().stats()
+    }
+
+    /// The hottest and the largest records.
+    pub fn top(&self) -> Top {
+        self.engine().top()
+    }
+}
+
+/// What front ends see besides.
+#[doc(hidden)]
+impl Coalescer {
+    #[inline]
+    pub fn host(&self) -> &Arc<Host> {
+        &self.engine().host
+    }
+
+    pub fn intake(&self) -> &Intake {
+        &self.inner.intake
+    }
+
+    /// Whether it has stopped by itself.
+    pub fn has_failed(&self) -> bool {
+        self.engine().failure().is_some()
+    }
+
+    /// Ends when the journal cannot be written, or it has stopped.
+    pub async fn fault(&self) -> Error {
+        self.engine().fault().await
+    }
+
+    /// Whether some thread holds the engine's lock at this instant.
+    pub fn is_locked(&self) -> bool {
+        self.engine().is_locked()
+    }
+}

@@ -1,0 +1,102 @@
+//! Reading records, with this instance's pending updates laid over them.
+
+use coalescer_model::{Patch, Record, RecordId, Result};
+use coalescer_support::compress;
+use futures::{StreamExt, TryStreamExt, stream};
+
+use super::{Coalescer, Read};
+
+/// Store reads that one call has under way.
+const AT_ONCE: usize = 16;
+
+impl Coalescer {
+    /// The record with this instance's pending updates laid over it, or `None` if it has no fields.
+    pub async fn get(&self, record: impl Into<RecordId>) -> Result<Option<Record>> {
+        self.get_with(record, &Read::default()).await
+    }
+
+    /// Like [`get`](Self::get), but fresh, or of some fields only.
+    pub async fn get_with(
+        &self,
+        record: impl Into<RecordId>,
+        how: &Read,
+    ) -> Result<Option<Record>> {
+        let (mut id, intake) = (record.into(), &self.inner.intake);
+        id.validate()?;
+        intake.check_owner(&id)?;
+        intake.spell(&mut id, &mut Patch::default())?;
+        let own = self.engine().read(&id, how.is_fresh).await?;
+        let read_part = |mut part: RecordId| async move {
+            intake.spell(&mut part, &mut Patch::default())?;
+            self.engine().read(&part, how.is_fresh).await
+        };
+        let parts = stream::iter(intake.layouts.parts(&id, how.fields.as_ref())).map(read_part);
+        let parts = parts.buffered(AT_ONCE).try_collect().await?;
+        let mut record = intake.layouts.assemble(&id.table, own, parts)?;
+        if let Some(wanted) = &how.fields {
+            record.fields.retain(|name, _| wanted.contains(&name.to_text()));
+        }
+        // A mapped table's bytes are the application's own.
+        if !intake.sink.has_defaults(&id.table) || intake.layouts.compresses(&id.table) {
+            compress::unpack(&mut record)?;
+        }
+        Ok(Some(record).filter(|record| !record.is_empty()))
+    }
+
+    /// Reads several records at once, each as of its own moment, and gives them in order.
+    pub async fn get_many<R: Into<RecordId>>(
+        &self,
+        records: impl IntoIterator<Item = R>,
+        how: &Read,
+    ) -> Result<Vec<Option<Record>>> {
+        let records: Vec<RecordId> = records.into_iter().map(Into::into).collect();
+        stream::iter(records).map(|id| self.get_with(id, how)).buffered(AT_ONCE).try_collect().await
+    }
+}
+
+impl super::Intake {
+    /// Whether the store takes the keys `7` and `"7"` for two, both of which are its own.
+    pub fn has_typed_keys(&self) -> bool {
+        self.sink.name().starts_with("aerospike://")
+    }
+}
+
+/// A shell or a URL cannot say whether 42 is text, so the text is tried first, and then the JSON
+/// that it spells. A table may refuse either as a key.
+///
+/// Where `42` and `"42"` are two records, the quotes tell them apart. But on Aerospike either may be
+/// the application's, so the bare digits are refused.
+pub async fn find<F: Future<Output = Result<Option<Record>>>>(
+    table: &str,
+    key: &str,
+    has_typed_keys: impl Future<Output = Result<bool>>,
+    get: impl Fn(RecordId) -> F,
+) -> Result<Option<(RecordId, Record)>> {
+    use coalescer_model::{Error, ErrorKind, Key, sink::names};
+
+    let (mut outcome, mut found) = (None, Vec::new());
+    for spelled in [Some(key.into()), Key::from_json(key).ok()].into_iter().flatten() {
+        let id = RecordId::new(table, spelled);
+        match get(id.clone()).await {
+            Ok(Some(record)) if names::integer(key).is_none() => return Ok(Some((id, record))),
+            Ok(Some(record)) => found.push((id, record)),
+            Err(error) if error.kind() != ErrorKind::Invalid => return Err(error),
+            Err(error) => outcome = outcome.or(Some(Err(error))),
+            Ok(None) => outcome = Some(Ok(None)),
+        }
+    }
+    // One record may have changed between the two reads.
+    if let [(id, text), (_, integer)] = &found[..]
+        && text != integer
+        && get(id.clone()).await?.as_ref() == Some(text)
+    {
+        if has_typed_keys.await? {
+            return Err(Error::invalid(format_args!(
+                "key: the table has both the integer {key} and the text \"{key}\"; write the text \
+                 with its quotes, or set the table's key_type"
+            )));
+        }
+        return Ok(found.pop());
+    }
+    found.into_iter().next().map_or(outcome.unwrap_or(Ok(None)), |found| Ok(Some(found)))
+}

@@ -1,0 +1,123 @@
+//! Every call but a write, as one request and one response.
+//!
+//! A coalescer, a cluster and a client each answer them in one `match`. Writes have a path of their
+//! own, since they are admitted in order and acknowledged later.
+
+use std::collections::BTreeSet;
+
+use async_trait::async_trait;
+use coalescer_core::Stats;
+use coalescer_model::{DeadLetter, Error, Record, RecordId, Result, Text, layouts};
+
+use super::mend::Mend;
+use crate::hotkeys::Top;
+
+/// How to read.
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct Read {
+    pub is_fresh: bool,
+    pub fields: Option<BTreeSet<Text>>,
+}
+
+impl Read {
+    /// Makes a store read of its own: not from the cache, and not one that began earlier.
+    pub fn fresh(self) -> Self {
+        Self { is_fresh: true, ..self }
+    }
+
+    /// Gives these fields alone.
+    pub fn fields<F: Into<Text>>(self, fields: impl IntoIterator<Item = F>) -> Self {
+        Self { fields: Some(fields.into_iter().map(Into::into).collect()), ..self }
+    }
+}
+
+/// Each is safe to repeat.
+#[derive(Clone, Debug)]
+pub enum Request {
+    Get(RecordId, Read),
+    Flush,
+    Stats,
+    Top,
+    /// A page, which may end early. Only an empty one is the last.
+    Letters {
+        after: u64,
+        limit: u32,
+    },
+    RetryLetters(Vec<u64>),
+    MendLetters(Vec<u64>, Mend),
+    DropLetters(Vec<u64>),
+    /// The floor and the position that a producer gave last, once they are durable.
+    Position(Text),
+    /// Stores what these records have pending.
+    Settle(Vec<RecordId>),
+}
+
+// Instances of two releases may run side by side, so a tag keeps its meaning for good. Between
+// instances, 0 and 10 are writes, and 11 is spent.
+layouts! {
+    enum Request {
+        1 => Get(record, how),
+        2 => Flush,
+        3 => Stats,
+        4 => Top,
+        5 => Letters { after, limit },
+        6 => RetryLetters(ids),
+        7 => DropLetters(ids),
+        8 => Position(producer),
+        9 => Settle(records),
+        12 => MendLetters(ids, mend),
+    }
+    struct Read { is_fresh, fields }
+}
+
+/// Declares the kinds of response. `into` makes one, and `try_into` takes its content back.
+macro_rules! responses {
+    ($($kind:ident($content:ty),)+) => {
+        #[allow(clippy::large_enum_variant, reason = "it lives on the stack of one call")]
+        pub enum Response {
+            $($kind($content),)+
+        }
+        $(
+            impl From<$content> for Response {
+                fn from(content: $content) -> Self {
+                    Self::$kind(content)
+                }
+            }
+
+            impl TryFrom<Response> for $content {
+                type Error = Error;
+
+                fn try_from(response: Response) -> Result<Self> {
+                    match response {
+                        Response::$kind(content) => Ok(content),
+                        _ => Err(Error::unavailable("another request has been answered")),
+                    }
+                }
+            }
+        )+
+    };
+}
+
+responses! {
+    Done(()),
+    Record(Option<Record>),
+    Stats(Stats),
+    Top(Top),
+    Letters(Vec<DeadLetter>),
+    Position(Option<(u64, Text)>),
+}
+
+/// Whatever answers requests.
+#[async_trait]
+pub trait Respond: Send + Sync + 'static {
+    async fn respond(&self, request: Request) -> Result<Response>;
+}
+
+/// The content of the response.
+pub async fn ask<T>(whom: &(impl Respond + ?Sized), request: Request) -> Result<T>
+where
+    T: TryFrom<Response, Error = Error>,
+{
+    whom.respond(request).await?.try_into()
+}

@@ -1,0 +1,239 @@
+//! The ways to write, which all take the same three steps: check, admit and acknowledge.
+
+use std::{
+    future::IntoFuture,
+    time::{Duration, Instant},
+};
+
+use coalescer_core::{Receipt, Submission, Terms};
+use coalescer_model::{Error, RecordId, Result, Update, Value, layouts};
+use coalescer_support::clock::wall_clock;
+use futures::{FutureExt, future::BoxFuture};
+
+use super::{Coalescer, intake::Unsure};
+use crate::hotkeys::Sampler;
+
+/// When a write is acknowledged.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Ack {
+    /// Once it is in memory. A crash within the next sync loses it.
+    Buffered,
+    /// Once the journal has synced it. It survives `kill -9` and power loss.
+    #[default]
+    Durable,
+    /// Once the store has it, which takes up to a window. It survives the loss of the local disk.
+    Stored,
+}
+
+/// A buffered call spends one unit of its task's budget for each this many updates.
+const UPDATES_A_UNIT: usize = 8;
+
+/// A call whose updates are checked.
+pub struct Checked {
+    submission: Submission,
+    sampler: Sampler,
+    unsure: Option<Unsure>,
+    started: Instant,
+}
+
+/// A call whose updates are all judged.
+pub struct Admitted {
+    pub(super) submission: Submission,
+    pub(super) started: Instant,
+}
+
+impl Coalescer {
+    /// A handle whose writes are acknowledged at this level.
+    #[must_use]
+    pub fn with_ack(&self, ack: Ack) -> Self {
+        Self { ack, ..self.clone() }
+    }
+
+    /// A handle whose writes wait at most this long for room, and then get `RecordFull` or
+    /// `BufferFull`. Without it they wait as long as it takes.
+    #[must_use]
+    pub fn with_max_wait(&self, max_wait: Duration) -> Self {
+        Self { max_wait, ..self.clone() }
+    }
+
+    pub fn on_terms(&self, ack: Ack, max_wait: Duration) -> Self {
+        Self { ack, max_wait, ..self.clone() }
+    }
+
+    /// A handle whose writes do not wait for room while others that wait fill this one.
+    pub fn with_room(&self, room: super::Room) -> Self {
+        Self { waiting_room: Some(room), ..self.clone() }
+    }
+
+    /// Writes one update. If the future is dropped, the update is accepted whole or not at all.
+    pub async fn write(&self, update: Update) -> Result<Receipt> {
+        only(self.run(self.check([Ok(update)], Terms::default())).await)
+    }
+
+    /// Writes updates in order, and gives a result for each. One that is refused stops no other.
+    pub async fn write_batch(
+        &self,
+        updates: impl IntoIterator<Item = Update>,
+    ) -> Vec<Result<Receipt>> {
+        self.run(self.check(updates.into_iter().map(Ok), Terms::default())).await
+    }
+
+    /// Subtracts `amount` from a field if at least that much is left, and says whether it did.
+    ///
+    /// To make a retry safe, [`write`](Self::write) an [`Update::take`] with an id.
+    pub async fn take(
+        &self,
+        record: impl Into<RecordId>,
+        field: &str,
+        amount: impl Into<Value>,
+    ) -> Result<bool> {
+        Ok(self.write(Update::new(record).take(field, amount)).await?.granted() == Some(true))
+    }
+
+    /// Accepts all of the updates or none. Their records still reach the store one by one.
+    ///
+    /// On tables with local answers they can have limits. If one fails, none is granted.
+    pub async fn write_atomic(
+        &self,
+        updates: impl IntoIterator<Item = Update>,
+    ) -> Result<Vec<Receipt>> {
+        let terms = Terms { is_atomic: true, ..Terms::default() };
+        self.run(self.check(updates.into_iter().map(Ok), terms)).await.into_iter().collect()
+    }
+
+    /// Accepts an update now or refuses it now, without waiting for room.
+    ///
+    /// Await the [`Accepted`] for the acknowledgement, or drop it.
+    pub fn try_write(&self, update: Update) -> Result<Accepted> {
+        let intake = &self.inner.intake;
+        let Checked { mut submission, mut sampler, unsure, started } =
+            self.check([Ok(update)], Terms::default());
+        if let Some(unsure) = unsure {
+            // It cannot wait for the store, but the next try may find the schema learned.
+            let (learner, table) = (intake.clone(), unsure.table().unwrap_or_default());
+            self.engine().host.runtime.spawn(async move { learner.relearn(&table).await });
+            intake
+                .take_rest(unsure, false, &mut submission, &mut sampler, wall_clock)
+                .now_or_never();
+        }
+        self.engine().offer(&mut submission, false);
+        let admitted = self.judged(submission, sampler, started);
+        admitted
+            .submission
+            .results
+            .iter()
+            .try_for_each(|result| result.as_ref().map(drop).map_err(Error::clone))?;
+        Ok(Accepted { coalescer: self.clone(), admitted })
+    }
+
+    pub async fn run(&self, checked: Checked) -> Vec<Result<Receipt>> {
+        self.acknowledge(self.admit(checked).await).await
+    }
+
+    /// The one way in, for every front end. The handle decides the terms of the acknowledgement.
+    #[inline]
+    pub fn check(
+        &self,
+        updates: impl IntoIterator<Item = Result<Update>>,
+        terms: Terms,
+    ) -> Checked {
+        let started = Instant::now();
+        let updates = updates.into_iter();
+        let terms = Terms {
+            is_buffered: self.ack == Ack::Buffered,
+            wants_stored: self.ack == Ack::Stored,
+            ..terms
+        };
+        let mut submission = Submission::new(terms, updates.size_hint().0);
+        let mut sampler = self.engine().detection.sampler();
+        let unsure = if submission.terms.are_letters {
+            updates.flatten().for_each(|mut letter| submission.push(&mut letter, None, false));
+            None
+        } else {
+            self.inner.intake.take(updates, &mut submission, &mut sampler, wall_clock)
+        };
+        Checked { submission, sampler, unsure, started }
+    }
+
+    /// Offers the updates to the engine, and waits for room.
+    pub async fn admit(&self, checked: Checked) -> Admitted {
+        let Checked { mut submission, mut sampler, unsure, started } = checked;
+        if let Some(unsure) = unsure {
+            Box::pin(self.inner.intake.take_rest(
+                unsure,
+                true,
+                &mut submission,
+                &mut sampler,
+                wall_clock,
+            ))
+            .await;
+        }
+        let will_wait = !self.max_wait.is_zero();
+        self.engine().offer(&mut submission, will_wait);
+        if will_wait && submission.is_held_back() {
+            let seat =
+                self.waiting_room.as_ref().map(|room| room.try_take(submission.waiting_weight()));
+            let max_wait = if matches!(seat, Some(None)) { Duration::ZERO } else { self.max_wait };
+            Box::pin(self.engine().wait_for_room(&mut submission, max_wait)).await;
+        }
+        self.judged(submission, sampler, started)
+    }
+
+    #[inline]
+    fn judged(&self, mut submission: Submission, sampler: Sampler, started: Instant) -> Admitted {
+        submission.stop_waiting();
+        let is_accepted =
+            |index: usize| submission.results[index].as_ref().is_ok_and(|it| !it.duplicate);
+        self.engine()
+            .detection
+            .count(sampler, is_accepted, || self.engine().host.clock.now().steady);
+        Admitted { submission, started }
+    }
+
+    pub async fn acknowledge(
+        &self,
+        Admitted { submission, started }: Admitted,
+    ) -> Vec<Result<Receipt>> {
+        let results = self.engine().acknowledge(submission).await;
+        self.engine().host.meters.acks[self.ack as usize].record(started.elapsed());
+        // A writer that never has to wait must still let others run.
+        if self.ack == Ack::Buffered || results.iter().all(Result::is_err) {
+            for _ in 0..results.len().div_ceil(UPDATES_A_UNIT).max(1) {
+                tokio::task::consume_budget().await;
+            }
+        }
+        results
+    }
+}
+
+pub fn only(mut results: Vec<Result<Receipt>>) -> Result<Receipt> {
+    results.pop().unwrap_or_else(|| Err(Error::closed()))
+}
+
+/// An update that [`Coalescer::try_write`] accepted. Awaiting it gives the acknowledgement.
+pub struct Accepted {
+    coalescer: Coalescer,
+    admitted: Admitted,
+}
+
+impl std::fmt::Debug for Accepted {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Accepted").finish_non_exhaustive()
+    }
+}
+
+impl IntoFuture for Accepted {
+    type Output = Result<Receipt>;
+    type IntoFuture = BoxFuture<'static, Self::Output>;
+
+    fn into_future(self) -> Self::IntoFuture {
+        Box::pin(async move { only(self.coalescer.acknowledge(self.admitted).await) })
+    }
+}
+
+// As it travels between instances.
+layouts! {
+    enum Ack { 0 => Buffered, 1 => Durable, 2 => Stored, }
+}

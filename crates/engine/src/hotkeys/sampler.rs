@@ -1,0 +1,107 @@
+//! Picks the updates that are counted, so that most callers take no lock for detection.
+
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use coalescer_model::{RecordId, Update, config::Monitor};
+use parking_lot::{Mutex, MutexGuard};
+
+use super::Detector;
+
+/// An update this heavy is always counted: a sample would miss or magnify it.
+const HEAVY: usize = 4096;
+
+pub struct Detection {
+    detector: Mutex<Detector>,
+    /// How many updates a sample stands for now, or 0 if there is no detection.
+    gap: AtomicU64,
+}
+
+struct Sample {
+    /// The update's place in its call.
+    index: usize,
+    record: RecordId,
+    bytes: u64,
+    times: u64,
+}
+
+/// The samples of one call.
+pub struct Sampler {
+    gap: u64,
+    /// How many updates come before the next sample.
+    skip: u64,
+    samples: Vec<Sample>,
+}
+
+impl Detection {
+    pub fn new(settings: &Monitor) -> Self {
+        Self {
+            detector: Mutex::new(Detector::new(settings)),
+            gap: u64::from(settings.detect).into(),
+        }
+    }
+
+    pub fn lock(&self) -> MutexGuard<'_, Detector> {
+        self.detector.lock()
+    }
+
+    #[inline]
+    pub fn sampler(&self) -> Sampler {
+        let gap = self.gap.load(Relaxed);
+        // A random start, because a fixed one could fall in step with the traffic.
+        Sampler { gap, skip: if gap > 1 { fastrand::u64(..gap) } else { 0 }, samples: Vec::new() }
+    }
+
+    /// Counts the samples of the updates that were accepted.
+    #[inline]
+    pub fn count(
+        &self,
+        sampler: Sampler,
+        is_accepted: impl Fn(usize) -> bool,
+        now: impl FnOnce() -> u64,
+    ) {
+        if sampler.samples.is_empty() {
+            return;
+        }
+        let (now, mut detector) = (now(), self.lock());
+        detector.advance(now);
+        for Sample { record, bytes, times, .. } in
+            sampler.samples.iter().filter(|it| is_accepted(it.index))
+        {
+            detector.write(record, *bytes, *times);
+        }
+        self.gap.store(detector.gap(), Relaxed);
+    }
+
+    /// Narrows the gap once the traffic has ebbed.
+    pub fn advance(&self, now: u64) {
+        let mut detector = self.lock();
+        detector.advance(now);
+        self.gap.fetch_min(detector.gap(), Relaxed);
+    }
+}
+
+impl Sampler {
+    #[inline]
+    pub fn see(&mut self, index: usize, update: &Update) {
+        if self.gap == 0 {
+            return;
+        }
+        for Update { record, patch, .. } in update.pieces() {
+            let times = if patch.weight() >= HEAVY {
+                1
+            } else if self.skip == 0 {
+                self.skip = self.gap - 1;
+                self.gap
+            } else {
+                self.skip -= 1;
+                continue;
+            };
+            self.samples.push(Sample {
+                index,
+                record: record.clone(),
+                bytes: patch.encoded_bytes() as u64,
+                times,
+            });
+        }
+    }
+}

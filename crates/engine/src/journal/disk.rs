@@ -1,0 +1,166 @@
+//! All of the journal's file access, behind a trait that tests can make fail.
+
+use std::{
+    fs::{self, File, TryLockError},
+    io::{self, Read, Seek, Write},
+    path::{Path, PathBuf},
+};
+
+use coalescer_model::{Error, ErrorKind, Result};
+use coalescer_support::private;
+
+pub trait Source: Read + Seek {}
+impl<T: Read + Seek> Source for T {}
+
+/// One flat directory, with one file open for appending.
+pub trait Disk: Send + 'static {
+    fn list(&self) -> io::Result<Vec<String>>;
+    fn open(&self, name: &str) -> io::Result<Box<dyn Source>>;
+    /// Makes an empty file, which is the one appended to from now on.
+    fn create(&mut self, name: &str) -> io::Result<()>;
+    fn append(&mut self, bytes: &[u8]) -> io::Result<()>;
+    fn sync(&mut self) -> io::Result<()>;
+    fn rename(&mut self, from: &str, to: &str) -> io::Result<()>;
+    fn remove(&mut self, name: &str) -> io::Result<()>;
+    fn sync_directory(&mut self) -> io::Result<()>;
+    /// Where a file is, for messages.
+    fn path(&self, name: &str) -> PathBuf;
+}
+
+/// A real directory, locked for as long as this lives.
+pub struct Directory {
+    path: PathBuf,
+    file: Option<Padded>,
+    lock: File,
+    /// How many zeros are written ahead of small groups.
+    pub padding: usize,
+}
+
+/// A sync that makes a file longer must commit its size too, and takes about twice as long. So a
+/// segment is extended with zeros, which the next groups overwrite.
+struct Padded {
+    file: File,
+    len: u64,
+    padded_len: u64,
+}
+
+impl Padded {
+    fn append(&mut self, bytes: &[u8], padding: usize) -> io::Result<()> {
+        self.file.write_all(bytes)?;
+        self.len += bytes.len() as u64;
+        if self.len > self.padded_len && bytes.len() < padding / 8 {
+            self.padded_len = self.len + padding as u64;
+            // On a disk that is nearly full, the group itself has found room.
+            let _ = self.file.write_all(&vec![0; padding]);
+            self.file.seek(io::SeekFrom::Start(self.len))?;
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Padded {
+    /// Only for tidiness: the reader passes over the zeros.
+    fn drop(&mut self) {
+        let _ = self.file.set_len(self.len);
+    }
+}
+
+impl Directory {
+    /// Creates `data/journal` if need be, and locks it.
+    pub fn lock(data: &Path) -> Result<Self> {
+        let path = data.join("journal");
+        let failed = |error: io::Error| {
+            Error::unavailable(format_args!("cannot use {}: {error}", path.display()))
+                .caused_by(error)
+        };
+        create_durably(&path).map_err(failed)?;
+        private::restrict(&path);
+        if holds_only_ours(data) {
+            private::restrict(data);
+        }
+        let lock = private::file().append(true).open(path.join("LOCK")).map_err(failed)?;
+        match lock.try_lock() {
+            Ok(()) => Ok(Self { path, file: None, lock, padding: 0 }),
+            Err(TryLockError::Error(error)) => Err(failed(error)),
+            Err(TryLockError::WouldBlock) => Err(Error::new(
+                ErrorKind::Locked,
+                format_args!(
+                    "the data directory {} is locked: another process is using it",
+                    data.display()
+                ),
+            )),
+        }
+    }
+
+    fn file(&mut self) -> io::Result<&mut Padded> {
+        self.file.as_mut().ok_or_else(|| io::Error::other("no segment is open"))
+    }
+}
+
+impl Drop for Directory {
+    fn drop(&mut self) {
+        self.file = None;
+        // Closing is not enough while a child between fork and exec shares the descriptor.
+        let _ = self.lock.unlock();
+    }
+}
+
+/// A data directory that was there before may be one that others use, such as a home.
+fn holds_only_ours(data: &Path) -> bool {
+    let is_ours = |entry: fs::DirEntry| {
+        let name = entry.file_name();
+        name == "journal" || name.as_encoded_bytes().starts_with(b"store.db")
+    };
+    fs::read_dir(data).is_ok_and(|mut entries| entries.all(|entry| entry.is_ok_and(is_ours)))
+}
+
+/// A new directory survives power loss only once its parent is synced.
+fn create_durably(path: &Path) -> io::Result<()> {
+    let path = std::path::absolute(path)?;
+    let missing = path.ancestors().take_while(|ancestor| !ancestor.exists()).count();
+    path.parent().into_iter().chain([&*path]).try_for_each(private::create_directory)?;
+    path.ancestors().skip(1).take(missing).try_for_each(|parent| File::open(parent)?.sync_all())
+}
+
+impl Disk for Directory {
+    fn list(&self) -> io::Result<Vec<String>> {
+        let name = |entry: fs::DirEntry| entry.file_name().to_string_lossy().into_owned();
+        fs::read_dir(&self.path)?.map(|entry| entry.map(name)).collect()
+    }
+
+    fn open(&self, name: &str) -> io::Result<Box<dyn Source>> {
+        Ok(Box::new(io::BufReader::with_capacity(1 << 16, File::open(self.path(name))?)))
+    }
+
+    fn create(&mut self, name: &str) -> io::Result<()> {
+        self.file = None;
+        let file = private::file().write(true).truncate(true).open(self.path(name))?;
+        self.file = Some(Padded { file, len: 0, padded_len: 0 });
+        Ok(())
+    }
+
+    fn append(&mut self, bytes: &[u8]) -> io::Result<()> {
+        let padding = self.padding;
+        self.file()?.append(bytes, padding)
+    }
+
+    fn sync(&mut self) -> io::Result<()> {
+        self.file()?.file.sync_data()
+    }
+
+    fn rename(&mut self, from: &str, to: &str) -> io::Result<()> {
+        fs::rename(self.path(from), self.path(to))
+    }
+
+    fn remove(&mut self, name: &str) -> io::Result<()> {
+        fs::remove_file(self.path(name))
+    }
+
+    fn sync_directory(&mut self) -> io::Result<()> {
+        File::open(&self.path)?.sync_all()
+    }
+
+    fn path(&self, name: &str) -> PathBuf {
+        self.path.join(name)
+    }
+}

@@ -1,0 +1,15 @@
+//! The two logs: segments in local files, and a partition that another instance can take over.
+//!
+//! Each segment opens with a checkpoint of all that is pending, written a little at a time among
+//! new entries. Then the older segments go.
+
+mod disk;
+mod format;
+mod reader;
+mod segments;
+pub mod shared;
+
+pub use self::{
+    disk::{Directory, Disk, Source},
+    segments::Segments,
+};

@@ -1,0 +1,20 @@
+//! Takes updates in, keeps them until they are stored, and says how that goes.
+//!
+//! The core makes every decision. The runtime holds it behind one lock, and runs the thread and the
+//! tasks that carry those decisions out. Front ends reach both through the [`Coalescer`] alone.
+
+mod connect;
+pub mod diagnosis;
+mod handle;
+pub mod hotkeys;
+pub mod journal;
+pub mod layout;
+mod runtime;
+
+pub use coalescer_core::{CallKey, LetterGroup, Origin, Receipt, Settings, Stats, Terms, micros};
+
+pub use self::{
+    connect::{check_tables, connect, register},
+    handle::*,
+    runtime::{Ended, Host, Lookup, SharedReads, Twins},
+};

@@ -1,0 +1,144 @@
+//! The task that asks the core for batches and hands them to the sink.
+
+use std::{panic::AssertUnwindSafe, sync::Arc, time::Instant};
+
+use coalescer_core::{Batch, Micros, micros};
+use coalescer_model::{ErrorKind, Flush, Outcome, sink::failed};
+use futures::FutureExt;
+use tokio::task::JoinSet;
+
+use super::{Engine, Host, Vital, read::from_store};
+
+const LONGEST_SLEEP: Micros = 3_600_000_000;
+
+/// Runs until it is aborted, which also aborts the calls under way.
+pub(super) async fn run(vital: Vital) {
+    let engine = &vital.0;
+    let mut calls = JoinSet::new();
+    loop {
+        let ((batch, alarm), now) = engine.with(|core, now| (core.poll(now), now));
+        engine.settled.notify_waiters();
+        if let Some(batch) = batch {
+            calls.spawn(send(engine.clone(), batch));
+        }
+        let ended = if alarm <= now.steady {
+            tokio::task::yield_now().await;
+            calls.try_join_next()
+        } else {
+            let alarm = engine.host.clock.instant(alarm.min(now.steady + LONGEST_SLEEP));
+            tokio::select! {
+                () = tokio::time::sleep_until(alarm.into()) => None,
+                () = engine.wake_driver.notified() => None,
+                Some(ended) = calls.join_next() => Some(ended),
+            }
+        };
+        // Its batch would never be settled.
+        if ended.is_some_and(|ended| ended.is_err()) {
+            return;
+        }
+    }
+}
+
+/// Keeps a call that is aborted from passing for one that hangs.
+struct Watched<'a>(&'a Host, u64);
+
+impl Drop for Watched<'_> {
+    fn drop(&mut self) {
+        self.0.signs.lock().end(self.1);
+    }
+}
+
+async fn send(engine: Arc<Engine>, batch: Batch) {
+    let host = &engine.host;
+    let Some(first) = batch.flushes.first() else { return };
+    let now = || host.clock.now().steady;
+    let number = host.signs.lock().begin(first.record(), batch.flushes.len(), batch.node(), now());
+    let _watched = Watched(host, number);
+    let _ =
+        engine.progress.subscribe().wait_for(|progress| progress.synced >= batch.position).await;
+    host.signs.lock().send(number, now());
+    let started = Instant::now();
+    let mut outcomes = match engine.restored.check(host, &engine.restored.unchecked(&batch)).await {
+        Ok(()) if engine.failure().is_none() => write(host, &batch.flushes).await,
+        Ok(()) => return,
+        Err(error) if error.kind() == ErrorKind::Unavailable => failed(&error, &batch.flushes),
+        Err(error) => return engine.fail(error),
+    };
+    let latency = started.elapsed();
+    for (flush, outcome) in batch.flushes.iter().zip(&mut outcomes) {
+        // One read tells what would otherwise take a rejection for each field.
+        if let Outcome::Rejected(why) = outcome
+            && flush.patch().is_wide()
+            && why.field().is_some()
+            && let Ok(snapshot) = from_store(host, flush.record(), &[], true).await
+        {
+            flush.patch().find_other_faults(&snapshot.record, why);
+        }
+    }
+    if engine.log.shard.is_some() {
+        wait_for_neighbours(host, &batch, &mut outcomes);
+    }
+    host.meters.store_call.record(latency);
+    let answers = batch.flushes.iter().zip(&batch.sendings).zip(&outcomes);
+    let answers = answers.map(|((flush, it), outcome)| (flush.record(), it.since, outcome));
+    host.signs.lock().answer(number, answers, now());
+    observe(&engine, &batch, &outcomes);
+    engine.forget_twins(&batch.flushes);
+    engine.with(|core, now| {
+        engine.restored.forget_if_checked(core);
+        core.settle(&batch, outcomes, micros(latency), now);
+    });
+    engine.settled.notify_waiters();
+}
+
+/// A row's parent may be pending in another shard, which this one cannot see. So a conflict counts
+/// as busy for as long as that shard could need for a takeover and a window.
+fn wait_for_neighbours(host: &Host, batch: &Batch, outcomes: &mut [Outcome]) {
+    let patience = micros(host.config.store_timeout + host.settings.longest_window());
+    for (sending, outcome) in batch.sendings.iter().zip(outcomes) {
+        if matches!(outcome, Outcome::Conflict(_))
+            && host.clock.now().steady < sending.since + patience
+        {
+            *outcome = Outcome::Busy;
+        }
+    }
+}
+
+/// One answer for each flush, whatever the sink does.
+async fn write(host: &Host, flushes: &[Flush]) -> Vec<Outcome> {
+    let call = AssertUnwindSafe(async { host.sink.write(flushes).await }).catch_unwind();
+    let why = match tokio::time::timeout(host.config.store_timeout, call).await {
+        Ok(Ok(outcomes)) if outcomes.len() == flushes.len() => return outcomes,
+        Ok(Ok(_)) => "the sink did not give one answer for each flush",
+        Ok(Err(_)) => "the sink panicked",
+        Err(_) => "the store did not answer within store_timeout",
+    };
+    vec![Outcome::InDoubt(why.into()); flushes.len()]
+}
+
+/// Tells the read cache, the metrics and the detection. The cache must hear before the core does.
+fn observe(engine: &Engine, batch: &Batch, outcomes: &[Outcome]) {
+    let (meters, now) = (&engine.host.meters, engine.host.clock.now());
+    engine.reads.answered(&batch.flushes, outcomes, &engine.host.settings, now);
+    let mut detector = engine.detection.lock();
+    for ((flush, sending), outcome) in batch.flushes.iter().zip(&batch.sendings).zip(outcomes) {
+        match outcome {
+            Outcome::Busy => detector.busy(flush.record(), now.steady),
+            Outcome::Applied | Outcome::Answered(_) | Outcome::Rejected(_) => {
+                detector.flushed(flush, sending.weight)
+            }
+            _ => {}
+        }
+    }
+    drop(detector);
+    let is_stored = |outcome: &Outcome| matches!(outcome, Outcome::Applied | Outcome::Answered(_));
+    for (sending, _) in batch
+        .sendings
+        .iter()
+        .zip(outcomes)
+        .filter(|(it, outcome)| it.updates > 0 && is_stored(outcome))
+    {
+        meters.updates_per_flush.record(sending.updates);
+        meters.lag.record(now.steady.saturating_sub(sending.since) as f64 / 1e6);
+    }
+}

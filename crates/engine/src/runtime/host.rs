@@ -1,0 +1,193 @@
+//! What the engines of one process share: the sink, the caps on memory and writes, the metrics
+//! and the diagnosis.
+
+use std::{
+    sync::{
+        Arc, Weak,
+        atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
+    },
+    time::{Duration, Instant},
+};
+
+use coalescer_core::{
+    Micros, Now, Settings, Stats,
+    facts::{Cause, Facts, Obstacle},
+    micros,
+};
+use coalescer_model::{Config, Error, ErrorKind, Key, Result, sink::Sink};
+use coalescer_support::clock::wall_clock;
+use parking_lot::Mutex;
+
+use super::{Engine, meters::Meters};
+use crate::diagnosis::{Log, Signs, Verdict, diagnose};
+
+/// How long a start waits for a store that does not answer.
+const CHECK_TIMEOUT: Duration = Duration::from_secs(5);
+/// How often a store that failed that check is checked again.
+const RECHECK: Duration = Duration::from_secs(3);
+
+#[derive(Clone, Copy)]
+pub struct Clock(Instant);
+
+impl Clock {
+    pub fn start() -> Self {
+        Self(Instant::now())
+    }
+
+    #[inline]
+    pub fn now(self) -> Now {
+        Now { wall: wall_clock(), steady: micros(self.0.elapsed()) }
+    }
+
+    pub fn instant(self, steady: Micros) -> Instant {
+        self.0 + Duration::from_micros(steady)
+    }
+}
+
+pub struct Host {
+    pub sink: Arc<dyn Sink>,
+    pub config: Config,
+    pub settings: Settings,
+    pub meters: Meters,
+    pub clock: Clock,
+    pub runtime: tokio::runtime::Handle,
+    pub(super) signs: Mutex<Signs>,
+    log: Mutex<Log>,
+    checking: tokio::sync::Mutex<()>,
+    engines: Mutex<Vec<Weak<Engine>>>,
+    /// An engine that is alone keeps no count here.
+    is_shared: AtomicBool,
+    memory: AtomicU64,
+}
+
+impl Host {
+    /// Its metrics go to the recorder that is in place, and its tasks to the current runtime.
+    pub fn new(config: Config, sink: Arc<dyn Sink>) -> Self {
+        Self {
+            settings: Settings::new(&config, sink.name()),
+            meters: Meters::new(&config.monitor),
+            clock: Clock::start(),
+            runtime: tokio::runtime::Handle::current(),
+            signs: Mutex::default(),
+            log: Mutex::default(),
+            checking: Default::default(),
+            engines: Mutex::default(),
+            is_shared: AtomicBool::new(false),
+            memory: AtomicU64::new(0),
+            sink,
+            config,
+        }
+    }
+
+    /// Checks the store, and then `more`. A store that is down stops no start.
+    pub async fn check_store(&self, more: impl Future<Output = Result<()>>) -> Result<()> {
+        let checks = async { self.sink.check().await.map(|()| more)?.await };
+        let checked =
+            tokio::time::timeout(self.config.store_timeout.min(CHECK_TIMEOUT), checks).await;
+        let checked = checked.unwrap_or_else(|_| Err(Error::unavailable("it does not answer")));
+        self.signs.lock().checked(checked.as_ref().err().map(ToString::to_string));
+        checked.or_else(|it| if it.kind() == ErrorKind::Unavailable { Ok(()) } else { Err(it) })
+    }
+
+    /// Ends once the store has passed its check or answered a flush. Without it, an idle service
+    /// would never learn that its store has come up.
+    pub(super) async fn await_store(&self) {
+        let _turn = self.checking.lock().await;
+        let is_needed = || self.signs.lock().needs_check();
+        while is_needed() {
+            tokio::time::sleep(RECHECK).await;
+            if is_needed() {
+                // The diagnosis tells of whatever it finds.
+                let _ = self.check_store(async { Ok(()) }).await;
+            }
+        }
+    }
+
+    /// One in so many parts of `max_memory`, for what waits outside the buffer.
+    pub fn part_of_memory(&self, parts: u64) -> usize {
+        const SMALLEST: usize = 4 << 20;
+        ((self.settings.max_memory / parts) as usize).max(SMALLEST)
+    }
+
+    pub(super) fn add(&self, engine: &Arc<Engine>) {
+        let mut engines = self.engines.lock();
+        engines.retain(|engine| engine.strong_count() > 0);
+        engines.push(Arc::downgrade(engine));
+        self.is_shared.fetch_or(engines.len() > 1, Relaxed);
+        drop(engines);
+        self.engines().iter().for_each(|engine| engine.locked(|_| ()));
+    }
+
+    fn engines(&self) -> Vec<Arc<Engine>> {
+        self.engines.lock().iter().filter_map(Weak::upgrade).collect()
+    }
+
+    #[inline]
+    pub(super) fn is_shared(&self) -> bool {
+        self.is_shared.load(Relaxed)
+    }
+
+    pub(super) fn memory(&self) -> u64 {
+        self.memory.load(Relaxed)
+    }
+
+    pub(super) fn count_memory(&self, before: u64, now: u64) {
+        self.memory.fetch_add(now.wrapping_sub(before), Relaxed);
+    }
+
+    /// Has every engine look whether its waiting writers fit now.
+    pub(super) fn wake_all(&self) {
+        self.engines().iter().for_each(|engine| engine.wake_driver.notify_one());
+    }
+
+    /// Takes why some work on Kafka stands still and whether that needs a person, if it does.
+    pub fn note_stoppage(&self, condition: &'static str, cause: Option<(String, bool)>) {
+        self.signs.lock().stopped(condition, cause, self.clock.now().steady);
+    }
+
+    /// A key as the log may show it.
+    pub(super) fn logged(&self, key: &Key) -> String {
+        if self.config.log_keys { key.to_string() } else { key.masked().to_string() }
+    }
+
+    /// Works out the diagnosis, and brings the metrics and the log up to date.
+    pub fn publish(&self) -> (Facts, Vec<Verdict>) {
+        let engines = self.engines();
+        // Held throughout, so that an older look never follows a newer one.
+        let mut log = self.log.lock();
+        let (mut facts, mut all) = (Facts::default(), Vec::new());
+        for engine in &engines {
+            let stats = engine.stats();
+            self.meters.count(&stats, &engine.told);
+            all.push(stats);
+            engine.with(|core, now| {
+                core.view().report(&mut facts, engine.restored.recovered_before, now)
+            });
+        }
+        facts.stats = all.into_iter().reduce(Stats::join).unwrap_or_default();
+        facts.stats.max_memory_bytes = self.settings.max_memory;
+        facts.has_rate_cap = self.settings.rate.is_some();
+        let now = self.clock.now().steady;
+        facts.uptime = Duration::from_micros(now);
+        self.signs.lock().report(&mut facts, now);
+
+        let mut diagnosis = diagnose(&facts);
+        let mut logged =
+            if self.config.log_keys { diagnosis.clone() } else { diagnose(&masked(facts.clone())) };
+        log.follow(&mut logged, facts.uptime);
+        diagnosis.iter_mut().zip(logged).for_each(|(shown, logged)| shown.lasted = logged.lasted);
+        self.meters.show(&facts.stats, &diagnosis);
+        (facts, diagnosis)
+    }
+}
+
+/// The facts without whole keys, which a store's message may repeat.
+fn masked(mut facts: Facts) -> Facts {
+    for Obstacle { record, cause, .. } in &mut facts.obstacles {
+        if let Cause::Error(message) | Cause::Timeout(message) = cause {
+            *message = record.key.mask_in(message);
+        }
+        record.key = record.key.masked();
+    }
+    facts
+}

@@ -1,0 +1,195 @@
+//! Reads a record from the store or the cache, and lays what is pending over it.
+
+use std::{
+    panic::AssertUnwindSafe,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+};
+
+use coalescer_core::{LocalCopy, Micros, Now, Settings, Stats};
+use coalescer_model::{
+    Error, Flush, Outcome, Record, RecordId, Result, config,
+    sink::{Sink, Snapshot},
+};
+use coalescer_support::clock::wall_clock;
+use futures::{FutureExt, StreamExt, stream};
+use parking_lot::{Mutex, MutexGuard};
+use tokio::sync::watch::Sender;
+
+use super::{
+    Engine, Host,
+    cache::{Ended, Lookup, SharedReads},
+};
+
+/// Store reads that one round of refreshes has under way.
+const REFRESHES_AT_ONCE: usize = 16;
+const WARNING_PAUSE: Micros = 10_000_000;
+
+pub struct Reads {
+    /// There is none unless reads are shared or cached.
+    cache: Option<Mutex<SharedReads>>,
+    reads: AtomicU64,
+    store_reads: AtomicU64,
+    /// In which period an outside change was last warned of.
+    warned: AtomicU64,
+}
+
+impl Reads {
+    pub fn new(settings: &config::Reads) -> Self {
+        let cache =
+            (settings.share || settings.cache > 0).then(|| Mutex::new(SharedReads::new(settings)));
+        Self { cache, reads: 0.into(), store_reads: 0.into(), warned: 0.into() }
+    }
+
+    pub fn cache(&self) -> Option<MutexGuard<'_, SharedReads>> {
+        self.cache.as_ref().map(Mutex::lock)
+    }
+
+    pub fn answered(&self, flushes: &[Flush], outcomes: &[Outcome], settings: &Settings, now: Now) {
+        if let Some(mut cache) = self.cache() {
+            flushes
+                .iter()
+                .zip(outcomes)
+                .for_each(|(flush, outcome)| cache.answered(flush, outcome, settings, now));
+        }
+    }
+
+    pub fn report(&self, stats: &mut Stats) {
+        stats.reads = self.reads.load(Relaxed);
+        stats.store_reads = self.store_reads.load(Relaxed);
+        stats.cache_bytes = self.cache.as_ref().map_or(0, |cache| cache.lock().cache.weight());
+    }
+}
+
+impl Engine {
+    /// The record as it will be. A fresh read passes by the cache.
+    pub async fn read(self: &Arc<Self>, id: &RecordId, is_fresh: bool) -> Result<Record> {
+        self.read_with(id, is_fresh, false).await
+    }
+
+    pub async fn read_with(
+        self: &Arc<Self>,
+        id: &RecordId,
+        is_fresh: bool,
+        skips_questions: bool,
+    ) -> Result<Record> {
+        loop {
+            let capture =
+                self.locked(|core| (!core.is_stopping()).then(|| core.reading().capture(id)));
+            let mut capture = capture.ok_or_else(|| self.closed())?;
+            capture.skips_questions = skips_questions;
+            capture.detach();
+            // A shared read may not ask for the fence of a flush from an earlier start.
+            let is_fresh = is_fresh || capture.writers.len() > 1;
+            let snapshot = self.snapshot(id, &capture.writers, is_fresh).await?;
+            // The next owner may have acknowledged more by now, or stored what is pending here.
+            if self.log.can_be_taken_over {
+                self.journaled().await?;
+            }
+            if let Some(record) =
+                snapshot.and_then(|snapshot| capture.overlay(snapshot, wall_clock()))
+            {
+                return Ok(record);
+            }
+        }
+    }
+
+    /// `None` if the read must start over.
+    async fn snapshot(
+        self: &Arc<Self>,
+        id: &RecordId,
+        writers: &[u64],
+        is_fresh: bool,
+    ) -> Result<Option<Snapshot>> {
+        let now = self.host.clock.now();
+        let rate = self.detection.lock().read(id, now.steady);
+        let lookup = self
+            .reads
+            .cache
+            .as_ref()
+            .filter(|_| !is_fresh)
+            .map(|cache| cache.lock().look_up(id, rate, now));
+        self.reads.reads.fetch_add(1, Relaxed);
+        match lookup {
+            None => {
+                self.reads.store_reads.fetch_add(1, Relaxed);
+                from_store(&self.host, id, writers, is_fresh).await.map(Some)
+            }
+            Some(Lookup::Held(snapshot)) => {
+                let snapshot = Arc::unwrap_or_clone(snapshot);
+                // A reader that is always served from memory must still let others run.
+                tokio::task::consume_budget().await;
+                Ok(Some(snapshot))
+            }
+            Some(Lookup::Wait(mut result, sender)) => {
+                // In a task of its own, so that a caller who gives up fails no other.
+                sender.map(|sender| {
+                    self.host.runtime.spawn(read_for_all(self.clone(), id.clone(), sender))
+                });
+                let ended =
+                    result.wait_for(Option::is_some).await.map_err(|_| self.closed())?.clone();
+                Ok(ended.transpose()?.flatten().map(Arc::unwrap_or_clone))
+            }
+        }
+    }
+}
+
+/// A replica may answer, unless the read is fresh.
+pub async fn from_store(
+    host: &Host,
+    id: &RecordId,
+    writers: &[u64],
+    is_fresh: bool,
+) -> Result<Snapshot> {
+    let read = if is_fresh { Sink::read } else { Sink::read_any };
+    let read = AssertUnwindSafe(async { read(&*host.sink, id, writers).await }).catch_unwind();
+    let read = tokio::time::timeout(host.config.store_timeout, read).await;
+    let read =
+        read.map_err(|_| Error::unavailable("the store did not answer within store_timeout"))?;
+    read.map_err(|_| Error::unavailable("the sink panicked"))?
+}
+
+async fn read_for_all(engine: Arc<Engine>, record: RecordId, result: Sender<Ended>) {
+    let (host, Some(cache)) = (&engine.host, &engine.reads.cache) else { return };
+    engine.reads.store_reads.fetch_add(1, Relaxed);
+    let writers = engine.locked(|core| core.reading().capture(&record)).writers;
+    let read = from_store(host, &record, &writers, false).await;
+    let failure = read.as_ref().err().cloned();
+    let weighed = read.ok().map(|snapshot| (snapshot.record.weight() as u64, snapshot));
+    let weighed = weighed.map(|(weight, snapshot)| (snapshot, weight));
+    let snapshot = cache.lock().finish(&record, weighed, &host.settings, host.clock.now());
+    result.send_replace(Some(failure.map_or(Ok(snapshot), Err)));
+}
+
+/// Reads a record for local answers.
+pub async fn read_copy(engine: Arc<Engine>, record: RecordId, writers: Vec<u64>) {
+    let host = &engine.host;
+    engine.reads.store_reads.fetch_add(1, Relaxed);
+    let creates = host.settings.rules(&record.table).on_missing.may_create();
+    let read = from_store(host, &record, &writers, true).await;
+    let read = read.map(|snapshot| (LocalCopy::new(&snapshot, creates), snapshot.fence));
+    let changed = engine.with(|core, now| core.reading().copy_was_read(&record, read, now));
+    let period = 1 + host.clock.now().steady / WARNING_PAUSE;
+    if let Some(field) = changed.filter(|_| engine.reads.warned.swap(period, Relaxed) != period) {
+        tracing::warn!(
+            table = ?record.table, key = ?host.logged(&record.key), %field,
+            "another writer has changed a field that local answers judge, so its limit may be passed; \
+             send all its updates to this instance, or set answers = \"store\""
+        );
+    }
+}
+
+/// Keeps the cached records fresh, until it is aborted.
+pub async fn refresh(engine: Arc<Engine>) {
+    let Some(cache) = &engine.reads.cache else { return };
+    loop {
+        tokio::time::sleep(engine.host.config.reads.refresh / 8).await;
+        let due = cache.lock().refreshes(engine.host.clock.now());
+        let engine = engine.clone();
+        let read = move |(record, result)| read_for_all(engine.clone(), record, result);
+        // Apart, so that one slow record does not keep the others from their next turn.
+        tokio::spawn(stream::iter(due).for_each_concurrent(REFRESHES_AT_ONCE, read));
+    }
+}

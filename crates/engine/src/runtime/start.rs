@@ -1,0 +1,172 @@
+//! Starts an engine on a log, and stops it.
+
+use std::{sync::Arc, thread};
+
+use coalescer_core::{Core, journal::Log};
+use coalescer_model::{Error, Result};
+use coalescer_support::{blocking, clock::random};
+use parking_lot::Mutex;
+use tokio::{sync::watch::Sender, task::JoinHandle};
+
+use super::{Engine, Host, Progress, driver, journal, read, restored::Restored, watch};
+use crate::hotkeys::Detection;
+
+/// An engine with its thread and its tasks. Dropping it stops them.
+pub struct Running {
+    pub engine: Arc<Engine>,
+    tasks: Vec<JoinHandle<()>>,
+    thread: Mutex<Option<thread::JoinHandle<()>>>,
+}
+
+impl Running {
+    /// Recovers the log, checks the store, and begins to flush. It succeeds while the store is down.
+    pub async fn start(host: Arc<Host>, log: impl Log) -> Result<Self> {
+        let (core, log) = recover(host.clone(), log).await?;
+        let restored = Restored::new(&core, host.config.allow_restored);
+        // A takeover must not wait for the store. Its first flushes are checked instead.
+        if !log.properties().can_be_taken_over {
+            host.check_store(restored.check(&host, &core.view().some_records(Restored::SAMPLE)))
+                .await?;
+        }
+        let (mut core, mut log, clock) = (core, log, host.clock);
+        restored.forget_if_checked(&mut core);
+        let (core, log) = blocking(move || {
+            core.journaling().write_base(&mut log, clock.now()).map(|()| (core, log))
+        })
+        .await?;
+
+        let engine = Arc::new(Engine {
+            has_stopped: Sender::new(false),
+            progress: Sender::new(Progress { synced: core.view().staged(), ..Progress::default() }),
+            core: Mutex::new(core),
+            wake_journal: Default::default(),
+            wake_driver: Default::default(),
+            settled: Default::default(),
+            failure: Default::default(),
+            counted: Default::default(),
+            reads: read::Reads::new(&host.config.reads),
+            restored,
+            log: log.properties(),
+            told: Default::default(),
+            twins: Default::default(),
+            detection: Detection::new(&host.config.monitor),
+            host,
+        });
+        engine.host.add(&engine);
+        Self::spawn(engine, log)
+    }
+
+    fn spawn(engine: Arc<Engine>, log: impl Log) -> Result<Self> {
+        let own = engine.clone();
+        let thread = thread::Builder::new().name("coalescer-journal".into());
+        let thread =
+            thread.spawn(move || journal::run(&own, Box::new(log))).map_err(Error::unavailable)?;
+        let mut tasks = vec![
+            tokio::spawn(driver::run(super::Vital(engine.clone(), "flushing task"))),
+            tokio::spawn(watch::run(engine.clone())),
+        ];
+        if engine.host.config.reads.cache > 0 {
+            tasks.push(tokio::spawn(read::refresh(engine.clone())));
+        }
+        Ok(Self { engine, tasks, thread: Mutex::new(Some(thread)) })
+    }
+
+    /// What is not stored stays in the journal.
+    pub fn stop(&self) {
+        self.engine.locked(Core::stop);
+        self.tasks.iter().for_each(JoinHandle::abort);
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        self.stop();
+        // Waits for a few syncs at most, so that the log can be opened again at once.
+        if let Some(thread) = self.thread.lock().take() {
+            let _ = thread.join();
+        }
+    }
+}
+
+async fn recover<L: Log>(host: Arc<Host>, mut log: L) -> Result<(Core, L)> {
+    blocking(move || {
+        let (settings, sink) = (host.settings.clone(), host.sink.clone());
+        let (core, recovered) =
+            Core::recover(&mut log, settings, sink, random()?, host.clock.now())?;
+        if recovered.scan.torn_bytes > 0 {
+            tracing::info!(
+                bytes = recovered.scan.torn_bytes,
+                "cutting a torn write from the journal"
+            );
+        }
+        recovered.check(&core.view(), host.config.change_store).map(|()| (core, log))
+    })
+    .await
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+    use coalescer_core::{
+        Submission, Terms,
+        journal::{Entry, Group, Scan},
+    };
+    use coalescer_model::bytes::{Input, Stored};
+    use coalescer_model::{Config, ErrorKind, Update};
+    use coalescer_sql::sqlite::SqliteSink;
+
+    /// A log that is not in files. It panics at an entry that holds the word.
+    #[derive(Clone, Default)]
+    struct Remote(Arc<Mutex<Vec<u8>>>);
+
+    impl Log for Remote {
+        fn replay(&mut self, visit: &mut dyn FnMut(Option<Entry<'static>>)) -> Result<Scan> {
+            let bytes = self.0.lock();
+            let mut input = Input::new(&bytes);
+            std::iter::from_fn(|| Entry::take(&mut input).ok())
+                .for_each(|entry| visit(Some(entry)));
+            Ok(Scan::default())
+        }
+
+        fn write(&mut self, group: &mut Group) -> Result<bool> {
+            assert!(!group.bytes.windows(5).any(|word| word == b"panic"));
+            self.0.lock().extend(&group.bytes[Group::HEADER..]);
+            Ok(true)
+        }
+
+        fn reclaim(&mut self) -> Result<()> {
+            Ok(())
+        }
+
+        fn size(&self) -> u64 {
+            0
+        }
+    }
+
+    async fn write(engine: &Arc<Engine>, key: &str) -> Result<coalescer_core::Receipt> {
+        let mut submission = Submission::new(Terms::default(), 1);
+        submission.push(&mut Update::new(key).incr("n", 1), None, false);
+        engine.offer(&mut submission, false);
+        engine.acknowledge(submission).await.remove(0)
+    }
+
+    #[tokio::test]
+    async fn any_log_will_do_and_a_panic_in_it_fails_the_engine() {
+        let (data, log) = (tempfile::tempdir().unwrap(), Remote::default());
+        let mut config = Config::default();
+        config.data = data.path().into();
+        config.window = Duration::from_secs(3600);
+        let host = Arc::new(Host::new(config.clone(), Arc::new(SqliteSink::embedded(&config))));
+        let engine = &Running::start(host.clone(), log.clone()).await.unwrap();
+        write(&engine.engine, "k").await.unwrap();
+        assert_eq!(write(&engine.engine, "panic").await.unwrap_err().kind(), ErrorKind::InDoubt);
+        assert!(
+            write(&engine.engine, "k").await.unwrap_err().to_string().contains("journal's thread")
+        );
+
+        let next = Running::start(host, log).await.unwrap();
+        assert_eq!(next.engine.read(&"k".into(), true).await.unwrap().int("n"), Some(1));
+    }
+}

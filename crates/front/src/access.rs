@@ -1,0 +1,200 @@
+//! Who may call what.
+
+use std::{net::IpAddr, sync::Arc};
+
+use axum::{
+    extract::{Request, State},
+    http::{HeaderMap, StatusCode, header, uri::Authority},
+    middleware::Next,
+    response::{IntoResponse, Response},
+};
+use base64::prelude::{BASE64_STANDARD, Engine};
+use coalescer_model::{
+    Error, Result,
+    config::{Secret, Service},
+};
+use subtle::ConstantTimeEq;
+use tonic::Status;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Role {
+    Write,
+    Monitor,
+    Admin,
+}
+
+pub struct Access {
+    tokens: Vec<(Secret, Role)>,
+    /// Nothing but the address keeps strangers out.
+    trusts_loopback: bool,
+}
+
+pub fn validate(settings: &Service) -> Result<()> {
+    let Access { tokens, .. } = Access::new(settings);
+    if tokens.iter().any(|(token, _)| {
+        token.expose().is_empty() || !token.expose().bytes().all(|byte| byte.is_ascii_graphic())
+    }) {
+        return Err(Error::config(
+            "service: a token is one or more printable ASCII characters, without spaces",
+        ));
+    }
+    let exposed = [settings.listen, settings.http]
+        .into_iter()
+        .chain(settings.resp)
+        .find(|it| !it.ip().to_canonical().is_loopback());
+    match exposed {
+        Some(address)
+            if tokens.is_empty()
+                && settings.tls.ca.is_none()
+                && !settings.allow_unauthenticated =>
+        {
+            return Err(Error::config(format_args!(
+                "{address} is beyond loopback, and anyone could call it; set tokens or mutual TLS, or pass \
+                 --allow-unauthenticated"
+            )));
+        }
+        Some(address) if !tokens.is_empty() && settings.tls.cert.is_none() => {
+            tracing::warn!(%address, "without TLS, tokens cross the network in the clear");
+        }
+        _ => {}
+    }
+    Ok(())
+}
+
+impl Access {
+    pub fn new(settings: &Service) -> Self {
+        let lists = [
+            (&settings.write_tokens, Role::Write),
+            (&settings.monitor_tokens, Role::Monitor),
+            (&settings.admin_tokens, Role::Admin),
+        ];
+        let tokens = Vec::from_iter(
+            lists
+                .into_iter()
+                .flat_map(|(list, role)| list.iter().map(move |token| (token.clone(), role))),
+        );
+        let trusts_loopback =
+            tokens.is_empty() && settings.tls.cert.is_none() && !settings.allow_unauthenticated;
+        Self { tokens, trusts_loopback }
+    }
+
+    /// Whether everyone may do everything.
+    pub fn is_open(&self) -> bool {
+        self.tokens.is_empty()
+    }
+
+    /// A page in a browser can call any address, and the browser adds a password or a certificate
+    /// by itself, but never a bearer token.
+    pub fn may_be_from_a_page(&self, request: &Request) -> bool {
+        let headers = request.headers();
+        let scheme = headers.get(header::AUTHORIZATION).and_then(|it| it.as_bytes().get(..6));
+        let has_bearer =
+            !self.is_open() && scheme.is_some_and(|it| it.eq_ignore_ascii_case(b"bearer"));
+        headers.contains_key(header::ORIGIN) && !has_bearer
+            || self.trusts_loopback && !names_loopback(request)
+    }
+
+    pub fn allows(&self, headers: &HeaderMap, roles: &[Role]) -> Option<bool> {
+        self.allows_token(&token(headers).unwrap_or_default(), roles)
+    }
+
+    /// `None` if the caller is unknown. An administrator may do everything.
+    pub fn allows_token(&self, given: &[u8], roles: &[Role]) -> Option<bool> {
+        if self.is_open() {
+            return Some(true);
+        }
+        let matching =
+            self.tokens.iter().filter(|(token, _)| token.expose().as_bytes().ct_eq(given).into());
+        matching.map(|(_, role)| *role == Role::Admin || roles.contains(role)).max()
+    }
+}
+
+/// A browser cannot send a bearer token by itself, so a password counts as one too.
+fn token(headers: &HeaderMap) -> Option<Vec<u8>> {
+    let (scheme, rest) = headers.get(header::AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
+    match &*scheme.to_ascii_lowercase() {
+        "bearer" => Some(rest.trim().into()),
+        "basic" => Some(
+            BASE64_STANDARD
+                .decode(rest.trim())
+                .ok()?
+                .splitn(2, |&byte| byte == b':')
+                .nth(1)?
+                .into(),
+        ),
+        _ => None,
+    }
+}
+
+pub async fn guard_grpc(
+    State(access): State<Arc<Access>>,
+    request: Request,
+    next: Next,
+) -> Response {
+    let roles: &[Role] = match request.uri().path().rsplit_once('/').unwrap_or_default() {
+        ("/grpc.health.v1.Health", _) => return next.run(request).await,
+        (_, "Write" | "WriteStream" | "Get" | "Flush" | "GetPosition" | "ClaimInput") => {
+            &[Role::Write]
+        }
+        (_, "GetStats" | "GetOwners" | "ServerReflectionInfo") => &[Role::Write, Role::Monitor],
+        (_, "GetTop" | "GetStatus") => &[Role::Monitor],
+        _ => &[],
+    };
+    match access.allows(request.headers(), roles) {
+        Some(true) => next.run(request).await,
+        Some(false) => Status::permission_denied("this token may not make this call").into_http(),
+        None => Status::unauthenticated("a valid bearer token is required").into_http(),
+    }
+}
+
+/// A web page can point a name of its own at loopback, and would then count as the same origin.
+fn names_loopback(request: &Request) -> bool {
+    let host = request
+        .headers()
+        .get(header::HOST)
+        .and_then(|host| Authority::try_from(host.as_bytes()).ok());
+    host.as_ref().or(request.uri().authority()).is_none_or(|it| {
+        it.host().eq_ignore_ascii_case("localhost")
+            || it.host().trim_matches(['[', ']']).parse::<IpAddr>().is_ok()
+    })
+}
+
+pub async fn guard_pages(
+    State(access): State<Arc<Access>>,
+    request: Request,
+    next: Next,
+) -> Response {
+    let path = request.uri().path();
+    if path == "/healthz" || path == "/readyz" {
+        return next.run(request).await;
+    }
+    if access.trusts_loopback && path != "/metrics" && !names_loopback(&request) {
+        return (
+            StatusCode::FORBIDDEN,
+            "without tokens, the page answers at localhost or an IP address\n",
+        )
+            .into_response();
+    }
+    match access.allows(request.headers(), &[Role::Monitor]) {
+        Some(true) => next.run(request).await,
+        Some(false) => {
+            (StatusCode::FORBIDDEN, "this needs a monitor or admin token\n").into_response()
+        }
+        // A challenge would hold the page's script at a prompt, where it cannot say what is wrong.
+        None if ["x-requested-with", "authorization"]
+            .iter()
+            .all(|it| request.headers().contains_key(*it)) =>
+        {
+            (StatusCode::UNAUTHORIZED, "this token is not valid\n").into_response()
+        }
+        None => {
+            let challenge = [(header::WWW_AUTHENTICATE, "Basic realm=\"coalescer\"")];
+            (
+                StatusCode::UNAUTHORIZED,
+                challenge,
+                "give a token, as a bearer token or as the password\n",
+            )
+                .into_response()
+        }
+    }
+}

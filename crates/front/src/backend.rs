@@ -1,0 +1,151 @@
+//! What a service's front ends call: one coalescer, or a cluster.
+
+use std::{sync::Arc, time::Duration};
+
+use async_trait::async_trait;
+use coalescer_engine::{
+    Ack, Coalescer, Host, Intake, Read, Receipt, Request, Respond, Response, Stats, Terms, ask,
+};
+use coalescer_model::{Record, RecordId, Result, Text, Update};
+use futures::{StreamExt, TryStreamExt, stream};
+
+pub use crate::cluster::Order;
+use crate::cluster::{self, Cluster};
+
+#[derive(Clone)]
+pub enum Backend {
+    Alone(Coalescer),
+    Cluster(Arc<Cluster>),
+}
+
+macro_rules! either {
+    ($backend:expr, $alone:ident => $one:expr, $cluster:ident => $many:expr) => {
+        match $backend {
+            Backend::Alone($alone) => $one,
+            Backend::Cluster($cluster) => $many,
+        }
+    };
+}
+
+/// A write that has passed the checks that need no waiting, so that its request can be freed.
+#[allow(clippy::large_enum_variant, reason = "it lives on the stack of one call")]
+pub enum Checked {
+    Alone(Coalescer, coalescer_engine::Checked),
+    Cluster(Arc<Cluster>, cluster::Divided, (Terms, Ack, Duration)),
+}
+
+#[allow(clippy::large_enum_variant, reason = "it lives on the stack of one call")]
+pub enum Admitted {
+    Alone(Coalescer, coalescer_engine::Admitted),
+    Cluster(futures::future::BoxFuture<'static, Vec<Result<Receipt>>>),
+}
+
+impl Checked {
+    pub async fn admit(self, order: &mut Order) -> Admitted {
+        match self {
+            Self::Alone(coalescer, checked) => {
+                let admitted = coalescer.admit(checked).await;
+                Admitted::Alone(coalescer, admitted)
+            }
+            Self::Cluster(cluster, divided, terms) => {
+                Admitted::Cluster(Box::pin(cluster.write(divided, terms, order)).await)
+            }
+        }
+    }
+
+    pub async fn run(self) -> Vec<Result<Receipt>> {
+        self.admit(&mut Order::default()).await.acknowledge().await
+    }
+}
+
+impl Admitted {
+    pub async fn acknowledge(self) -> Vec<Result<Receipt>> {
+        match self {
+            Self::Alone(coalescer, admitted) => coalescer.acknowledge(admitted).await,
+            Self::Cluster(results) => results.await,
+        }
+    }
+}
+
+impl Backend {
+    pub fn host(&self) -> &Arc<Host> {
+        either!(self, it => it.host(), it => &it.host)
+    }
+
+    pub fn intake(&self) -> &Intake {
+        either!(self, it => it.intake(), it => &it.intake)
+    }
+
+    /// `None` in a cluster.
+    pub fn alone(&self) -> Option<&Coalescer> {
+        either!(self, it => Some(it), _it => None)
+    }
+
+    /// Those that run in this process.
+    pub fn engines(&self) -> Vec<Coalescer> {
+        either!(self, it => vec![it.clone()], it => it.engines())
+    }
+
+    /// Of this process alone.
+    pub fn own_stats(&self) -> Stats {
+        let (host, is_cut_off) = (self.host(), either!(self, _it => false, it => it.is_cut_off()));
+        let mut stats =
+            self.engines().iter().map(Coalescer::stats).reduce(Stats::join).unwrap_or_default();
+        stats.max_memory_bytes = host.settings.max_memory;
+        stats.journal_error =
+            stats.journal_error.or(is_cut_off.then(|| "Kafka does not answer".into()));
+        stats
+    }
+
+    /// One whose writes do not wait for room while a part of `max_memory` is waiting.
+    pub fn with_waiting_room(&self, parts: u64) -> Self {
+        let room = coalescer_engine::Room::new(self.host().part_of_memory(parts));
+        either!(self, it => Self::Alone(it.with_room(room)), _it => self.clone())
+    }
+
+    #[inline]
+    pub fn check(
+        &self,
+        updates: impl IntoIterator<Item = Result<Update>>,
+        terms: Terms,
+        (ack, max_wait): (Ack, Duration),
+    ) -> Checked {
+        either!(self, it => {
+            let coalescer = it.on_terms(ack, max_wait);
+            let checked = coalescer.check(updates, terms);
+            Checked::Alone(coalescer, checked)
+        }, it => Checked::Cluster(it.clone(), it.divide(updates.into_iter(), &terms), (terms, ack, max_wait)))
+    }
+
+    pub async fn get(&self, record: &RecordId, how: &Read) -> Result<Option<Record>> {
+        either!(self, it => it.get_with(record, how).await, it => ask(&**it, Request::Get(record.clone(), how.clone())).await)
+    }
+
+    pub async fn get_many(&self, records: &[RecordId], how: &Read) -> Result<Vec<Option<Record>>> {
+        let reads = stream::iter(0..records.len()).map(|place| self.get(&records[place], how));
+        reads.buffered(16).try_collect().await
+    }
+
+    /// Stores what is pending. A cluster's engines end with their shards instead.
+    pub async fn shutdown(&self) -> Result<()> {
+        let deadline = self.host().config.service.drain_timeout;
+        either!(self, it => it.shutdown(deadline).await, _it => Ok(()))
+    }
+
+    /// The floor and the position that a producer gave last.
+    pub async fn position(&self, producer: &Text) -> Result<Option<(u64, Text)>> {
+        ask(self, Request::Position(producer.clone())).await
+    }
+
+    /// By shard. There are none outside a cluster.
+    pub fn owners(&self) -> Vec<String> {
+        either!(self, _it => Vec::new(), it => it.owners().addresses().into())
+    }
+}
+
+#[async_trait]
+impl Respond for Backend {
+    async fn respond(&self, request: Request) -> Result<Response> {
+        either!(self, it => it.respond(request), it => it.respond(request)).await
+    }
+}

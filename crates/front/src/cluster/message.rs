@@ -1,0 +1,114 @@
+//! What one instance sends to a shard's owner, and the bytes in which it travels.
+//!
+//! An update goes as it is held, since the contract's messages lack what Redis commands need.
+
+use std::time::Duration;
+
+use coalescer_client::grpc::report;
+use coalescer_engine::{Ack, Receipt, Request, Response, Terms};
+use coalescer_model::{
+    Error, ErrorKind, Result, Update,
+    bytes::{Decoded, Input, Stored, Unreadable},
+    forms,
+};
+use futures::future::BoxFuture;
+use prost::Message as _;
+
+/// A message that is admitted. The outer error says that its answer was lost on the way.
+pub type Pending = BoxFuture<'static, Result<Result<Answered>>>;
+
+pub enum Message {
+    Write {
+        updates: Vec<Update>,
+        terms: Terms,
+        ack: Ack,
+        max_wait: Duration,
+    },
+    /// A pipeline of Redis commands.
+    Commands(Vec<u8>),
+    Request(Request),
+}
+
+#[allow(clippy::large_enum_variant, reason = "it lives on the stack of one call")]
+pub enum Answered {
+    Results(Vec<Result<Receipt>>),
+    Replies(Vec<u8>),
+    Response(Response),
+}
+
+impl Message {
+    /// Whether a second copy of it could do harm.
+    pub fn changes_records(&self) -> bool {
+        !matches!(self, Self::Request(_))
+    }
+}
+
+pub fn doubt(cause: Error) -> Error {
+    Error::new(
+        ErrorKind::InDoubt,
+        format_args!("not acknowledged, but may still be stored: {cause}"),
+    )
+}
+
+pub fn misfit() -> Error {
+    Error::unavailable("a shard's owner has answered another question")
+}
+
+fn tagged(tag: u8, content: &impl Stored, out: &mut Vec<u8>) {
+    out.push(tag);
+    content.put(out);
+}
+
+fn message<M: prost::Message + Default>(input: &mut Input<'_>) -> Decoded<M> {
+    M::decode(input.counted()?).map_err(|_| Unreadable::Malformed)
+}
+
+// Instances of two releases may run side by side, so a tag keeps its meaning for good.
+forms! {
+    [] Message: |message, out| match message {
+        Message::Write { updates, terms, ack, max_wait } => {
+            tagged(0, updates, out);
+            terms.put(out);
+            (*ack, *max_wait).put(out)
+        }
+        Message::Commands(bytes) => tagged(10, bytes, out),
+        Message::Request(request) => request.put(out),
+    }, |input| Ok(match input.bytes.first() {
+        Some(0) => {
+            let ((_, updates), (terms, (ack, max_wait))): ((u8, _), _) = Stored::take(input)?;
+            Message::Write { updates, terms, ack, max_wait }
+        }
+        Some(10) => Message::Commands(<(u8, _)>::take(input)?.1),
+        _ => Message::Request(Stored::take(input)?),
+    });
+    [] Answered: |answered, out| match answered {
+        Answered::Response(Response::Done(())) => out.push(0),
+        Answered::Results(it) => tagged(1, it, out),
+        Answered::Response(Response::Record(it)) => tagged(2, it, out),
+        Answered::Response(Response::Stats(it)) => tagged(3, &report::from_stats(it.clone()).encode_to_vec(), out),
+        Answered::Response(Response::Top(it)) => tagged(4, &report::from_top(it).encode_to_vec(), out),
+        Answered::Response(Response::Letters(it)) => tagged(5, it, out),
+        Answered::Response(Response::Position(it)) => tagged(6, it, out),
+        Answered::Replies(it) => tagged(7, it, out),
+    }, |input| Ok(Answered::Response(match u8::take(input)? {
+        0 => Response::Done(()),
+        1 => return Stored::take(input).map(Answered::Results),
+        2 => Response::Record(Stored::take(input)?),
+        3 => report::to_stats(message(input)?).into(),
+        4 => report::to_top(message(input)?).map_err(|_| Unreadable::Malformed)?.into(),
+        5 => Response::Letters(Stored::take(input)?),
+        6 => Response::Position(Stored::take(input)?),
+        7 => return Stored::take(input).map(Answered::Replies),
+        _ => return Err(Unreadable::UnknownTag),
+    }));
+}
+
+pub fn encode(content: &impl Stored) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    content.put(&mut bytes);
+    bytes
+}
+
+pub fn decode<T: Stored>(bytes: &[u8]) -> Option<T> {
+    T::take(&mut Input::new(bytes)).ok()
+}

@@ -1,0 +1,197 @@
+//! Many instances as one service. Kafka hands out the shards, and keeps each one's journal.
+//!
+//! A record's shard follows from its table and key. Any instance takes any call, and asks the
+//! owner of each shard that the call reaches: itself, or a peer.
+
+mod calls;
+mod message;
+mod peer;
+mod shard;
+mod write;
+
+use std::{
+    sync::{Arc, OnceLock},
+    time::Duration,
+};
+
+use coalescer_engine::{Coalescer, Host, Intake, Respond, Room};
+use coalescer_model::{
+    Error, ErrorKind, RecordId, Result,
+    route::{self, Owners},
+};
+use futures::{FutureExt, future::BoxFuture};
+use parking_lot::Mutex;
+use tokio::{
+    sync::{Notify, watch},
+    time::{Instant, sleep},
+};
+
+use self::{
+    message::{Answered, Message, Pending, doubt},
+    peer::Miss,
+};
+pub use self::{
+    peer::{PATH as PEER_PATH, Peers},
+    shard::{Shard, Stall},
+    write::{Divided, Order},
+};
+
+/// The pause between tries to reach an owner.
+pub const RETRY: Duration = Duration::from_millis(25);
+/// Without a lookup for this long, the instance is taken to be cut off from Kafka.
+const SILENCE: Duration = Duration::from_secs(15);
+
+/// Runs a pipeline of Redis commands on a shard, and gives the replies.
+pub type Commands = Box<dyn Fn(Coalescer, Vec<u8>) -> BoxFuture<'static, Vec<u8>> + Send + Sync>;
+
+/// Whoever hands the shards out keeps `shards` and `owners` up to date.
+pub struct Cluster {
+    pub host: Arc<Host>,
+    pub intake: Arc<Intake>,
+    pub commands: OnceLock<Commands>,
+    /// Where the others reach this instance.
+    pub address: String,
+    /// What keeps the shards' journals.
+    pub topic: String,
+    pub shards: Vec<Mutex<Shard>>,
+    /// As of a time.
+    pub owners: watch::Sender<(Owners, Instant)>,
+    /// Signalled when an owner was not where it should be.
+    pub is_misled: Notify,
+    peers: Peers,
+    /// For the writes that wait for room, or for an owner.
+    waiting: Room,
+}
+
+impl Cluster {
+    pub fn new(
+        (host, intake): (Arc<Host>, Arc<Intake>),
+        peers: Peers,
+        address: String,
+        (topic, shards): (String, u16),
+    ) -> Self {
+        let nobody = Owners::Shards(vec![String::new(); shards.into()].into());
+        Self {
+            shards: Vec::from_iter((0..shards).map(|_| Mutex::default())),
+            owners: watch::Sender::new((nobody, Instant::now())),
+            is_misled: Notify::new(),
+            waiting: Room::new(host.part_of_memory(8)),
+            commands: OnceLock::new(),
+            host,
+            intake,
+            address,
+            topic,
+            peers,
+        }
+    }
+
+    pub fn set_owners(&self, owners: Vec<String>) {
+        self.peers.forget_all_but(&owners);
+        self.owners.send_replace((Owners::Shards(owners.into()), Instant::now()));
+    }
+
+    pub fn shards(&self) -> u16 {
+        self.shards.len() as u16
+    }
+
+    pub fn shard_of(&self, record: &RecordId) -> u16 {
+        route::shard(record, self.shards())
+    }
+
+    pub fn owners(&self) -> Owners {
+        self.owners.borrow().0.clone()
+    }
+
+    pub fn is_cut_off(&self) -> bool {
+        self.owners.borrow().1.elapsed() > SILENCE
+    }
+
+    /// The engines that run here.
+    pub fn engines(&self) -> Vec<Coalescer> {
+        (0..self.shards()).filter_map(|shard| self.here(shard)?.ok()).collect()
+    }
+
+    /// `None` for a shard that this instance has not been given.
+    pub fn here(&self, shard: u16) -> Option<Result<Coalescer>> {
+        self.shards.get(usize::from(shard))?.lock().engine()
+    }
+
+    /// Has the shard's owner admit a request, and waits up to `patience` for there to be one.
+    async fn admit(&self, shard: u16, request: Message, patience: Duration) -> Result<Pending> {
+        let (started, changes_records) = (Instant::now(), request.changes_records());
+        let request = (shard, request);
+        loop {
+            let cause = match self.here(shard) {
+                Some(Ok(here)) => return Ok(self.serve(here, request.1).await.map(Ok).boxed()),
+                Some(Err(cause)) => cause,
+                None => {
+                    let owner = self.owners().addresses()[usize::from(shard)].clone();
+                    let asked = match owner.is_empty() || owner == self.address {
+                        true => Err(Miss::Unsent(Error::unavailable("it has no owner now"))),
+                        false => self.peers.ask(&owner, message::encode(&request)).await,
+                    };
+                    if asked.is_err() {
+                        self.is_misled.notify_one();
+                    }
+                    match asked {
+                        Ok(pending) => return Ok(pending),
+                        Err(Miss::Unanswered(cause)) if changes_records => {
+                            return Err(doubt(cause));
+                        }
+                        Err(Miss::Unsent(cause) | Miss::Unanswered(cause)) => cause,
+                    }
+                }
+            };
+            match cause.kind() {
+                ErrorKind::Unavailable if started.elapsed() < patience => {}
+                ErrorKind::Unavailable | ErrorKind::Invalid => {
+                    return Err(cause.context(format_args!("shard {shard}")));
+                }
+                // A peer's token or a damaged journal is for the operator to mend, not the caller.
+                _ => return Err(Error::config(format_args!("shard {shard}: {cause}"))),
+            }
+            sleep(RETRY).await;
+        }
+    }
+
+    /// Ends once the request has its place in the shard's order. What it gives has the result.
+    async fn serve(
+        &self,
+        shard: Coalescer,
+        request: Message,
+    ) -> BoxFuture<'static, Result<Answered>> {
+        match request {
+            Message::Write { updates, terms, ack, max_wait } => {
+                let shard = shard.on_terms(ack, max_wait).with_room(self.waiting.clone());
+                let admitted = shard.admit(shard.check(updates.into_iter().map(Ok), terms)).await;
+                async move { Ok(Answered::Results(shard.acknowledge(admitted).await)) }.boxed()
+            }
+            Message::Commands(bytes) => match self.commands.get() {
+                Some(run) => {
+                    run(shard, bytes).map(|replies| Ok(Answered::Replies(replies))).boxed()
+                }
+                None => {
+                    let why = "the key's owner does not speak the Redis protocol; give it --resp";
+                    std::future::ready(Err(Error::config(why))).boxed()
+                }
+            },
+            Message::Request(request) => {
+                async move { shard.respond(request).await.map(Answered::Response) }.boxed()
+            }
+        }
+    }
+
+    /// Takes a peer's request, and never passes it on.
+    pub async fn take(
+        &self,
+        bytes: prost::bytes::Bytes,
+    ) -> Result<impl Future<Output = Vec<u8>> + use<>> {
+        let newer = || Error::unavailable("its owner runs an older release");
+        let (shard, request): (u16, Message) = message::decode(&bytes).ok_or_else(newer)?;
+        drop(bytes);
+        let here = self.here(shard).unwrap_or_else(|| Err(Error::unavailable("it is moving")));
+        let here =
+            here.map_err(|why| if why.retry_after().is_some() { why } else { Error::config(why) })?;
+        Ok(self.serve(here, request).await.map(|result| message::encode(&result)))
+    }
+}

@@ -1,0 +1,143 @@
+//! Divides a call's updates among their shards, and joins the results.
+
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+use coalescer_engine::{Ack, Origin, Receipt, Terms};
+use coalescer_model::{Error, ErrorKind, Result, Update};
+use futures::{
+    FutureExt,
+    future::{BoxFuture, join_all, maybe_done},
+};
+use tokio::sync::oneshot;
+
+use super::{
+    Cluster,
+    message::{Answered, Message, doubt, misfit},
+};
+
+/// Keeps a stream's requests in order on each shard, and lets other shards go on meanwhile.
+#[derive(Default)]
+pub struct Order(BTreeMap<u16, oneshot::Receiver<()>>);
+
+/// One shard's updates, and their places in the call.
+type Part = (Vec<usize>, Vec<Update>);
+
+pub struct Divided {
+    /// By place in the call. An update that goes to a shard has a blank one until then.
+    results: Vec<Result<Receipt>>,
+    parts: Vec<(u16, Part)>,
+    weight: usize,
+}
+
+impl Cluster {
+    /// Ends when the stream's next request may follow. What it gives has the results.
+    pub async fn write(
+        self: &Arc<Self>,
+        Divided { mut results, parts, weight }: Divided,
+        (terms, ack, max_wait): (Terms, Ack, Duration),
+        order: &mut Order,
+    ) -> BoxFuture<'static, Vec<Result<Receipt>>> {
+        let seat = self.waiting.try_take(weight);
+        let max_wait = if seat.is_some() { max_wait } else { Duration::ZERO };
+        // A deposed owner must acknowledge nothing, and only its journal can tell it that it is one.
+        let ack = ack.max(Ack::Durable);
+        let admit = |(shard, (places, updates)): (u16, Part)| {
+            let (this, terms) = (self.clone(), narrowed(&terms, &places));
+            let (is_admitted, next) = oneshot::channel();
+            let earlier = order.0.insert(shard, next);
+            async move {
+                let _ = futures::future::OptionFuture::from(earlier).await;
+                let request = Message::Write { updates, terms, ack, max_wait };
+                let pending = this.admit(shard, request, max_wait).await;
+                drop(is_admitted);
+                (places, pending)
+            }
+        };
+        let mut admitted = Box::pin(maybe_done(join_all(parts.into_iter().map(admit))));
+        if seat.is_none() {
+            admitted.as_mut().await;
+        }
+        async move {
+            admitted.as_mut().await;
+            drop(seat);
+            let (all, mut unplaced) = (admitted.as_mut().take_output().unwrap_or_default(), None);
+            for (places, pending) in all {
+                let answer = async { pending?.await.map_err(doubt)? }.await;
+                match answer {
+                    Ok(Answered::Results(own)) if own.len() == places.len() => {
+                        places
+                            .into_iter()
+                            .zip(own)
+                            .for_each(|(place, it)| results[place] = moved(it));
+                    }
+                    other => {
+                        let error = other.err().unwrap_or_else(|| doubt(misfit()));
+                        places.iter().for_each(|&place| results[place] = Err(error.clone()));
+                        unplaced = unplaced.or(places.is_empty().then_some(error));
+                    }
+                }
+            }
+            // A position without updates has no other way to tell of its failure.
+            results.extend(unplaced.map(Err));
+            results
+        }
+        .boxed()
+    }
+
+    pub fn divide(&self, updates: impl Iterator<Item = Result<Update>>, terms: &Terms) -> Divided {
+        let (count, shards) = (updates.size_hint().0, usize::from(self.shards()));
+        let (mut results, mut weight) = (Vec::with_capacity(count), 0);
+        let mut parts = Vec::from_iter((0..self.shards()).map(|shard| (shard, Part::default())));
+        for update in updates {
+            let place = results.len();
+            results.push(update.map(|update| {
+                let (_, (places, updates)) = &mut parts[usize::from(self.shard_of(&update.record))];
+                if updates.is_empty() {
+                    // Updates are large, and a vector that grows moves them all.
+                    updates.reserve_exact(1 + count * 3 / 2 / shards);
+                    places.reserve_exact(updates.capacity());
+                }
+                weight += size_of::<Update>() + update.patch.weight();
+                places.push(place);
+                updates.push(update);
+                Receipt::default()
+            }));
+        }
+        // A position alone goes to every shard.
+        if !results.is_empty() || terms.origin.as_ref().is_none_or(|it| it.position.is_none()) {
+            parts.retain(|(_, (places, _))| !places.is_empty());
+        }
+        let mistake = results
+            .iter()
+            .enumerate()
+            .find_map(|(place, it)| Some(it.as_ref().err()?.clone().of_update(place)));
+        let spans = (parts.len() > 1).then(|| {
+            Error::invalid(
+                "an atomic batch must stay within one shard, and these records lie in several",
+            )
+        });
+        if let Some(error) = mistake.or(spans).filter(|_| terms.is_atomic) {
+            results.fill(Err(error));
+            parts.clear();
+        }
+        Divided { results, parts, weight }
+    }
+}
+
+fn narrowed(terms: &Terms, places: &[usize]) -> Terms {
+    let origin = terms.origin.as_ref().map(|all| Origin {
+        sequences: places.iter().map(|&place| all.sequences[place]).collect(),
+        producer: all.producer.clone(),
+        position: all.position.clone(),
+        ..*all
+    });
+    Terms { origin, ..*terms }
+}
+
+/// An engine that has closed is no reason to leave this instance: its shard is moving.
+fn moved(result: Result<Receipt>) -> Result<Receipt> {
+    result.map_err(|error| match error.kind() {
+        ErrorKind::Closed => Error::unavailable("the shard is moving"),
+        _ => error,
+    })
+}

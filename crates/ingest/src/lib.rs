@@ -1,0 +1,12 @@
+//! Input as people have it: JSON in any layout, files of events, and the rules that turn an event
+//! into updates.
+
+pub mod claim;
+mod file;
+pub mod frames;
+mod rules;
+
+pub use self::{
+    file::{Batch, Claim, Input, Position, Resume},
+    rules::{MOST_RULES, Rules},
+};

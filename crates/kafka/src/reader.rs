@@ -1,0 +1,172 @@
+//! Reads one partition from an offset of its caller's choice, in no consumer group.
+
+use std::time::Duration;
+
+use coalescer_model::{Error, Result};
+use parking_lot::Mutex;
+use rdkafka::{
+    ClientContext, Message, Offset, TopicPartitionList,
+    config::RDKafkaLogLevel,
+    consumer::{BaseConsumer, Consumer, ConsumerContext, DefaultConsumerContext},
+    error::{KafkaError, RDKafkaErrorCode},
+    message::BorrowedMessage,
+};
+
+use crate::{Detached, Shape, TIMEOUT, Topic, Trouble};
+
+/// Far more lines and errors than a new client queues, even with all of its debug log on.
+const MOST_EVENTS: usize = 10_000;
+
+/// librdkafka reads on in a topic that is made anew, and tells of that only in its debug log. Those
+/// lines come through the records' own queue, ahead of the new topic's records.
+struct Witness {
+    trouble: Trouble,
+    seen: Mutex<Seen>,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Seen {
+    /// A hash of the topic's id. Brokers before Kafka 2.8 have none.
+    id: Option<u64>,
+    /// A broker has said that it does not have the partition.
+    was_missing: bool,
+    lines: u64,
+}
+
+impl ClientContext for Witness {
+    fn error(&self, error: KafkaError, reason: &str) {
+        self.trouble.error(error, reason);
+    }
+
+    fn log(&self, level: RDKafkaLogLevel, facility: &str, line: &str) {
+        let ids = line.split_once(" changed id from ").and_then(|(_, ids)| ids.split_once(" to "));
+        let mut seen = self.seen.lock();
+        seen.lines += 1;
+        match (facility, ids) {
+            ("METADATA", Some((_, new))) => {
+                seen.id = Some(xxhash_rust::xxh3::xxh3_64(new.as_bytes()))
+            }
+            ("BROKERUA", _) => seen.was_missing = true,
+            _ => {}
+        }
+        DefaultConsumerContext.log(level, facility, line);
+    }
+}
+
+impl ConsumerContext for Witness {}
+
+pub struct Reader {
+    topic: Topic,
+    partition: i32,
+    consumer: Detached<BaseConsumer<Witness>>,
+}
+
+pub struct Record<'a>(BorrowedMessage<'a>);
+
+impl Record<'_> {
+    pub fn offset(&self) -> u64 {
+        self.0.offset() as u64
+    }
+
+    pub fn bytes(&self) -> &[u8] {
+        self.0.payload().unwrap_or_default()
+    }
+
+    /// Tells it from the record at the same offset of a topic that was made anew.
+    pub fn hash(&self) -> u64 {
+        let time = self.0.timestamp().to_millis().unwrap_or(0);
+        xxhash_rust::xxh3::xxh3_64_with_seed(self.bytes(), time as u64)
+    }
+}
+
+impl Reader {
+    pub fn new(topic: &Topic, partition: u32) -> Result<Self> {
+        let settings = [
+            // librdkafka wants one, and it is never joined.
+            ("group.id", &*topic.group),
+            ("debug", "topic"),
+            ("fetch.wait.max.ms", "100"),
+            ("fetch.error.backoff.ms", "50"),
+            ("fetch.queue.backoff.ms", "2"),
+            ("queued.max.messages.kbytes", "4096"),
+        ];
+        let witness = Witness { trouble: topic.trouble.clone(), seen: Mutex::default() };
+        let consumer = topic.client(witness, &settings)?;
+        Ok(Self { topic: topic.clone(), partition: partition as i32, consumer })
+    }
+
+    /// `None` if there is no such topic. It is for a reader that has not started.
+    pub(super) fn find(&self) -> Result<Option<Shape>> {
+        let metadata = self.consumer.fetch_metadata(Some(&self.topic.name), TIMEOUT);
+        // Only a poll brings the topic's id, or the reason why a connection fails.
+        for _ in 0..MOST_EVENTS {
+            let lines = self.seen().lines;
+            if self.consumer.poll(Duration::ZERO).is_none() && self.seen().lines == lines {
+                break;
+            }
+        }
+        Shape::of(&self.topic, &metadata.map_err(|_| self.topic.failed("no broker answers"))?)
+    }
+
+    /// Likewise, for a topic that must be there.
+    pub fn describe(&self) -> Result<Shape> {
+        let name = &self.topic.name;
+        self.find()?.ok_or_else(|| Error::config(format_args!("there is no Kafka topic {name}")))
+    }
+
+    fn seen(&self) -> Seen {
+        *self.consumer.context().seen.lock()
+    }
+
+    /// It differs for a topic that is made anew. `None` until it is known, and if there is none.
+    pub fn topic_id(&self) -> Option<u64> {
+        self.seen().id
+    }
+
+    /// Whether all that it has given may not be from the topic with this id.
+    pub fn may_have_left(&self, known: Option<u64>) -> bool {
+        let Seen { id, was_missing, .. } = self.seen();
+        id.map_or(was_missing, |id| known.is_some_and(|known| known != id))
+    }
+
+    /// The oldest offset, and the one after the newest that can be read.
+    pub fn span(&self) -> Result<(u64, u64)> {
+        let span = self.consumer.fetch_watermarks(&self.topic.name, self.partition, TIMEOUT);
+        let (low, high) = span.map_err(|error| self.topic.refused("Read", error))?;
+        Ok((low as u64, high as u64))
+    }
+
+    /// From the oldest record, if no offset is given.
+    pub fn start(&self, from: Option<u64>) -> Result<()> {
+        let mut list = TopicPartitionList::new();
+        let offset = from.map_or(Offset::Beginning, |from| Offset::Offset(from as i64));
+        let listed = list.add_partition_offset(&self.topic.name, self.partition, offset);
+        listed.and_then(|()| self.consumer.assign(&list)).map_err(|error| self.topic.failed(error))
+    }
+
+    /// `None` if nothing has come in this time. It rides out brokers that are away, and needs no
+    /// right on the group.
+    pub fn next(&self, wait: Duration) -> Result<Option<Record<'_>>> {
+        use RDKafkaErrorCode::*;
+        match self.consumer.poll(wait).transpose() {
+            Ok(message) => Ok(message.map(Record)),
+            Err(KafkaError::MessageConsumption(
+                AllBrokersDown
+                | BrokerTransportFailure
+                | Resolve
+                | OperationTimedOut
+                | GroupAuthorizationFailed,
+            )) => Ok(None),
+            Err(error) => Err(self.topic.refused("Read", error)),
+        }
+    }
+
+    /// The offset that it has come to, past the ends of transactions too.
+    pub fn position(&self) -> Option<u64> {
+        let list = self.consumer.position().ok()?;
+        match list.elements().first()?.offset() {
+            Offset::Offset(offset) => Some(offset as u64),
+            _ => None,
+        }
+    }
+}

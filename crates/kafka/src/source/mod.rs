@@ -1,0 +1,167 @@
+//! A Kafka topic as input. Each partition is a producer with a position, so its events take
+//! effect once, whoever reads them and however often.
+//!
+//! Two journals know nothing of each other's positions. So the consumer group and the store keep
+//! a note of which journal reads the topic, and any other stops.
+
+mod claim;
+mod parser;
+mod partition;
+mod position;
+
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+use coalescer_engine::{Ack, Origin, Terms, diagnosis::condition::SOURCE_STOPPED};
+use coalescer_front::backend::{Backend, Checked};
+use coalescer_ingest::Rules;
+use coalescer_model::{Error, ErrorKind, Result, Text, Update};
+use coalescer_support::clock::random;
+use metrics::Gauge;
+use parking_lot::Mutex;
+use tokio::sync::watch;
+
+use crate::{
+    Group, Reader, Release, Topic, needs_person,
+    stoppage::{patiently, report},
+};
+
+const PAUSE: Duration = Duration::from_millis(250);
+/// For trouble that needs a person.
+const LONG_PAUSE: Duration = Duration::from_secs(5);
+/// How long one try waits for room.
+const TRY: Duration = Duration::from_millis(500);
+/// Ends the note of a partition that is no longer the one that was read, for `check` to see.
+const REPLACED: &str = " (replaced)";
+
+pub struct Source {
+    backend: Backend,
+    topic: Topic,
+    group: Arc<Group>,
+    /// Names this journal in the group's notes.
+    identity: tokio::sync::OnceCell<Text>,
+    lag: Gauge,
+    /// By partition, why it is not being read.
+    troubles: Mutex<BTreeMap<u32, Error>>,
+    /// Why this instance must not read at all.
+    refusal: watch::Sender<Option<Error>>,
+}
+
+pub fn gauge() -> Gauge {
+    let name = "coalescer_source_lag_events";
+    metrics::describe_gauge!(name, "Offsets of the source that this instance has yet to read.");
+    metrics::gauge!(name)
+}
+
+impl Source {
+    pub async fn open(backend: &Backend, url: &str, lag: Gauge) -> Result<Arc<Self>> {
+        let (config, store) = (&backend.host().config, &backend.host().settings.store.name);
+        Rules::new(&config.rules)?;
+        let topic = Topic::source(url, config, store)?;
+        if matches!(backend, Backend::Cluster(cluster) if cluster.topic == topic.name) {
+            return Err(Error::config("the source and the journal need a topic each"));
+        }
+        let checked = topic.clone();
+        patiently(config.timeout, move || Reader::new(&checked, 0)?.describe()).await?;
+        tracing::info!(topic = topic.name, group = topic.group, "reading a topic");
+        Ok(Arc::new(Self {
+            backend: backend.clone(),
+            group: Group::new(&topic)?,
+            topic,
+            identity: Default::default(),
+            lag,
+            troubles: Mutex::default(),
+            refusal: Default::default(),
+        }))
+    }
+
+    /// Reads the partitions that it is given, until `stop` or until it must not.
+    pub async fn run(self: &Arc<Self>, stop: impl Future<Output = ()>) -> Result<()> {
+        let mut refusal = self.refusal.subscribe();
+        let watch = async {
+            loop {
+                let troubles = self.troubles.lock().clone().into_values();
+                let causes = self.group.absence().into_iter().chain(troubles);
+                report(self.backend.host(), SOURCE_STOPPED, causes);
+                tokio::time::sleep(PAUSE).await;
+            }
+        };
+        let stop = async {
+            tokio::select! { () = stop => {}, () = watch => {}, _ = refusal.wait_for(Option::is_some) => {} }
+        };
+        self.group.run(|number, release| self.clone().follow(number, release), stop).await?;
+        self.refusal.borrow().clone().map_or(Ok(()), Err)
+    }
+
+    /// After any error it starts again from the position in the journal.
+    async fn follow(self: Arc<Self>, number: u32, mut release: Release) {
+        let mut progress = partition::Progress::new(&self, number);
+        while !release.is_due() {
+            let Err(error) = partition::read(&self, number, &release, &mut progress).await else {
+                return;
+            };
+            if error.kind() == ErrorKind::Locked {
+                self.refusal.send_replace(Some(error));
+                return;
+            }
+            tracing::debug!(partition = number, %error, "the source is not being read");
+            let pause = if needs_person(&error) { LONG_PAUSE } else { PAUSE };
+            progress.set_trouble(Some(error));
+            let _ = tokio::time::timeout(pause, release.comes()).await;
+        }
+    }
+
+    /// A cluster goes by its topic, unless it has taken over a local journal's positions.
+    async fn identity(&self) -> Result<&Text> {
+        let find = async {
+            let producer = Text::from(format!("kafka:{}", self.topic.name));
+            let identity = match (self.backend.position(&producer).await?, &self.backend) {
+                (Some((_, identity)), _) => return Ok(identity),
+                (None, Backend::Cluster(cluster)) => {
+                    return Ok(format!("topic {}", cluster.topic).into());
+                }
+                (None, Backend::Alone(_)) => Text::from(format!("journal {:016x}", random()?)),
+            };
+            let position = Some(identity.clone());
+            note(&self.backend, Origin { producer, position, ..Origin::default() }).await?;
+            Ok(identity)
+        };
+        self.identity.get_or_try_init(|| find).await
+    }
+
+    fn check(
+        &self,
+        updates: impl Iterator<Item = Result<Update>>,
+        origin: Origin,
+        are_letters: bool,
+    ) -> Checked {
+        let terms = Terms { origin: Some(origin), are_letters, ..Terms::default() };
+        self.backend.check(updates, terms, (Ack::Durable, TRY))
+    }
+}
+
+fn replaced(topic: &Topic, partition: u32) -> Error {
+    Error::config(format_args!(
+        "{}/{partition} does not hold what was read of it, so the topic was made anew or has lost \
+         records; to read it from its start, give --adopt-source",
+        topic.name
+    ))
+}
+
+/// Fails if an instance has noted that it waits at a partition that was replaced.
+pub async fn check_notes(topic: &Topic, group: &Arc<Group>, partitions: u32) -> Result<()> {
+    let notes = group.notes(0..partitions).await?;
+    let waiting = notes.iter().position(|(_, text)| text.ends_with(REPLACED));
+    waiting.map_or(Ok(()), |partition| Err(replaced(topic, partition as u32)))
+}
+
+/// Ends when the journal holds the position, or a further one.
+pub async fn note(backend: &Backend, origin: Origin) -> Result<()> {
+    let (producer, floor) = (origin.producer.clone(), origin.floor);
+    let terms = Terms { origin: Some(origin), ..Terms::default() };
+    let results = backend.check([], terms, (Ack::Durable, TRY)).run().await;
+    results.into_iter().try_for_each(|result| result.map(drop))?;
+    match backend.position(&producer).await? {
+        Some((noted, _)) if noted >= floor => Ok(()),
+        _ => Err(Error::unavailable("the journal has no room for the position")),
+    }
+}

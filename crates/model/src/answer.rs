@@ -1,0 +1,191 @@
+//! How the questions of a flush are decided.
+//!
+//! The store gives back only what each asked field held before the flush. Going through the
+//! sequence from there gives every caller's reply, and does so again after a crash.
+
+use std::{collections::BTreeMap, fmt};
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Asker, Name, Number, Patch, Premise, Question, Record, Rejection, Reply, Value, json};
+
+/// What the store must tell, and remember, for a flush's limits, takes and `returning` to be answered.
+///
+/// [`Patch::apply`] or [`Patch::decide`] gives it, and [`Fence::insert`](super::Fence::insert)
+/// keeps it. It is empty for most flushes.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Answer(pub Record);
+
+impl Answer {
+    pub const NO_ROW: &str = "the row does not exist";
+    /// Stored answers and replies are lists of values, so this field, set to true, says that the
+    /// record was missing. No field that is asked for holds a boolean.
+    pub(crate) const MISSING: &str = "(missing)";
+    const STALE: &str = "(stale)";
+
+    /// The record does not exist and may not be made, so no field has changed.
+    pub fn missing() -> Self {
+        Self::flag(Self::MISSING)
+    }
+
+    #[inline]
+    pub fn is_missing(&self) -> bool {
+        !self.0.fields.is_empty() && self.value(&Self::MISSING.into()) == Value::Bool(true)
+    }
+
+    /// A premise did not hold, so nothing has changed.
+    pub fn stale() -> Self {
+        Self::flag(Self::STALE)
+    }
+
+    fn flag(field: &str) -> Self {
+        let mut record = Record::default();
+        record.insert(field, Value::Bool(true));
+        Self(record)
+    }
+
+    /// Reads the form that `Display` gives.
+    pub fn parse(text: &str) -> Option<Self> {
+        let field = |(name, json)| Some((Name::Text(name), json::read::value(json, 1).ok()?));
+        let fields = json::read::document(text).ok()?.into_iter().map(field);
+        Some(Self(Record { fields: fields.collect::<Option<_>>()?, deadline: None }))
+    }
+
+    fn value(&self, field: &Name) -> Value {
+        self.0.fields.get(field).cloned().unwrap_or_default()
+    }
+}
+
+/// As a JSON object.
+impl fmt::Display for Answer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&json::to_string(&self.0))
+    }
+}
+
+type Values<'a> = BTreeMap<&'a Name, Value>;
+
+/// Makes those of a plain patch's changes that are to these fields.
+fn follow(patch: &Patch, values: &mut Values<'_>) -> Result<(), Rejection> {
+    patch.fields.try_for_each(|name, change| {
+        let Some(value) = values.get_mut(name) else { return Ok(()) };
+        change.fits(value).map(|()| _ = change.apply(value)).map_err(|why| why.at(name.clone()))
+    })
+}
+
+impl Patch {
+    /// Judges the patch's limits against the stored record, of which only the
+    /// [asked fields](Self::asked_fields) need be there, and none if it has expired.
+    ///
+    /// It gives the patch without questions to make in this one's place, in the same atomic step as
+    /// the read, and the answer for [`Fence::insert`](super::Fence::insert).
+    pub fn decide(&self, stored: &Record) -> Result<(Self, Answer), Rejection> {
+        // A sink need not give the expiry.
+        let holds = |premise: &Premise| {
+            premise.holds(stored)
+                || matches!((premise, stored.deadline), (Premise::Expires(_), None))
+        };
+        if !self.premises().iter().all(holds) {
+            return Ok((Self::default(), Answer::stale()));
+        }
+        let stored = |field: &Name| stored.fields.get(field).filter(|_| !self.starts_anew());
+        self.decide_from(|field| Ok(stored(field).cloned().unwrap_or_default()))
+    }
+
+    /// `start` gives what a field holds in the store, or in a new record if the patch
+    /// [starts anew](Self::starts_anew). The caller has checked any premises.
+    pub fn decide_from(
+        &self,
+        mut start: impl FnMut(&Name) -> Result<Value, Rejection>,
+    ) -> Result<(Self, Answer), Rejection> {
+        let values = self.judged_fields().into_iter().map(|field| Ok((field, start(field)?)));
+        let values = values.collect::<Result<Values<'_>, Rejection>>()?;
+        let (mut answer, mut odd) = (Answer::default(), None);
+        for (&field, value) in values.iter().filter(|(_, value)| !value.is_absent()) {
+            match Number::of(value) {
+                Ok(_) => _ = answer.0.fields.insert(field.clone(), value.clone()),
+                Err(why) => {
+                    odd = Some(why.at(field.clone()));
+                    // An expectation must tell it from no value, and any text will do for that.
+                    let mut expected = self.questions().iter().flat_map(|it| &it.expects);
+                    if expected.any(|it| it.field == *field) {
+                        answer.0.fields.insert(field.clone(), "".into());
+                    }
+                }
+            }
+        }
+        let replies = self.reply_to_each(values)?;
+        // The answer keeps numbers alone, so anything else must make no difference.
+        if let Some(why) = odd.filter(|_| self.replay(&answer).as_ref() != Ok(&replies)) {
+            return Err(why);
+        }
+        let mut plain = self.own_changes();
+        for (question, reply) in self.questions().iter().zip(replies) {
+            if !reply.is_denial() {
+                plain.follow_with(question.change.clone())?;
+            }
+            plain.follow_with(question.after.clone())?;
+        }
+        Ok((plain, answer))
+    }
+
+    fn reply_to_each(&self, mut values: Values<'_>) -> Result<Vec<Reply>, Rejection> {
+        if self.questions().first().is_some_and(|first| !first.change.delete) {
+            follow(self, &mut values)?;
+        }
+        let mut replies = Vec::with_capacity(self.questions().len());
+        for question in self.questions() {
+            let before = |name: &Name| values.get(name).unwrap_or(&Value::Null);
+            let reply = question.judge(&question.change, before)?;
+            if !reply.is_denial() {
+                follow(&question.change, &mut values)?;
+            }
+            follow(&question.after, &mut values)?;
+            replies.push(reply);
+        }
+        Ok(replies)
+    }
+
+    fn replay(&self, answer: &Answer) -> Result<Vec<Reply>, Rejection> {
+        if answer.is_missing() {
+            return Ok(vec![Reply::missing(); self.questions().len()]);
+        } else if self.has_premises() && *answer == Answer::stale() {
+            return Ok(vec![Reply::verdict(false)]);
+        }
+        let values = self.judged_fields().into_iter().map(|field| (field, answer.value(field)));
+        self.reply_to_each(values.collect())
+    }
+
+    /// Its updates without a question, which nobody waits to hear a no for, after any delete.
+    pub fn unanswered(&self) -> Vec<Self> {
+        let mut plain = vec![Self { delete: false, ..self.own_changes() }];
+        for Question { after, .. } in self.questions() {
+            if plain.last_mut().is_none_or(|last| last.follow_with(after.clone()).is_err()) {
+                plain.push(after.clone());
+            }
+        }
+        plain.retain(Self::leaves_value);
+        plain
+    }
+
+    /// Whether its own changes give some field a value, which takes a record.
+    pub fn leaves_value(&self) -> bool {
+        self.fields.iter().any(|(_, change)| change.leaves_value())
+    }
+
+    /// Whether the store may have judged it otherwise than a copy of the record would.
+    pub fn was_unexpected(&self, answer: &Answer) -> bool {
+        let mut replies = self.questions().iter().zip(self.replay(answer).unwrap_or_default());
+        self.has_premises()
+            || replies.any(|(question, reply)| !question.expects.is_empty() && reply.is_denial())
+    }
+
+    /// There are none for an answer that does not belong to this patch.
+    pub fn replies(&self, answer: &Answer) -> BTreeMap<Asker, Reply> {
+        let mut replies = BTreeMap::<_, Reply>::new();
+        for (asker, reply) in self.askers().zip(self.replay(answer).unwrap_or_default()) {
+            replies.entry(asker).or_default().absorb(reply);
+        }
+        replies
+    }
+}

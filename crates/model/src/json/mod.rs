@@ -1,0 +1,18 @@
+//! The JSON forms of updates, values, keys, records and patches.
+
+mod count;
+mod counter;
+mod node;
+pub mod read;
+pub mod stored;
+mod update;
+mod write;
+
+pub use count::check_values;
+pub use count::count_values;
+pub use update::{from_members, update};
+pub use write::update_to_string;
+pub use write::{Json, to_string};
+
+/// A map whose only name is one of these stands for another kind of value.
+const TAGS: [&str; 4] = ["$bytes", "$decimal", "$time", "$map"];

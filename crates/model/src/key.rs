@@ -1,0 +1,151 @@
+//! What names a record.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Error, Result, Text, json, limits};
+
+/// A record's key. Tuples make composite keys.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum Key {
+    /// An integer.
+    Int(i64),
+    /// A string.
+    Text(Text),
+    /// Bytes.
+    Bytes(Box<[u8]>),
+    /// Several of the other kinds.
+    Composite(Box<[Key]>),
+}
+
+impl Key {
+    /// Reads a key as an update's `key` member spells it.
+    pub fn from_json(text: &str) -> Result<Self> {
+        json::read::key(json::read::raw(text)?)
+    }
+
+    /// Like [`from_json`](Self::from_json), from a value. For bindings.
+    #[doc(hidden)]
+    pub fn from_value(value: &crate::Value) -> Result<Self> {
+        json::read::key(value)
+    }
+
+    /// The parts of a composite key, or else the key itself.
+    pub fn parts(&self) -> &[Key] {
+        match self {
+            Self::Composite(parts) => parts,
+            single => std::slice::from_ref(single),
+        }
+    }
+
+    fn len(&self) -> usize {
+        match self {
+            Self::Int(_) => 8,
+            Self::Text(text) => text.len(),
+            Self::Bytes(bytes) => bytes.len(),
+            Self::Composite(parts) => parts.iter().map(Self::len).sum(),
+        }
+    }
+
+    fn weight(&self) -> usize {
+        match self {
+            Self::Int(_) => 0,
+            Self::Text(text) => text.weight(),
+            Self::Bytes(bytes) => bytes.len() + 16,
+            Self::Composite(parts) => parts.iter().map(|part| 32 + part.weight()).sum(),
+        }
+    }
+
+    fn validate(&self) -> Result<()> {
+        if let Self::Composite(parts) = self {
+            let nested = parts.iter().any(|part| matches!(part, Self::Composite(_)));
+            if nested || parts.is_empty() || parts.len() > limits::KEY_PARTS {
+                return Err(Error::invalid(format_args!(
+                    "key: a composite key holds 1 to {} strings, integers or bytes",
+                    limits::KEY_PARTS
+                )));
+            }
+        }
+        match self.len() {
+            0..=limits::KEY_BYTES => Ok(()),
+            len => Err(Error::invalid(format_args!(
+                "key: {len} bytes is over the limit of {}",
+                limits::KEY_BYTES
+            ))),
+        }
+    }
+}
+
+/// The key as JSON.
+impl fmt::Display for Key {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&json::to_string(self))
+    }
+}
+
+conversions!(Key: &str, String, &String, Text => |text| Key::Text(text.into()));
+conversions!(Key: i64, i32, u32 => |number| Key::Int(number.into()));
+conversions!(Key: &[u8], Vec<u8> => |bytes| Key::Bytes(bytes.into()));
+conversions!(Key: &Key => |key| key.clone());
+
+macro_rules! tuple_key {
+    ($($part:ident $index:tt),+) => {
+        impl<$($part: Into<Key>),+> From<($($part),+)> for Key {
+            fn from(parts: ($($part),+)) -> Self {
+                Self::Composite([$(parts.$index.into()),+].into())
+            }
+        }
+    };
+}
+tuple_key!(A 0, B 1);
+tuple_key!(A 0, B 1, C 2);
+tuple_key!(A 0, B 1, C 2, D 3);
+
+/// A table and a key. A bare key converts to a record of the default table.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct RecordId {
+    /// The table.
+    pub table: Text,
+    /// The key.
+    pub key: Key,
+}
+
+impl RecordId {
+    /// The table of an update that names none.
+    pub const DEFAULT_TABLE: &str = "records";
+
+    /// The record with this key in this table.
+    pub fn new(table: impl Into<Text>, key: impl Into<Key>) -> Self {
+        Self { table: table.into(), key: key.into() }
+    }
+
+    pub fn weight(&self) -> usize {
+        self.table.weight() + self.key.weight()
+    }
+
+    pub fn validate(&self) -> Result<()> {
+        if !(1..=limits::TABLE_BYTES).contains(&self.table.len()) {
+            let limit = limits::TABLE_BYTES;
+            return Err(Error::invalid(format_args!("table: a name has 1 to {limit} bytes")));
+        }
+        self.key.validate()
+    }
+}
+
+impl<K: Into<Key>> From<K> for RecordId {
+    #[inline]
+    fn from(key: K) -> Self {
+        Self { table: Text::fixed(Self::DEFAULT_TABLE), key: key.into() }
+    }
+}
+
+conversions!(RecordId: &RecordId => |record| record.clone());
+
+impl fmt::Display for RecordId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "record {} of table {:?}", self.key, self.table)
+    }
+}

@@ -1,0 +1,139 @@
+//! How two changes to one place become one: `apply(merge(a, b), v) == apply(b, apply(a, v))`.
+
+use crate::{
+    Change, Entries, Rejection, Value,
+    apply::Growth,
+    value::{ITEM_BYTES, member_weight},
+};
+
+impl Change {
+    /// Whether `next` can follow this change.
+    #[inline]
+    pub fn accepts(&self, next: &Self) -> Result<(), Rejection> {
+        match (self, next) {
+            (Self::Add(_), Self::Add(_)) | (_, Self::Put(_) | Self::Default(_)) => Ok(()),
+            _ => self.accepts_other(next),
+        }
+    }
+
+    fn accepts_other(&self, next: &Self) -> Result<(), Rejection> {
+        match (self, next) {
+            (Self::Put(value), _) => next.fits(value),
+            (_, Self::Steps(steps)) => {
+                let mut trial = self.clone();
+                steps.iter().try_for_each(|step| {
+                    trial.accepts(step)?;
+                    trial.merge(step.clone());
+                    Ok(())
+                })
+            }
+            (Self::Default(value), _) => next.fits(value),
+            (Self::Steps(steps), _) => steps.last().map_or(Ok(()), |last| last.accepts(next)),
+            (Self::Append(_), Self::Append(_)) | (Self::Members(_), Self::Members(_)) => Ok(()),
+            (Self::Map(entries), Self::Map(later)) => entries.accept(later),
+            _ => match self.arithmetic().zip(next.arithmetic()) {
+                Some((first, second)) => first.then(&second).map(drop),
+                None => Err(Rejection::new(format_args!(
+                    "used as {}, but a pending update uses it as {}",
+                    next.kind(),
+                    self.kind()
+                ))),
+            },
+        }
+    }
+
+    /// Merges a change that this one [accepts](Self::accepts).
+    #[inline]
+    pub fn merge(&mut self, next: Self) -> Growth {
+        if let (Self::Add(total), Self::Add(by)) = (&mut *self, &next)
+            && let Some(sum) = total.checked_add(*by)
+        {
+            *total = sum;
+            return 0;
+        }
+        self.merge_other(next)
+    }
+
+    fn merge_other(&mut self, next: Self) -> Growth {
+        if matches!(next, Self::Default(_)) && self.leaves_value() {
+            return 0;
+        }
+        match (&mut *self, next) {
+            (_, next @ Self::Put(_)) => self.replace(next),
+            (Self::Put(value), next) => next.apply(value),
+            (_, Self::Steps(steps)) => steps.into_iter().map(|step| self.merge(step)).sum(),
+            (Self::Steps(steps), next) => match (steps.last_mut(), next) {
+                (Some(Self::Default(_)) | None, next) | (_, next @ Self::Default(_)) => {
+                    let growth = ITEM_BYTES + next.weight();
+                    steps.push(next);
+                    growth as Growth
+                }
+                (Some(last), next) => last.merge(next),
+            },
+            (Self::Default(_), next) | (_, next @ Self::Default(_)) => {
+                let growth = 2 * ITEM_BYTES + next.weight();
+                *self = Self::Steps(vec![std::mem::replace(self, Self::UNSET), next]);
+                growth as Growth
+            }
+            (Self::Append(append), Self::Append(later)) => {
+                let carried =
+                    append.keep_last.map(|keep| keep.saturating_add(later.items.len() as u64));
+                append.keep_last = carried.into_iter().chain(later.keep_last).min();
+                let added: usize = later.items.iter().map(Value::item_weight).sum();
+                append.items.extend(later.items);
+                let cut = append.items.drain(..append.excess(append.items.len()));
+                added as Growth - cut.map(|item| item.item_weight()).sum::<usize>() as Growth
+            }
+            (Self::Members(members), Self::Members(later)) => {
+                let insert = |(member, added)| {
+                    let weight = member_weight(&member) as Growth;
+                    members.insert(member, added).map_or(weight, |_| 0)
+                };
+                later.into_iter().map(insert).sum()
+            }
+            (Self::Map(entries), Self::Map(later)) => entries.merge(*later, false),
+            (_, next) => {
+                let pair = self.arithmetic().zip(next.arithmetic());
+                match (pair.and_then(|(first, second)| first.then(&second).ok()), &mut *self) {
+                    (Some(merged), Self::Number(own)) => {
+                        **own = merged;
+                        0
+                    }
+                    (Some(merged), _) => self.replace(Self::Number(Box::new(merged))),
+                    (None, _) => 0,
+                }
+            }
+        }
+    }
+
+    fn replace(&mut self, change: Self) -> Growth {
+        let growth = change.weight() as Growth - self.weight() as Growth;
+        *self = change;
+        growth
+    }
+}
+
+impl Entries {
+    #[inline]
+    pub fn accept(&self, later: &Self) -> Result<(), Rejection> {
+        later.try_for_each(|name, next| match self.get(name) {
+            Some(change) => change.accepts(next).map_err(|e| e.at(name.clone())),
+            None => Ok(()),
+        })
+    }
+
+    /// `from_nothing` says that names not here are known to be absent, so their changes fold.
+    #[inline]
+    pub fn merge(&mut self, later: Self, from_nothing: bool) -> Growth {
+        let mut growth = -(self.overhead() as Growth);
+        later.drain(|name, next| match self.get_mut(&name) {
+            Some(change) => growth += change.merge(next),
+            None => {
+                let next = if from_nothing { next.folded() } else { next };
+                growth += (name.weight() + next.weight()) as Growth;
+                self.insert(name, next);
+            }
+        });
+        growth + self.overhead() as Growth
+    }
+}

@@ -1,0 +1,240 @@
+//! Any run of `incr`, `min` and `max` is one *add, then clamp*.
+
+use std::cmp::Ordering;
+
+use jiff::Timestamp;
+use rust_decimal::Decimal;
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    Rejection, Value,
+    value::{stored_decimal, stored_time},
+};
+
+/// An operand. Integers are wide, because overflow is judged on the result.
+#[derive(Clone, Copy, Debug, PartialEq, PartialOrd, Serialize, Deserialize)]
+pub enum Number {
+    Int(i128),
+    Float(f64),
+    Decimal(#[serde(with = "stored_decimal")] Decimal),
+    Time(#[serde(with = "stored_time")] Timestamp),
+}
+
+impl Number {
+    pub fn of(value: &Value) -> Result<Self, Rejection> {
+        match *value {
+            Value::Int(number) => Ok(Self::Int(number.into())),
+            Value::Float(number) => Ok(Self::Float(number)),
+            Value::Decimal(number) => Ok(Self::Decimal(number)),
+            Value::Time(time) => Ok(Self::Time(time)),
+            _ => Err(Rejection::new(format_args!("expected a number, found {}", value.kind()))),
+        }
+    }
+
+    pub fn to_value(self) -> Result<Value, Rejection> {
+        Ok(match self {
+            Self::Int(wide) => Value::Int(wide.try_into().map_err(|_| {
+                Rejection::new(format_args!("overflow: {wide} does not fit a 64-bit integer"))
+            })?),
+            Self::Float(number) => Value::Float(number),
+            Self::Decimal(number) => Value::Decimal(number),
+            Self::Time(time) => Value::Time(time),
+        })
+    }
+
+    /// This number in the kind that it and `other` give together.
+    fn widen(self, other: Self) -> Result<Self, Rejection> {
+        use Number::{Decimal as Exact, Float, Int, Time};
+        match (self, other) {
+            (Int(number), Float(_)) => Ok(Float(number as f64)),
+            (Int(number), Exact(_)) => {
+                Decimal::try_from_i128_with_scale(number, 0).map(Exact).map_err(|_| inexact())
+            }
+            (Float(_), Exact(_)) | (Exact(_), Float(_)) => {
+                Err(Rejection::new("decimals and floats do not mix"))
+            }
+            (Time(_), Time(_)) => Ok(self),
+            (Time(_), _) | (_, Time(_)) => Err(Rejection::new("times and numbers do not mix")),
+            _ => Ok(self),
+        }
+    }
+
+    fn add(self, other: Self) -> Result<Self, Rejection> {
+        let overflow = || Rejection::new("overflow: the sum is too large");
+        match (self.widen(other)?, other.widen(self)?) {
+            (Self::Int(a), Self::Int(b)) => a.checked_add(b).map(Self::Int).ok_or_else(overflow),
+            (Self::Float(a), Self::Float(b)) if (a + b).is_finite() => Ok(Self::Float(a + b)),
+            (Self::Decimal(a), Self::Decimal(b)) => exact_sum(a, b).map(Self::Decimal),
+            _ => Err(overflow()),
+        }
+    }
+
+    fn min(self, other: Self) -> Result<Self, Rejection> {
+        let (a, b) = (self.widen(other)?, other.widen(self)?);
+        Ok(if b < a { b } else { a })
+    }
+
+    fn max(self, other: Self) -> Result<Self, Rejection> {
+        let (a, b) = (self.widen(other)?, other.widen(self)?);
+        Ok(if b > a { b } else { a })
+    }
+
+    /// A float compares with a decimal as the digits that it prints.
+    #[inline]
+    pub fn compare(self, other: Self) -> Result<Ordering, Rejection> {
+        match (self, other) {
+            (Self::Int(a), Self::Int(b)) => Ok(a.cmp(&b)),
+            (Self::Float(_), Self::Decimal(_)) => other.compare(self).map(Ordering::reverse),
+            (Self::Decimal(a), Self::Float(b)) => match b.to_string().parse::<Decimal>() {
+                Ok(b) => Ok(a.cmp(&b)),
+                Err(_) => Ok(f64::try_from(a).unwrap_or(0.0).total_cmp(&b)),
+            },
+            _ => Ok(self.widen(other)?.partial_cmp(&other.widen(self)?).unwrap_or(Ordering::Equal)),
+        }
+    }
+
+    pub fn negated(self) -> Self {
+        match self {
+            Self::Int(amount) => Self::Int(amount.saturating_neg()),
+            Self::Float(amount) => Self::Float(-amount),
+            Self::Decimal(amount) => Self::Decimal(-amount),
+            time @ Self::Time(_) => time,
+        }
+    }
+
+    pub fn is_positive(self) -> bool {
+        self.zero().is_some_and(|zero| self > zero)
+    }
+
+    pub fn is_zero(self) -> bool {
+        self.zero() == Some(self)
+    }
+
+    pub fn zero(self) -> Option<Self> {
+        match self {
+            Self::Int(_) => Some(Self::Int(0)),
+            Self::Float(_) => Some(Self::Float(0.0)),
+            Self::Decimal(_) => Some(Self::Decimal(Decimal::ZERO)),
+            Self::Time(_) => None,
+        }
+    }
+}
+
+fn inexact() -> Rejection {
+    Rejection::new("overflow: the result needs more than a decimal's 28 digits")
+}
+
+/// `Decimal`'s own addition rounds where digits run out. Trailing zeros go only if they must.
+fn exact_sum(a: Decimal, b: Decimal) -> Result<Decimal, Rejection> {
+    let sum = |a: Decimal, b: Decimal| {
+        let mut scale = a.scale().max(b.scale());
+        let units = |it: Decimal| it.mantissa().checked_mul(10i128.pow(scale - it.scale()));
+        let mut sum = units(a)?.checked_add(units(b)?)?;
+        while sum.unsigned_abs() >> 96 > 0 && scale > 0 && sum % 10 == 0 {
+            (sum, scale) = (sum / 10, scale - 1);
+        }
+        Decimal::try_from_i128_with_scale(sum, scale).ok()
+    };
+    sum(a, b).or_else(|| sum(a.normalize(), b.normalize())).ok_or_else(inexact)
+}
+
+/// What an absent field counts as: zero for `incr`, above all for `min`, below all for `max`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Start {
+    Zero,
+    High,
+    Low,
+}
+
+/// Adds `add`, raises the sum to `low`, then lowers it to `high`.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Arithmetic {
+    /// Has the widest kind of the whole run. `None` for times, which do not add.
+    pub add: Option<Number>,
+    pub low: Option<Number>,
+    pub high: Option<Number>,
+    pub start: Start,
+}
+
+impl Arithmetic {
+    pub fn incr(by: Number) -> Self {
+        Self { add: Some(by), low: None, high: None, start: Start::Zero }
+    }
+
+    pub fn min(bound: Number) -> Self {
+        Self { add: bound.zero(), low: None, high: Some(bound), start: Start::High }
+    }
+
+    pub fn max(bound: Number) -> Self {
+        Self { add: bound.zero(), low: Some(bound), high: None, start: Start::Low }
+    }
+
+    fn eval(&self, mut number: Number) -> Result<Number, Rejection> {
+        if let Some(add) = self.add {
+            number = number.add(add)?;
+        }
+        if let Some(low) = self.low {
+            number = number.max(low)?;
+        }
+        self.high.map_or(Ok(number), |high| number.min(high))
+    }
+
+    /// The result where the field is absent.
+    pub fn initial(&self) -> Result<Number, Rejection> {
+        match (self.start, self.low, self.high) {
+            (Start::Low, Some(bound), _) | (Start::High, _, Some(bound)) => Ok(bound),
+            _ => self.eval(Number::Int(0)),
+        }
+    }
+
+    /// The result for a field's number, or for none.
+    #[inline]
+    pub fn result(&self, number: Option<Number>) -> Result<Number, Rejection> {
+        number.map_or_else(|| self.initial(), |number| self.eval(number))
+    }
+
+    pub fn apply(&self, value: &Value) -> Result<Value, Rejection> {
+        if let Value::Opaque(json) = value
+            && let Some(clamped) = self.clamp_infinite(json)
+        {
+            return clamped?.map_or_else(|| Ok(value.clone()), Number::to_value);
+        }
+        if value.is_absent() { self.initial() } else { self.eval(Number::of(value)?) }?.to_value()
+    }
+
+    /// The bound, if any, that takes the place of a stored value beyond every operand. As in
+    /// PostgreSQL, NaN is above all numbers. The last day of 9999 is a common "never", and
+    /// MySQL's zero date a "not yet".
+    fn clamp_infinite(&self, json: &str) -> Option<Result<Option<Number>, Rejection>> {
+        let is_above = match (json.strip_prefix('"')?.strip_suffix('"')?, self.add) {
+            ("Infinity" | "NaN", Some(_)) | ("infinity", None) => true,
+            ("-Infinity", Some(_)) | ("-infinity", None) => false,
+            (time, None) if time.starts_with("9999-12-31") => true,
+            (time, None) if time.starts_with("0000-00-00") => false,
+            _ => return None,
+        };
+        Some(match (self.low, self.high) {
+            (_, high) if is_above => Ok(high),
+            (Some(low), Some(high)) => low.min(high).map(Some),
+            (low, _) => Ok(low),
+        })
+    }
+
+    /// The one step that equals this one and then `next`.
+    pub fn then(&self, next: &Self) -> Result<Self, Rejection> {
+        let add = match (self.add, next.add) {
+            (Some(a), Some(b)) => Some(a.add(b)?),
+            (None, None) => None,
+            _ => return Err(Rejection::new("times and numbers do not mix")),
+        };
+        // Each step is monotonic, so the bounds of the run are the images of the earlier bounds.
+        let carry = |earlier: Option<Number>, later: Option<Number>| {
+            let Some(bound) = earlier.map(|bound| next.eval(bound)).transpose()?.or(later) else {
+                return Ok(None);
+            };
+            bound.widen(add.unwrap_or(bound)).map(Some)
+        };
+        let (low, high) = (carry(self.low, next.low)?, carry(self.high, next.high)?);
+        Ok(Self { add, low, high, start: self.start })
+    }
+}

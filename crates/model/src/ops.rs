@@ -1,0 +1,68 @@
+//! A patch, spelled out again as the operations that callers know.
+
+use std::collections::VecDeque;
+
+use crate::{Change, Entries, Name, Number, Patch, Start, Value};
+
+pub enum Op<'a> {
+    Set(&'a Value),
+    SetIfAbsent(&'a Value),
+    Unset,
+    Incr(Number),
+    Min(Number),
+    Max(Number),
+    Append(&'a VecDeque<Value>, Option<u64>),
+    Add(Vec<&'a Name>),
+    Remove(Vec<&'a Name>),
+}
+
+impl Patch {
+    /// Visits its own operations in order. Where a path has several, they are meant as one step.
+    pub fn each_op<'a>(&'a self, mut visit: impl FnMut(&[&'a Name], Op<'a>)) {
+        walk(&self.fields, &mut Vec::new(), &mut visit);
+    }
+}
+
+fn walk<'a>(
+    entries: &'a Entries,
+    path: &mut Vec<&'a Name>,
+    visit: &mut impl FnMut(&[&'a Name], Op<'a>),
+) {
+    for (name, change) in entries.iter() {
+        path.push(name);
+        for step in change.steps() {
+            match step {
+                Change::Put(Value::Null) => visit(path, Op::Unset),
+                Change::Put(value) => visit(path, Op::Set(value)),
+                Change::Default(value) => visit(path, Op::SetIfAbsent(value)),
+                Change::Add(by) => visit(path, Op::Incr(Number::Int((*by).into()))),
+                Change::Number(step) => {
+                    let adds = |by: &Number| step.start == Start::Zero || !by.is_zero();
+                    let ops = [
+                        step.add.filter(adds).map(Op::Incr),
+                        step.low.map(Op::Max),
+                        step.high.map(Op::Min),
+                    ];
+                    ops.into_iter().flatten().for_each(|op| visit(path, op));
+                }
+                Change::Append(append) => visit(path, Op::Append(&append.items, append.keep_last)),
+                Change::Members(members) => {
+                    let those = |wanted| {
+                        let chosen = members.iter().filter(|&(_, &added)| added == wanted);
+                        chosen.map(|(member, _)| member).collect::<Vec<_>>()
+                    };
+                    let (added, removed) = (those(true), those(false));
+                    if !added.is_empty() {
+                        visit(path, Op::Add(added));
+                    }
+                    if !removed.is_empty() {
+                        visit(path, Op::Remove(removed));
+                    }
+                }
+                Change::Map(entries) => walk(entries, path, visit),
+                Change::Steps(_) => {}
+            }
+        }
+        path.pop();
+    }
+}

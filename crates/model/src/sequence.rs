@@ -1,0 +1,157 @@
+//! A patch with questions is a sequence: its own changes, then each question and what came after it.
+//!
+//! Nothing merges across a question, since only the store knows whether that will apply.
+
+use std::collections::BTreeSet;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    Asker, Change, Expiry, Millis, Name, Patch, Premise, Question, Rejection, apply::Growth, limits,
+};
+
+/// No deadline passes within a sequence, so its pieces merge as if before all of them.
+pub(super) const BEFORE_ALL: Millis = Millis::MIN;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Questions {
+    /// There is at least one.
+    all: Vec<Question>,
+    first_deadline: Millis,
+}
+
+fn deadline(patch: &Patch) -> Millis {
+    if let Expiry::At(at) | Expiry::IfNone(at) = patch.expiry { at } else { Millis::MAX }
+}
+
+impl Patch {
+    #[inline]
+    pub fn asks(&self) -> bool {
+        self.asked.is_some()
+    }
+
+    #[inline]
+    pub fn questions(&self) -> &[Question] {
+        self.asked.as_ref().map_or(&[], |asked| &asked.all)
+    }
+
+    /// Leaves only its own changes.
+    pub fn take_questions(&mut self) -> Vec<Question> {
+        self.asked.take().map_or(Vec::new(), |asked| asked.all)
+    }
+
+    pub fn push_question(&mut self, question: Question) {
+        let none =
+            || Box::new(Questions { all: Vec::with_capacity(1), first_deadline: Millis::MAX });
+        let asked = self.asked.get_or_insert_with(none);
+        let own = deadline(&question.change).min(deadline(&question.after));
+        asked.first_deadline = asked.first_deadline.min(own);
+        asked.all.push(question);
+    }
+
+    /// The question of a patch that is one update, which is added if there is none.
+    pub fn question_mut(&mut self) -> &mut Question {
+        let none = || Questions { all: vec![Question::default()], first_deadline: Millis::MAX };
+        &mut self.asked.get_or_insert_with(|| none().into()).all[0]
+    }
+
+    /// Itself, for its own changes, and then each plain patch in it.
+    pub fn pieces(&self) -> impl DoubleEndedIterator<Item = &Self> + Clone {
+        [self].into_iter().chain(self.questions().iter().flat_map(|it| [&it.change, &it.after]))
+    }
+
+    pub fn askers(&self) -> impl Iterator<Item = Asker> {
+        self.questions().iter().map(|question| question.asker)
+    }
+
+    /// The fields whose stored values [`decide`](Self::decide) needs. There are none unless the
+    /// patch holds a limit, a take, a `returning` or a Redis command.
+    pub fn asked_fields(&self) -> impl Iterator<Item = &Name> {
+        let mut names = self.judged_fields();
+        names.extend(self.premises().iter().filter_map(Premise::field));
+        names.into_iter()
+    }
+
+    /// Those of them whose numbers the replies are worked out from.
+    pub fn judged_fields(&self) -> BTreeSet<&Name> {
+        let mut names = BTreeSet::new();
+        names.extend(self.questions().iter().flat_map(Question::reads));
+        names
+    }
+
+    /// The changes that depend on a field's stored value. A question counts as one to a number.
+    pub fn reading(&self, field: &Name) -> Vec<&Change> {
+        let changes = self.pieces().filter_map(|piece| piece.fields.get(field));
+        let is_asked = self.questions().iter().any(|it| it.reads().any(|name| name == field));
+        let asked = is_asked.then_some(&Change::Add(0));
+        changes.filter(|change| !change.is_constant()).chain(asked).collect()
+    }
+
+    /// Whether its questions are judged after a delete, so that no stored value matters to them.
+    pub fn starts_anew(&self) -> bool {
+        let deletes = |first: &Question| first.change.delete && first.premises.is_empty();
+        self.delete || self.questions().first().is_some_and(deletes)
+    }
+
+    /// Whether `next` has to wait for this patch to be sealed, since the stored values alone would
+    /// no longer tell every reply, or there would be too many.
+    #[inline]
+    pub fn holds_back(&self, next: &Self, now: Millis) -> bool {
+        let Some(asked) = &self.asked else {
+            return next.asks()
+                && (self.has_lapsed(now) || next.has_premises() && !self.is_empty());
+        };
+        let first = &asked.all[0];
+        next.starts_anew()
+            || self.has_premises()
+            || next.has_premises()
+            || first.change.delete && !first.limits.is_empty()
+            || deadline(self).min(asked.first_deadline) <= now
+            || asked.all.len() + next.questions().len() > limits::QUESTIONS
+    }
+
+    /// What a field is used as shows in its latest change.
+    pub(super) fn accepts_in_sequence(&self, next: &Self, now: Millis) -> Result<(), Rejection> {
+        if next.starts_anew() || self.is_expired(now) {
+            return Ok(());
+        }
+        next.pieces().try_for_each(|piece| {
+            piece.fields.try_for_each(|name, change| {
+                let latest = self.pieces().rev().find_map(|piece| piece.fields.get(name));
+                latest.map_or(Ok(()), |it| it.accepts(change)).map_err(|why| why.at(name.clone()))
+            })
+        })
+    }
+
+    pub(super) fn merge_in_sequence(&mut self, mut next: Self, now: Millis) -> Growth {
+        let questions = next.take_questions();
+        let mut growth = match self.asked.as_deref_mut() {
+            Some(Questions { all, first_deadline }) => {
+                *first_deadline = deadline(&next).min(*first_deadline);
+                all.last_mut().map_or(0, |last| last.after.merge(next, BEFORE_ALL))
+            }
+            None => self.merge(next, now),
+        };
+        for question in questions {
+            growth += question.weight() as Growth;
+            self.push_question(question);
+        }
+        growth
+    }
+
+    /// Adds a piece of a sequence that held together when it was accepted.
+    pub fn follow_with(&mut self, next: Self) -> Result<(), Rejection> {
+        self.accepts(&next, BEFORE_ALL).map(|()| _ = self.merge(next, BEFORE_ALL))
+    }
+
+    /// The patch without the updates that have limits, whose callers were told of a rejection.
+    pub fn unasked(mut self) -> Result<Self, Rejection> {
+        for question in self.take_questions() {
+            if !question.is_conditional() {
+                self.follow_with(question.change)?;
+            }
+            self.follow_with(question.after)?;
+        }
+        Ok(self)
+    }
+}

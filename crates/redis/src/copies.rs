@@ -1,0 +1,262 @@
+//! Copies of a record in other slots of a cluster, so that its reads spread over the nodes.
+//!
+//! A flush is applied once, to the record. Each copy is then replaced by a dump of the record, under
+//! a stamp that counts the dumps, so that none replaces a later one. A copy has no fence. It is read
+//! only while this instance has sent nothing since its own last dump, whose fence then stands for it.
+
+use std::{
+    collections::HashMap,
+    time::{Duration, Instant},
+};
+
+use coalescer_model::{Error, Fence, Flush, Outcome, RecordId, Result, sink::Snapshot};
+use futures::future::join_all;
+use parking_lot::Mutex;
+use redis::Value;
+use tokio::time::timeout;
+
+use crate::{
+    RedisSink,
+    keys::{Place, Shape},
+    node::Lane,
+    raw,
+    read::Stop,
+    replicas::MOST_LAG,
+    reply, script,
+};
+
+/// How long a read spends on copies before it turns to the record.
+const PATIENCE: Duration = Duration::from_secs(1);
+/// A call may need a redirection, the scripts, and the names of the record's keys.
+const TRIES: u32 = 8;
+
+/// What this instance knows of the copies of records that it has used lately, by key.
+#[derive(Default)]
+pub struct Copies(Mutex<Known>);
+
+#[derive(Default)]
+struct Known {
+    entries: HashMap<Vec<u8>, Entry>,
+    /// How many were left when the old ones were last removed.
+    kept: usize,
+    last_ticket: u64,
+}
+
+struct Entry {
+    state: State,
+    since: Instant,
+    /// Shows whether the entry was replaced during a call to Redis.
+    ticket: u64,
+}
+
+enum State {
+    /// A flush may land at any time.
+    Writing,
+    /// It was read once. A record that is not read again soon is not worth a dump.
+    Seen,
+    /// A read is renewing the copies, or has failed to.
+    Unusable,
+    Renewed {
+        dump: Dump,
+        turn: u16,
+    },
+}
+
+#[derive(Clone)]
+struct Dump {
+    stamp: u64,
+    writer: u64,
+    fence: Fence,
+}
+
+/// What a read is to do.
+enum Way {
+    Record,
+    Renew(u64),
+    Copy(u16, Dump, u64),
+}
+
+impl Known {
+    /// Gives the new entry's ticket.
+    fn set(&mut self, key: &[u8], state: State) -> u64 {
+        if self.entries.len() > 2 * self.kept.max(1000) {
+            let is_needed =
+                |it: &Entry| matches!(it.state, State::Writing) || it.since.elapsed() < MOST_LAG;
+            self.entries.retain(|_, entry| is_needed(entry));
+            self.kept = self.entries.len();
+        }
+        self.last_ticket += 1;
+        let ticket = self.last_ticket;
+        self.entries.insert(key.into(), Entry { state, since: Instant::now(), ticket });
+        ticket
+    }
+
+    /// The entry, unless it has been replaced.
+    fn find(&mut self, key: &[u8], ticket: u64) -> Option<&mut Entry> {
+        self.entries.get_mut(key).filter(|entry| entry.ticket == ticket)
+    }
+
+    fn way(&mut self, key: &[u8], writer: u64, copies: u16) -> Way {
+        let next = match self.entries.get_mut(key) {
+            None => State::Seen,
+            Some(Entry { state, since, ticket }) => match (state, since.elapsed() < MOST_LAG) {
+                (State::Writing, _) | (State::Unusable, true) => return Way::Record,
+                (State::Renewed { dump, turn }, true) if dump.writer == writer => {
+                    *turn = (*turn + 1) % copies;
+                    return if *turn == 0 {
+                        Way::Record
+                    } else {
+                        Way::Copy(*turn, dump.clone(), *ticket)
+                    };
+                }
+                (_, true) => return Way::Renew(self.set(key, State::Unusable)),
+                (_, false) => State::Seen,
+            },
+        };
+        self.set(key, next);
+        Way::Record
+    }
+}
+
+impl RedisSink {
+    /// A flush of a record with copies is stored only once they all show it.
+    pub(super) async fn write_with_copies(&self, flushes: &[Flush]) -> Vec<Outcome> {
+        let begin = |flush: &Flush| {
+            let key =
+                self.shapes.has_copies(flush.record()).then(|| self.shapes.name(flush.record()))?;
+            Some((self.copies.0.lock().set(&key, State::Writing), key))
+        };
+        let copied = Vec::from_iter(flushes.iter().map(begin));
+        let mut outcomes = self.write_all(flushes).await;
+        self.forget_raw(flushes);
+        let all = flushes.iter().zip(copied).zip(&mut outcomes);
+        let renewals = all.filter_map(|((flush, copied), outcome)| {
+            // After any other outcome, this flush or one that cancels it is sent next.
+            let (ticket, key) = copied.filter(|_| outcome.is_stored())?;
+            Some(async move {
+                if let Err(error) =
+                    self.renew(flush.record(), &key, flush.id().writer, ticket).await
+                {
+                    *outcome =
+                        Outcome::InDoubt(format!("a copy of the record is not stored: {error}"));
+                }
+            })
+        });
+        join_all(renewals).await;
+        outcomes
+    }
+
+    /// A Redis command may have changed a record under its plain name, which leaves its copies stale.
+    fn forget_raw(&self, flushes: &[Flush]) {
+        for flush in flushes.iter().filter(|flush| &*flush.record().table == raw::TABLE) {
+            let (key, mut known) = (self.shapes.name(flush.record()), self.copies.0.lock());
+            if known.entries.get(&key).is_some_and(|it| !matches!(it.state, State::Writing)) {
+                known.entries.remove(&key);
+            }
+        }
+    }
+
+    /// `None` if the record itself has to be read.
+    pub(super) async fn read_copy(&self, record: &RecordId, writers: &[u64]) -> Option<Snapshot> {
+        let (&[writer], true) = (writers, self.shapes.has_copies(record)) else { return None };
+        let mut reading = self.reading(record, writers);
+        let (key, copies) = (reading.name.clone(), reading.shape.copies);
+        let way = self.copies.0.lock().way(&key, writer, copies);
+        let (number, dump, ticket) = match way {
+            Way::Record => return None,
+            Way::Renew(ticket) => {
+                // The entry stays unusable if this fails, and the next flush says why.
+                let _ = timeout(PATIENCE, self.renew(record, &key, writer, ticket)).await;
+                return None;
+            }
+            Way::Copy(number, dump, ticket) => (number, dump, ticket),
+        };
+        (reading.place, reading.least_stamp) = (Place::of_copy(&key, number, copies), dump.stamp);
+        let found = timeout(PATIENCE, self.read_nearest(&mut reading)).await;
+        let mut known = self.copies.0.lock();
+        let entry = known.find(&key, ticket)?;
+        match found {
+            // A record that is too large has no copies, so an empty one proves nothing.
+            Ok(Ok(copy)) if !copy.record.is_empty() => Some(Snapshot::new(copy.record, dump.fence)),
+            _ => {
+                entry.state = State::Unusable;
+                None
+            }
+        }
+    }
+
+    /// Replaces every copy by the record as it is now, unless it has a later dump already.
+    async fn renew(&self, record: &RecordId, key: &[u8], writer: u64, ticket: u64) -> Result<()> {
+        let (shape, since) = (self.shapes.of(&record.table), Instant::now());
+        let (mut dump, latest) = self.spread(shape, key, writer, 0).await?;
+        // Either another instance was quicker, or a failover has set the record's count back.
+        if latest >= dump.stamp {
+            dump = self.spread(shape, key, writer, latest).await?.0;
+        }
+        if let Some(entry) = self.copies.0.lock().find(key, ticket) {
+            (entry.state, entry.since) = (State::Renewed { dump, turn: 0 }, since);
+        }
+        Ok(())
+    }
+
+    /// Dumps the record under a stamp above `after`. Also gives the highest that a copy had.
+    async fn spread(
+        &self,
+        shape: &Shape,
+        key: &[u8],
+        writer: u64,
+        after: u64,
+    ) -> Result<(Dump, u64)> {
+        let unknown = || Error::unavailable("Redis: the reply to a dump has an unknown form");
+        let (after, place) = (after.to_string(), Place::of_record(key.into(), true));
+        let mut fields = shape.likely_containers();
+        let args = [after.as_bytes()];
+        let dumped = self.call_on(shape, &place, writer, "dump", &mut fields, &args).await?;
+        let [stamp, mark, names, parts] = reply::items(&dumped) else { return Err(unknown()) };
+        let args = Vec::from_iter([stamp].into_iter().chain(reply::items(parts)).map(reply::bytes));
+        let restore = async |number| {
+            let (place, mut fields) =
+                (Place::of_copy(key, number, shape.copies), reply::strings(names));
+            self.call_on(shape, &place, writer, "restore", &mut fields, &args).await
+        };
+        let mut latest = 0;
+        for restored in join_all((1..shape.copies).map(restore)).await {
+            latest = reply::text(&restored?).parse::<u64>().map_err(|_| unknown())?.max(latest);
+        }
+        let stamp = reply::text(stamp).parse().map_err(|_| unknown())?;
+        Ok((
+            Dump { stamp, writer, fence: reply::fence(&[writer], std::slice::from_ref(mark))? },
+            latest,
+        ))
+    }
+
+    /// Runs a step of `lua/copy.lua`. `fields` gains those whose keys the step has to be given.
+    async fn call_on(
+        &self,
+        shape: &Shape,
+        place: &Place,
+        writer: u64,
+        step: &str,
+        fields: &mut Vec<Vec<u8>>,
+        args: &[&[u8]],
+    ) -> Result<Value> {
+        let mut failure = Error::unavailable("Redis: its slot is being moved");
+        for _ in 0..TRIES {
+            self.nodes.refresh().await?;
+            let (prefix, keys) = (self.fence_prefix(place.slot), place.keys(fields));
+            let mut call = script::WRITE.call(&prefix, &[writer], keys.iter().map(Vec::as_slice));
+            call.arg(step).arg("hash").arg(&place.key[..]).arg(&place.base[..]);
+            args.iter().for_each(|arg| _ = call.arg(*arg));
+            match self.run(&self.nodes.master(place.slot), Lane::Writes, call).await {
+                Ok(answer) => match reply::undeclared(reply::items(&answer)) {
+                    Some(more) => fields.extend(shape.learn_containers(more)),
+                    None => return Ok(answer),
+                },
+                Err(Stop::Again | Stop::Behind) => {}
+                Err(Stop::Closed(error)) => failure = error,
+                Err(Stop::Failed(error) | Stop::Unreadable(error, _)) => return Err(error),
+            }
+        }
+        Err(failure)
+    }
+}

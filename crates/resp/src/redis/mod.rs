@@ -1,0 +1,179 @@
+//! In front of Redis: what does not merge passes through, after the pending updates of its keys.
+
+mod barrier;
+mod cluster;
+mod events;
+mod library;
+mod link;
+mod overlay;
+mod pass;
+mod replication;
+mod scripts;
+mod siblings;
+mod table;
+mod upstream;
+
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use coalescer_model::{Config, Error, RecordId, Result, Text};
+use coalescer_redis::{
+    keys::{self, Shapes},
+    node::Lane,
+    nodes::Nodes,
+    raw,
+};
+use parking_lot::Mutex;
+use redis::{Pipeline, Value};
+use tokio::{sync::OnceCell, time::timeout};
+use tokio_rustls::TlsConnector;
+
+pub use self::pass::{frames, hidden};
+pub use self::{link::frame_end, scripts::is_scripting, upstream::Upstream};
+use self::{
+    scripts::Hashes,
+    table::{Reach, Table},
+};
+use crate::{Front, reply::Reply, request::Command};
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
+
+pub struct Redis {
+    nodes: Nodes,
+    shapes: Arc<Shapes>,
+    tls: Option<TlsConnector>,
+    table: OnceCell<Table>,
+    hashes: Hashes,
+    /// When a cluster was last asked for its slots without a cause.
+    looked: Mutex<Option<Instant>>,
+}
+
+#[inline]
+pub fn raw_record(key: &[u8]) -> RecordId {
+    RecordId::new(Text::fixed(raw::TABLE), keys::to_key(key))
+}
+
+impl Redis {
+    /// `None` if the store is another.
+    pub fn new(config: &Config) -> Result<Option<Self>> {
+        let url = config.sink.as_ref().and_then(|url| url.expose().split_once("://"));
+        let Some((
+            scheme @ ("redis" | "rediss" | "redis+cluster" | "rediss+cluster" | "redis+sentinel"
+            | "rediss+sentinel"),
+            rest,
+        )) = url
+        else {
+            return Ok(None);
+        };
+        let tls =
+            scheme.starts_with("rediss").then(|| coalescer_support::tls::client(&config.sink_tls));
+        Ok(Some(Self {
+            nodes: Nodes::new(scheme, rest, config)?,
+            shapes: Shapes::new(config)?.into(),
+            tls: tls.transpose()?.map(|tls| Arc::new(tls).into()),
+            table: OnceCell::new(),
+            hashes: Hashes::default(),
+            looked: Mutex::default(),
+        }))
+    }
+
+    /// The configured table that this key would belong to, or else the default one.
+    pub fn table_of(&self, key: &[u8], config: &Config) -> Text {
+        let mut tables = self.shapes.records_at(key).map(|record| record.table);
+        let table =
+            tables.find(|it| &**it == RecordId::DEFAULT_TABLE || config.tables.contains_key(&**it));
+        table.unwrap_or(Text::fixed(RecordId::DEFAULT_TABLE))
+    }
+
+    /// Of the default table's keys, one with a colon is taken for another table's, mistyped.
+    pub fn names_table(&self, key: &[u8], config: &Config) -> bool {
+        self.shapes.records_at(key).any(|record| {
+            let is_default = &*record.table == RecordId::DEFAULT_TABLE;
+            let table = config.tables.get(&*record.table).filter(|_| &*record.table != raw::TABLE);
+            table.is_some_and(|it| !is_default || it.key_template.is_some() || !key.contains(&b':'))
+        })
+    }
+
+    /// The user and the password of the sink's URL, if it has a password.
+    pub fn login(&self) -> Option<(&str, &str)> {
+        let login = &self.nodes.access.login;
+        let password = login.password().filter(|password| !password.is_empty())?;
+        Some((login.username().unwrap_or("default"), password))
+    }
+
+    /// Has Redis judge a login, on a connection that is used for nothing else.
+    pub async fn try_login(&self, user: Option<&[u8]>, password: &[u8]) -> Result<(), Reply> {
+        self.nodes.refresh().await?;
+        let (node, command) =
+            (self.nodes.master(0), redis::cmd("AUTH").arg(user).arg(password).clone());
+        let verdict = node.ask(&mut node.connect().await?, &command).await?;
+        verdict.map(drop).map_err(|error| {
+            Reply::Error(format!("{} {}", error.code(), error.details().unwrap_or_default()))
+        })
+    }
+
+    /// For each master, one of its slots and its place.
+    fn masters(&self) -> Vec<(u16, u16)> {
+        self.nodes.masters().iter().map(|&(slot, _)| (slot, self.nodes.owner(slot))).collect()
+    }
+
+    fn master_places(&self) -> Vec<u16> {
+        self.masters().into_iter().map(|(_, place)| place).collect()
+    }
+
+    /// Asks for the slots, unless somebody has within this time.
+    async fn refresh_within(&self, period: Duration) {
+        {
+            let mut looked = self.looked.lock();
+            if looked.is_none_or(|last| last.elapsed() >= period) {
+                *looked = Some(Instant::now());
+                self.nodes.suspect_slots();
+            }
+        }
+        let _ = self.nodes.refresh().await;
+    }
+
+    /// Sends commands that do no harm if they are repeated, on the connection that all share.
+    async fn send(&self, node: u16, commands: &Pipeline) -> Result<Vec<Value>> {
+        let node = self.nodes.at(node);
+        let replies = match node.send(Lane::Reads, commands).await {
+            Err(failure) if failure.may_be_closed() => node.send(Lane::Reads, commands).await,
+            replies => replies,
+        };
+        replies.map_err(|failure| {
+            self.nodes.suspect_slots();
+            Error::unavailable(node.explain(failure))
+        })
+    }
+
+    /// The place of the node that has this key.
+    fn owner(&self, key: &[u8]) -> u16 {
+        self.nodes.owner(if self.nodes.is_cluster { keys::slot(key) } else { 0 })
+    }
+
+    async fn table(&self) -> Result<&Table> {
+        if let Some(table) = self.table.get() {
+            return Ok(table);
+        }
+        let load = async || {
+            self.nodes.refresh().await?;
+            let node = self.nodes.master(0);
+            let commands = node.ask(&mut node.connect().await?, &redis::cmd("COMMAND")).await?;
+            Ok(Table::new(&commands.map_err(|error| node.refusal(&error))?))
+        };
+        let table = timeout(CONNECT_TIMEOUT, self.table.get_or_try_init(load)).await;
+        table.unwrap_or_else(|_| Err(Error::unavailable("Redis does not answer")))
+    }
+
+    /// Refuses what Redis would not queue in a transaction. Without Redis, `EXEC` will tell.
+    pub async fn vet(&self, front: &Front, command: &Command, is_admin: bool) -> Result<(), Reply> {
+        if crate::op::read(command, 0).is_some() {
+            return front.admit(command.word(1));
+        }
+        let Ok(table) = self.table().await else { return Ok(()) };
+        table.find(command)?.vet(command)?;
+        table.reach(front, command, is_admin, &mut Reach::default())
+    }
+}

@@ -1,0 +1,86 @@
+//! Plain reads of keys that have updates pending or are cached. They force no flush.
+
+use std::collections::HashMap;
+
+use coalescer_model::Record;
+use coalescer_redis::raw;
+use coalescer_support::clock::wall_clock;
+use futures::future::try_join_all;
+
+use super::{raw_record, upstream::Upstream};
+use crate::{
+    Client, Step,
+    gate::Side,
+    meters::Way,
+    reply::Reply,
+    request::Command,
+    view::{self, Layout, View},
+    wire::Flow,
+};
+
+/// A read of more keys passes through, since each takes a call of its own here.
+const MOST_KEYS: usize = 32;
+
+/// The records of the last read, for a neighbour in its pipeline that reads the same key.
+#[derive(Default)]
+pub struct Overlay(HashMap<Vec<u8>, Record>);
+
+fn keys(command: &Command) -> Vec<&[u8]> {
+    view::keys(command).map(|place| command.word(place)).collect()
+}
+
+impl Upstream<'_> {
+    #[inline]
+    pub(super) fn reads_pending(&self, command: &Command) -> bool {
+        let (front, Some(engine)) = (self.front, self.front.copies()) else { return false };
+        let is_worth_it = |place| {
+            let record = raw_record(command.word(place));
+            engine.is_read_often(&record)
+                || engine.has_pending(&record) && front.locate(command.word(place)).1
+        };
+        Layout::Raw.arity(&command.name).is_some_and(|arity| command.has_arity(arity))
+            && view::keys(command).len() <= MOST_KEYS
+            && view::keys(command).any(is_worth_it)
+    }
+
+    pub(super) async fn read(
+        &mut self,
+        client: &mut Client,
+        step: &Step,
+        command: &Command,
+        last: &mut Overlay,
+    ) -> Flow {
+        match self.overlay(command, last).await {
+            Some(reply) => {
+                self.front.meters.count(Way::Read, 1);
+                client.wire.reply(&reply);
+                client.make_room(self.front).await
+            }
+            None => {
+                *last = Overlay::default();
+                self.pass(client, std::slice::from_ref(step)).await.map(drop)
+            }
+        }
+    }
+
+    /// `None` where Redis must answer.
+    async fn overlay(&mut self, command: &Command, last: &mut Overlay) -> Option<Reply> {
+        let (front, engine, keys) = (self.front, self.front.copies()?, keys(command));
+        if !keys.iter().all(|&key| last.0.contains_key(key)) {
+            self.redis.settle_others(front, &keys).await.ok()?;
+            // Several keys are read one by one, and must still be as of one moment.
+            let _hold = front
+                .gate
+                .enter(&keys, false, if keys.len() > 1 { Side::Alone } else { Side::Local })
+                .await?;
+            let ids = Vec::from_iter(keys.iter().map(|key| raw_record(key)));
+            let records = try_join_all(ids.iter().map(|id| engine.read_certain(id))).await.ok()?;
+            last.0 = keys.iter().map(|&key| key.into()).zip(records).collect();
+        }
+        if last.0.values().any(|record| record.get(raw::UNFIT).is_some()) {
+            return None;
+        }
+        let reply = View::new(Layout::Raw, wall_clock()).answer(command, |key| &last.0[key]);
+        reply.ok()
+    }
+}

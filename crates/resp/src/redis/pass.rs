@@ -1,0 +1,283 @@
+//! Passes commands to Redis, and their replies back.
+
+use std::time::Duration;
+
+use super::{
+    barrier::Barrier,
+    link::Link,
+    table::{Reach, Table},
+    upstream::{Place, Upstream, listens},
+};
+use crate::{
+    Client, Step,
+    meters::Way,
+    reply::Reply,
+    wire::{Flow, Gone, Wire},
+};
+
+const REDIRECTIONS: usize = 5;
+/// A client that has stopped sending may still want its replies.
+const GRACE: Duration = Duration::from_secs(5);
+
+/// The node that a step goes to, or else its reply, which is the step's own if `None`.
+pub(super) type Route = Result<u16, Option<Reply>>;
+
+pub fn frames(step: &Step) -> impl Iterator<Item = &[u8]> {
+    let around = |frame: &'static [u8]| matches!(step, Step::Exec(_)).then_some(frame);
+    let commands = step.commands().iter().map(|command| &command.frame[..]);
+    around(b"*1\r\n$5\r\nMULTI\r\n")
+        .into_iter()
+        .chain(commands)
+        .chain(around(b"*1\r\n$4\r\nEXEC\r\n"))
+}
+
+fn add(link: &mut Link, step: &Step) {
+    frames(step).for_each(|frame| link.add(frame));
+}
+
+/// The replies to `MULTI` and to each command after it, which the client has had already.
+pub fn hidden(step: &Step) -> usize {
+    if let Step::Exec(commands) = step { commands.len() + 1 } else { 0 }
+}
+
+/// Whether it is `ASK`, and its details.
+fn redirection(reply: &[u8]) -> Option<(bool, String)> {
+    let (code, details) =
+        std::str::from_utf8(reply.strip_prefix(b"-")?).ok()?.trim_end().split_once(' ')?;
+    ["ASK", "MOVED"].contains(&code).then(|| (code == "ASK", details.into()))
+}
+
+impl<'a> Upstream<'a> {
+    fn own_reply(&self, step: &Step) -> Option<Option<Reply>> {
+        match step {
+            Step::One(command) if &*command.name == "ping" && !self.is_listening => {
+                Some(Some(Reply::pong(command)))
+            }
+            Step::One(_) | Step::Exec(_) => None,
+            Step::Ready(_) | Step::Write(_) => Some(None),
+        }
+    }
+
+    fn route<'s>(
+        &mut self,
+        table: &Table,
+        step: &'s Step,
+        is_admin: bool,
+        reach: &mut Reach<'s>,
+    ) -> Route {
+        self.own_reply(step).map_or(Ok(()), Err)?;
+        let known = reach.keys.len();
+        step.commands()
+            .iter()
+            .try_for_each(|command| table.reach(self.front, command, is_admin, reach))?;
+        let owner = reach.keys.get(known).map(|key| self.redis.owner(key));
+        let is_watched = |name: &str| matches!(name, "watch" | "unwatch");
+        match (self.watch.as_ref().map(|watch| watch.node), step) {
+            (None, _) => Ok(owner.unwrap_or_else(|| self.home())),
+            (_, Step::One(command)) if !is_watched(&command.name) => {
+                Ok(owner.unwrap_or_else(|| self.home()))
+            }
+            (Some(node), _) if owner.is_none_or(|owner| owner == node) => Ok(node),
+            _ => Err(Some(Reply::Error(
+                "CROSSSLOT Keys in request don't hash to the same slot".into(),
+            ))),
+        }
+    }
+
+    /// Finds each step's way, connects, and stores what is pending for their keys.
+    pub(super) async fn prepare(
+        &mut self,
+        client: &mut Client,
+        steps: &[Step],
+    ) -> Flow<(Vec<Route>, Option<Barrier<'a>>)> {
+        let (front, redis) = (self.front, self.redis);
+        // What this client has merged comes first, in a crash too.
+        client.sync(front).await?;
+        self.refresh().await?;
+        let watched = match (&self.watch, steps) {
+            (Some(watch), [Step::Exec(_)]) => Some((watch.commands.clone(), watch.is_vague())),
+            _ => None,
+        };
+        let mut reach = Reach::default();
+        let table = redis.table().await;
+        let mut routes = Vec::from_iter(steps.iter().map(|step| match &table {
+            Ok(table) => self.route(table, step, client.is_admin, &mut reach),
+            Err(error) => Err(self.own_reply(step).unwrap_or_else(|| Some(error.clone().into()))),
+        }));
+        // Redis has to see a watched key's pending updates, in order to abort.
+        if let Some((commands, is_vague)) = &watched {
+            reach.keys.extend(commands.iter().flat_map(|command| command.words(1)));
+            reach.sees_all |= is_vague;
+        }
+        for place in 0..routes.len() {
+            let Ok(node) = routes[place] else { continue };
+            match self.link((node, false), client.wire.is_resp3).await {
+                Ok(link) => {
+                    link.grace = if reach.blocks { Duration::ZERO } else { GRACE };
+                    if let (Some(why), Step::Exec(_)) = (&link.no_transactions, &steps[place]) {
+                        routes[place] = Err(Some(Reply::Error(why.clone())));
+                    }
+                }
+                Err(error) => refuse(&mut routes, |it| it == node, error.into()),
+            }
+        }
+        if routes.iter().all(Result::is_err) {
+            return Ok((routes, None));
+        }
+        let barrier = redis.make_way(front, &reach).await;
+        let barrier = barrier.map_err(|error| refuse(&mut routes, |_| true, error.into())).ok();
+        Ok((routes, barrier))
+    }
+
+    /// If the last step was sent, gives the node that answered it, and whether with no error.
+    pub(super) async fn pass(
+        &mut self,
+        client: &mut Client,
+        steps: &[Step],
+    ) -> Flow<Option<(u16, bool)>> {
+        let own = steps.iter().map_while(|step| {
+            self.own_reply(step).map(|reply| tell(&mut client.wire, step, &reply))
+        });
+        let steps = &steps[own.count()..];
+        if steps.is_empty() {
+            return Ok(None);
+        }
+        let (routes, _barrier) = self.prepare(client, steps).await?;
+        let covered = match routes.iter().any(Result::is_ok) && self.has_records() {
+            true => self.redis.cover_siblings(steps, self.front.config()).await,
+            false => None,
+        };
+        let steps = covered.as_deref().unwrap_or(steps);
+        let (wire, mut count, mut last) = (&mut client.wire, 0, None);
+        for (step, node) in steps
+            .iter()
+            .zip(&routes)
+            .filter_map(|(step, route)| Some((step, *route.as_ref().ok()?)))
+        {
+            add(self.links.get_mut(&(node, false)).ok_or(Gone)?, step);
+            count += step.commands().len();
+        }
+        self.front.meters.count(Way::Passed, count);
+        for link in self.links.values_mut() {
+            link.send(wire).await?;
+        }
+        for (step, route) in steps.iter().zip(routes) {
+            last = match route {
+                Err(reply) => {
+                    tell(wire, step, &reply);
+                    None
+                }
+                Ok(node) if self.redis.nodes.is_cluster && !self.is_listening => {
+                    Box::pin(self.follow(wire, step, node, steps.len() == 1)).await?
+                }
+                Ok(node) => {
+                    let link = self.links.get_mut(&(node, false)).ok_or(Gone)?;
+                    for _ in 0..hidden(step) {
+                        link.skip(wire).await?;
+                    }
+                    let is_ok = match self.is_listening {
+                        true => Box::pin(relay_all(link, wire, step)).await?,
+                        false => link.relay(wire).await?,
+                    };
+                    Some((node, is_ok))
+                }
+            };
+        }
+        Ok(last)
+    }
+
+    /// Relays a step's reply from a cluster. A client knows only coalescer, so it must see no redirection.
+    async fn follow(
+        &mut self,
+        wire: &mut Wire,
+        step: &Step,
+        node: u16,
+        is_alone: bool,
+    ) -> Flow<Option<(u16, bool)>> {
+        let (nodes, mut place): (_, Place) = (&self.redis.nodes, (node, false));
+        for round in 0.. {
+            let (link, mut found) = (self.links.get_mut(&place).ok_or(Gone)?, None);
+            for left in (0..=hidden(step)).rev() {
+                found = found.or(redirection(link.peek(wire).await?));
+                if left == 0 && found.is_none() {
+                    return Ok(Some((place.0, link.relay(wire).await?)));
+                }
+                link.skip(wire).await?;
+            }
+            let ((is_ask, details), from) = (found.unwrap_or_default(), nodes.at(place.0));
+            if !is_ask {
+                nodes.moved(&details, &from);
+            }
+            // What is watched stays behind.
+            let is_bound = self.watch.is_some()
+                && (hidden(step) > 0 || step.commands().iter().any(|it| &*it.name == "watch"));
+            let Some((_, node)) =
+                nodes.target(&details, &from).filter(|_| round < REDIRECTIONS && !is_bound)
+            else {
+                break;
+            };
+            // The first link may have the replies to later steps waiting.
+            place = (node, !is_alone);
+            let Ok(link) = self.link(place, wire.is_resp3).await else { break };
+            link.add(if is_ask { b"ASKING\r\n" } else { b"" });
+            add(link, step);
+            link.send(wire).await?;
+            if is_ask {
+                link.skip(wire).await?;
+            }
+        }
+        wire.reply(&Reply::Error("TRYAGAIN coalescer: the key's slot is being moved".into()));
+        Ok(None)
+    }
+}
+
+fn refuse(routes: &mut [Route], is_meant: impl Fn(u16) -> bool, reply: Reply) {
+    let meant = routes.iter_mut().filter(|route| route.as_ref().is_ok_and(|&node| is_meant(node)));
+    meant.for_each(|route| *route = Err(Some(reply.clone())));
+}
+
+#[inline]
+pub(super) fn tell(wire: &mut Wire, step: &Step, reply: &Option<Reply>) {
+    if let (_, Some(reply)) | (Step::Ready(reply), None) = (step, reply) {
+        wire.reply(reply);
+    }
+}
+
+/// A subscription has any number of replies, among messages. So a command that does not exist marks
+/// their end: Redis refuses that alike in every state.
+pub(super) struct Marker(String);
+
+impl Marker {
+    pub async fn send(link: &mut Link, wire: &mut Wire) -> Flow<Self> {
+        let name = format!("coalescer{:032x}", fastrand::u128(..));
+        link.add(format!("{name}\r\n").as_bytes());
+        link.send(wire).await?;
+        Ok(Self(format!("-ERR unknown command '{name}'")))
+    }
+
+    /// Drops its refusal, if that comes next.
+    pub async fn is_next(&self, link: &mut Link, wire: &mut Wire) -> Flow<bool> {
+        if !link.peek(wire).await?.starts_with(self.0.as_bytes()) {
+            return Ok(false);
+        }
+        link.skip(wire).await.map(|()| true)
+    }
+}
+
+/// Relays a step's replies on a connection where Redis may also speak unasked.
+async fn relay_all(link: &mut Link, wire: &mut Wire, step: &Step) -> Flow<bool> {
+    // It holds for the very next command, which must not be the marker.
+    if matches!(step, Step::One(command) if command.is("client", "caching")) {
+        link.relay_messages(wire).await?;
+        return link.relay(wire).await;
+    }
+    let (marker, mut is_ok) = (Marker::send(link, wire).await?, true);
+    let is_wanted = step.commands().iter().any(listens);
+    while !marker.is_next(link, wire).await? {
+        let reply = link.peek(wire).await?;
+        let is_message = is_wanted || reply.starts_with(b">");
+        link.has_no_channels = reply.ends_with(b"\n:0\r\n");
+        is_ok &= link.read(wire, if is_message { Wire::push } else { Wire::relay }).await?;
+    }
+    Ok(is_ok)
+}

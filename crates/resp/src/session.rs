@@ -1,0 +1,417 @@
+//! One connection: its login, its open transaction, and its commands in order.
+
+use std::{future::poll_fn, net::SocketAddr, pin::pin};
+
+use coalescer_front::{Stopping, connections::GREETING};
+use futures::future::OptionFuture;
+use tokio::time::{Instant, sleep_until};
+
+use crate::{
+    Client, Front, Step, json, login,
+    merge::{self, Leave},
+    redis::{Upstream, is_scripting},
+    reply::Reply,
+    request::{Command, Parser, lower},
+    rows::{self, Rows},
+    wire::{ALLOWANCE, Flow, Gone, PATIENCE, Wire},
+};
+
+/// Commands that are taken together.
+const BATCH: usize = 1024;
+/// The longest command before a login.
+const STRANGER_BYTES: usize = 16 << 10;
+/// Each wait for the store takes a millisecond or so. After this many in one pipeline, a few
+/// increments among other commands pass through with those.
+const FREE_WAITS: usize = 2;
+const WORTH_A_WAIT: usize = 16;
+
+enum Behind<'a> {
+    Redis(Box<Upstream<'a>>),
+    Rows(Rows),
+}
+
+#[derive(Default)]
+struct Transaction {
+    commands: Vec<Command>,
+    bytes: usize,
+    /// A command was refused, so `EXEC` will be too.
+    is_doomed: bool,
+}
+
+struct Session<'a> {
+    front: &'a Front,
+    client: Client,
+    behind: Behind<'a>,
+    address: SocketAddr,
+    /// Until it has logged in: by when it must.
+    login_deadline: Option<Instant>,
+    transaction: Option<Transaction>,
+    /// The next command's reply is not wanted.
+    skips_one: bool,
+    steps: Vec<Step>,
+}
+
+/// A pipeline that `is_forwarded` comes from a client that has logged in elsewhere.
+pub async fn converse(
+    front: &Front,
+    wire: Wire,
+    address: SocketAddr,
+    stopping: Stopping,
+    is_forwarded: bool,
+) {
+    let client = Client { wire, unsynced: Default::default(), is_admin: false };
+    let mut session = Session {
+        front,
+        client,
+        behind: Behind::Rows(Rows::default()),
+        address,
+        login_deadline: None,
+        transaction: None,
+        skips_one: false,
+        steps: Vec::new(),
+    };
+    if !is_forwarded {
+        session.reset();
+    }
+    let Err(Gone) = session.converse(stopping).await;
+    let Session { mut client, behind, .. } = session;
+    drop(behind);
+    if client.sync(front).await.is_ok() {
+        client.wire.close().await;
+    }
+}
+
+impl Session<'_> {
+    fn reset(&mut self) {
+        let (is_open, wire) = (login::is_open(self.front), &mut self.client.wire);
+        (wire.is_resp3, wire.is_muted, self.client.is_admin) = (false, false, is_open);
+        self.login_deadline = self.login_deadline.or((!is_open).then(|| Instant::now() + GREETING));
+        (self.transaction, self.skips_one) = (None, false);
+        self.behind = match &self.front.redis {
+            Some(redis) => Behind::Redis(Upstream::new(self.front, redis, self.address).into()),
+            None => Behind::Rows(Rows::default()),
+        };
+    }
+
+    fn limit(&self) -> usize {
+        let most = self.front.config().service.max_message as usize;
+        if self.login_deadline.is_some() { STRANGER_BYTES } else { most }
+    }
+
+    async fn converse(&mut self, stopping: Stopping) -> Flow<std::convert::Infallible> {
+        let (mut parser, mut stop) = (Parser::default(), pin!(stopping.begins()));
+        // By when the large request that is arriving must be whole.
+        let mut arrival = None;
+        loop {
+            let count = self.take_batch(&mut parser).await?;
+            let unparsed = self.client.wire.input.len();
+            self.run().await?;
+            self.client.sync(self.front).await?;
+            self.client.wire.make_room().await?;
+            let queued = self.transaction.as_ref().map_or(0, |it| it.bytes);
+            let expected = parser.expected_bytes(self.limit()) + queued;
+            if expected <= 4 * ALLOWANCE {
+                arrival = None;
+                self.client.wire.expect_little();
+            } else {
+                let deadline = arrival.filter(|_| count == 0 || queued > 0);
+                let deadline = *arrival.insert(deadline.unwrap_or(Instant::now() + PATIENCE));
+                if !self.client.wire.expect_input(expected, deadline).await {
+                    return self.refuse("too many large requests are arriving").await;
+                }
+            }
+            // More may have come during a wait for Redis.
+            if count == BATCH || self.client.wire.input.len() > unparsed {
+                tokio::task::yield_now().await;
+                continue;
+            }
+            let deadline = self.login_deadline.or(arrival).map(sleep_until);
+            tokio::select! {
+                biased;
+                () = &mut stop => return Err(Gone),
+                more = Self::wait(&mut self.behind, &mut self.client) => more?,
+                Some(()) = OptionFuture::from(deadline) => return self.refuse("timed out").await,
+            }
+        }
+    }
+
+    /// Ends when the client has sent more.
+    async fn wait(behind: &mut Behind<'_>, client: &mut Client) -> Flow {
+        match behind {
+            Behind::Redis(upstream) => upstream.wait(client).await,
+            Behind::Rows(_) => poll_fn(|cx| client.wire.poll_receive(cx)).await,
+        }
+    }
+
+    async fn refuse<T>(&mut self, why: &str) -> Flow<T> {
+        self.steps.push(Step::Ready(Reply::error(format_args!("Protocol error: {why}"))));
+        self.run().await.and(Err(Gone))
+    }
+
+    async fn take_batch(&mut self, parser: &mut Parser) -> Flow<usize> {
+        for count in 0..BATCH {
+            let limit = self.limit();
+            let command = match parser.next(&mut self.client.wire.input, limit) {
+                Ok(Some(command)) => command,
+                Ok(None) => return Ok(count),
+                Err(why) => return self.refuse(why).await,
+            };
+            let is_own = matches!(
+                &*command.name,
+                "auth"
+                    | "hello"
+                    | "quit"
+                    | "reset"
+                    | "multi"
+                    | "exec"
+                    | "discard"
+                    | "client"
+                    | "post"
+                    | "host:"
+                    | json::NAME
+            );
+            if is_own
+                || self.screens(&command)
+                || self.skips_one
+                || self.login_deadline.is_some()
+                || self.transaction.is_some()
+            {
+                Box::pin(self.take(command)).await?;
+            } else {
+                self.steps.push(Step::One(command));
+            }
+        }
+        Ok(BATCH)
+    }
+
+    /// For a command that the session has a say in.
+    async fn take(&mut self, command: Command) -> Flow {
+        let is_skipped = std::mem::take(&mut self.skips_one);
+        let step = match &*command.name {
+            // A web page can send these lines to loopback, and commands after them.
+            "post" | "host:" => return Err(Gone),
+            "quit" => {
+                self.steps.push(Step::Ready(Reply::OK));
+                return self.run().await.and(Err(Gone));
+            }
+            "reset" => {
+                self.run().await?;
+                self.reset();
+                Some(Step::Ready(Reply::Status("RESET")))
+            }
+            "auth" | "hello" if self.transaction.is_none() => {
+                self.log_in(&command).await?.map(Step::Ready)
+            }
+            _ if self.login_deadline.is_some() => {
+                Some(Step::Ready(Reply::Error("NOAUTH Authentication required.".into())))
+            }
+            _ if self.transaction.is_some() => Some(self.queue(command).await?),
+            "multi" | "exec" | "discard" if command.len() > 1 => {
+                Some(Step::Ready(Reply::wrong_arity(&command.name)))
+            }
+            "multi" => {
+                self.transaction = Some(Transaction::default());
+                Some(Step::Ready(Reply::OK))
+            }
+            "exec" | "discard" => Some(Step::Ready(Reply::error(format_args!(
+                "{} without MULTI",
+                command.name.to_uppercase()
+            )))),
+            "client" if command.is("client", "reply") => {
+                return self.mute(&command, is_skipped).await;
+            }
+            json::NAME => Some(json::read(&command)),
+            _ => Some(self.screen(command).await?.map_or_else(Step::Ready, Step::One)),
+        };
+        self.steps.extend(step);
+        if is_skipped {
+            self.run().await?;
+            self.client.wire.is_muted = false;
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn screens(&self, command: &Command) -> bool {
+        !self.front.access.is_open() && is_scripting(&command.name)
+    }
+
+    /// Gives the command as Redis is to get it from this client.
+    async fn screen(&mut self, command: Command) -> Flow<Result<Command, Reply>> {
+        let Some(redis) = self.front.redis.as_ref().filter(|_| self.screens(&command)) else {
+            return Ok(Ok(command));
+        };
+        // This one goes to Redis at once, and must not overtake a `SCRIPT FLUSH`.
+        if command.is("script", "load") {
+            self.run().await?;
+        }
+        Ok(redis.screen(command, self.client.is_admin).await)
+    }
+
+    /// `CLIENT REPLY`, which never passes: coalescer has to see Redis's replies.
+    async fn mute(&mut self, command: &Command, is_skipped: bool) -> Flow {
+        self.run().await?;
+        let wire = &mut self.client.wire;
+        let is_off = wire.is_muted && !is_skipped;
+        let (is_muted, reply) = match (&*lower(command.word(2)), command.len()) {
+            ("on", 3) => (false, Reply::OK),
+            ("off", 3) => (true, Reply::OK),
+            ("skip", 3) => {
+                self.skips_one = !is_off;
+                (true, Reply::OK)
+            }
+            _ => (is_off, Reply::error("syntax error")),
+        };
+        wire.is_muted = is_muted;
+        wire.reply(&reply);
+        Ok(())
+    }
+
+    /// Gives the reply, unless Redis has.
+    async fn log_in(&mut self, command: &Command) -> Flow<Option<Reply>> {
+        self.run().await?;
+        let read = if &*command.name == "auth" { login::auth } else { login::hello };
+        let hello = match read(command) {
+            Ok(hello) => hello,
+            Err(refusal) => return Ok(Some(refusal)),
+        };
+        if let Some(login) = &hello.login {
+            match login.check(self.front).await {
+                Ok(is_admin) => (self.client.is_admin, self.login_deadline) = (is_admin, None),
+                Err(refusal) => return Ok(Some(refusal)),
+            }
+        }
+        let is_resp3 = hello.is_resp3.unwrap_or(self.client.wire.is_resp3);
+        Ok(match &mut self.behind {
+            _ if &*command.name == "auth" => Some(Reply::OK),
+            _ if self.login_deadline.is_some() => Some(Reply::Error(
+                "NOAUTH HELLO must be called with the client already authenticated, or with AUTH"
+                    .into(),
+            )),
+            Behind::Redis(upstream) => {
+                upstream.hello(&mut self.client, is_resp3, hello.name).await?
+            }
+            Behind::Rows(rows) => {
+                rows.name = hello.name.or(rows.name.take());
+                self.client.wire.is_resp3 = is_resp3;
+                Some(login::greeting(is_resp3, false))
+            }
+        })
+    }
+
+    /// A transaction is held here until its `EXEC`, which is when its keys are known.
+    async fn queue(&mut self, command: Command) -> Flow<Step> {
+        let mut transaction = self.transaction.take().unwrap_or_default();
+        let ending = match (&*command.name, command.len()) {
+            ("exec", 1) if !transaction.is_doomed => return Ok(Step::Exec(transaction.commands)),
+            ("exec", 1) => Some(Reply::Error(
+                "EXECABORT Transaction discarded because of previous errors.".into(),
+            )),
+            ("discard", 1) => Some(Reply::OK),
+            _ => None,
+        };
+        if let Some(reply) = ending {
+            self.run().await?;
+            if let Behind::Redis(upstream) = &mut self.behind {
+                upstream.unwatch(&mut self.client).await?;
+            }
+            return Ok(Step::Ready(reply));
+        }
+        let vetted = match self.screen(command).await? {
+            Ok(command) => self.vet(&command, transaction.bytes).await.map(|()| command),
+            refused => refused,
+        };
+        let reply = match vetted {
+            Err(refusal) => {
+                transaction = Transaction { is_doomed: true, ..Transaction::default() };
+                refusal
+            }
+            Ok(command) if &*command.name == "multi" => {
+                Reply::error("MULTI calls can not be nested")
+            }
+            Ok(command) if &*command.name == "watch" => {
+                Reply::error("WATCH inside MULTI is not allowed")
+            }
+            Ok(_) if transaction.is_doomed => Reply::Status("QUEUED"),
+            Ok(command) => {
+                transaction.bytes += command.weight();
+                transaction.commands.push(command);
+                Reply::Status("QUEUED")
+            }
+        };
+        self.transaction = Some(transaction);
+        Ok(Step::Ready(reply))
+    }
+
+    /// Refuses a command that may not join a transaction of this size.
+    async fn vet(&mut self, command: &Command, bytes: usize) -> Result<(), Reply> {
+        match (&*command.name, &self.front.redis) {
+            ("multi" | "exec" | "discard", _) if command.len() > 1 => {
+                Err(Reply::wrong_arity(&command.name))
+            }
+            // `queue` refuses these alone. Only Valkey's table has them fail the transaction.
+            ("multi", None) => Ok(()),
+            ("watch", None) if command.len() > 1 => Ok(()),
+            (name, _)
+                if matches!(name, "auth" | "hello" | json::NAME)
+                    || command.is("client", "reply") =>
+            {
+                Err(Reply::error("Command not allowed inside a transaction"))
+            }
+            _ if bytes + command.weight() > self.limit() => {
+                Err(Reply::error("coalescer: the transaction is over max_message"))
+            }
+            (_, Some(redis)) => redis.vet(self.front, command, self.client.is_admin).await,
+            (_, None) => rows::vet(self.front, command),
+        }
+    }
+
+    /// Takes each step in order, as many together as can go together.
+    async fn run(&mut self) -> Flow {
+        let Self { front, client, behind, steps, .. } = self;
+        let (mut rest, mut waits) = (&mut steps[..], 0);
+        while let Some(first) = rest.first() {
+            if let (
+                coalescer_front::backend::Backend::Cluster(cluster),
+                Behind::Rows(rows),
+                false,
+            ) = (&front.backend, &mut *behind, matches!(first, Step::Write(_)))
+            {
+                let taken =
+                    Box::pin(crate::forward::forward((front, cluster), client.wire.is_resp3, rest))
+                        .await?;
+                let now;
+                (now, rest) = rest.split_at_mut(taken.max(1));
+                rows.answer(front, client, now).await?;
+                continue;
+            }
+            let least_to_ask = if waits < FREE_WAITS { 0 } else { WORTH_A_WAIT };
+            let leave = match behind {
+                Behind::Redis(upstream) => upstream.leave(least_to_ask),
+                Behind::Rows(_) => Some(Leave { transactions: true, least_to_ask }),
+            };
+            let taken = match (first, leave) {
+                (Step::Write(_), _) => json::write(front, client, rest).await,
+                (_, Some(leave)) => merge::merge(front, client, rest, leave).await,
+                (_, None) => 0,
+            };
+            waits += usize::from(taken > 0);
+            let is_next = |&place: &usize| match (&rest[place - 1], &rest[place]) {
+                (_, Step::Write(_)) => true,
+                // What follows may have to be forwarded.
+                _ if front.backend.alone().is_none() && front.redis.is_none() => true,
+                (Step::One(last), _) if &*last.name == "select" => true,
+                (_, step) => leave.is_some() && merge::begins(step, front.layout()),
+            };
+            let end = (taken.max(1)..rest.len()).find(is_next);
+            let now;
+            (now, rest) = rest.split_at_mut(end.unwrap_or(rest.len()));
+            match behind {
+                Behind::Redis(upstream) => upstream.answer(client, now).await?,
+                Behind::Rows(rows) => rows.answer(front, client, now).await?,
+            }
+        }
+        steps.clear();
+        Ok(())
+    }
+}

@@ -1,0 +1,210 @@
+//! The calls of the contract.
+
+mod get;
+mod incoming;
+mod peer;
+mod write;
+
+use std::{sync::Arc, time::Duration};
+
+use axum::{Router, body::Body, routing::post};
+use coalescer_client::grpc::DESCRIPTORS;
+use coalescer_client::grpc::{
+    SERVICE_NAME,
+    codec::Raw,
+    error::to_status,
+    limits::{Shape, decode},
+    pb,
+    report::{from_letter, from_stats, from_top, to_mend},
+    status::from_instance,
+};
+use coalescer_engine::{Request as Call, ask};
+use coalescer_front::Stopping;
+use coalescer_model::{DeadLetter, Error, Result};
+use prost::{Message, bytes::Bytes};
+use tonic::{Request, Response, codec::CompressionEncoding::Gzip, server::Grpc, service::Routes};
+use tonic_health::server::HealthReporter;
+use tower::service_fn;
+
+use self::write::Writes;
+use crate::{
+    bounds::{Bounded, PAGE_BYTES, PAGE_LETTERS},
+    status::Lookout,
+};
+
+struct Api {
+    bounded: Arc<Bounded>,
+    writes: Arc<Writes>,
+    lookout: Arc<Lookout>,
+}
+
+pub fn routes(
+    bounded: &Arc<Bounded>,
+    lookout: &Arc<Lookout>,
+    stopping: &Stopping,
+) -> Result<(HealthReporter, Router)> {
+    let writes = Writes::new(bounded.backend.clone(), &bounded.settings, stopping);
+    let api = Arc::new(Api {
+        bounded: bounded.clone(),
+        writes: Arc::new(writes),
+        lookout: lookout.clone(),
+    });
+    let (health, probes) = tonic_health::server::health_reporter();
+    let reflection = || {
+        tonic_reflection::server::Builder::configure()
+            .register_encoded_file_descriptor_set(DESCRIPTORS)
+            .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
+            .register_encoded_file_descriptor_set(tonic_types::pb::FILE_DESCRIPTOR_SET)
+    };
+    let routes = Routes::new(probes.max_decoding_message_size(1024).accept_compressed(Gzip))
+        .add_service(reflection().build_v1().map_err(Error::config)?.accept_compressed(Gzip))
+        .add_service(reflection().build_v1alpha().map_err(Error::config)?.accept_compressed(Gzip));
+    let calls = [
+        "Write",
+        "WriteStream",
+        "Get",
+        "Flush",
+        "GetPosition",
+        "ClaimInput",
+        "GetOwners",
+        "GetStats",
+        "GetTop",
+        "GetStatus",
+        "ListDeadLetters",
+        "RetryDeadLetters",
+        "MendDeadLetters",
+        "DropDeadLetters",
+    ];
+    let add = |routes: Router, name| {
+        let api = api.clone();
+        routes.route(
+            &format!("/{SERVICE_NAME}/{name}"),
+            post(move |request| api.serve(name, request)),
+        )
+    };
+    let routes = calls.into_iter().fold(routes.into_axum_router(), add);
+    let routes = peer::add(routes, bounded);
+    Ok((health, routes))
+}
+
+/// The `grpc-timeout` header: up to eight digits and a unit.
+fn deadline<T>(request: &Request<T>) -> Option<Duration> {
+    let text = request.metadata().get("grpc-timeout")?.to_str().ok()?;
+    let (count, unit) = text.split_at_checked(text.len().checked_sub(1)?)?;
+    let nanos = [
+        ("H", 3_600_000_000_000),
+        ("M", 60_000_000_000),
+        ("S", 1_000_000_000),
+        ("m", 1_000_000),
+        ("u", 1000),
+        ("n", 1),
+    ];
+    Duration::from_nanos(nanos.into_iter().find(|(name, _)| *name == unit)?.1)
+        .checked_mul(count.parse().ok()?)
+}
+
+impl Api {
+    async fn serve(
+        self: Arc<Self>,
+        name: &'static str,
+        request: axum::extract::Request,
+    ) -> axum::response::Response {
+        let Bounded { settings, requests, .. } = &*self.bounded;
+        let max_message = settings.max_message as usize;
+        let request = request.map(|body| incoming::reserving(body, requests.clone(), max_message));
+        let mut grpc =
+            Grpc::new(Raw).accept_compressed(Gzip).max_decoding_message_size(max_message);
+        let response = if name == "WriteStream" {
+            let stream = |request: Request<_>| {
+                let deadline = deadline(&request);
+                std::future::ready(
+                    self.writes
+                        .clone()
+                        .stream(request.into_inner(), deadline)
+                        .map(Response::new)
+                        .map_err(to_status),
+                )
+            };
+            grpc.streaming(service_fn(stream), request).await
+        } else {
+            grpc.unary(
+                service_fn(|request| async { self.call(name, request).await.map_err(to_status) }),
+                request,
+            )
+            .await
+        };
+        get::send_pieces(response.map(Body::new))
+    }
+
+    async fn call(&self, name: &str, request: Request<Bytes>) -> Result<Response<Vec<u8>>> {
+        let (deadline, bytes) = (deadline(&request), request.into_inner());
+        let ids =
+            || decode::<pb::RetryDeadLettersRequest>(Shape::Ids, &bytes).map(|request| request.ids);
+        let Bounded { backend, replies, .. } = &*self.bounded;
+        // A message without fields is no bytes.
+        let empty = |()| Vec::new();
+        let reply = match name {
+            "Write" => self.writes.batch(bytes, deadline).await?,
+            "Get" => return get::get(backend, replies, bytes).await,
+            "Flush" => ask(backend, Call::Flush).await.map(empty)?,
+            "GetPosition" => {
+                let request = pb::GetPositionRequest::decode(bytes).map_err(Error::invalid)?;
+                let found = backend.position(&request.producer.into()).await?;
+                let (floor, position) = found.unwrap_or_default();
+                pb::GetPositionResponse { floor, position: position.to_string() }.encode_to_vec()
+            }
+            "ClaimInput" => {
+                let pb::ClaimInputRequest { input, reader } =
+                    Message::decode(bytes).map_err(Error::invalid)?;
+                let reader =
+                    coalescer_ingest::claim::claim_input(backend.host(), &input, &reader).await?;
+                pb::ClaimInputResponse { reader }.encode_to_vec()
+            }
+            "GetOwners" => {
+                let has_typed_keys = backend.intake().has_typed_keys();
+                pb::GetOwnersResponse { owners: backend.owners(), has_typed_keys }.encode_to_vec()
+            }
+            "GetStats" => from_stats(ask(backend, Call::Stats).await?).encode_to_vec(),
+            "GetTop" => from_top(&ask(backend, Call::Top).await?).encode_to_vec(),
+            "GetStatus" => {
+                let request = pb::GetStatusRequest::decode(bytes).map_err(Error::invalid)?;
+                let all = match request.whole_cluster && backend.alone().is_none() {
+                    true => self.lookout.all().await,
+                    false => vec![self.lookout.own()],
+                };
+                let instances = all.into_iter().map(from_instance).collect();
+                pb::GetStatusResponse { instances }.encode_to_vec()
+            }
+            "ListDeadLetters" => {
+                self.list_dead_letters(Message::decode(bytes).map_err(Error::invalid)?).await?
+            }
+            "RetryDeadLetters" => ask(backend, Call::RetryLetters(ids()?)).await.map(empty)?,
+            "MendDeadLetters" => {
+                let (ids, mend) = to_mend(decode(Shape::Ids, &bytes)?)?;
+                ask(backend, Call::MendLetters(ids, mend)).await.map(empty)?
+            }
+            "DropDeadLetters" => ask(backend, Call::DropLetters(ids()?)).await.map(empty)?,
+            _ => return Err(Error::invalid("there is no such call")),
+        };
+        Ok(Response::new(reply))
+    }
+
+    async fn list_dead_letters(
+        &self,
+        pb::ListDeadLettersRequest { after, limit }: pb::ListDeadLettersRequest,
+    ) -> Result<Vec<u8>> {
+        let limit = if limit == 0 { PAGE_LETTERS } else { PAGE_LETTERS.min(limit) };
+        let page: Vec<DeadLetter> =
+            ask(&self.bounded.backend, Call::Letters { after, limit }).await?;
+        let mut letters = Vec::new();
+        let mut bytes = 0;
+        for letter in page.into_iter().map(from_letter) {
+            bytes += letter.encoded_len();
+            if bytes > PAGE_BYTES && !letters.is_empty() {
+                break;
+            }
+            letters.push(letter);
+        }
+        Ok(pb::ListDeadLettersResponse { letters }.encode_to_vec())
+    }
+}

@@ -1,0 +1,182 @@
+//! Writes, by the batch and by the stream.
+
+use std::{
+    sync::{Arc, OnceLock},
+    time::Duration,
+};
+
+use coalescer_client::grpc::{
+    error::to_status,
+    pb,
+    request::{Request, Sent, read_request, write_response},
+    update::to_ack,
+    value::to_duration,
+};
+use coalescer_engine::{Origin, Terms};
+use coalescer_front::{
+    Stopping,
+    backend::{Backend, Checked, Order},
+};
+use coalescer_model::{Error, Result, config::Service};
+use futures::{
+    StreamExt,
+    stream::{self, BoxStream},
+};
+use prost::bytes::Bytes;
+use tokio::{
+    sync::Semaphore,
+    time::{Instant, timeout},
+};
+use tonic::{Status, Streaming};
+
+const UNANSWERED_REQUESTS: usize = 16_384;
+const POSITION_BYTES: usize = 512;
+const LARGE_REQUEST: usize = 128;
+const UNANSWERED_UPDATES: usize = 65_536;
+
+pub struct Writes {
+    backend: Backend,
+    max_wait: Duration,
+    idle_timeout: Duration,
+    stopping: Stopping,
+}
+
+fn origin(producer: Option<pb::Producer>, sequences: Vec<u64>) -> Result<Option<Origin>> {
+    let Some(pb::Producer { name, floor, resent_after, position }) = producer else {
+        // Its caller would think that a resend is safe.
+        return sequences
+            .iter()
+            .all(|&sequence| sequence == 0)
+            .then_some(None)
+            .ok_or_else(|| Error::invalid("sequence: it needs a producer"));
+    };
+    if !(1..=255).contains(&name.len()) {
+        return Err(Error::invalid("producer: a name has 1 to 255 bytes"));
+    }
+    if sequences.first() == Some(&0) || !sequences.is_sorted_by(|a, b| a < b) {
+        return Err(Error::invalid("sequence: the numbers start at 1, and rise within a request"));
+    }
+    if position.len() > POSITION_BYTES {
+        return Err(Error::invalid(format_args!("position: at most {POSITION_BYTES} bytes")));
+    }
+    let position = (!position.is_empty()).then(|| position.into());
+    let age = resent_after.map(to_duration).transpose()?.unwrap_or_default();
+    Ok(Some(Origin { producer: name.into(), sequences, floor, age, position }))
+}
+
+impl Writes {
+    pub fn new(backend: Backend, settings: &Service, stopping: &Stopping) -> Self {
+        Self {
+            backend,
+            max_wait: settings.max_wait,
+            idle_timeout: settings.idle_timeout,
+            stopping: stopping.clone(),
+        }
+    }
+
+    /// `left` is the time until the caller's deadline.
+    fn check(&self, request: Request<'_>, left: Option<Duration>) -> Result<Checked> {
+        let Request { header, sequences, updates } = request;
+        // The answer has to arrive before the deadline.
+        let allowed =
+            left.map_or(self.max_wait, |left| left - (left / 5).min(Duration::from_millis(500)));
+        let max_wait = header
+            .max_wait
+            .map(to_duration)
+            .transpose()?
+            .map_or(allowed, |asked| asked.min(allowed));
+        let origin = origin(header.producer, sequences)?;
+        let terms = Terms { is_atomic: header.atomic, origin, ..Terms::default() };
+        let updates = updates.into_iter().map(Sent::into_update);
+        Ok(self.backend.check(updates, terms, (to_ack(header.ack)?, max_wait)))
+    }
+
+    pub async fn batch(&self, bytes: Bytes, deadline: Option<Duration>) -> Result<Vec<u8>> {
+        let request = read_request(&bytes)?;
+        let request_id = request.header.request_id;
+        let checked = self.check(request, deadline)?;
+        drop(bytes);
+        let results = checked.run().await;
+        // The call itself fails if it did nothing and can be sent again, which gRPC's own retries need.
+        match results.last() {
+            Some(Err(error))
+                if results.iter().all(|result| result.as_ref().is_err_and(Error::may_resend)) =>
+            {
+                Err(error.clone())
+            }
+            _ => Ok(write_response(request_id, &results)),
+        }
+    }
+
+    pub fn stream(
+        self: Arc<Self>,
+        requests: Streaming<Bytes>,
+        deadline: Option<Duration>,
+    ) -> Result<BoxStream<'static, Result<Vec<u8>, Status>>> {
+        if self.stopping.has_begun() {
+            return Err(Error::closed());
+        }
+        let (opened, window) = (Instant::now(), Arc::new(Semaphore::new(UNANSWERED_UPDATES)));
+        let failure = Arc::new(OnceLock::new());
+        let noted = failure.clone();
+        let admitted = stream::unfold(
+            (requests, Order::default(), 0),
+            move |(mut requests, mut order, last_count): (_, _, usize)| {
+                let (this, window, noted) = (self.clone(), window.clone(), noted.clone());
+                async move {
+                    // Otherwise no response leaves while requests keep coming, and the client idles.
+                    if last_count >= LARGE_REQUEST {
+                        tokio::task::yield_now().await;
+                    }
+                    let bytes = this
+                        .next(&mut requests, &window)
+                        .await
+                        .map_err(|status| noted.set(status))
+                        .ok()??;
+                    let request =
+                        read_request(&bytes).map_err(|error| noted.set(to_status(error))).ok()?;
+                    let (request_id, count) = (request.header.request_id, request.updates.len());
+                    let room = window.acquire_many_owned(count as u32).await;
+                    let left = deadline.map(|deadline| {
+                        deadline.saturating_sub(opened.elapsed()).min(this.max_wait)
+                    });
+                    let checked = this.check(request, left);
+                    drop(bytes);
+                    let admitted = match checked {
+                        Ok(checked) => Ok(checked.admit(&mut order).await),
+                        Err(error) => Err(error),
+                    };
+                    let response = async move {
+                        let results = match admitted {
+                            Ok(admitted) => admitted.acknowledge().await,
+                            Err(error) => vec![Err(error); count],
+                        };
+                        drop(room);
+                        Ok(write_response(request_id, &results))
+                    };
+                    Some((response, (requests, order, count)))
+                }
+            },
+        );
+        // A bad request ends the stream only once those before it are answered.
+        let end =
+            stream::once(async move { stream::iter(failure.get().cloned().map(Err)) }).flatten();
+        Ok(admitted.buffer_unordered(UNANSWERED_REQUESTS).chain(end).boxed())
+    }
+
+    async fn next(
+        &self,
+        requests: &mut Streaming<Bytes>,
+        window: &Semaphore,
+    ) -> Result<Option<Bytes>, Status> {
+        loop {
+            match timeout(self.idle_timeout, requests.message()).await {
+                Ok(request) => return request,
+                Err(_) if window.available_permits() < UNANSWERED_UPDATES => {}
+                Err(_) => {
+                    return Err(to_status(Error::unavailable("the stream was idle for too long")));
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,168 @@
+//! The HTTP API, beside gRPC. `openapi.json` describes it.
+
+mod body;
+mod failure;
+mod write;
+
+use std::sync::Arc;
+
+use axum::{
+    Router,
+    body::Body,
+    extract::{Path, Query, Request, State, rejection::PathRejection},
+    http::{StatusCode, Uri, header},
+    middleware::{Next, from_fn_with_state},
+    response::{IntoResponse, Response},
+    routing::{MethodRouter, get, post},
+};
+use coalescer_engine::{Read, Request as Call, ask, find};
+use coalescer_front::access::{Access, Role};
+use coalescer_model::{DeadLetter, Error};
+use serde::{Deserialize, de::DeserializeOwned};
+
+use self::failure::Failure;
+use crate::bounds::{Bounded, PAGE_LETTERS, SMALL_REPLY, leaving};
+
+type Api = State<Arc<Bounded>>;
+type Reply = Result<Response, Failure>;
+
+pub fn routes(api: &Arc<Bounded>, access: &Arc<Access>) -> Router {
+    let only = |roles: &'static [Role], route: MethodRouter<Arc<Bounded>>| {
+        route.route_layer(from_fn_with_state((access.clone(), roles), guard))
+    };
+    let description = async || json(include_str!("openapi.json"));
+    let no_call = async || {
+        Failure::new(StatusCode::NOT_FOUND, "no_such_call", "see /v1/openapi.json for the calls")
+    };
+    let no_method = async || {
+        Failure::new(StatusCode::METHOD_NOT_ALLOWED, "no_such_call", "this path has another method")
+    };
+    Router::new()
+        .route("/v1/updates", only(&[Role::Write], post(write::write)))
+        .route("/v1/records/{table}/{*key}", only(&[Role::Write], get(record)))
+        .route("/v1/flush", only(&[Role::Write], post(flush)))
+        .route("/v1/dead-letters", only(&[], get(letters)))
+        .route("/v1/dead-letters/retry", only(&[], post(retry_letters)))
+        .route("/v1/dead-letters/drop", only(&[], post(drop_letters)))
+        .route("/v1/openapi.json", get(description))
+        .fallback(no_call)
+        .method_not_allowed_fallback(no_method)
+        .with_state(api.clone())
+}
+
+async fn guard(
+    State((access, roles)): State<(Arc<Access>, &'static [Role])>,
+    request: Request,
+    next: Next,
+) -> Reply {
+    let denied = |status, why| Err(Failure::new(status, "denied", why));
+    if access.may_be_from_a_page(&request) {
+        return denied(
+            StatusCode::FORBIDDEN,
+            "without a bearer token, a request must have no Origin header and name localhost or \
+             an IP address, so that no web page can make it",
+        );
+    }
+    match access.allows(request.headers(), roles) {
+        Some(true) => Ok(next.run(request).await),
+        Some(false) => denied(StatusCode::FORBIDDEN, "this token may not make this call"),
+        None => denied(StatusCode::UNAUTHORIZED, "a valid bearer token is required"),
+    }
+}
+
+fn json(body: impl Into<Body>) -> Response {
+    let headers = [
+        (header::CONTENT_TYPE, const { header::HeaderValue::from_static("application/json") }),
+        (header::X_CONTENT_TYPE_OPTIONS, const { header::HeaderValue::from_static("nosniff") }),
+        (header::CACHE_CONTROL, const { header::HeaderValue::from_static("no-store") }),
+    ];
+    (headers, body.into()).into_response()
+}
+
+fn options<T: DeserializeOwned>(uri: &Uri) -> Result<T, Error> {
+    Query::try_from_uri(uri).map(|query| query.0).map_err(|why| Error::invalid(why.body_text()))
+}
+
+/// A large reply reserves its memory. It waits for that with nothing in its hands, and is made again.
+async fn reserved<F>(api: &Bounded, make: impl Fn() -> F) -> Reply
+where
+    F: Future<Output = Result<String, Failure>>,
+{
+    let mut wanted = 0;
+    loop {
+        let mut reserved = api.replies.take(wanted).await.ok_or_else(Error::closed)?;
+        let reply = make().await? + "\n";
+        if reply.len() <= SMALL_REPLY || reserved.try_grow_to(reply.len()) {
+            return Ok(json(leaving(reply.into(), reserved.into())));
+        }
+        wanted = reply.len().max(2 * wanted);
+    }
+}
+
+async fn record(api: Api, path: Result<Path<(String, String)>, PathRejection>, uri: Uri) -> Reply {
+    #[derive(Deserialize)]
+    #[serde(deny_unknown_fields)]
+    struct Options {
+        fields: Option<String>,
+        #[serde(default)]
+        fresh: bool,
+    }
+    let Path((table, key)) = path.map_err(|why| Error::invalid(why.body_text()))?;
+    let Options { fields, fresh } = options(&uri)?;
+    let fields = fields.map(|fields| fields.split(',').map(Into::into).collect());
+    let how = Read { is_fresh: fresh, fields };
+    let absent = || Failure::new(StatusCode::NOT_FOUND, "not_found", "there is no such record");
+    let (backend, how) = (&api.backend, &how);
+    let get = |id| async move { backend.get(&id, how).await };
+    let read = || async {
+        let intake = backend.intake();
+        let found = find(&table, &key, async { Ok(intake.has_typed_keys()) }, get).await?;
+        let (id, record) = found.ok_or_else(absent)?;
+        Ok(record.to_json(&intake.sink.as_stored(&id).unwrap_or(id)))
+    };
+    reserved(&api, read).await
+}
+
+async fn flush(api: Api) -> Reply {
+    ask::<()>(&api.backend, Call::Flush).await?;
+    Ok(json("{}\n"))
+}
+
+async fn letters(api: Api, uri: Uri) -> Reply {
+    #[derive(Deserialize)]
+    #[serde(deny_unknown_fields)]
+    struct Options {
+        #[serde(default)]
+        after: u64,
+        limit: Option<u64>,
+    }
+    let Options { after, limit } = options(&uri)?;
+    let limit = limit.map_or(PAGE_LETTERS, |limit| limit.min(PAGE_LETTERS.into()) as u32);
+    let list = || async {
+        let letters: Vec<DeadLetter> = ask(&api.backend, Call::Letters { after, limit }).await?;
+        let letters = Vec::from_iter(letters.iter().map(|letter| letter.to_json()));
+        Ok(format!(r#"{{"dead_letters":[{}]}}"#, letters.join(",")))
+    };
+    reserved(&api, list).await
+}
+
+async fn ids(api: &Bounded, request: Request) -> Result<Vec<u64>, Failure> {
+    #[derive(Deserialize)]
+    #[serde(deny_unknown_fields)]
+    struct Choice {
+        ids: Vec<u64>,
+    }
+    let body = body::read(api, request).await?;
+    let expected = |why| Error::invalid(format_args!(r#"expected {{"ids":[1,2]}}: {why}"#));
+    Ok(serde_json::from_slice::<Choice>(&body.bytes).map_err(expected)?.ids)
+}
+
+async fn retry_letters(api: Api, request: Request) -> Reply {
+    ask::<()>(&api.backend, Call::RetryLetters(ids(&api, request).await?)).await?;
+    Ok(json("{}\n"))
+}
+
+async fn drop_letters(api: Api, request: Request) -> Reply {
+    ask::<()>(&api.backend, Call::DropLetters(ids(&api, request).await?)).await?;
+    Ok(json("{}\n"))
+}

@@ -1,0 +1,201 @@
+//! The service: gRPC and HTTP on one address, and metrics, probes and the status page on another.
+//! The Redis protocol can have a third.
+
+mod bounds;
+mod grpc;
+mod http;
+mod open;
+mod status;
+
+use std::{net::SocketAddr, sync::Arc, time::Duration};
+
+use axum::{
+    extract::Request,
+    http::{Version, header},
+    middleware::from_fn_with_state,
+};
+use coalescer_client::grpc::SERVICE_NAME;
+use coalescer_engine::{Builder, Coalescer};
+use coalescer_front::{
+    Stopping,
+    access::{self, Access},
+    connections::Listener,
+};
+use coalescer_model::{Error, Result};
+#[cfg(feature = "resp")]
+use coalescer_resp as resp;
+use metrics_exporter_prometheus::PrometheusHandle;
+use tokio::sync::watch;
+use tonic_health::{ServingStatus, server::HealthReporter};
+
+use self::{bounds::Bounded, open::Work, status::Lookout};
+
+/// A coalescer behind gRPC and HTTP, as `coalescer serve` runs it.
+/// [`Service`](coalescer_model::config::Service) holds its settings.
+pub struct Server {
+    coalescer: Coalescer,
+    serving: Serving,
+}
+
+/// A [`Server`], or an instance of a cluster.
+pub struct Serving {
+    work: Work,
+    grpc: Listener,
+    http: Listener,
+    #[cfg(feature = "resp")]
+    resp: Option<resp::Setup>,
+    metrics: PrometheusHandle,
+}
+
+impl std::fmt::Debug for Server {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_tuple("Server").field(&self.coalescer).field(&self.grpc_address()).finish()
+    }
+}
+
+impl Server {
+    /// Binds its addresses and opens the coalescer, whose metrics go to the service's `/metrics`.
+    pub async fn open(builder: Builder) -> Result<Self> {
+        let serving = Serving::open(builder).await?;
+        let coalescer = serving.work.backend.alone().cloned();
+        let coalescer =
+            coalescer.ok_or_else(|| Error::config("only `coalescer serve` can join a cluster"))?;
+        Ok(Self { coalescer, serving })
+    }
+
+    /// The coalescer, for writes from this process.
+    pub fn coalescer(&self) -> &Coalescer {
+        &self.coalescer
+    }
+
+    /// Where gRPC and the HTTP API are served.
+    pub fn grpc_address(&self) -> SocketAddr {
+        self.serving.grpc_address()
+    }
+
+    /// Where metrics, probes and the status page are served.
+    pub fn http_address(&self) -> SocketAddr {
+        self.serving.http_address()
+    }
+
+    /// Where the Redis protocol is served, if it is.
+    #[cfg(feature = "resp")]
+    pub fn resp_address(&self) -> Option<SocketAddr> {
+        self.serving.resp_address()
+    }
+
+    /// Serves until `stop` ends. Then it turns unready, and [shuts down](Coalescer::shutdown)
+    /// with `drain_timeout` as the deadline.
+    pub async fn run(self, stop: impl Future<Output = ()>) -> Result<()> {
+        self.serving.run(stop).await
+    }
+}
+
+impl Serving {
+    pub async fn open(builder: Builder) -> Result<Self> {
+        let settings = builder.config().service.clone();
+        access::validate(&settings)?;
+        let tls = coalescer_support::tls::server(&settings.tls)?.map(Arc::new);
+        let grpc = Listener::bind(settings.listen, tls.clone(), &settings).await?;
+        let http = Listener::bind(settings.http, tls.clone(), &settings).await?;
+        let recorder = status::recorder()?;
+        let metrics = recorder.handle();
+        #[cfg(feature = "resp")]
+        let (resp, builder) = match settings.resp {
+            None => (None, builder),
+            Some(address) => {
+                let listener = Listener::bind(address, tls, &settings).await?;
+                let setup = || resp::Setup::new(listener, builder);
+                metrics::with_local_recorder(&recorder, setup).map(|it| (Some(it.0), it.1))?
+            }
+        };
+        if settings.resp.is_some() && !cfg!(feature = "resp") {
+            return Err(Error::config("service.resp needs a build with the resp feature"));
+        }
+        Ok(Self {
+            work: Work::open(builder, &recorder, grpc.address).await?,
+            grpc,
+            http,
+            #[cfg(feature = "resp")]
+            resp,
+            metrics,
+        })
+    }
+
+    pub fn pending_records(&self) -> u64 {
+        self.work.backend.own_stats().pending_records
+    }
+
+    pub fn grpc_address(&self) -> SocketAddr {
+        self.grpc.address
+    }
+
+    pub fn http_address(&self) -> SocketAddr {
+        self.http.address
+    }
+
+    #[cfg(feature = "resp")]
+    pub fn resp_address(&self) -> Option<SocketAddr> {
+        self.resp.as_ref().map(resp::Setup::address)
+    }
+
+    pub async fn run(self, stop: impl Future<Output = ()>) -> Result<()> {
+        let Self { work, grpc, http, metrics, .. } = self;
+        let backend = &work.backend;
+        let ((begin, stopping), (end, ended)) = (watch::channel(false), watch::channel(false));
+        let (stopping, ended) = (Stopping(stopping), Stopping(ended));
+        let bounded = Arc::new(Bounded::new(backend));
+        let access = Arc::new(Access::new(&bounded.settings));
+        let lookout = Arc::new(Lookout::new(backend, grpc.address));
+        let (health, calls) = grpc::routes(&bounded, &lookout, &stopping)?;
+        let calls = calls.layer(from_fn_with_state(access.clone(), access::guard_grpc));
+        let api = http::routes(&bounded, &access);
+        let pages = status::routes(&lookout, &metrics, &stopping);
+        let pages = pages.layer(from_fn_with_state(access.clone(), access::guard_pages));
+
+        let watch = async {
+            let mut ticks = tokio::time::interval(Duration::from_secs(1));
+            ticks.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Skip);
+            loop {
+                ticks.tick().await;
+                lookout.tick();
+                metrics.run_upkeep();
+                report(&health, backend.own_stats().journal_error.is_none()).await;
+            }
+        };
+        let stop = async {
+            tokio::select! { () = stop => {}, () = watch => {} }
+            report(&health, false).await;
+            begin.send_replace(true);
+            tracing::info!(pending_records = backend.own_stats().pending_records, "stopping");
+        };
+        let life = async {
+            let ended = work.run(stop).await;
+            end.send_replace(true);
+            ended
+        };
+        let grpc =
+            grpc.serve(move |it| if is_grpc(it) { &calls } else { &api }.clone(), ended.clone());
+        let resp = async {
+            #[cfg(feature = "resp")]
+            if let Some(resp) = self.resp {
+                resp.serve(backend, access, stopping.clone(), ended.clone()).await;
+            }
+        };
+        tokio::join!(life, grpc, resp, http.serve(move |_| pages.clone(), ended.clone())).0
+    }
+}
+
+/// A web page cannot make such a request: without TLS, browsers do not speak HTTP/2.
+fn is_grpc(request: &Request) -> bool {
+    let kind = request.headers().get(header::CONTENT_TYPE);
+    request.version() == Version::HTTP_2
+        && kind.is_some_and(|kind| kind.as_bytes().starts_with(b"application/grpc"))
+}
+
+async fn report(health: &HealthReporter, is_ready: bool) {
+    let status = if is_ready { ServingStatus::Serving } else { ServingStatus::NotServing };
+    for service in ["", SERVICE_NAME] {
+        health.set_service_status(service, status).await;
+    }
+}

@@ -1,0 +1,116 @@
+//! A journal of each format version, recovered at a fixed time. Their READMEs say what they hold.
+
+use std::path::{Path, PathBuf};
+
+use coalescer_core::{Now, Origin, Receipt, Terms};
+use coalescer_engine::journal::{Directory, Segments};
+use coalescer_model::{Config, Update};
+
+use crate::{instance::Instance, store::Store};
+
+const WRITTEN: Now = Now { wall: 1_800_000_000_000, steady: 0 };
+
+fn fixture(version: &str, name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/fixtures").join(version).join(name)
+}
+
+fn recover(version: &str, now: Now) -> (Instance, tempfile::TempDir) {
+    let data = tempfile::tempdir().unwrap();
+    let disk = Directory::lock(data.path()).unwrap();
+    for file in std::fs::read_dir(fixture(version, "journal")).unwrap().map(Result::unwrap) {
+        std::fs::copy(file.path(), data.path().join("journal").join(file.file_name())).unwrap();
+    }
+    (Instance::on(Segments::new(disk, 1), &Config::default(), 1, now).unwrap(), data)
+}
+
+fn drain(instance: &mut Instance, store: &mut Store, now: Now) {
+    let rng = &mut fastrand::Rng::with_seed(1);
+    instance.with(|core| core.hurry());
+    for _ in 0..100 {
+        if let Some(batch) = instance.poll(now) {
+            let outcomes = batch.flushes.iter().map(|flush| store.apply(flush, rng)).collect();
+            instance.settle(&batch, outcomes, 0, now);
+        }
+    }
+    assert_eq!(instance.core.view().stats(now).pending_records, 0);
+}
+
+fn submit(instance: &mut Instance, line: &str, sequence: Option<u64>) -> Receipt {
+    let origin =
+        |sequence| Origin { producer: "p".into(), sequences: vec![sequence], ..Origin::default() };
+    let terms = Terms { origin: sequence.map(origin), ..Terms::default() };
+    let mut submission = instance.check([Update::from_json(line).unwrap()], terms, WRITTEN);
+    instance.offer(&mut submission, false, WRITTEN);
+    submission.results.remove(0).unwrap()
+}
+
+#[test]
+fn version_1_opens_whole() {
+    assert_opens_whole("v1");
+}
+
+#[test]
+fn version_2_opens_whole() {
+    assert_opens_whole("v2");
+    let (mut instance, _data) = recover("v2", WRITTEN);
+    assert!(!instance.core.view().earlier_writers().is_empty());
+    let batches = Vec::from_iter((0..9).filter_map(|_| instance.poll(WRITTEN)));
+    let row =
+        batches.iter().flat_map(|batch| &batch.flushes).find(|it| &*it.record().table == "rows");
+    let patch = row.unwrap().patch();
+    assert!(patch.has_defaults && patch.to_string().contains("incr"), "{patch}");
+}
+
+#[test]
+fn version_2_keeps_limits_and_local_answers() {
+    let (mut instance, _data) = recover("v2/limits", WRITTEN);
+    let line = r#"{"table":"local","key":"k","incr":{"n":1},"limit":{"n":{"at_most":1}}}"#;
+    let [yes, no] = [1, 2].map(|sequence| submit(&mut instance, line, Some(sequence)));
+    assert_eq!(
+        (yes.granted(), no.failed_limit()),
+        (Some(true), Some(("n", coalescer_model::Side::AtMost)))
+    );
+    let mut store = Store::default();
+    drain(&mut instance, &mut store, WRITTEN);
+    let found = Vec::from_iter(store.records.values().map(coalescer_model::json::to_string));
+    assert_eq!(found, [r#"{"n":1}"#, r#"{"budget":5,"m":2,"n":4,"stock":1}"#]);
+}
+
+fn assert_opens_whole(version: &str) {
+    let (mut instance, _data) = recover(version, WRITTEN);
+    let mut store = Store::default();
+    let answered = submit(&mut instance, r#"{"key":"sold","take":{"n":1},"id":"order"}"#, None);
+    let numbered = submit(&mut instance, r#"{"key":"numbered","incr":{"n":1}}"#, Some(5));
+    assert_eq!(
+        (answered.duplicate, answered.granted(), numbered.duplicate),
+        (true, Some(true), true)
+    );
+    drain(&mut instance, &mut store, WRITTEN);
+    let records = store
+        .records
+        .iter()
+        .filter(|(_, it)| !it.is_empty())
+        .map(|(id, record)| record.to_json(id));
+    let found = Vec::from_iter(
+        records.chain(instance.core.view().letters().after(0).map(|letter| letter.to_json())),
+    );
+    let expected = std::fs::read_to_string(fixture(version, "journal.expected.jsonl")).unwrap();
+    assert_eq!(found, Vec::from_iter(expected.lines()));
+}
+
+#[test]
+fn a_flush_in_doubt_for_over_seven_days_is_a_dead_letter_and_never_sent() {
+    let later = Now { wall: WRITTEN.wall + 7 * 86_400_000 + 1, ..WRITTEN };
+    let (mut instance, _data) = recover("v1", later);
+    let mut store = Store::default();
+    drain(&mut instance, &mut store, later);
+    let letter = instance
+        .core
+        .view()
+        .letters()
+        .after(0)
+        .find(|letter| letter.record == "sealed".into())
+        .unwrap();
+    assert!(letter.reason.contains("may have been stored already"), "{letter:?}");
+    assert_eq!(store.records[&"sealed".into()].int("n"), Some(10));
+}

@@ -1,0 +1,185 @@
+//! A core and its log, with a journal's thread and a driver that run only while they are awake.
+
+use std::sync::Arc;
+
+use coalescer_core::{
+    Batch, Core, LocalCopy, Micros, Now, Settings, Submission, Terms,
+    journal::{Group, GroupNumber, Log},
+};
+use coalescer_engine::{Intake, hotkeys::Detection, journal::Segments, layout::Layouts};
+use coalescer_model::{Config, Error, RecordId, Result, Update, sink::Snapshot};
+use fastrand::Rng;
+
+use crate::{
+    Verdict,
+    disk::SimulatedDisk,
+    store::{Layout, Store},
+};
+
+pub fn at(steady: Micros) -> Now {
+    Now { wall: 1_700_000_000_000 + (steady / 1000) as i64, steady }
+}
+
+pub struct Instance {
+    pub core: Core,
+    pub intake: Intake,
+    log: Box<dyn Log>,
+    pub synced: GroupNumber,
+    /// Taken from the core, and not yet written.
+    group: Option<Group>,
+    is_journal_awake: bool,
+    /// When the driver wakes.
+    pub alarm: Micros,
+    /// A planted fault: a change wakes nobody.
+    pub loses_wakes: bool,
+    /// The reads for local copies, each with what the store has given by now.
+    reads: Vec<(RecordId, Vec<u64>, Option<Result<Snapshot>>)>,
+}
+
+impl Instance {
+    pub fn start(disk: &SimulatedDisk, config: &Config, seed: u64, now: Now) -> Result<Self> {
+        Self::on(Segments::new(disk.clone(), seed), config, seed, now)
+    }
+
+    pub fn on(mut log: impl Log, config: &Config, seed: u64, now: Now) -> Result<Self> {
+        let mut settings = Settings::new(config, "simulated".into());
+        // No run is long enough to fill this, so every resend can be told from a new update.
+        settings.max_producer_bytes = 1 << 20;
+        let (mut core, replayed) = Core::recover(&mut log, settings, Arc::new(Layout), seed, now)?;
+        replayed.check(&core.view(), false)?;
+        core.journaling().write_base(&mut log, now)?;
+        Ok(Self {
+            intake: Intake::new(config, Arc::new(Layout), Layouts::new(config)?)?,
+            synced: core.view().staged(),
+            core,
+            log: Box::new(log),
+            group: None,
+            is_journal_awake: true,
+            alarm: 0,
+            loses_wakes: false,
+            reads: Vec::new(),
+        })
+    }
+
+    /// As the runtime does under its lock.
+    pub fn with<T>(&mut self, change: impl FnOnce(&mut Core) -> T) -> T {
+        let output = change(&mut self.core);
+        let wakes = self.core.wakes();
+        if !self.loses_wakes {
+            self.is_journal_awake |= wakes.journal;
+            self.alarm = if wakes.driver { 0 } else { self.alarm };
+        }
+        output
+    }
+
+    pub fn check(
+        &self,
+        updates: impl IntoIterator<Item = Update>,
+        terms: Terms,
+        now: Now,
+    ) -> Submission {
+        let mut submission = Submission::new(terms, 0);
+        let mut monitor = coalescer_model::config::Monitor::default();
+        monitor.detect = false;
+        let sampler = &mut Detection::new(&monitor).sampler();
+        assert!(
+            self.intake
+                .take(updates.into_iter().map(Ok), &mut submission, sampler, || now.wall)
+                .is_none()
+        );
+        submission
+    }
+
+    pub fn offer(&mut self, submission: &mut Submission, will_wait: bool, now: Now) {
+        submission.encode(now.wall);
+        self.with(|core| core.submit(submission, will_wait, now));
+        self.reads
+            .extend(submission.to_read.drain(..).map(|(record, writers)| (record, writers, None)));
+    }
+
+    /// One step of a read for a local copy. Nobody else writes, so no outside change may show.
+    pub fn read_copy(
+        &mut self,
+        store: &Store,
+        has_fence: bool,
+        rng: &mut Rng,
+        now: Now,
+    ) -> Verdict {
+        let chosen = rng.usize(..self.reads.len().max(1));
+        match self.reads.get_mut(chosen) {
+            None => {}
+            Some((_, _, read @ None)) if store.is_down => {
+                *read = Some(Err(Error::unavailable("down")))
+            }
+            Some((record, writers, read @ None)) => {
+                let mut snapshot = store.snapshot(record);
+                snapshot.fence.writers.retain(|writer, _| has_fence && writers.contains(writer));
+                *read = Some(Ok(snapshot));
+            }
+            Some(_) => {
+                let (record, _, read) = self.reads.swap_remove(chosen);
+                let read = read.unwrap().map(|it| (LocalCopy::new(&it, true), it.fence));
+                if let Some(field) =
+                    self.with(|core| core.reading().copy_was_read(&record, read, now))
+                {
+                    return Err(format!("the copy of {record} has gone wrong at {field}"));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    pub fn write(&mut self, update: Update, now: Now) -> Submission {
+        let mut submission = self.check([update], Terms::default(), now);
+        self.offer(&mut submission, false, now);
+        submission
+    }
+
+    pub fn is_journal_awake(&self) -> bool {
+        self.is_journal_awake
+    }
+
+    /// One step of the journal's thread. Gives what came of a write, and whether it ended a checkpoint.
+    pub fn journal(&mut self, now: Now) -> Option<(Result<bool>, bool)> {
+        let Some(mut group) = self.group.take() else {
+            if self.is_journal_awake && self.core.journaling().is_group_ready(0) {
+                self.group = self.with(|core| core.journaling().take_group(Vec::new(), now));
+            } else if std::mem::take(&mut self.is_journal_awake) {
+                self.core.journaling().set_awaited(Some(0));
+            }
+            return None;
+        };
+        let mut outcome = self.log.write(&mut group);
+        if outcome == Ok(true) {
+            self.synced = group.position;
+            if group.ends_checkpoint {
+                outcome = self.log.reclaim().map(|()| true);
+            }
+        }
+        let size = self.log.size();
+        self.with(|core| core.journaling().written(&outcome, size));
+        Some((outcome, group.ends_checkpoint))
+    }
+
+    /// One step of the driver.
+    pub fn poll(&mut self, now: Now) -> Option<Batch> {
+        if now.steady < self.alarm {
+            return None;
+        }
+        let (batch, alarm) = self.core.poll(now);
+        self.alarm = alarm;
+        self.with(|_| batch)
+    }
+
+    /// The end of a call wakes the driver.
+    pub fn settle(
+        &mut self,
+        batch: &Batch,
+        outcomes: Vec<coalescer_model::Outcome>,
+        latency: Micros,
+        now: Now,
+    ) {
+        self.with(|core| core.settle(batch, outcomes, latency, now));
+        self.alarm = 0;
+    }
+}

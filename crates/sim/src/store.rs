@@ -1,0 +1,108 @@
+//! A store that answers every way a real one can, and a network that delivers late.
+
+use std::collections::BTreeMap;
+
+use coalescer_model::{
+    Conflict, Error, Fence, Flush, Millis, Outcome, Record, RecordId, Rejection, Result,
+    sink::{Sink, Snapshot, async_trait},
+    timestamp,
+};
+use fastrand::Rng;
+
+/// The store refuses this field while it is `picky`.
+pub const POISON: &str = "poison";
+/// A child needs the parent that has its key.
+pub const CHILD: &str = "child";
+pub const PARENT: &str = "parent";
+
+#[derive(Default)]
+pub struct Store {
+    pub records: BTreeMap<RecordId, Record>,
+    pub fence: Fence,
+    /// Copies of flushes that are still somewhere in the network.
+    pub late: Vec<Flush>,
+    pub is_flaky: bool,
+    pub is_down: bool,
+    pub is_picky: bool,
+    pub always_busy: Option<RecordId>,
+    pub ignores_fence: bool,
+    pub names_no_parent: bool,
+    pub now: Millis,
+}
+
+impl Store {
+    pub fn answer(&mut self, flush: &Flush, rng: &mut Rng) -> Outcome {
+        match rng.u8(..if self.is_flaky { 16 } else { 1 }) {
+            _ if self.is_down => Outcome::Unavailable("down".into()),
+            _ if self.always_busy.as_ref() == Some(flush.record()) => Outcome::Busy,
+            1 | 2 => Outcome::Busy,
+            3 => Outcome::Unavailable("overloaded".into()),
+            4 => {
+                self.apply(flush, rng);
+                Outcome::InDoubt("reply lost".into())
+            }
+            5 | 6 => {
+                self.late.push(flush.clone());
+                Outcome::InDoubt("request delayed".into())
+            }
+            _ => self.apply(flush, rng),
+        }
+    }
+
+    pub fn apply(&mut self, flush: &Flush, rng: &mut Rng) -> Outcome {
+        if let Some(outcome) = self.fence.check(flush).filter(|_| !self.ignores_fence) {
+            return outcome;
+        }
+        if self.is_picky && flush.patch().fields.get(&POISON.into()).is_some() {
+            let why = Rejection::new("picky");
+            return Outcome::Rejected(if rng.bool() { why.at(POISON) } else { why });
+        }
+        let RecordId { table, key, .. } = flush.record();
+        let has_parent =
+            || self.records.get(&RecordId::new(PARENT, key)).is_some_and(|it| !it.is_empty());
+        if &**table == CHILD && flush.cancels().is_none() && !has_parent() {
+            let tables = Some(PARENT.into()).filter(|_| !self.names_no_parent);
+            return Outcome::Conflict(Conflict::new(
+                Rejection::new("no parent"),
+                tables.into_iter().collect(),
+            ));
+        }
+        match flush
+            .patch()
+            .apply(self.records.entry(flush.record().clone()).or_default(), timestamp(self.now))
+        {
+            Ok(answer) => self.fence.insert(flush, answer),
+            Err(why) => Outcome::Rejected(why),
+        }
+    }
+
+    pub fn snapshot(&self, record: &RecordId) -> Snapshot {
+        Snapshot::new(self.records.get(record).cloned().unwrap_or_default(), self.fence.clone())
+    }
+}
+
+/// All that the core asks of a sink: where records live. The simulation does the sending.
+pub struct Layout;
+
+#[async_trait]
+impl Sink for Layout {
+    fn name(&self) -> String {
+        "simulated".into()
+    }
+
+    async fn write(&self, _: &[Flush]) -> Vec<Outcome> {
+        Vec::new()
+    }
+
+    async fn read(&self, _: &RecordId, _: &[u64]) -> Result<Snapshot> {
+        Err(Error::closed())
+    }
+
+    fn node(&self, record: &RecordId) -> u64 {
+        record.table.len() as u64 % 2
+    }
+
+    fn shard(&self, record: &RecordId) -> u16 {
+        record.table.len() as u16 % 3
+    }
+}

@@ -1,0 +1,11 @@
+//! The SQL stores. Their own folders spell statements and judge errors, and the rest is shared.
+
+#[cfg(feature = "mysql")]
+pub mod mysql;
+#[cfg(feature = "postgres")]
+pub mod postgres;
+#[cfg(feature = "server")]
+pub mod server;
+pub mod shared;
+#[cfg(feature = "sqlite")]
+pub mod sqlite;

@@ -1,0 +1,154 @@
+//! Refuses an update that a table is sure to refuse, before it merges with good ones.
+
+use coalescer_model::{Arithmetic, Change, Key, Name, Number, Patch, Rejection, Value};
+
+use super::{Column, ColumnType, Schema, limit::out_of_range};
+
+impl Schema {
+    /// Leaves the patch as it was if it refuses it.
+    pub(super) fn admit(&self, key: &Key, patch: &mut Patch) -> Result<(), Rejection> {
+        self.key_values(key, patch)?;
+        patch
+            .judged_fields()
+            .into_iter()
+            .try_for_each(|field| self.asked_column(field).map(drop))?;
+        let has_limits = patch.questions().iter().any(|question| !question.limits.is_empty());
+        let mut has_operands = false;
+        for (name, change) in self.changes(patch) {
+            let column = self.column(name)?;
+            for step in change.steps() {
+                has_operands |= !matches!(step, Change::Add(_));
+                let admitted = match step.arithmetic() {
+                    // However large the amount, a limit may yet say no.
+                    Some(Arithmetic { add: Some(by), low: None, high: None, .. }) if has_limits => {
+                        column.admit_number(by)
+                    }
+                    _ => column.admit(step, !self.traits.has_before_trigger),
+                };
+                admitted.map_err(|why| why.at(name.clone()))?;
+            }
+        }
+        self.permit(patch).map_err(Rejection::temporary)?;
+        if has_operands {
+            patch.fields.each_mut(|name, change| {
+                self.column(name).into_iter().for_each(|column| column.convert(change));
+            });
+        }
+        Ok(())
+    }
+
+    /// Says what to grant, unless the role may apply this patch to a row that exists.
+    pub fn permit(&self, patch: &Patch) -> Result<(), String> {
+        let column = |name: &Name| self.fields.get(&name.to_text());
+        if let Some(hidden) = patch.asked_fields().filter_map(column).find(|it| !it.rights.select) {
+            return Err(self.grant("SELECT", [hidden]));
+        }
+        if patch.starts_anew() && self.traits.forbids_delete {
+            return Err(self.grant("DELETE", []));
+        }
+        patch.pieces().try_for_each(|piece| {
+            piece.fields.try_for_each(|name, change| match column(name) {
+                Some(column) if !column.rights.update => Err(self.grant("UPDATE", [column])),
+                Some(column) if !column.rights.select && !change.is_constant() => {
+                    Err(self.grant("SELECT", [column]))
+                }
+                _ => Ok(()),
+            })
+        })
+    }
+
+    /// The message for a missing right on these columns, or with none, on the table.
+    pub fn grant<'a>(&self, right: &str, columns: impl IntoIterator<Item = &'a Column>) -> String {
+        let quote = self.traits.quote();
+        let columns = Vec::from_iter(columns.into_iter().map(|it| quote(&it.name))).join(", ");
+        let columns = if columns.is_empty() { columns } else { format!(" ({columns})") };
+        let (table, role) = (&self.name, &self.traits.role);
+        format!("permission denied; run: GRANT {right}{columns} ON {table} TO {role}")
+    }
+}
+
+impl Column {
+    fn admit(&self, step: &Change, has_rules: bool) -> Result<(), Rejection> {
+        if let Some(arithmetic) = step.arithmetic() {
+            return self.admit_arithmetic(&arithmetic);
+        }
+        match step {
+            Change::Put(Value::Null) if self.is_required && !self.is_container() => {
+                Err(Rejection::new("the column is NOT NULL"))
+            }
+            Change::Put(_) | Change::Default(_) if self.kind == ColumnType::Json => Ok(()),
+            Change::Put(value) | Change::Default(value) => {
+                let value = self.hold(value.clone())?;
+                match has_rules && self.rules.iter().any(|rule| rule.is_broken_by(&value)) {
+                    true => Err(Rejection::new("the value violates a CHECK constraint")),
+                    false => Ok(()),
+                }
+            }
+            _ if self.kind == ColumnType::Json => Ok(()),
+            Change::Append(_) | Change::Members(_) if self.is_container() => {
+                let mut items = Value::Null;
+                step.apply(&mut items);
+                self.hold(items).map(drop)
+            }
+            _ => Err(Rejection::new(format_args!(
+                "a column of {} cannot hold {}",
+                self.kind.name(),
+                step.kind()
+            ))),
+        }
+    }
+
+    fn admit_number(&self, number: Number) -> Result<(), Rejection> {
+        if matches!((&self.kind, number), (ColumnType::Decimal(_), Number::Float(_))) {
+            return Err(Rejection::new("decimals and floats do not mix; use $decimal"));
+        }
+        if let Number::Float(number) = number {
+            self.round(number)?;
+        }
+        // A merged sum that is sent again may be too wide by itself, and still fit in the end.
+        number.to_value().map_or(Ok(()), |value| self.coerce(value).map(drop))
+    }
+
+    /// A number out of range is refused only where no stored value could make up for it.
+    fn admit_arithmetic(&self, arithmetic: &Arithmetic) -> Result<(), Rejection> {
+        let &Arithmetic { add, low, high, .. } = arithmetic;
+        // Bounds first: with one, what is added is only a zero of its kind.
+        [low, high, add].into_iter().flatten().try_for_each(|it| self.admit_number(it))?;
+        let only_bound = match (low, high) {
+            (Some(low), None) => Some(low).filter(|&it| it.zero().is_none_or(|zero| it > zero)),
+            (None, Some(high)) => Some(high).filter(|&it| it.zero().is_none_or(|zero| it < zero)),
+            _ => None,
+        };
+        if let Some(bound) = only_bound {
+            self.hold(bound.to_value()?)?;
+        }
+        let by = match add.filter(|_| low.is_none() && high.is_none()) {
+            Some(Number::Int(by)) => by as f64,
+            Some(Number::Float(by)) => by,
+            Some(Number::Decimal(by)) => by.try_into().unwrap_or(0.0),
+            _ => 0.0,
+        };
+        match self.limit.reach() {
+            Some(reach) if by.abs() > 2.0 * reach => Err(out_of_range(format_args!("adding {by}"))),
+            _ => Ok(()),
+        }
+    }
+
+    /// Gives operands the column's type and spelling, so that later updates merge with what it
+    /// will hold: a time that came as text can then meet a `max`.
+    fn convert(&self, change: &mut Change) {
+        match change {
+            _ if self.kind == ColumnType::Json => {}
+            Change::Put(value) | Change::Default(value) => match self.hold(value.clone()) {
+                Ok(Value::Opaque(_)) | Err(_) => {}
+                Ok(held) => *value = self.as_operand(held),
+            },
+            Change::Members(members) => {
+                let held = |member: &Name| self.limit.hold(member.into()).ok()?.to_member();
+                let member = |(member, added)| (held(&member).unwrap_or(member), added);
+                *members = std::mem::take(members).into_iter().map(member).collect();
+            }
+            _ => {}
+        }
+    }
+}

@@ -1,0 +1,86 @@
+//! A batch and its fence in one transaction.
+
+use coalescer_model::{
+    Conflict, Error, ErrorKind, Flush, Outcome, Rejection, Result,
+    sink::{failed, writers},
+};
+use coalescer_support::clock::wall_clock;
+use rusqlite::{Connection, TransactionBehavior};
+
+use super::{Failure, catalogue, fence, mapped, records};
+use crate::shared::{Mapped, Mappings};
+
+pub fn write(db: &mut Connection, mappings: &Mappings, flushes: &[Flush]) -> Result<Vec<Outcome>> {
+    let written = match transact(db, mappings, flushes, false) {
+        Err(Failure::NeedsSavepoints) => transact(db, mappings, flushes, true),
+        other => other,
+    };
+    match (written, flushes) {
+        (Ok(outcomes), _) => Ok(outcomes),
+        (Err(Failure::Rejected(why)), [_]) => Ok(vec![Outcome::Rejected(why)]),
+        (Err(Failure::Conflict(why)), [flush]) => Ok(vec![conflict(mappings, flush, why)]),
+        // A deferred constraint or a trigger undid the whole transaction, and named no row.
+        (Err(Failure::Rejected(_) | Failure::Conflict(_)), [_, _, ..]) => {
+            let (first, second) = flushes.split_at(flushes.len() / 2);
+            let first = write(db, mappings, first)?;
+            let rest = write(db, mappings, second).unwrap_or_else(|error| failed(&error, second));
+            Ok([first, rest].concat())
+        }
+        (Err(failure), _) => Err(failure.into_error()),
+    }
+}
+
+fn conflict(mappings: &Mappings, flush: &Flush, why: Rejection) -> Outcome {
+    match mappings.get(&flush.record().table).and_then(Mapped::last_schema) {
+        Some(schema) => schema.conflict(why),
+        None => Outcome::Conflict(Conflict::new(why, [].into())),
+    }
+}
+
+fn transact(
+    db: &mut Connection,
+    mappings: &Mappings,
+    flushes: &[Flush],
+    uses_savepoints: bool,
+) -> Result<Vec<Outcome>, Failure> {
+    let db = db.transaction_with_behavior(TransactionBehavior::Immediate)?;
+    let (now, version) = (wall_clock(), catalogue::version(&db)?);
+    let mut fence = fence::read(&db, &writers(flushes))?;
+    let mut outcomes = Vec::with_capacity(flushes.len());
+    let mut documents = records::Table::new(&db)?;
+    for flushes in flushes.chunk_by(|a, b| a.record().table == b.record().table) {
+        let mapped = flushes.first().and_then(|flush| mappings.get(&flush.record().table));
+        let schema = mapped.map(|mapped| catalogue::schema(&db, mapped, version));
+        let mut rows = schema.as_ref().map(|it| it.as_ref().map(|it| mapped::Rows::new(&db, it)));
+        for flush in flushes {
+            if let Some(outcome) = fence.check(flush) {
+                outcomes.push(outcome);
+                continue;
+            }
+            let written = match &mut rows {
+                _ if flush.patch().is_empty() => Ok(Default::default()),
+                Some(Ok(rows)) => rows.write(flush, uses_savepoints),
+                Some(Err(error)) => Err(Failure::Table(error.clone())),
+                None => documents.write(flush, now),
+            };
+            outcomes.push(match written {
+                Ok(answer) => fence.insert(flush, answer),
+                Err(failure) if db.is_autocommit() => return Err(failure),
+                Err(Failure::Rejected(why)) => Outcome::Rejected(why),
+                Err(Failure::Conflict(why)) => conflict(mappings, flush, why),
+                Err(Failure::Table(error)) => Outcome::Unavailable(error.to_string()),
+                Err(failure) => return Err(failure),
+            });
+        }
+    }
+    documents.sweep(&db, now, flushes.len())?;
+    drop(documents);
+    fence::write(&db, &fence, now)?;
+    db.commit().map_err(|error| match error.into() {
+        Failure::Store(error) | Failure::Table(error) => {
+            Failure::Store(Error::new(ErrorKind::InDoubt, error))
+        }
+        refused => refused,
+    })?;
+    Ok(outcomes)
+}

@@ -1,0 +1,193 @@
+//! SQLite: the store that needs no set-up. A batch and its fence are one transaction.
+
+mod batch;
+mod catalogue;
+mod cells;
+mod failure;
+mod fence;
+mod file;
+mod inspect;
+mod mapped;
+mod queue;
+mod records;
+
+use std::{
+    ops::ControlFlow,
+    path::{Path, PathBuf},
+    sync::Arc,
+};
+
+use coalescer_model::{
+    Config, Error, Flush, Outcome, Patch, Record, RecordId, Rejection, Result,
+    sink::{Finding, Severity, Sink, Snapshot, async_trait},
+};
+use coalescer_support::{blocking, clock::wall_clock};
+use rusqlite::Connection;
+
+use self::{failure::Failure, queue::Queue};
+pub use self::{failure::unavailable, file::Link};
+use crate::shared::{self, Mapped, Mappings, Schema};
+
+/// Writes to a SQLite file, which it creates if need be.
+#[derive(Clone)]
+pub struct SqliteSink(Arc<Database>);
+
+struct Database {
+    path: PathBuf,
+    name: String,
+    is_embedded: bool,
+    mappings: Arc<Mappings>,
+    queue: Queue,
+    writer: Link,
+    /// Reads have their own, so that they do not wait for a flush.
+    reader: Link,
+}
+
+impl SqliteSink {
+    /// A sink for the file at `path`, with the table mappings of `config`.
+    pub fn new(path: impl AsRef<Path>, config: &Config) -> Result<Self> {
+        let path = std::path::absolute(path)
+            .map_err(|e| Error::config(format_args!("sqlite path: {e}")))?;
+        Ok(Self::at(Some(path), config))
+    }
+
+    /// The default store, in the data directory. The directory can move and keep it.
+    pub fn embedded(config: &Config) -> Self {
+        Self::at(None, config)
+    }
+
+    /// Without a path, it is the embedded store.
+    fn at(path: Option<PathBuf>, config: &Config) -> Self {
+        let is_embedded = path.is_none();
+        let (name, path) = match path {
+            Some(path) => (format!("sqlite://{}", path.display()), path),
+            None => ("the embedded SQLite store".into(), config.data.join("store.db")),
+        };
+        let (writer, reader) =
+            (Link::new(path.clone(), is_embedded), Link::new(path.clone(), is_embedded));
+        let (mappings, queue) = (Mappings::new(config).into(), Queue::default());
+        Self(Arc::new(Database { path, name, is_embedded, mappings, queue, writer, reader }))
+    }
+
+    /// Visits every document and then every row of the mapped tables, each ordered by table and
+    /// key. This blocks.
+    pub fn dump(&self, mut visit: impl FnMut(RecordId, Record) -> ControlFlow<()>) -> Result<()> {
+        let Database { path, mappings, .. } = &*self.0;
+        if !path.exists() {
+            return Err(Error::config(format_args!("there is no store at {}", path.display())));
+        }
+        let mut db = file::open(path)?;
+        let db = db.transaction().map_err(unavailable)?;
+        let mut flow = records::dump(&db, wall_clock(), &mut visit).map_err(Failure::into_error)?;
+        for table in mappings.iter() {
+            if flow.is_continue() {
+                let mut visit = |key, row| visit(RecordId::new(&table.name, key), row);
+                flow = mapped::dump(&db, &*learn(&db, table)?, &mut visit).map_err(unavailable)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+fn learn(db: &Connection, table: &Mapped) -> Result<Arc<Schema>> {
+    catalogue::schema(db, table, catalogue::version(db).map_err(unavailable)?)
+}
+
+fn namesakes(db: &Connection, mappings: &Mappings) -> impl Iterator<Item = Finding> {
+    let exists = |table: &&Mapped| db.table_exists(None, &*table.name).unwrap_or(false);
+    mappings.keyless.iter().filter(exists).map(shared::namesake)
+}
+
+impl Database {
+    fn read(
+        &self,
+        db: &mut Connection,
+        id: &RecordId,
+        writers: &[u64],
+    ) -> Result<Snapshot, Failure> {
+        let db = db.transaction()?;
+        let fence = fence::read(&db, writers)?;
+        if let Some(table) = self.mappings.get(&id.table) {
+            let schema = learn(&db, table)?;
+            return Ok(schema.snapshot(mapped::read(&db, &schema, &id.key)?, fence));
+        }
+        let record = records::Table::new(&db)?.read(id)?.map(|stored| stored.to_record());
+        Ok(Snapshot::new(record.transpose()?.unwrap_or_default(), fence))
+    }
+}
+
+#[async_trait]
+impl Sink for SqliteSink {
+    fn name(&self) -> String {
+        self.0.name.clone()
+    }
+
+    async fn write(&self, flushes: &[Flush]) -> Vec<Outcome> {
+        self.0.queue.write(flushes, &self.0.writer, &self.0.mappings).await
+    }
+
+    async fn read(&self, record: &RecordId, writers: &[u64]) -> Result<Snapshot> {
+        let (this, id, writers) = (self.0.clone(), record.clone(), writers.to_vec());
+        self.0.reader.run(move |db| this.read(db, &id, &writers).map_err(Failure::into_error)).await
+    }
+
+    async fn check(&self) -> Result<()> {
+        let this = self.0.clone();
+        let check = move |db: &mut Connection| {
+            if let Some(risk) = file::journal_mode_risk(db, &this.path).map_err(unavailable)? {
+                tracing::warn!("SQLite: {risk}");
+            }
+            let check = |table: &Mapped| {
+                let wrong =
+                    |why: String| Error::config(format_args!("tables.{}: {why}", table.name));
+                let schema = learn(db, table)?;
+                mapped::check(db, &schema).map_err(|error| match error.into() {
+                    Failure::Table(error) => wrong(error.to_string()),
+                    other => other.into_error(),
+                })?;
+                shared::failure(&schema).map(wrong).map_or(Ok(()), Err)
+            };
+            let wrong = this.mappings.iter().filter_map(|table| check(table).err());
+            let slips = namesakes(db, &this.mappings);
+            let slips = slips.map(|it| Error::config(it.message).context(it.subject));
+            shared::report(wrong.chain(slips).collect())
+        };
+        self.0.writer.run(check).await
+    }
+
+    async fn inspect(&self) -> Vec<Finding> {
+        let this = self.0.clone();
+        let found = blocking(move || Ok(inspect::findings(&this))).await;
+        found.unwrap_or_else(|error| vec![Finding::new(Severity::Failure, "store", error)])
+    }
+
+    #[inline]
+    fn prepare(&self, record: &mut RecordId, patch: &mut Patch) -> Result<(), Rejection> {
+        self.0.mappings.prepare(record, patch)
+    }
+
+    async fn relearn(&self, table: &str) -> bool {
+        let Some(mapped) = self.0.mappings.get(table) else { return false };
+        let (this, table) = (self.0.clone(), table.to_owned());
+        let ask = move |db: &mut Connection| {
+            this.mappings.get(&table).map(|it| learn(db, it)).transpose()
+        };
+        mapped.relearning.run(self.0.reader.run(ask)).await
+    }
+
+    fn respell(&self, record: &RecordId, patch: &mut Patch) -> Option<RecordId> {
+        self.0.mappings.respell(record, patch)
+    }
+
+    fn inventory(&self) -> Option<&dyn coalescer_model::sink::Inventory> {
+        Some(self)
+    }
+
+    fn has_defaults(&self, table: &str) -> bool {
+        self.0.mappings.has_defaults(table)
+    }
+
+    fn node(&self, record: &RecordId) -> u64 {
+        self.0.mappings.node(&record.table)
+    }
+}

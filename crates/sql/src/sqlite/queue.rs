@@ -1,0 +1,81 @@
+//! A table's batches that wait for the one connection go in one transaction, and so share its sync.
+//!
+//! Other tables' batches stay apart, so that a table which hangs or fails takes none with it.
+
+use std::sync::Arc;
+
+use coalescer_model::{Flush, Outcome, sink::failed};
+use parking_lot::Mutex;
+use tokio::sync::oneshot;
+
+use super::{Link, batch};
+use crate::shared::Mappings;
+
+/// Other programs' writes wait for a whole transaction, so past this many flushes none joins.
+const FLUSHES: usize = 4000;
+
+struct Waiting {
+    /// The sink's node of its first record.
+    node: u64,
+    flushes: Vec<Flush>,
+    caller: oneshot::Sender<Vec<Outcome>>,
+}
+
+#[derive(Default)]
+pub struct Queue {
+    waiting: Mutex<Vec<Waiting>>,
+    /// Held until all callers of a transaction have their answers.
+    turn: tokio::sync::Mutex<()>,
+}
+
+impl Queue {
+    pub async fn write(
+        &self,
+        flushes: &[Flush],
+        link: &Link,
+        mappings: &Arc<Mappings>,
+    ) -> Vec<Outcome> {
+        let node = flushes.first().map_or(0, |flush| mappings.node(&flush.record().table));
+        let (caller, mut answer) = oneshot::channel();
+        self.join(Waiting { node, flushes: flushes.to_vec(), caller });
+        let answer = loop {
+            let _turn = tokio::select! {
+                biased;
+                answer = &mut answer => break answer.ok(),
+                turn = self.turn.lock() => turn,
+            };
+            match answer.try_recv() {
+                Err(oneshot::error::TryRecvError::Empty) => {}
+                answer => break answer.ok(),
+            }
+            let batches = self.take(node);
+            let all: Arc<[_]> = batches.iter().flat_map(|it| &it.flushes).cloned().collect();
+            let (sent, mappings) = (all.clone(), mappings.clone());
+            let written = link.run(move |db| batch::write(db, &mappings, &sent)).await;
+            let mut outcomes = written.unwrap_or_else(|error| failed(&error, &all)).into_iter();
+            for Waiting { flushes, caller, .. } in batches {
+                let _ = caller.send(outcomes.by_ref().take(flushes.len()).collect());
+            }
+        };
+        // The turn has to reach the next transaction before these callers settle, or SQLite idles.
+        tokio::task::yield_now().await;
+        let lost = || Outcome::InDoubt("SQLite: the transaction was abandoned".into());
+        answer.unwrap_or_else(|| vec![lost(); flushes.len()])
+    }
+
+    fn join(&self, batch: Waiting) {
+        let mut waiting = self.waiting.lock();
+        waiting.retain(|it| !it.caller.is_closed());
+        waiting.push(batch);
+    }
+
+    fn take(&self, node: u64) -> Vec<Waiting> {
+        let mut count = 0;
+        let joins = |it: &mut Waiting| {
+            let joins = it.node == node && count < FLUSHES && !it.caller.is_closed();
+            count += if joins { it.flushes.len() } else { 0 };
+            joins
+        };
+        self.waiting.lock().extract_if(.., joins).collect()
+    }
+}

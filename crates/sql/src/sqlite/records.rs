@@ -1,0 +1,188 @@
+//! The default table: one row of JSON for each record.
+
+use std::ops::ControlFlow;
+
+use coalescer_model::{
+    Answer, Flush, Key, Millis, Record, RecordId, Rejection,
+    sink::{Inventory, async_trait, document::Document, inventory::PAGE},
+};
+use coalescer_support::{compress, notes};
+use rusqlite::{
+    CachedStatement, Connection, OptionalExtension, Row, ToSql,
+    types::{Assign, Value as Cell, ValueRef},
+};
+
+use super::{Failure, SqliteSink, unavailable};
+
+pub struct Table<'a> {
+    select: CachedStatement<'a>,
+    replace: CachedStatement<'a>,
+    delete: CachedStatement<'a>,
+}
+
+/// A key keeps its own SQLite type. A composite one is JSON text, and marked.
+struct KeyCell<'a>(&'a Key);
+
+impl ToSql for KeyCell<'_> {
+    fn to_sql(&self, out: Assign) -> rusqlite::Result<()> {
+        match self.0 {
+            Key::Int(number) => number.to_sql(out),
+            Key::Text(text) => (**text).to_sql(out),
+            Key::Bytes(bytes) => ValueRef::Blob(bytes).to_sql(out),
+            composite => composite.to_string().to_sql(out),
+        }
+    }
+}
+
+fn key(id: &RecordId) -> (&str, bool, KeyCell<'_>) {
+    (&id.table, matches!(id.key, Key::Composite(_)), KeyCell(&id.key))
+}
+
+fn document(row: &Row<'_>) -> rusqlite::Result<Result<Document, Rejection>> {
+    let read = || rusqlite::Result::Ok(Document { fields: row.get(0)?, expires_at: row.get(1)? });
+    Ok(read().map_err(|error: rusqlite::Error| Rejection::new(error)))
+}
+
+impl<'a> Table<'a> {
+    pub fn new(db: &'a Connection) -> rusqlite::Result<Self> {
+        Ok(Self {
+            select: db.prepare_cached(
+                "SELECT fields, expires_at FROM coalescer_records WHERE tbl = ? AND composite = ? AND key = ?",
+            )?,
+            replace: db.prepare_cached("REPLACE INTO coalescer_records VALUES (?, ?, ?, ?, ?)")?,
+            delete: db.prepare_cached("DELETE FROM coalescer_records WHERE tbl = ? AND composite = ? AND key = ?")?,
+        })
+    }
+
+    pub fn read(&mut self, id: &RecordId) -> Result<Option<Document>, Failure> {
+        Ok(self.select.query_row(key(id), document).optional()?.transpose()?)
+    }
+
+    pub fn write(&mut self, flush: &Flush, now: Millis) -> Result<Answer, Failure> {
+        let stored = if flush.patch().delete { None } else { self.read(flush.record())? };
+        let (table, composite, key) = key(flush.record());
+        let (new, answer) = Document::patched(stored.as_ref(), flush, now)?;
+        match new {
+            Some(new) => {
+                self.replace.execute((table, composite, key, new.fields, new.expires_at))?
+            }
+            None => self.delete.execute((table, composite, key))?,
+        };
+        Ok(answer)
+    }
+
+    /// Removes expired rows, a few more than a batch can have made.
+    ///
+    /// They go one by one: for a DELETE with a subquery, SQLite walks the whole table.
+    pub fn sweep(&mut self, db: &Connection, now: Millis, written: usize) -> rusqlite::Result<()> {
+        let mut select = db.prepare_cached(
+            "SELECT tbl, composite, key FROM coalescer_records WHERE expires_at <= ?
+             ORDER BY expires_at LIMIT ?",
+        )?;
+        let key = |row: &Row| <(Cell, Cell, Cell)>::try_from(row);
+        let expired = select.query_map((now, 100 + written as i64), key)?;
+        for key in expired.collect::<rusqlite::Result<Vec<_>>>()? {
+            self.delete.execute(key)?;
+        }
+        Ok(())
+    }
+}
+
+/// A row's `tbl`, `key` and `composite`.
+type RowKey = (String, Cell, bool);
+
+fn id((table, key, is_composite): &RowKey) -> coalescer_model::Result<RecordId> {
+    let key = match key {
+        Cell::Integer(number) => Key::Int(*number),
+        Cell::Blob(bytes) => bytes[..].into(),
+        Cell::Text(text) if *is_composite => Key::from_json(text)?,
+        Cell::Text(text) => text.into(),
+        _ => return Err(unavailable("a key in coalescer_records is damaged")),
+    };
+    Ok(RecordId::new(table, key))
+}
+
+fn page(db: &Connection, after: RowKey) -> rusqlite::Result<Vec<RowKey>> {
+    let mut select = db.prepare_cached(
+        "SELECT tbl, key, composite FROM coalescer_records WHERE (tbl, key, composite) > (?, ?, ?)
+         ORDER BY tbl, key, composite LIMIT ?",
+    )?;
+    select.query_map((after.0, after.1, after.2, PAGE as i64), |row| row.try_into())?.collect()
+}
+
+#[async_trait]
+impl Inventory for SqliteSink {
+    fn may_have_layout(&self, table: &str) -> bool {
+        self.0.mappings.get(table).is_none()
+    }
+
+    fn holds_documents(&self) -> bool {
+        true
+    }
+
+    async fn list(&self, visit: &mut (dyn FnMut(RecordId) + Send)) -> coalescer_model::Result<()> {
+        let mut next = Some((String::new(), Cell::Integer(0), false));
+        while let Some(after) = next {
+            let rows = self.0.reader.run(|db| page(db, after).map_err(unavailable)).await?;
+            rows.iter().flat_map(id).for_each(&mut *visit);
+            next = rows.into_iter().nth(PAGE - 1);
+        }
+        Ok(())
+    }
+}
+
+pub fn dump(
+    db: &Connection,
+    now: Millis,
+    visit: &mut dyn FnMut(RecordId, Record) -> ControlFlow<()>,
+) -> Result<ControlFlow<()>, Failure> {
+    let mut select = db.prepare(
+        "SELECT fields, expires_at, tbl, composite, key FROM coalescer_records
+         WHERE (expires_at IS NULL OR expires_at > ?) AND tbl <> ?
+         ORDER BY tbl, composite, iif(composite, key ->> 0, key), iif(composite, key ->> 1, 0),
+            iif(composite, key ->> 2, 0), iif(composite, key ->> 3, 0), key",
+    )?;
+    let mut rows = select.query((now, notes::TABLE))?;
+    while let Some(row) = rows.next()? {
+        let id = id(&(row.get(2)?, row.get(4)?, row.get(3)?))?;
+        let record = document(row)?.and_then(|stored| stored.to_record());
+        let mut record = record.map_err(|why| Rejection::new(format_args!("{id}: {why}")))?;
+        compress::unpack(&mut record)?;
+        if !record.is_empty() && visit(id, record).is_break() {
+            return Ok(ControlFlow::Break(()));
+        }
+    }
+    Ok(ControlFlow::Continue(()))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    };
+
+    use super::*;
+
+    /// SQLite's steps to sweep five expired rows from among this many live ones.
+    fn sweep_steps(live: u32) -> u64 {
+        let data = tempfile::tempdir().unwrap();
+        let mut db = super::super::file::open(&data.path().join("store.db")).unwrap();
+        let fill = "WITH n (i) AS (SELECT -4 UNION ALL SELECT i + 1 FROM n WHERE i < ?)
+            INSERT INTO coalescer_records SELECT 'records', 0, i, '{}', iif(i <= 0, 5, iif(i % 2, 99, NULL)) FROM n";
+        db.execute(fill, [live]).unwrap();
+        let steps = Arc::new(AtomicU64::new(0));
+        let counter = steps.clone();
+        db.progress_handler(1, Some(move || counter.fetch_add(1, Relaxed) == u64::MAX)).unwrap();
+        Table::new(&db).unwrap().sweep(&db, 10, 0).unwrap();
+        let steps = steps.load(Relaxed);
+        let left = db.query_one("SELECT count(*) FROM coalescer_records", [], |row| row.get(0));
+        assert_eq!(left, Ok(live));
+        steps
+    }
+
+    #[test]
+    fn a_sweep_costs_the_same_however_much_is_stored() {
+        assert_eq!(sweep_steps(10), sweep_steps(20_000));
+    }
+}

@@ -1,0 +1,14 @@
+//! What the stores and the engine need of the machine: its clock, files, threads and TLS.
+
+#[cfg(feature = "net")]
+pub mod address;
+pub mod clock;
+pub mod compress;
+pub mod notes;
+pub mod private;
+pub mod scratch;
+mod tasks;
+#[cfg(feature = "net")]
+pub mod tls;
+
+pub use self::tasks::{Relearning, blocking};

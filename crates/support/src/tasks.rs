@@ -1,0 +1,36 @@
+//! Work that blocks, and work that callers share.
+
+use std::time::Duration;
+
+use coalescer_model::{Error, ErrorKind, Result};
+use tokio::{sync::Mutex, time::Instant};
+
+/// Runs work that blocks on a thread made for that.
+pub async fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Result<T> {
+    tokio::task::spawn_blocking(work)
+        .await
+        .map_err(|error| Error::new(ErrorKind::InDoubt, error))?
+}
+
+/// Lets callers share one [`relearn`](super::Sink::relearn), and spaces those out.
+#[derive(Default)]
+pub struct Relearning(Mutex<Option<(Instant, bool)>>);
+
+impl Relearning {
+    const PAUSE: Duration = Duration::from_millis(200);
+
+    /// Says whether the latest attempt succeeded.
+    pub async fn run<T>(&self, learn: impl Future<Output = Result<T>>) -> bool {
+        let mut last = self.0.lock().await;
+        if let Some((_, succeeded)) = last.filter(|(at, _)| at.elapsed() < Self::PAUSE) {
+            return succeeded;
+        }
+        // An attempt that is dropped counts too.
+        *last = Some((Instant::now(), false));
+        let succeeded = learn.await.is_ok();
+        *last = Some((Instant::now(), succeeded));
+        succeeded
+    }
+}
