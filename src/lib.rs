@@ -45,18 +45,43 @@
 
 #[cfg(feature = "client")]
 pub use coalescer_client::Client;
-#[cfg(feature = "conformance")]
-#[doc(inline)]
-pub use coalescer_conformance as conformance;
-pub use coalescer_engine::{
-    Accepted, Ack, Api, Builder, Coalescer, Read, Receipt, Stats, hotkeys, repair,
-};
+pub use coalescer_engine::{Accepted, Ack, Api, Builder, Coalescer, Read, Receipt, Stats};
 pub use coalescer_model::{
-    Bound, Config, DeadLetter, Decimal, Error, ErrorKind, Key, Name, Path, Record, RecordId,
-    Result, Side, Text, Timestamp, Update, Value, config,
+    Bound, DeadLetter, Decimal, Error, ErrorKind, Key, Name, Path, Record, RecordId, Result, Side,
+    Text, Timestamp, Update, Value, config,
 };
 #[cfg(feature = "server")]
 pub use coalescer_server::Server;
+
+#[doc(no_inline)]
+pub use self::config::Config;
+
+/// Checks that a sink keeps its side of the promises. Run it against the real store:
+///
+/// ```
+/// # #[tokio::main]
+/// # async fn main() -> coalescer::Result<()> {
+/// # let directory = tempfile::tempdir().unwrap();
+/// # let path = directory.path().join("store.db");
+/// let sink = coalescer::sink::SqliteSink::new(path, &Default::default())?;
+/// coalescer::conformance::check(&sink).await;
+/// # Ok(())
+/// # }
+/// ```
+#[cfg(feature = "conformance")]
+pub mod conformance {
+    pub use coalescer_conformance::check;
+}
+
+/// Finds hot and large records.
+pub mod hotkeys {
+    pub use coalescer_engine::hotkeys::{Analysis, Findings, HotRecord, LargeRecord, Top};
+}
+
+/// Checks and salvages the journal of a coalescer that is not running. Neither needs the store.
+pub mod repair {
+    pub use coalescer_engine::repair::{Gap, Report, salvage, verify};
+}
 
 /// Adapters that write flushes to one kind of store.
 ///

@@ -70,7 +70,7 @@ async fn make_anew(kafka: &Kafka, topic: &str, events: usize) {
     kafka.produce(topic, vec![(0, ONE.into()); events]);
 }
 
-#[tokio::test(flavor = "multi_thread")]
+#[test(flavor = "multi_thread")]
 #[ignore = "needs Kafka"]
 async fn brokers_without_in_sync_sets_or_topic_ids_serve_a_cluster_and_a_source() {
     let listener = TcpListener::bind(("127.0.0.1", free_port())).unwrap();
@@ -111,7 +111,7 @@ fn check_says_that_neither_of_two_brokers_may_fail() {
     expect_risk("has 2 replicas");
 }
 
-#[tokio::test(flavor = "multi_thread")]
+#[test(flavor = "multi_thread")]
 #[ignore = "needs Kafka"]
 async fn a_topic_that_is_made_anew_under_its_reader_waits_until_it_is_adopted() {
     let (kafka, (data, sink)) = (broker(), store());
@@ -146,7 +146,7 @@ async fn a_topic_that_is_made_anew_under_its_reader_waits_until_it_is_adopted() 
     assert_eq!(count_of_k(&front).await, 300);
 }
 
-#[tokio::test(flavor = "multi_thread")]
+#[test(flavor = "multi_thread")]
 #[ignore = "needs Kafka"]
 async fn a_retention_that_the_journal_gets_later_is_critical() {
     let (kafka, (_store, sink)) = (broker(), store());

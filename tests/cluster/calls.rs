@@ -14,7 +14,7 @@ fn through(cluster: &Cluster, instance: usize) -> Client {
     cluster.client().instances().nth(instance).unwrap().1
 }
 
-#[tokio::test(flavor = "multi_thread")]
+#[test(flavor = "multi_thread")]
 #[ignore = "needs Kafka"]
 async fn every_instance_gives_the_same_answers() {
     let (kafka, (_store, sink)) = (broker(), store());
@@ -71,7 +71,7 @@ async fn every_instance_gives_the_same_answers() {
     assert!((0..6).all(|log| top.contains(&format!("log{log}"))), "{top}");
 }
 
-#[tokio::test(flavor = "multi_thread")]
+#[test(flavor = "multi_thread")]
 #[ignore = "needs Kafka"]
 async fn dead_letters_of_all_shards_are_listed_retried_and_dropped_from_any_instance() {
     let (kafka, (_store, sink)) = (broker(), store());
@@ -93,7 +93,7 @@ async fn dead_letters_of_all_shards_are_listed_retried_and_dropped_from_any_inst
     assert_eq!(client.dead_letters(0, 1).await.unwrap(), []);
 }
 
-#[tokio::test(flavor = "multi_thread")]
+#[test(flavor = "multi_thread")]
 #[ignore = "needs Kafka"]
 async fn top_and_the_page_show_the_whole_cluster_and_a_mend_crosses_shards() {
     let (kafka, (_store, sink)) = (broker(), store());
@@ -129,7 +129,7 @@ async fn top_and_the_page_show_the_whole_cluster_and_a_mend_crosses_shards() {
     assert!(top.status == 0 && top.out.contains(&format!("{b}  instance gone")), "{top:?}");
 }
 
-#[tokio::test(flavor = "multi_thread")]
+#[test(flavor = "multi_thread")]
 #[ignore = "needs Kafka and Redis"]
 async fn redis_commands_give_exact_replies_through_any_instance() {
     let (kafka, (_store, rows), redis) = (broker(), store(), Redis::start(&[]));
@@ -168,7 +168,7 @@ async fn redis_commands_give_exact_replies_through_any_instance() {
     }
 }
 
-#[tokio::test(flavor = "multi_thread")]
+#[test(flavor = "multi_thread")]
 #[ignore = "needs Kafka and PostgreSQL"]
 async fn a_child_row_waits_for_its_parent_in_another_shard() {
     let (kafka, postgres) = (broker(), Postgres::start(&[]));

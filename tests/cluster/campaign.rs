@@ -160,7 +160,7 @@ async fn campaign(toml: &str, to_store: &[Proxy], restart_store: &mut (dyn FnMut
     assert!(takeovers > 6);
 }
 
-#[tokio::test(flavor = "multi_thread")]
+#[test(flavor = "multi_thread")]
 #[ignore = "needs Kafka and PostgreSQL"]
 async fn postgres() {
     let mut postgres = Postgres::start(&[]);
@@ -169,7 +169,7 @@ async fn postgres() {
     campaign(&toml, &[proxy], &mut || postgres.restart()).await;
 }
 
-#[tokio::test(flavor = "multi_thread")]
+#[test(flavor = "multi_thread")]
 #[ignore = "needs Kafka and Redis"]
 async fn redis() {
     let mut redis = Redis::start(&[]);
@@ -180,7 +180,7 @@ async fn redis() {
     .await;
 }
 
-#[tokio::test(flavor = "multi_thread")]
+#[test(flavor = "multi_thread")]
 #[ignore = "needs Kafka and Redis"]
 async fn redis_cluster() {
     let mut cluster = RedisCluster::start();
@@ -188,14 +188,14 @@ async fn redis_cluster() {
     campaign(&toml, &[], &mut || cluster.0[fastrand::usize(..3)].restart()).await;
 }
 
-#[tokio::test(flavor = "multi_thread")]
+#[test(flavor = "multi_thread")]
 #[ignore = "needs Kafka"]
 async fn sqlite() {
     let (_store, toml) = store();
     campaign(&toml, &[], &mut || ()).await;
 }
 
-#[tokio::test(flavor = "multi_thread")]
+#[test(flavor = "multi_thread")]
 #[ignore = "needs Kafka, and Aerospike with alternate ports and a command that restarts a node"]
 async fn aerospike() {
     let (toml, proxies) = proxy::before_aerospike().await;

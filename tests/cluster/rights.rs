@@ -47,7 +47,7 @@ fn expect_denials(data: &Path, toml: &str, denied: &[&str]) {
     assert!(!format!("{output:?}").contains(PASSWORD));
 }
 
-#[tokio::test(flavor = "multi_thread")]
+#[test(flavor = "multi_thread")]
 #[ignore = "needs Kafka"]
 async fn the_listed_rights_suffice_and_each_that_is_denied_is_named() {
     let (kafka, (data, sink)) = (broker(), store());

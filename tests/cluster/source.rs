@@ -31,7 +31,7 @@ pub async fn count_of_k(front: &Front) -> i64 {
     total(&front.service.client(), ["k".into()].into_iter()).await
 }
 
-#[tokio::test(flavor = "multi_thread")]
+#[test(flavor = "multi_thread")]
 #[ignore = "needs Kafka"]
 async fn events_count_once_through_kills_and_rebalances() {
     const ROUND: i32 = 20_000;
@@ -88,7 +88,7 @@ async fn events_count_once_through_kills_and_rebalances() {
     }
 }
 
-#[tokio::test(flavor = "multi_thread")]
+#[test(flavor = "multi_thread")]
 #[ignore = "needs Kafka"]
 async fn aborted_events_do_not_count_and_refused_or_deleted_ones_are_dead_letters() {
     let (kafka, (_store, sink)) = (broker(), store());
@@ -152,7 +152,7 @@ async fn aborted_events_do_not_count_and_refused_or_deleted_ones_are_dead_letter
     assert_eq!((output.status, count_of_k(&front).await), (0, 8), "{output:?}");
 }
 
-#[tokio::test(flavor = "multi_thread")]
+#[test(flavor = "multi_thread")]
 #[ignore = "needs Kafka and Redis"]
 async fn an_update_that_waits_for_the_store_is_not_passed_by_its_records_next() {
     let (kafka, mut redis) = (broker(), Redis::start(&[]));
@@ -173,7 +173,7 @@ async fn an_update_that_waits_for_the_store_is_not_passed_by_its_records_next() 
     assert_eq!(count_of_k(&front).await, 100);
 }
 
-#[tokio::test(flavor = "multi_thread")]
+#[test(flavor = "multi_thread")]
 #[ignore = "needs Kafka"]
 async fn a_second_journal_or_a_new_topic_is_noticed_and_read_only_if_it_is_adopted() {
     let (kafka, (data, sink)) = (broker(), store());
@@ -214,7 +214,7 @@ async fn a_second_journal_or_a_new_topic_is_noticed_and_read_only_if_it_is_adopt
     assert_eq!(count_of_k(&heir).await, 130);
 }
 
-#[tokio::test(flavor = "multi_thread")]
+#[test(flavor = "multi_thread")]
 #[ignore = "needs Kafka"]
 async fn json_behind_a_schema_id_counts_and_other_encodings_are_dead_letters() {
     let (kafka, (_store, sink)) = (broker(), store());
@@ -231,7 +231,7 @@ async fn json_behind_a_schema_id_counts_and_other_encodings_are_dead_letters() {
     assert_eq!((letters.len(), count_of_k(&front).await), (2, 3));
 }
 
-#[tokio::test(flavor = "multi_thread")]
+#[test(flavor = "multi_thread")]
 #[ignore = "needs Kafka"]
 async fn a_second_journal_is_refused_though_kafka_has_forgotten_the_group() {
     let (kafka, (data, sink)) = (broker(), store());

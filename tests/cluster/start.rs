@@ -27,7 +27,7 @@ pub fn serve(data: &std::path::Path, toml: &str) -> Output {
     )
 }
 
-#[tokio::test(flavor = "multi_thread")]
+#[test(flavor = "multi_thread")]
 #[ignore = "needs Kafka"]
 async fn a_topic_that_could_lose_entries_or_is_not_ours_stops_the_start() {
     let (kafka, (data, sink)) = (broker(), store());
@@ -68,7 +68,7 @@ async fn a_topic_that_could_lose_entries_or_is_not_ours_stops_the_start() {
     assert_eq!(kafka.span("orders", 0), (0, 1));
 }
 
-#[tokio::test(flavor = "multi_thread")]
+#[test(flavor = "multi_thread")]
 #[ignore = "needs Kafka"]
 async fn more_partitions_change_no_records_shard() {
     let (kafka, (data, sink)) = (broker(), store());
@@ -99,7 +99,7 @@ async fn more_partitions_change_no_records_shard() {
     );
 }
 
-#[tokio::test(flavor = "multi_thread")]
+#[test(flavor = "multi_thread")]
 #[ignore = "needs Kafka"]
 async fn tls_and_logins_hold_toward_kafka_and_between_instances() {
     let (data, sink) = store();
@@ -161,7 +161,7 @@ async fn tls_and_logins_hold_toward_kafka_and_between_instances() {
     until("its calls are denied", is_denied).await;
 }
 
-#[tokio::test(flavor = "multi_thread")]
+#[test(flavor = "multi_thread")]
 #[ignore = "needs Kafka"]
 async fn a_local_journal_becomes_a_cluster_with_its_positions() {
     let (kafka, (_store, sink)) = (broker(), store());

@@ -28,7 +28,7 @@ async fn add_to_all(client: &Client, id: &str) -> usize {
     results.into_iter().filter(|it| !it.as_ref().unwrap().duplicate).count()
 }
 
-#[tokio::test(flavor = "multi_thread")]
+#[test(flavor = "multi_thread")]
 #[ignore = "needs Kafka"]
 async fn all_that_is_pending_moves_with_its_shard() {
     let (kafka, (_store, sink)) = (broker(), store());
@@ -74,7 +74,7 @@ async fn all_that_is_pending_moves_with_its_shard() {
     );
 }
 
-#[tokio::test(flavor = "multi_thread")]
+#[test(flavor = "multi_thread")]
 #[ignore = "needs Kafka"]
 async fn a_planned_stop_and_a_new_instance_fail_no_write() {
     let (kafka, (_store, sink)) = (broker(), store());
@@ -95,7 +95,7 @@ async fn a_planned_stop_and_a_new_instance_fail_no_write() {
     assert!(workload.check().await > 0);
 }
 
-#[tokio::test(flavor = "multi_thread")]
+#[test(flavor = "multi_thread")]
 #[ignore = "needs Kafka"]
 async fn an_owner_that_was_paused_past_its_session_neither_acknowledges_nor_reads_for_itself() {
     let (kafka, (_store, sink)) = (broker(), store());
@@ -134,7 +134,7 @@ async fn an_owner_that_was_paused_past_its_session_neither_acknowledges_nor_read
     assert_eq!(counts(&paused).await, [2; KEYS as usize]);
 }
 
-#[tokio::test(flavor = "multi_thread")]
+#[test(flavor = "multi_thread")]
 #[ignore = "needs Kafka"]
 async fn while_kafka_is_away_writes_get_a_retryable_error() {
     let (kafka, (_store, sink)) = (Kafka::start(Setup::default()), store());
@@ -147,7 +147,7 @@ async fn while_kafka_is_away_writes_get_a_retryable_error() {
         let client = client.clone();
         async move { client.write_batch((0..KEYS).map(|key| incr(key, 1))).await }
     });
-    tokio::time::sleep(ms(2000)).await;
+    outlast(ms(2000)).await;
     let refused =
         call(service.port, "POST /v1/updates?max_wait=0", JSON, r#"{"key":1,"incr":{"n":1}}"#)
             .await;

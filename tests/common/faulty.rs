@@ -58,6 +58,11 @@ impl Faulty {
         self.batches.lock().clone()
     }
 
+    /// `[n]` for n such flushes shows that they went at once, together, and with no others.
+    pub fn sizes_of_batches_with(&self, is_it: impl Fn(&Flush) -> bool) -> Vec<usize> {
+        self.batches.lock().iter().filter(|it| it.iter().any(&is_it)).map(Vec::len).collect()
+    }
+
     /// The field `n` as the store itself has it.
     pub async fn stored(&self, record: impl Into<RecordId>) -> Option<i64> {
         self.inner.read(&record.into(), &[]).await.unwrap().record.int("n")

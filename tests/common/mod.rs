@@ -58,3 +58,9 @@ pub async fn until(what: &str, mut holds: impl AsyncFnMut() -> bool) {
         tokio::time::sleep(ms(5)).await;
     }
 }
+
+/// Waits out a time that coalescer or a store measures on the real clock, such as an expiry. A slow
+/// machine only makes that longer. To wait for anything else, use [`until`].
+pub async fn outlast(time: Duration) {
+    tokio::time::sleep(time).await;
+}

@@ -7,7 +7,7 @@ use serde_json::json;
 
 use crate::common::{faulty::*, *};
 
-#[tokio::test]
+#[test]
 async fn stored_waits_for_the_store_and_durable_does_not() {
     let rig = Rig::new();
     let coalescer = rig.open(ms(1)).await;
@@ -26,7 +26,7 @@ async fn stored_waits_for_the_store_and_durable_does_not() {
     assert_eq!(rig.sink.stored("k").await, Some(2));
 }
 
-#[tokio::test]
+#[test]
 async fn an_update_that_cannot_merge_is_refused_whole() {
     let rig = Rig::new();
     let coalescer = rig.open(HOUR).await;
@@ -66,7 +66,7 @@ async fn an_update_that_cannot_merge_is_refused_whole() {
     assert!(rounding.unwrap_err().to_string().contains("overflow"));
 }
 
-#[tokio::test]
+#[test]
 async fn an_atomic_batch_is_accepted_whole_or_not_at_all() {
     let rig = Rig::new();
     let coalescer = rig.open(HOUR).await;
@@ -90,7 +90,7 @@ async fn an_atomic_batch_is_accepted_whole_or_not_at_all() {
     assert_eq!([count(&coalescer, "a").await, count(&coalescer, "b").await], [Some(1), Some(2)]);
 }
 
-#[tokio::test]
+#[test]
 async fn a_full_record_holds_back_only_its_own_writers_and_keeps_their_order() {
     let rig = Rig::new();
     let coalescer =
@@ -116,7 +116,7 @@ async fn a_full_record_holds_back_only_its_own_writers_and_keeps_their_order() {
     assert_eq!(String::from_iter(items.iter().map(|item| &item.as_str().unwrap()[..1])), "5640");
 }
 
-#[tokio::test]
+#[test]
 async fn eager_sends_the_first_update_at_once_and_then_waits_a_window() {
     let rig = Rig::new();
     let coalescer =
@@ -125,13 +125,14 @@ async fn eager_sends_the_first_update_at_once_and_then_waits_a_window() {
     coalescer.write_atomic([incr(&live, 1), incr("k", 1)]).await.unwrap();
     until("the first is stored", async || coalescer.stats().store_writes == 1).await;
     coalescer.write(incr(&live, 1)).await.unwrap();
-    tokio::time::sleep(ms(100)).await;
+    // Were it due at once too, it would go no later than this one.
+    coalescer.with_ack(Ack::Stored).write(incr(RecordId::new("live", "later"), 1)).await.unwrap();
     assert_eq!([rig.sink.stored(&live).await, rig.sink.stored("k").await], [Some(1), None]);
     coalescer.flush().await.unwrap();
     assert_eq!(rig.sink.stored(&live).await, Some(2));
 }
 
-#[tokio::test]
+#[test]
 async fn flush_ends_while_other_writers_go_on() {
     let rig = Rig::new();
     let coalescer = rig.open(HOUR).await;
@@ -143,7 +144,7 @@ async fn flush_ends_while_other_writers_go_on() {
     assert_eq!(rig.sink.stored("before").await, Some(1));
 }
 
-#[tokio::test]
+#[test]
 async fn young_ids_are_never_forgotten_to_make_room() {
     let rig = Rig::new();
     let coalescer = rig.builder(HOUR).with(|config| config.max_ids = 2).open().await.unwrap();
@@ -160,12 +161,12 @@ async fn young_ids_are_never_forgotten_to_make_room() {
     );
 }
 
-#[tokio::test]
+#[test]
 async fn an_update_after_a_pending_deadline_starts_afresh_even_across_a_restart() {
     let rig = Rig::new();
     let coalescer = rig.open(HOUR).await;
     coalescer.write_atomic([incr("k", 1).ttl(ms(20)), incr("gone", 1).ttl(ms(20))]).await.unwrap();
-    tokio::time::sleep(ms(40)).await;
+    outlast(ms(20)).await;
     coalescer.write(Update::new("k").set("fresh", true)).await.unwrap();
     drop(coalescer);
     let coalescer = rig.open(HOUR).await;
@@ -176,7 +177,7 @@ async fn an_update_after_a_pending_deadline_starts_afresh_even_across_a_restart(
     );
 }
 
-#[tokio::test]
+#[test]
 async fn a_sink_that_panics_or_hangs_only_delays() {
     let rig = Rig::new();
     let coalescer =
@@ -195,7 +196,7 @@ async fn a_sink_that_panics_or_hangs_only_delays() {
     assert_eq!(rig.sink.stored("k").await, Some(1));
 }
 
-#[tokio::test]
+#[test]
 async fn a_second_instance_on_the_directory_is_refused() {
     let rig = Rig::new();
     let first = rig.open(HOUR).await;

@@ -161,7 +161,7 @@ fn a_read_only_file_fails_and_gets_no_log_beside_it() {
     assert_eq!(std::fs::read_dir(&home).unwrap().count(), 2);
 }
 
-#[tokio::test]
+#[test]
 async fn it_works_beside_a_running_instance_and_then_reads_its_journal() {
     let home = tempfile::tempdir().unwrap();
     let data = home.path().join("data");

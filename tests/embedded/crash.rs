@@ -31,7 +31,7 @@ async fn write_until_killed(data: &str, from: u64) {
     }
 }
 
-#[tokio::test(flavor = "multi_thread")]
+#[test(flavor = "multi_thread")]
 async fn acknowledged_updates_survive_sigkill_exactly_once() {
     if let (Ok(data), Ok(from)) = (std::env::var(DATA), std::env::var(FROM)) {
         return write_until_killed(&data, from.parse().unwrap()).await;
@@ -93,7 +93,7 @@ fn a_full_disk_gets_a_clear_error_and_loses_nothing_acknowledged() {
     }
 }
 
-#[tokio::test]
+#[test]
 async fn a_terminated_load_stores_what_it_accepted() {
     use std::io::Write;
     let data = tempfile::tempdir().unwrap();

@@ -12,7 +12,7 @@ fn keep_busy(rig: &Rig, key: &'static str) {
     });
 }
 
-#[tokio::test]
+#[test]
 async fn a_busy_record_widens_its_window_travels_apart_and_narrows_again() {
     let rig = Rig::new();
     let coalescer =
@@ -37,7 +37,7 @@ async fn a_busy_record_widens_its_window_travels_apart_and_narrows_again() {
     assert_eq!(rig.sink.stored("hot").await, Some(1));
 }
 
-#[tokio::test]
+#[test]
 async fn when_memory_runs_short_the_busy_records_writers_wait_first() {
     let rig = Rig::new();
     let coalescer = rig
@@ -64,7 +64,7 @@ async fn when_memory_runs_short_the_busy_records_writers_wait_first() {
     );
 }
 
-#[tokio::test]
+#[test]
 async fn a_sick_node_stops_no_other_and_comes_back_on_a_ramp() {
     let rig = Rig::new();
     let coalescer = rig.open(ms(1)).await;
@@ -86,7 +86,7 @@ async fn a_sick_node_stops_no_other_and_comes_back_on_a_ramp() {
     assert_eq!(coalescer.stats().store_writes, 2001);
 }
 
-#[tokio::test]
+#[test]
 async fn the_cap_on_writes_a_second_holds() {
     let rig = Rig::new();
     let coalescer = rig

@@ -27,15 +27,17 @@ async fn fill(coalescer: &Coalescer, table: &str, bytes: usize) -> (i64, coalesc
     unreachable!()
 }
 
-#[tokio::test]
+#[test]
 async fn stuck_tables_that_fill_memory_leave_room_and_a_window_for_another() {
     let rig = Rig::new();
     let builder =
         || rig.builder(ms(1)).max_memory(8 << 20).table("slow", |it| it.window = Some(HOUR));
     rig.sink.inject(|flush| down().filter(|_| flush.record().table.starts_with("stuck")));
     let coalescer = builder().open().await.unwrap();
+    // These are all sealed at once, as many are on a busy machine.
+    coalescer.write_atomic((100_000..104_000).map(|key| row("stuck", key, 1000))).await.unwrap();
     let (rows, error) = fill(&coalescer, "stuck", 1000).await;
-    assert!(rows > 4000 && error.to_string().contains("max_memory"), "{rows}: {error}");
+    assert!(rows > 0 && error.to_string().contains("max_memory"), "{rows}: {error}");
     fill(&coalescer, "stuck too", 1000).await;
     drop(coalescer);
 
@@ -43,9 +45,10 @@ async fn stuck_tables_that_fill_memory_leave_room_and_a_window_for_another() {
     until("it fails", async || coalescer.stats().store_error.is_some()).await;
     for key in 0..20 {
         let batch = [row("stuck", -1, 1000), row("b", key, 10_000)];
-        let results = coalescer.with_ack(Ack::Stored).write_batch(batch).await;
+        let results = coalescer.write_batch(batch).await;
         assert_eq!(results[0].as_ref().unwrap_err().kind(), ErrorKind::BufferFull);
         results[1].as_ref().unwrap();
+        until("it is stored", async || coalescer.stats().store_writes > key as u64).await;
     }
     for _ in 0..20 {
         coalescer.write(incr(RecordId::new("slow", 0), 1)).await.unwrap();
@@ -54,7 +57,7 @@ async fn stuck_tables_that_fill_memory_leave_room_and_a_window_for_another() {
     assert!(rig.sink.stored(RecordId::new("slow", 0)).await < Some(3), "it still merges");
 }
 
-#[tokio::test]
+#[test]
 async fn one_tables_dead_letters_keep_to_their_cap_and_stop_that_table_alone() {
     const CAP: u64 = 1 << 20;
     let rig = Rig::new();
@@ -95,7 +98,7 @@ async fn one_tables_dead_letters_keep_to_their_cap_and_stop_that_table_alone() {
     assert_eq!(rows.await.unwrap().iter().flatten().count(), 200, "nothing was lost");
 }
 
-#[tokio::test]
+#[test]
 async fn forbidden_records_share_no_batch_with_fresh_ones() {
     let rig = Rig::new();
     let coalescer = rig.open(ms(1)).await;
@@ -103,15 +106,10 @@ async fn forbidden_records_share_no_batch_with_fresh_ones() {
     coalescer.write_atomic((-200..0).map(|key| incr(key, 1))).await.unwrap();
     until("the breaker opens", async || coalescer.stats().open_breakers == 1).await;
     coalescer.with_ack(Ack::Stored).write_atomic((0..1000).map(|key| incr(key, 1))).await.unwrap();
-    let fresh = rig
-        .sink
-        .batches()
-        .into_iter()
-        .filter(|it| it.iter().any(|flush| flush.record().key >= 0.into()));
-    assert_eq!(Vec::from_iter(fresh.map(|batch| batch.len())), [1000]);
+    assert_eq!(rig.sink.sizes_of_batches_with(|flush| flush.record().key >= 0.into()), [1000]);
 }
 
-#[tokio::test]
+#[test]
 async fn a_record_that_the_store_calls_huge_travels_apart() {
     let rig = Rig::new();
     let coalescer = rig.open(HOUR).await;
@@ -127,7 +125,7 @@ async fn a_record_that_the_store_calls_huge_travels_apart() {
     assert_eq!(sizes, [1, 2]);
 }
 
-#[tokio::test]
+#[test]
 async fn a_large_update_is_served_in_its_turn_among_small_ones() {
     let rig = Rig::new();
     let builder = rig.builder(ms(1)).max_memory(4 << 20).with(|it| it.max_batch = 50);
@@ -156,7 +154,7 @@ async fn a_large_update_is_served_in_its_turn_among_small_ones() {
     assert!(admitted.load(SeqCst) < 100, "{admitted:?} later ones got in first");
 }
 
-#[tokio::test]
+#[test]
 async fn thousands_of_misfits_in_one_record_take_a_few_store_writes() {
     let rig = Rig::new();
     let coalescer = rig.open(HOUR).await;
@@ -183,7 +181,7 @@ async fn thousands_of_misfits_in_one_record_take_a_few_store_writes() {
     );
 }
 
-#[tokio::test]
+#[test]
 async fn a_full_buffer_of_rejected_or_orphaned_counters_comes_to_an_end() {
     let orphan = Outcome::Conflict(Conflict::new(Rejection::new("no parent"), [].into()));
     for refusal in [Outcome::Rejected(Rejection::new("a check fails")), orphan] {
@@ -207,7 +205,7 @@ async fn a_full_buffer_of_rejected_or_orphaned_counters_comes_to_an_end() {
     }
 }
 
-#[tokio::test]
+#[test]
 async fn beside_a_stuck_table_a_waiting_update_holds_up_none_that_fit() {
     let rig = Rig::new();
     let coalescer = rig.builder(ms(1)).max_memory(1 << 20).open().await.unwrap();
@@ -229,4 +227,17 @@ async fn beside_a_stuck_table_a_waiting_update_holds_up_none_that_fit() {
         results = futures::future::join(mixed, large) => panic!("{results:?}"),
         () = small => {}
     }
+}
+
+#[test]
+async fn flushes_under_way_take_the_same_memory_after_a_restart() {
+    let rig = Rig::new();
+    rig.sink.inject(|_| down());
+    let coalescer = rig.open(ms(1)).await;
+    let updates = (0..100).flat_map(|key| [row("t", key, 100), incr(key, 1)]);
+    coalescer.write_atomic(updates).await.unwrap();
+    until("all are sealed", async || coalescer.stats().unavailable >= 200).await;
+    let before = coalescer.stats().memory_bytes;
+    drop(coalescer);
+    assert_eq!(rig.open(HOUR).await.stats().memory_bytes, before);
 }

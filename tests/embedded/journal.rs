@@ -36,7 +36,7 @@ fn restore(rig: &Rig, path: &std::path::Path, bytes: &[u8]) {
     fs::write(path, bytes).unwrap();
 }
 
-#[tokio::test]
+#[test]
 async fn a_torn_tail_is_cut_wherever_it_tears() {
     let rig = Rig::new();
     let (path, bytes, ends) = crashed(&rig, async |_, _| ()).await;
@@ -56,7 +56,7 @@ async fn a_torn_tail_is_cut_wherever_it_tears() {
     assert_eq!([rig.sink.stored(8).await, rig.sink.stored(9).await], [Some(1), Some(5)]);
 }
 
-#[tokio::test]
+#[test]
 async fn damage_to_any_byte_before_the_last_group_is_found() {
     let rig = Rig::new();
     let (path, bytes, ends) = crashed(&rig, async |_, _| ()).await;
@@ -76,7 +76,7 @@ async fn damage_to_any_byte_before_the_last_group_is_found() {
     }
 }
 
-#[tokio::test]
+#[test]
 async fn damage_stops_the_start_and_salvage_keeps_the_rest() {
     let rig = Rig::new();
     let (path, mut bytes, ends) = crashed(&rig, async |_, _| ()).await;
@@ -95,7 +95,7 @@ async fn damage_stops_the_start_and_salvage_keeps_the_rest() {
     }
 }
 
-#[tokio::test]
+#[test]
 async fn salvage_never_sends_again_what_a_gap_may_have_stored() {
     let rig = Rig::new();
     let flush = async |coalescer: &Coalescer, key| {
@@ -116,12 +116,18 @@ async fn salvage_never_sends_again_what_a_gap_may_have_stored() {
     assert_eq!(coalescer.dead_letters(0, 10).len(), 3);
 }
 
-#[tokio::test]
+#[test]
 async fn a_quiet_journal_proves_its_last_update() {
     let rig = Rig::new();
     let rest = async |_: &Coalescer, key| {
         if key == 9 {
-            tokio::time::sleep(ms(1000)).await
+            let is_followed = async || {
+                let bytes = fs::read(&rig.segments()[0]).unwrap();
+                let mark = bytes.windows(5).position(|window| window == b"MARK9").unwrap();
+                // Its own group ends within a header's length of the mark.
+                bytes[mark + 5 + 24..].iter().any(|&byte| byte != 0)
+            };
+            until("an empty group follows", is_followed).await;
         }
     };
     let (path, mut bytes, ends) = crashed(&rig, rest).await;
@@ -130,7 +136,7 @@ async fn a_quiet_journal_proves_its_last_update() {
     assert_eq!(repair::verify(rig.data.path()).unwrap().gaps.len(), 1);
 }
 
-#[tokio::test]
+#[test]
 async fn a_record_that_never_flushes_pins_no_segment() {
     let rig = Rig::new();
     let coalescer = rig.builder(ms(1)).max_journal(256 << 10).open().await.unwrap();
@@ -152,7 +158,7 @@ async fn a_record_that_never_flushes_pins_no_segment() {
     assert_eq!(rig.sink.stored("stuck").await, Some(400));
 }
 
-#[tokio::test]
+#[test]
 async fn pending_updates_go_only_to_the_store_and_mapping_they_were_meant_for() {
     let rig = Rig::new();
     rig.open(HOUR).await.write(incr(RecordId::new("t", 1), 1)).await.unwrap();
@@ -175,7 +181,7 @@ async fn pending_updates_go_only_to_the_store_and_mapping_they_were_meant_for() 
     assert_eq!(count(&rig.open(HOUR).await, RecordId::new("t", 1)).await, None);
 }
 
-#[tokio::test]
+#[test]
 async fn a_restored_directory_never_has_new_updates_taken_for_duplicates() {
     let rig = Rig::new();
     drop(rig.open(HOUR).await);
@@ -190,7 +196,7 @@ async fn a_restored_directory_never_has_new_updates_taken_for_duplicates() {
     }
 }
 
-#[tokio::test]
+#[test]
 async fn padding_is_neither_damage_nor_a_torn_write_in_any_segment() {
     let rig = Rig::new();
     let (path, bytes, _) = crashed(&rig, async |_, _| ()).await;
@@ -208,7 +214,7 @@ async fn padding_is_neither_damage_nor_a_torn_write_in_any_segment() {
     assert_eq!((rig.segments().len(), repair::verify(rig.data.path()).unwrap().gaps), (2, vec![]));
 }
 
-#[tokio::test]
+#[test]
 async fn a_run_of_increments_is_one_entry_and_replays_exactly_even_past_i64() {
     let rig = Rig::new();
     let coalescer = rig.open(HOUR).await;

@@ -9,7 +9,7 @@ use serde_json::json;
 
 use crate::common::{faulty::*, *};
 
-#[tokio::test]
+#[test]
 async fn the_table_decides_how_much_a_rejection_takes() {
     let rig = Rig::new();
     let builder =
@@ -46,7 +46,7 @@ async fn the_table_decides_how_much_a_rejection_takes() {
     assert_eq!(fields(&coalescer, &whole).await, json!({"n": 42, "good": 1}));
 }
 
-#[tokio::test]
+#[test]
 async fn a_rejection_that_names_no_field_is_narrowed_down_removals_first() {
     let rig = Rig::new();
     let coalescer = rig.open(HOUR).await;
@@ -79,7 +79,7 @@ async fn a_rejection_that_names_no_field_is_narrowed_down_removals_first() {
     assert_eq!(Vec::from_iter(letters.iter().map(|letter| letter.field.as_deref())), [Some("f13")]);
 }
 
-#[tokio::test]
+#[test]
 async fn at_their_cap_only_records_that_hold_a_letter_refuse_writes() {
     let rig = Rig::new();
     let coalescer =

@@ -18,7 +18,7 @@ fn charge(record: impl Into<RecordId>) -> Update {
     update.at_most("spend", Bound::field("budget"))
 }
 
-#[tokio::test]
+#[test]
 async fn an_update_applies_whole_or_not_at_all_and_the_answer_names_the_limit() {
     for answers in BOTH {
         let rig = Rig::new();
@@ -42,7 +42,7 @@ async fn an_update_applies_whole_or_not_at_all_and_the_answer_names_the_limit() 
     }
 }
 
-#[tokio::test]
+#[test]
 async fn a_rate_window_admits_its_limit_and_then_opens_again() {
     for answers in BOTH {
         let rig = Rig::new();
@@ -56,7 +56,7 @@ async fn a_rate_window_admits_its_limit_and_then_opens_again() {
     }
 }
 
-#[tokio::test]
+#[test]
 async fn a_resend_gets_the_same_answer_after_a_restart() {
     for answers in BOTH {
         let rig = Rig::new();
@@ -75,7 +75,7 @@ async fn a_resend_gets_the_same_answer_after_a_restart() {
     }
 }
 
-#[tokio::test]
+#[test]
 async fn a_take_can_have_company_and_a_sum_past_every_integer_is_a_no() {
     for answers in BOTH {
         let rig = Rig::new();
@@ -89,7 +89,7 @@ async fn a_take_can_have_company_and_a_sum_past_every_integer_is_a_no() {
     }
 }
 
-#[tokio::test]
+#[test]
 async fn a_bound_that_is_no_number_fails_only_the_updates_that_read_it() {
     for (answers, kind) in BOTH.into_iter().zip([ErrorKind::Rejected, ErrorKind::Invalid]) {
         let rig = Rig::new();
@@ -111,7 +111,7 @@ async fn a_bound_that_is_no_number_fails_only_the_updates_that_read_it() {
     }
 }
 
-#[tokio::test]
+#[test]
 async fn a_mapped_table_gives_its_defaults_and_refuses_a_mistyped_bound() {
     for answers in BOTH {
         let data = tempfile::tempdir().unwrap();
@@ -139,7 +139,7 @@ async fn a_mapped_table_gives_its_defaults_and_refuses_a_mistyped_bound() {
     }
 }
 
-#[tokio::test]
+#[test]
 async fn an_infinite_bound_does_not_limit_and_a_no_on_a_skipped_row_is_no_fault() {
     for answers in BOTH {
         let data = tempfile::tempdir().unwrap();

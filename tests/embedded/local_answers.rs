@@ -31,7 +31,7 @@ async fn outsider(rig: &Rig) -> (Coalescer, tempfile::TempDir) {
     (builder.window(ms(1)).open().await.unwrap().with_ack(Ack::Stored), data)
 }
 
-#[tokio::test]
+#[test]
 async fn granted_updates_merge_as_plain_ones_do() {
     let rig = Rig::new();
     let coalescer = local(&rig).window(HOUR).open().await.unwrap();
@@ -43,7 +43,7 @@ async fn granted_updates_merge_as_plain_ones_do() {
     assert_eq!((rig.sink.stored("k").await, coalescer.stats().store_writes), (Some(15_000), 1));
 }
 
-#[tokio::test]
+#[test]
 async fn while_the_store_is_down_loaded_records_are_answered_and_others_fail() {
     let rig = Rig::new();
     let coalescer = local(&rig).open().await.unwrap();
@@ -67,7 +67,7 @@ async fn while_the_store_is_down_loaded_records_are_answered_and_others_fail() {
     assert_eq!((rig.sink.stored("k").await, rig.sink.stored("cold").await), (Some(5), Some(1)));
 }
 
-#[tokio::test]
+#[test]
 async fn a_raised_budget_shows_within_refresh_and_only_a_changed_spend_is_reported() {
     let rig = Rig::new();
     let (coalescer, (other, _data)) = (local(&rig).open().await.unwrap(), outsider(&rig).await);
@@ -77,13 +77,13 @@ async fn a_raised_budget_shows_within_refresh_and_only_a_changed_spend_is_report
         [(Update::new("k").set("budget", 9), true, 0), (incr("k", 50), false, 1)]
     {
         other.write(change).await.unwrap();
-        tokio::time::sleep(ms(100)).await;
+        outlast(ms(100)).await;
         assert_eq!(is_granted(&coalescer, spend("k")).await, is_room);
         assert_eq!(coalescer.stats().outside_changes, reports);
     }
 }
 
-#[tokio::test]
+#[test]
 async fn copies_stay_under_their_cap_and_answers_stay_exact() {
     let rig = Rig::new();
     let coalescer = local(&rig).with(|config| config.max_copies = 64 << 10).open().await.unwrap();
@@ -96,7 +96,7 @@ async fn copies_stay_under_their_cap_and_answers_stay_exact() {
     assert!(error.to_string().contains("max_copies"), "{error}");
 }
 
-#[tokio::test]
+#[test]
 async fn an_atomic_batch_judges_up_to_2048_records() {
     let rig = Rig::new();
     let coalescer = local(&rig).with(|config| config.reads.refresh = HOUR).open().await.unwrap();
@@ -105,13 +105,14 @@ async fn an_atomic_batch_judges_up_to_2048_records() {
     assert!(error.kind() == ErrorKind::Invalid && error.to_string().contains("2,048"), "{error}");
 }
 
-#[tokio::test]
+#[test]
 async fn a_read_that_is_slower_than_refresh_still_answers_those_who_waited() {
     let rig = Rig::new();
     let coalescer = local(&rig).with(|config| config.reads.refresh = ms(20)).open().await.unwrap();
     let slow = rig.sink.after_reads.write().await;
     let end = async {
-        tokio::time::sleep(ms(100)).await;
+        until("the read begins", async || coalescer.stats().store_reads == 1).await;
+        outlast(ms(100)).await;
         drop(slow);
         // Every later read hangs.
         rig.sink.before_reads.write().await
@@ -121,7 +122,7 @@ async fn a_read_that_is_slower_than_refresh_still_answers_those_who_waited() {
     assert!(coalescer.stats().store_reads <= 2, "the slow read, and the refresh that hangs");
 }
 
-#[tokio::test]
+#[test]
 async fn a_denied_atomic_batch_returns_no_values_and_stays_denied_when_it_comes_again() {
     let rig = Rig::new();
     let coalescer = local(&rig).open().await.unwrap();
@@ -134,7 +135,7 @@ async fn a_denied_atomic_batch_returns_no_values_and_stays_denied_when_it_comes_
     }
 }
 
-#[tokio::test]
+#[test]
 async fn a_key_and_its_team_are_charged_together_or_not_at_all() {
     let rig = Rig::new();
     let both = |id: &str| [spend("key"), incr("calls", 1), spend("team")].map(|it| it.id(id));
@@ -158,14 +159,14 @@ async fn a_key_and_its_team_are_charged_together_or_not_at_all() {
     );
 }
 
-#[tokio::test]
+#[test]
 async fn what_is_still_pending_of_one_rate_window_does_not_count_in_the_next() {
     let rig = Rig::new();
     let coalescer = local(&rig).with(|config| config.reads.refresh = HOUR).open().await.unwrap();
     let hit = || incr("k", 1).ttl_if_none(ms(1500)).at_most("n", 3);
     coalescer.with_ack(Ack::Stored).write(hit()).await.unwrap();
     rig.sink.inject(|_| down());
-    tokio::time::sleep(ms(900)).await;
+    outlast(ms(900)).await;
     assert!(is_granted(&coalescer, hit()).await && is_granted(&coalescer, hit()).await);
     until("the next window opens", async || is_granted(&coalescer, hit()).await).await;
     rig.sink.heal();

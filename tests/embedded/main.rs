@@ -1,6 +1,9 @@
 //! The crate and the command line on SQLite. These tests need no server.
 #![allow(clippy::unwrap_used)]
 
+#[macro_use]
+extern crate coalescer_deadline;
+
 mod api;
 mod bounds;
 mod check;

@@ -49,7 +49,7 @@ fn told(result: &Result<Receipt>) -> (Option<bool>, bool) {
     result.as_ref().map(|receipt| (receipt.granted(), receipt.missing())).unwrap()
 }
 
-#[tokio::test]
+#[test]
 async fn only_a_plain_tally_gets_new_rows_without_being_asked() {
     for (schema, sign) in [
         ("teams (id INTEGER PRIMARY KEY, n INT DEFAULT 0)", "generates its key \"id\""),
@@ -80,7 +80,7 @@ async fn only_a_plain_tally_gets_new_rows_without_being_asked() {
     assert_eq!((rows(&db), count(&coalescer, team("new")).await), (1, Some(2)));
 }
 
-#[tokio::test]
+#[test]
 async fn a_forgotten_key_stops_the_start() {
     let home = tempfile::tempdir().unwrap();
     database(home.path(), &format!("{TEAMS}; CREATE TABLE Orgs (id)"));
@@ -91,7 +91,7 @@ async fn a_forgotten_key_stops_the_start() {
     Builder::from(config).open().await.unwrap();
 }
 
-#[tokio::test]
+#[test]
 async fn every_question_about_a_missing_row_is_told_no_and_makes_no_letter() {
     for on_missing in ["skip", "dead_letter"] {
         for answers in ["store", "local"] {
@@ -121,7 +121,7 @@ async fn every_question_about_a_missing_row_is_told_no_and_makes_no_letter() {
     }
 }
 
-#[tokio::test]
+#[test]
 async fn local_answers_stop_once_a_flush_finds_the_row_gone() {
     let home = tempfile::tempdir().unwrap();
     let db = database(home.path(), TEAMS);
@@ -135,7 +135,7 @@ async fn local_answers_stop_once_a_flush_finds_the_row_gone() {
     assert_eq!(told(&coalescer.write(charge("search")).await), (Some(false), true));
 }
 
-#[tokio::test]
+#[test]
 async fn unknown_keys_fill_no_cap_and_leave_the_fence_small() {
     let home = tempfile::tempdir().unwrap();
     let db = database(home.path(), TEAMS);
@@ -149,7 +149,7 @@ async fn unknown_keys_fill_no_cap_and_leave_the_fence_small() {
     assert!(db.query_one(longest, [], |row| row.get::<_, i64>(0)).unwrap() < 100);
 }
 
-#[tokio::test]
+#[test]
 async fn a_caller_who_waits_for_the_store_learns_of_a_skip_even_if_the_reply_was_lost() {
     let home = tempfile::tempdir().unwrap();
     database(home.path(), TEAMS);
@@ -186,7 +186,7 @@ fn load_counts_what_it_skipped() {
     assert!(output.out.ends_with("0 dead letters, 2 for missing rows\n"), "{output:?}");
 }
 
-#[tokio::test]
+#[test]
 async fn a_letter_holds_only_the_updates_that_were_not_told_no() {
     let home = tempfile::tempdir().unwrap();
     let db = database(home.path(), TEAMS);

@@ -177,12 +177,12 @@ impl Sink for Walker {
     }
 }
 
-#[tokio::test]
+#[test]
 async fn a_sink_that_walks_the_operations_conforms() {
     coalescer::conformance::check(&Walker::default()).await;
 }
 
-#[tokio::test]
+#[test]
 async fn its_scheme_opens_it_and_it_learns_anew_when_it_refuses() {
     let (walker, data) = (Arc::new(Walker::default()), tempfile::tempdir().unwrap());
     let shared = walker.clone();
@@ -203,7 +203,7 @@ async fn its_scheme_opens_it_and_it_learns_anew_when_it_refuses() {
     assert_eq!(walker.state.lock().0[&new()].int("n"), Some(6));
 }
 
-#[tokio::test]
+#[test]
 async fn an_id_holds_under_each_spelling_of_its_key_before_and_after_the_schema_is_known() {
     let (walker, data) = (Arc::new(Walker::default()), tempfile::tempdir().unwrap());
     let coalescer =

@@ -10,7 +10,7 @@ use futures::future::join_all;
 
 use crate::common::{faulty::Rig, *};
 
-#[tokio::test]
+#[test]
 async fn concurrent_reads_share_one_store_read_only_if_asked_to() {
     for (share, store_reads) in [(true, 1), (false, 50)] {
         let rig = Rig::new();
@@ -28,7 +28,7 @@ async fn concurrent_reads_share_one_store_read_only_if_asked_to() {
     }
 }
 
-#[tokio::test(flavor = "multi_thread")]
+#[test(flavor = "multi_thread")]
 async fn a_hundred_thousand_reads_under_writes_stay_in_the_cache_and_exact() {
     let rig = Rig::new();
     let coalescer = rig
@@ -61,7 +61,7 @@ async fn a_hundred_thousand_reads_under_writes_stay_in_the_cache_and_exact() {
     assert!(stats.store_reads < stats.reads / 100, "{stats:?}");
 }
 
-#[tokio::test]
+#[test]
 async fn others_writes_show_after_a_refresh_or_to_a_fresh_read_and_cold_records_leave() {
     let (rig, data) = (Rig::new(), tempfile::tempdir().unwrap());
     let other = Coalescer::builder(data.path())
@@ -84,7 +84,7 @@ async fn others_writes_show_after_a_refresh_or_to_a_fresh_read_and_cold_records_
     until("they cool", async || coalescer.stats().cache_bytes == 0).await;
 }
 
-#[tokio::test]
+#[test]
 async fn a_recovered_flush_that_lands_during_a_shared_read_counts_once() {
     let rig = Rig::new();
     let pause = rig.sink.writes.write().await;

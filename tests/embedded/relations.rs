@@ -15,7 +15,7 @@ use coalescer::{
 
 use crate::common::{command::*, faulty::*, *};
 
-#[tokio::test]
+#[test]
 async fn a_chain_of_records_sent_children_first_is_stored_and_only_the_orphan_is_a_dead_letter() {
     let rig = Rig::new();
     let builder = rig.builder(ms(1)).table("roots", |it| it.window = Some(ms(300)));
@@ -45,7 +45,7 @@ async fn a_chain_of_records_sent_children_first_is_stored_and_only_the_orphan_is
     );
 }
 
-#[tokio::test]
+#[test]
 async fn rows_wait_for_a_locked_table_whatever_the_order_in_which_their_tables_were_linked() {
     let rig = Rig::new();
     let coalescer = rig.builder(ms(1)).open().await.unwrap();

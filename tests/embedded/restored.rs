@@ -19,7 +19,7 @@ async fn old_copy(rig: &Rig) -> tempfile::TempDir {
     copy
 }
 
-#[tokio::test]
+#[test]
 async fn the_start_stops_where_the_store_is_ahead_of_the_journal_unless_it_is_allowed() {
     let rig = Rig::new();
     let copy = old_copy(&rig).await;
@@ -44,7 +44,7 @@ async fn the_start_stops_where_the_store_is_ahead_of_the_journal_unless_it_is_al
     builder().open().await.unwrap();
 }
 
-#[tokio::test]
+#[test]
 async fn where_the_store_is_silent_at_the_start_it_stops_before_its_first_flush() {
     let rig = Rig::new();
     let copy = old_copy(&rig).await;

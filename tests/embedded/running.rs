@@ -12,7 +12,7 @@ use coalescer::{
 
 use crate::common::{faulty::*, *};
 
-#[tokio::test]
+#[test]
 async fn a_loop_of_buffered_writes_lets_other_tasks_run() {
     static HAS_RUN: AtomicBool = AtomicBool::new(false);
     let rig = Rig::new();
@@ -46,7 +46,7 @@ impl Sink for Panicking {
     }
 }
 
-#[tokio::test]
+#[test]
 async fn a_panic_in_the_flushing_task_fails_the_handle_and_the_probes() {
     let (data, any) = (tempfile::tempdir().unwrap(), "127.0.0.1:0".parse().unwrap());
     let builder = Coalescer::builder(data.path())
@@ -83,7 +83,7 @@ fn a_handle_that_outlives_its_runtime_refuses_writes() {
     assert_eq!(refusal.kind(), ErrorKind::Closed);
 }
 
-#[tokio::test]
+#[test]
 async fn engines_side_by_side_share_the_sink_and_the_cap_on_memory() {
     let (rig, data) = (Rig::new(), tempfile::tempdir().unwrap());
     let first = rig.builder(ms(1)).max_memory(1 << 20).open().await.unwrap();
@@ -108,7 +108,7 @@ async fn engines_side_by_side_share_the_sink_and_the_cap_on_memory() {
     );
 }
 
-#[tokio::test]
+#[test]
 async fn increments_that_are_folded_in_a_batch_fare_as_they_would_alone() {
     let rig = Rig::new();
     let coalescer = rig.open(HOUR).await;
@@ -135,7 +135,7 @@ async fn increments_that_are_folded_in_a_batch_fare_as_they_would_alone() {
     );
 }
 
-#[tokio::test]
+#[test]
 async fn an_error_keeps_its_source() {
     let file = tempfile::NamedTempFile::new().unwrap();
     let error = Coalescer::open(file.path()).await.unwrap_err();

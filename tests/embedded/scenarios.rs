@@ -6,7 +6,7 @@ use serde_json::json;
 
 use crate::common::{faulty::*, *};
 
-#[tokio::test]
+#[test]
 async fn an_update_during_a_flush_is_stored_by_the_next() {
     let rig = Rig::new();
     let coalescer = rig.open(ms(1)).await;
@@ -14,14 +14,18 @@ async fn an_update_during_a_flush_is_stored_by_the_next() {
     coalescer.write(incr("k", 1)).await.unwrap();
     until("the flush starts", async || rig.sink.batches().len() == 1).await;
     coalescer.write(incr("k", 10)).await.unwrap();
-    tokio::time::sleep(ms(30)).await;
-    assert_eq!(rig.sink.batches().len(), 1, "one flush under way at most");
+    coalescer.write(incr("later", 1)).await.unwrap();
+    let flushes_of = |key: &str| {
+        rig.sink.batches().concat().iter().filter(|it| *it.record() == key.into()).count()
+    };
+    until("a later record is sent", async || flushes_of("later") == 1).await;
+    assert_eq!(flushes_of("k"), 1, "one flush under way at most");
     drop(pause);
     until("both are stored", async || rig.sink.stored("k").await == Some(11)).await;
-    assert_eq!(rig.sink.batches().len(), 2);
+    assert_eq!(flushes_of("k"), 2);
 }
 
-#[tokio::test]
+#[test]
 async fn a_lost_reply_counts_once_at_both_hops() {
     let rig = Rig::new();
     let mut losses = 0..3;
@@ -35,7 +39,7 @@ async fn a_lost_reply_counts_once_at_both_hops() {
     assert_eq!((rig.sink.stored("k").await, rig.sink.batches().len()), (Some(5), 4));
 }
 
-#[tokio::test]
+#[test]
 async fn retries_outlast_an_outage() {
     let rig = Rig::new();
     let coalescer = rig.open(ms(1)).await;
@@ -55,7 +59,7 @@ async fn retries_outlast_an_outage() {
     assert_eq!((stats.dead_letters, stats.store_error), (0, None));
 }
 
-#[tokio::test]
+#[test]
 async fn the_newer_value_stands_after_an_older_flush_is_retried() {
     let rig = Rig::new();
     let coalescer = rig.open(ms(1)).await;
@@ -69,7 +73,7 @@ async fn the_newer_value_stands_after_an_older_flush_is_retried() {
     assert_eq!(rig.sink.stored("k").await, Some(2));
 }
 
-#[tokio::test]
+#[test]
 async fn a_delete_discards_what_came_before_it() {
     let rig = Rig::new();
     let coalescer = rig.open(HOUR).await;
@@ -88,7 +92,7 @@ async fn a_delete_discards_what_came_before_it() {
     );
 }
 
-#[tokio::test]
+#[test]
 async fn a_record_updated_without_pause_is_still_flushed() {
     let rig = Rig::new();
     let coalescer = rig.open(ms(20)).await;
@@ -100,7 +104,7 @@ async fn a_record_updated_without_pause_is_still_flushed() {
     assert!(rig.sink.stored("k").await >= Some(5));
 }
 
-#[tokio::test]
+#[test]
 async fn memory_stays_under_its_cap_while_the_store_is_down() {
     let rig = Rig::new();
     let coalescer = rig.builder(HOUR).max_memory(1 << 20).open().await.unwrap();
@@ -126,7 +130,7 @@ async fn memory_stays_under_its_cap_while_the_store_is_down() {
     }
 }
 
-#[tokio::test]
+#[test]
 async fn each_record_of_a_batch_gets_its_own_result() {
     let rig = Rig::new();
     let coalescer = rig.open(HOUR).await;
@@ -151,7 +155,7 @@ async fn each_record_of_a_batch_gets_its_own_result() {
     assert_eq!([rig.sink.stored("good").await, rig.sink.stored("busy").await], [Some(1), Some(1)]);
 }
 
-#[tokio::test]
+#[test]
 async fn two_instances_write_the_same_rows_in_different_orders() {
     let store = tempfile::tempdir().unwrap();
     let url = format!("sqlite://{}/shared.db", store.path().display());
@@ -178,7 +182,7 @@ async fn two_instances_write_the_same_rows_in_different_orders() {
     }
 }
 
-#[tokio::test]
+#[test]
 async fn batches_stay_full_among_deletes() {
     let rig = Rig::new();
     let coalescer = rig.builder(HOUR).with(|config| config.max_batch = 100).open().await.unwrap();
@@ -188,7 +192,7 @@ async fn batches_stay_full_among_deletes() {
     assert_eq!(Vec::from_iter(rig.sink.batches().iter().map(Vec::len)), [100; 5]);
 }
 
-#[tokio::test]
+#[test]
 async fn a_stop_with_updates_pending_ends_at_its_deadline_and_loses_nothing() {
     let rig = Rig::new();
     let coalescer = rig.open(HOUR).await;
@@ -203,7 +207,7 @@ async fn a_stop_with_updates_pending_ends_at_its_deadline_and_loses_nothing() {
     assert_eq!(rig.sink.stored("k").await, Some(2));
 }
 
-#[tokio::test]
+#[test]
 async fn an_increment_leaves_the_expiry_alone() {
     let rig = Rig::new();
     let coalescer = rig.open(ms(1)).await.with_ack(Ack::Stored);
@@ -215,7 +219,7 @@ async fn an_increment_leaves_the_expiry_alone() {
     assert_eq!(expiries[0], expiries[1]);
 }
 
-#[tokio::test]
+#[test]
 async fn a_dropped_future_leaves_a_whole_update_or_none_and_leaks_nothing() {
     let rig = Rig::new();
     let coalescer =
@@ -239,7 +243,7 @@ async fn a_dropped_future_leaves_a_whole_update_or_none_and_leaks_nothing() {
     assert_eq!((stats.accepted, stats.memory_bytes), (whole, 0));
 }
 
-#[tokio::test]
+#[test]
 async fn a_flush_in_the_middle_of_a_read_counts_once() {
     let rig = Rig::new();
     let coalescer = rig.open(HOUR).await;

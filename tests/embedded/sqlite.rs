@@ -9,7 +9,7 @@ use serde_json::json;
 
 use crate::common::*;
 
-#[tokio::test]
+#[test]
 async fn it_passes_the_conformance_suite_and_its_fence_stays_small() {
     let data = tempfile::tempdir().unwrap();
     let path = data.path().join("store.db");
@@ -38,7 +38,7 @@ fn day(customer: impl Into<coalescer::Key>) -> RecordId {
     RecordId::new("spend", (customer.into(), "mon'day"))
 }
 
-#[tokio::test]
+#[test]
 async fn a_mapped_table_gets_typed_columns() {
     let data = tempfile::tempdir().unwrap();
     let (builder, db) = mapped(data.path(), SPEND);
@@ -82,7 +82,7 @@ async fn a_mapped_table_gets_typed_columns() {
     );
 }
 
-#[tokio::test]
+#[test]
 async fn a_wrong_mapping_stops_the_start() {
     for (schema, message) in [
         ("", "does not exist"),
@@ -98,7 +98,7 @@ async fn a_wrong_mapping_stops_the_start() {
     }
 }
 
-#[tokio::test]
+#[test]
 async fn a_missing_row_is_created_skipped_or_a_dead_letter() {
     for (on_missing, rows, letters) in [
         (OnMissing::Create, Some(1), 0),
@@ -118,7 +118,7 @@ async fn a_missing_row_is_created_skipped_or_a_dead_letter() {
     }
 }
 
-#[tokio::test]
+#[test]
 async fn a_deferred_constraint_takes_one_row_and_a_dropped_table_takes_none() {
     let data = tempfile::tempdir().unwrap();
     let schema = "CREATE TABLE customers (id INTEGER PRIMARY KEY); INSERT INTO customers VALUES (1), (3);
@@ -140,7 +140,7 @@ async fn a_deferred_constraint_takes_one_row_and_a_dropped_table_takes_none() {
     assert_eq!((count(&coalescer, day(1)).await, coalescer.stats().dead_letters), (Some(2), 1));
 }
 
-#[tokio::test]
+#[test]
 async fn skipping_missing_rows_grants_no_take_and_brings_no_row_back() {
     let data = tempfile::tempdir().unwrap();
     let (builder, db) = mapped(data.path(), SPEND);
@@ -162,7 +162,7 @@ async fn skipping_missing_rows_grants_no_take_and_brings_no_row_back() {
     );
 }
 
-#[tokio::test]
+#[test]
 async fn defaults_and_triggers_work_as_for_any_writer_and_drop_nothing_unseen() {
     let data = tempfile::tempdir().unwrap();
     let schema = "CREATE TABLE spend (customer INT, day TEXT, n INT DEFAULT 100, code STRING, raw TEXT,
@@ -190,7 +190,7 @@ async fn defaults_and_triggers_work_as_for_any_writer_and_drop_nothing_unseen() 
     assert_eq!(fields(&coalescer, day(1)).await, json!({"n": 97}));
 }
 
-#[tokio::test]
+#[test]
 async fn a_field_that_was_stored_whole_is_not_misread_once_it_is_split() {
     let data = tempfile::tempdir().unwrap();
     let builder = || Coalescer::builder(data.path()).window(ms(1));

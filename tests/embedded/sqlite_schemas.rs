@@ -94,7 +94,7 @@ fn a_journal_mode_that_locks_readers_out_is_named_and_dump_shows_mapped_rows() {
     assert_eq!(json!(Vec::from_iter(lines)), json!([["k", 7], [2, 5], [9, null], [10, 1]]));
 }
 
-#[tokio::test]
+#[test]
 async fn times_sort_as_sqlites_own_and_other_spellings_still_match() {
     let app = App::new(
         "CREATE TABLE t (id DATETIME PRIMARY KEY, n INT, seen DATETIME);
@@ -115,7 +115,7 @@ async fn times_sort_as_sqlites_own_and_other_spellings_still_match() {
     );
 }
 
-#[tokio::test]
+#[test]
 async fn a_new_row_starts_from_its_defaults_however_they_are_spelled() {
     let app = App::new(
         "CREATE TABLE t (id INT PRIMARY KEY, n INT DEFAULT (10 * 10), a INT DEFAULT '100', b REAL DEFAULT 0x64,
@@ -138,7 +138,7 @@ async fn a_new_row_starts_from_its_defaults_however_they_are_spelled() {
     }
 }
 
-#[tokio::test]
+#[test]
 async fn what_the_index_takes_for_one_key_is_one_record_under_its_first_spelling() {
     for (columns, [first, second]) in [
         ("id TEXT COLLATE NOCASE PRIMARY KEY, v TEXT", ["Ann", "ANN"]),
@@ -155,7 +155,7 @@ async fn what_the_index_takes_for_one_key_is_one_record_under_its_first_spelling
     }
 }
 
-#[tokio::test]
+#[test]
 async fn whatever_a_column_holds_can_be_read_and_stops_no_change_to_its_neighbours() {
     let app = App::new(
         r#"CREATE TABLE t (id INT PRIMARY KEY, n DECIMAL, inf REAL, at DATETIME, raw TEXT, bad JSON, doc JSON);
@@ -171,7 +171,7 @@ async fn whatever_a_column_holds_can_be_read_and_stops_no_change_to_its_neighbou
     assert_eq!(app.text("SELECT bad || doc FROM t"), r#"{{"big":1e999,"fine":1.10,"n":1}"#);
 }
 
-#[tokio::test]
+#[test]
 async fn what_the_schema_can_refuse_is_refused_alone_and_a_letter_names_what_a_row_lacks() {
     let app = App::new(
         "CREATE TABLE t (id INT PRIMARY KEY, n INT NOT NULL CHECK (n >= 0), provider TEXT NOT NULL
@@ -198,7 +198,7 @@ async fn what_the_schema_can_refuse_is_refused_alone_and_a_letter_names_what_a_r
 const FAMILY: &str = "CREATE TABLE parents (id INTEGER PRIMARY KEY, n INT);
     CREATE TABLE t (id INT PRIMARY KEY REFERENCES Parents, n INT)";
 
-#[tokio::test]
+#[test]
 async fn the_sink_reports_a_conflict_learns_again_and_fails_a_missing_table_alone() {
     let app = App::new(FAMILY);
     let (sink, parent) = (app.sink(), |id| incr(RecordId::new("parents", id), 1));
@@ -216,7 +216,7 @@ async fn the_sink_reports_a_conflict_learns_again_and_fails_a_missing_table_alon
     assert!(matches!(outcomes[..], [Outcome::Unavailable(_), Outcome::Applied]), "{outcomes:?}");
 }
 
-#[tokio::test]
+#[test]
 async fn a_child_waits_for_the_parent_that_was_accepted_before_it() {
     let app = App::new(FAMILY);
     let coalescer = app.open(ms(1)).await.with_ack(Ack::Stored);
@@ -226,7 +226,7 @@ async fn a_child_waits_for_the_parent_that_was_accepted_before_it() {
     assert_eq!(app.text("SELECT count(*) FROM t"), "50");
 }
 
-#[tokio::test]
+#[test]
 async fn a_column_that_is_added_while_serving_is_accepted() {
     let app = App::new("CREATE TABLE t (id INT PRIMARY KEY)");
     let coalescer = app.open(ms(1)).await.with_ack(Ack::Stored);
@@ -236,7 +236,7 @@ async fn a_column_that_is_added_while_serving_is_accepted() {
     assert_eq!(app.text("SELECT n FROM t"), "1");
 }
 
-#[tokio::test]
+#[test]
 async fn an_abandoned_write_is_interrupted() {
     let app = App::new(
         "CREATE TABLE t (id INT PRIMARY KEY, n INT);

@@ -11,7 +11,7 @@ fn take(amount: i64) -> Update {
     Update::new("item").take("n", amount)
 }
 
-#[tokio::test]
+#[test]
 async fn takes_are_one_write_and_keep_their_order_with_a_restock() {
     let rig = Rig::new();
     let coalescer = rig.open(HOUR).await;
@@ -37,7 +37,7 @@ async fn takes_are_one_write_and_keep_their_order_with_a_restock() {
     assert!(!coalescer.take("ann", "balance", Decimal::new(1, 2)).await.unwrap());
 }
 
-#[tokio::test]
+#[test]
 async fn a_retry_gets_the_same_answer_after_a_lost_reply_and_a_restart() {
     let rig = Rig::new();
     let coalescer = rig.open(HOUR).await;
@@ -61,7 +61,7 @@ async fn a_retry_gets_the_same_answer_after_a_lost_reply_and_a_restart() {
     }
 }
 
-#[tokio::test]
+#[test]
 async fn returning_gives_each_caller_the_value_after_its_own_update() {
     let rig = Rig::new();
     let coalescer = rig.open(HOUR).await;
@@ -76,7 +76,7 @@ async fn returning_gives_each_caller_the_value_after_its_own_update() {
     assert_eq!(coalescer.stats().store_writes, 2);
 }
 
-#[tokio::test]
+#[test]
 async fn a_take_from_text_is_rejected_and_one_of_nothing_refused() {
     let rig = Rig::new();
     let coalescer = rig.open(HOUR).await;

@@ -170,7 +170,7 @@ fn sqlite_judges_each_command() {
     use_rows(&format!("sqlite://{}", path.display()));
 }
 
-#[tokio::test(flavor = "multi_thread")]
+#[test(flavor = "multi_thread")]
 #[ignore = "needs PostgreSQL"]
 async fn postgres_judges_each_command() {
     let postgres = Postgres::start(&[]);
@@ -180,7 +180,7 @@ async fn postgres_judges_each_command() {
     use_rows(&postgres.url());
 }
 
-#[tokio::test(flavor = "multi_thread")]
+#[test(flavor = "multi_thread")]
 #[ignore = "needs MySQL"]
 async fn mysql_judges_each_command() {
     let mysql = Mysql::start(&[]);

@@ -176,13 +176,15 @@ fn redis_rights_and_databases_are_those_of_the_sinks_url() {
 }
 
 #[test]
-#[ignore = "needs Redis"]
+#[ignore = "needs Valkey 9 or Redis 7.4"]
 fn redis_fields_that_expire_by_themselves_get_no_local_answers() {
     let (_redis, _front, mut through, _) = before_redis(LOCAL);
-    let has_them = through.run("HSET h f 100; HPEXPIRE h 300 FIELDS 1 f") == "1; [1]";
-    assert_eq!(through.run("HINCRBY h f 1"), "101");
+    assert_eq!(
+        through.run("HSET h f 100; HPEXPIRE h 300 FIELDS 1 f; HINCRBY h f 1"),
+        "1; [1]; 101"
+    );
     thread::sleep(ms(350));
-    assert_eq!(through.run("HINCRBY h f 1"), if has_them { "1" } else { "102" });
+    assert_eq!(through.run("HINCRBY h f 1"), "1");
 }
 
 #[test]

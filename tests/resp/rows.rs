@@ -122,7 +122,7 @@ fn any_update_can_be_written_and_other_commands_say_why_not() {
     );
 }
 
-#[tokio::test(flavor = "multi_thread")]
+#[test(flavor = "multi_thread")]
 #[ignore = "needs PostgreSQL"]
 async fn postgres_rows_take_commands_in_their_columns_types() {
     let postgres = Postgres::start(&[]);

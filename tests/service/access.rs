@@ -14,7 +14,7 @@ fn client(port: u16, change: impl FnOnce(&mut config::Client)) -> Client {
     Client::new(&settings).unwrap()
 }
 
-#[tokio::test]
+#[test]
 async fn each_token_opens_its_own_calls_and_pages() {
     let served = Served::start(|config| {
         let service = &mut config.service;
@@ -64,7 +64,7 @@ async fn each_token_opens_its_own_calls_and_pages() {
     assert_eq!(served.fetch("/", "authorization: Basic YW55Om0=\r\n").await.0, 200);
 }
 
-#[tokio::test]
+#[test]
 async fn without_tokens_the_page_answers_only_under_its_own_names() {
     let served = Served::start(|_| ()).await;
     for (host, status) in
@@ -78,7 +78,7 @@ async fn without_tokens_the_page_answers_only_under_its_own_names() {
     }
 }
 
-#[tokio::test]
+#[test]
 async fn tls_checks_the_service_and_mutual_tls_the_client_too() {
     let directories = [(); 2].map(|()| tempfile::tempdir().unwrap());
     let [own, foreign] =

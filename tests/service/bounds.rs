@@ -11,7 +11,7 @@ use crate::{
 };
 
 #[cfg(target_os = "linux")]
-#[tokio::test]
+#[test]
 async fn large_gets_and_writes_side_by_side_stay_within_the_cap_and_small_ones_pass() {
     let service = Service::start("max_memory = '64MiB'");
     let peak = || command::peak_mib(&service.process.as_ref().unwrap().0);
@@ -35,7 +35,7 @@ async fn large_gets_and_writes_side_by_side_stay_within_the_cap_and_small_ones_p
 }
 
 #[cfg(target_os = "linux")]
-#[tokio::test]
+#[test]
 async fn a_request_of_too_many_values_is_refused_before_they_are_built() {
     let service = Service::start("");
     let value = |kind| pb::Value { kind: Some(kind) };
@@ -55,7 +55,7 @@ async fn a_request_of_too_many_values_is_refused_before_they_are_built() {
     assert!(command::peak_mib(&service.process.as_ref().unwrap().0) < 100);
 }
 
-#[tokio::test]
+#[test]
 async fn calls_may_be_compressed() {
     let served = Served::start(|_| ()).await;
     let mut stub = stub(served.port).await.send_compressed(Gzip);

@@ -15,7 +15,7 @@ use crate::{
     rig::Served,
 };
 
-#[tokio::test]
+#[test]
 async fn it_has_the_handles_methods() {
     let Served { client, coalescer, rig, .. } = Served::start(|config| config.window = HOUR).await;
     let id = RecordId::new("t", ("ann", 7));
@@ -75,7 +75,7 @@ async fn it_has_the_handles_methods() {
     assert_eq!(client.top().await.unwrap().writes[0].record, "k".into());
 }
 
-#[tokio::test]
+#[test]
 async fn long_batches_and_large_updates_keep_their_order() {
     let Served { client, rig: _rig, .. } = Served::start(|_| ()).await;
     let big = |len| Update::new("k").set("big", "x".repeat(len)).append("order", [-1]);
@@ -90,7 +90,7 @@ async fn long_batches_and_large_updates_keep_their_order() {
     assert!(client.write(big(17 << 20)).await.unwrap_err().to_string().contains("16 MiB"));
 }
 
-#[tokio::test(flavor = "multi_thread")]
+#[test(flavor = "multi_thread")]
 async fn cut_connections_and_kills_count_each_update_once() {
     let mut service = Service::start("window = '5ms'");
     let proxy = Proxy::start(0, service.port).await;
@@ -108,8 +108,10 @@ async fn cut_connections_and_kills_count_each_update_once() {
     let writers = join_all(
         (0..16).map(|n| tokio::spawn(writer((client.clone(), [Ack::Durable, Ack::Stored][n % 2])))),
     );
-    for _ in 0..5 {
-        tokio::time::sleep(ms(150)).await;
+    let direct = service.client();
+    for round in 1..=5 {
+        let written = async || direct.get("k").await.unwrap().unwrap().int("n");
+        until("more are written", async || written().await >= Some(round * 100)).await;
         service.restart();
     }
     assert_eq!(writers.await.into_iter().map(Result::unwrap).sum::<i64>(), 500);
@@ -120,7 +122,7 @@ async fn cut_connections_and_kills_count_each_update_once() {
     );
 }
 
-#[tokio::test]
+#[test]
 async fn callers_held_back_on_one_record_stall_no_other_on_the_same_client() {
     let Served { client, rig, coalescer, .. } =
         Served::start(|config| config.max_record_memory = 10_000).await;
@@ -161,7 +163,7 @@ async fn callers_held_back_on_one_record_stall_no_other_on_the_same_client() {
     assert_eq!(fields(&coalescer, "hot").await["order"], json("[0,1,2,3,4,5]"));
 }
 
-#[tokio::test]
+#[test]
 async fn it_gives_up_with_an_error_that_says_whether_the_update_may_have_been_accepted() {
     let served = Served::start(|_| ()).await;
     served.rig.sink.inject(|_| down());
@@ -175,7 +177,7 @@ async fn it_gives_up_with_an_error_that_says_whether_the_update_may_have_been_ac
     assert_eq!(count(&served.coalescer, "k").await, Some(2));
 }
 
-#[tokio::test]
+#[test]
 async fn each_record_goes_to_one_instance_whatever_the_order_of_the_addresses() {
     let all = [Served::start(|_| ()).await, Served::start(|_| ()).await];
     let [a, b] = all.each_ref().map(|served| format!("127.0.0.1:{}", served.port));

@@ -77,7 +77,7 @@ fn a_named_input_counts_once_over_two_instances_and_their_restarts() {
     }
 }
 
-#[tokio::test]
+#[test]
 #[ignore = "needs PostgreSQL"]
 async fn the_store_notes_an_input_beside_mapped_tables_for_a_role_that_cannot_create_any() {
     let postgres = servers::Postgres::start(&[]);

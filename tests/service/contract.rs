@@ -51,7 +51,7 @@ async fn streamed(port: u16, request: pb::WriteRequest) -> String {
     letters(&responses.message().await.unwrap().unwrap())
 }
 
-#[tokio::test]
+#[test]
 async fn ids_and_sequence_numbers_hold_across_a_crash_and_a_refusal_is_no_duplicate() {
     let mut service = Service::start("window = '1h'");
     let with_id = || request([pb::Update { id: "i".into(), ..one("k", 0) }]);
@@ -66,18 +66,18 @@ async fn ids_and_sequence_numbers_hold_across_a_crash_and_a_refusal_is_no_duplic
     assert_eq!(service.client().get("k").await.unwrap().unwrap().int("n"), Some(5));
 }
 
-#[tokio::test]
+#[test]
 async fn an_idle_producer_expires_and_a_late_resend_is_in_doubt() {
     let served = Served::start(|config| config.id_horizon = ms(1000)).await;
     assert_eq!(streamed(served.port, produced([one("k", 1)])).await, "A");
-    tokio::time::sleep(ms(2100)).await;
+    outlast(ms(2100)).await;
     let mut late = produced([one("k", 1)]);
     late.producer.as_mut().unwrap().resent_after = ms(2100).try_into().ok();
     assert_eq!(streamed(served.port, late).await, "?");
     assert_eq!(streamed(served.port, produced([one("k", 1)])).await, "A");
 }
 
-#[tokio::test]
+#[test]
 async fn a_call_waits_within_its_deadline_and_then_says_what_is_full() {
     let served =
         Served::start(|config| (config.max_memory, config.max_record_memory) = (100_000, 10_000))
@@ -112,7 +112,7 @@ async fn a_call_waits_within_its_deadline_and_then_says_what_is_full() {
     assert!(stats.record_wait > ms(1000) && stats.buffer_wait > ms(1000), "{stats:?}");
 }
 
-#[tokio::test]
+#[test]
 async fn a_stream_answers_out_of_order_and_stops_reading_at_its_window() {
     let served = Served::start(|_| ()).await;
     served.rig.sink.inject(|_| down());
@@ -127,8 +127,12 @@ async fn a_stream_answers_out_of_order_and_stops_reading_at_its_window() {
         stub(served.port).await.write_stream(stream::iter(requests)).await.unwrap().into_inner();
     assert_eq!(responses.message().await.unwrap().unwrap().request_id, 50_000);
     until("the window fills", async || served.coalescer.stats().accepted >= 16_385).await;
-    tokio::time::sleep(ms(200)).await;
-    assert_eq!(served.coalescer.stats().accepted, 16_385);
+    assert_eq!(streamed(served.port, request([one("later", 0)])).await, "A");
+    assert_eq!(
+        served.coalescer.stats().accepted,
+        16_386,
+        "another stream's, and no more of this one's"
+    );
     served.rig.sink.heal();
     assert_eq!(
         responses.map(|response| letters(&response.unwrap())).collect::<String>().await,
@@ -137,7 +141,7 @@ async fn a_stream_answers_out_of_order_and_stops_reading_at_its_window() {
     assert_eq!(served.rig.sink.stored("k").await, Some(17_001));
 }
 
-#[tokio::test]
+#[test]
 async fn oversized_and_malformed_requests_are_refused_alone() {
     let served = Served::start(|config| config.service.max_message = 4 << 20).await;
     let mut stub = stub(served.port).await;
@@ -178,7 +182,7 @@ async fn oversized_and_malformed_requests_are_refused_alone() {
     assert_eq!(count(&served.coalescer, "k").await, Some(2));
 }
 
-#[tokio::test]
+#[test]
 async fn the_resend_of_an_accepted_update_is_never_told_that_it_was_not() {
     let served = Served::start(|config| config.max_memory = 20_000).await;
     served.rig.sink.inject(|_| down());
@@ -193,7 +197,7 @@ async fn the_resend_of_an_accepted_update_is_never_told_that_it_was_not() {
     assert_eq!(streamed(served.port, resend).await, "bD");
 }
 
-#[tokio::test(flavor = "multi_thread")]
+#[test(flavor = "multi_thread")]
 async fn silent_connections_make_room_and_idle_ones_are_closed() {
     let service = Service::start("[service]\nmax_connections = 4\nidle_timeout = '3s'");
     let connect = |_| std::net::TcpStream::connect(service.address()).unwrap();
@@ -215,7 +219,7 @@ async fn silent_connections_make_room_and_idle_ones_are_closed() {
     }
 }
 
-#[tokio::test(flavor = "multi_thread")]
+#[test(flavor = "multi_thread")]
 async fn it_takes_writes_with_the_store_down_and_on_sigterm_turns_unready_and_keeps_the_rest() {
     // A port that this test holds, and on which nothing answers.
     let store = std::net::TcpListener::bind("127.0.0.1:0").unwrap();

@@ -71,7 +71,7 @@ fn a_store_that_was_never_reached_is_critical_everywhere() {
     }
 }
 
-#[tokio::test(flavor = "multi_thread")]
+#[test(flavor = "multi_thread")]
 async fn a_table_with_a_long_window_hides_no_other_that_is_behind() {
     let served = Served::start(|config| {
         config.tables.entry("slow".into()).or_default().window = Some(Duration::from_secs(300));
@@ -84,7 +84,7 @@ async fn a_table_with_a_long_window_hides_no_other_that_is_behind() {
     assert!(verdict["table"] == "records" && verdict["next"].to_string().contains("max_writes"));
 }
 
-#[tokio::test(flavor = "multi_thread")]
+#[test(flavor = "multi_thread")]
 async fn a_frozen_store_is_not_blamed_on_a_record_and_a_busy_record_is_named() {
     let served = Served::start(|_| ()).await;
     let frozen = served.rig.sink.writes.write().await;
@@ -99,7 +99,7 @@ async fn a_frozen_store_is_not_blamed_on_a_record_and_a_busy_record_is_named() {
     assert_eq!(verdict(&served, "key_busy").await["key"], r#""a\u202eb""#);
 }
 
-#[tokio::test(flavor = "multi_thread")]
+#[test(flavor = "multi_thread")]
 async fn refused_writers_are_counted_by_kind() {
     let served = Served::start(|config| config.max_memory = 1 << 20).await;
     served.rig.sink.inject(|_| down());
@@ -121,7 +121,7 @@ async fn refused_writers_are_counted_by_kind() {
     verdict(&served, "buffer_filling").await;
 }
 
-#[tokio::test(flavor = "multi_thread")]
+#[test(flavor = "multi_thread")]
 async fn top_shows_a_fleet_with_each_records_instance_and_goes_on_without_the_dead() {
     let (mut services, client) = fleet("monitor.period = '1m'\nwindow = '1h'");
     client.write_batch((0..200).map(|n| incr(format!("\u{202e}{}", n % 20), 1))).await;

@@ -17,7 +17,7 @@ fn distinct(prefix: usize, count: usize) -> String {
     )
 }
 
-#[tokio::test]
+#[test]
 async fn one_update_an_array_and_lines_are_written_and_read_back() {
     let Served { port, http, rig, .. } = &Served::start(|_| ()).await;
     let bodies = [
@@ -48,7 +48,7 @@ async fn one_update_an_array_and_lines_are_written_and_read_back() {
     assert_eq!(call(*port, "GET /v1/records/t/43", "", "").await.status, 404);
 }
 
-#[tokio::test]
+#[test]
 async fn limits_and_atomic_batches_answer_for_each_update() {
     let served = Served::start(|config| config.answers = Answers::Local).await;
     let limited = r#"{"key":"k","incr":{"n":2},"limit":{"n":{"at_most":3}},"returning":true}"#;
@@ -68,7 +68,7 @@ async fn limits_and_atomic_batches_answer_for_each_update() {
     assert_eq!(count(&served.coalescer, "k").await, Some(2));
 }
 
-#[tokio::test]
+#[test]
 async fn no_failure_looks_like_success_and_400_means_that_nothing_was_done() {
     let served = Served::start(|config| config.service.max_message = 2 << 20).await;
     let cases = [
@@ -106,7 +106,7 @@ async fn no_failure_looks_like_success_and_400_means_that_nothing_was_done() {
     assert_eq!(count(&served.coalescer, "k").await, Some(2));
 }
 
-#[tokio::test]
+#[test]
 async fn a_body_that_stalls_is_not_taken_for_a_whole_one() {
     let served = Served::start(|config| config.service.idle_timeout = ms(200)).await;
     let head = format!("{WRITE} HTTP/1.1\r\nhost: localhost\r\n{LINES}transfer-encoding: chunked");
@@ -115,7 +115,7 @@ async fn a_body_that_stalls_is_not_taken_for_a_whole_one() {
     assert_eq!(served.coalescer.stats().accepted, 0);
 }
 
-#[tokio::test]
+#[test]
 async fn a_full_buffer_is_429_and_takes_no_part_of_the_request() {
     let served = Served::start(|config| config.max_memory = 1 << 20).await;
     served.rig.sink.inject(|_| down());
@@ -138,7 +138,7 @@ async fn a_full_buffer_is_429_and_takes_no_part_of_the_request() {
     assert_eq!(served.coalescer.stats().accepted, 700 * (sent as u64 + 4));
 }
 
-#[tokio::test]
+#[test]
 async fn an_idempotency_key_makes_a_request_safe_to_resend_across_a_kill() {
     let mut service = Service::start("");
     service.client().write(Update::new("stock").set("n", 1)).await.unwrap();
@@ -165,7 +165,7 @@ async fn an_idempotency_key_makes_a_request_safe_to_resend_across_a_kill() {
     assert_eq!(service.client().get("k").await.unwrap().unwrap().int("n"), Some(3));
 }
 
-#[tokio::test]
+#[test]
 async fn a_web_page_can_neither_write_nor_read() {
     let served = Served::start(|_| ()).await;
     let pages =
@@ -182,7 +182,7 @@ async fn a_web_page_can_neither_write_nor_read() {
     assert_eq!(served.coalescer.stats().accepted, 0);
 }
 
-#[tokio::test]
+#[test]
 async fn each_token_opens_its_own_calls() {
     let served = Served::start(|config| {
         let service = &mut config.service;

@@ -24,7 +24,7 @@ async fn count(client: &Client, key: &str, field: &str) -> Option<i64> {
     client.get(key).await.unwrap()?.int(field)
 }
 
-#[tokio::test(flavor = "multi_thread")]
+#[test(flavor = "multi_thread")]
 async fn letters_come_in_groups_whose_commands_work() {
     let service = Service::start("window = '1ms'");
     let client = service.client();
@@ -50,7 +50,7 @@ async fn letters_come_in_groups_whose_commands_work() {
     assert_eq!(client.dead_letters(0, 1).await.unwrap(), []);
 }
 
-#[tokio::test(flavor = "multi_thread")]
+#[test(flavor = "multi_thread")]
 async fn a_fleets_letters_are_listed_with_their_instance_even_if_one_is_dead() {
     let (mut services, client) = fleet("window = '1ms'");
     bury(&client, (0..40).map(|key| key.to_string())).await;
@@ -72,7 +72,7 @@ async fn a_fleets_letters_are_listed_with_their_instance_even_if_one_is_dead() {
     assert_eq!((&*letters("list").out, count(&client, "7", "m").await), ("", Some(5)));
 }
 
-#[tokio::test(flavor = "multi_thread")]
+#[test(flavor = "multi_thread")]
 async fn a_mend_that_fails_keeps_the_letter_and_one_that_works_cannot_be_repeated() {
     let service =
         Service::start("window = '1ms'\nstrict_tables = true\n[tables.records]\n[tables.other]");
@@ -109,7 +109,7 @@ async fn a_mend_that_fails_keeps_the_letter_and_one_that_works_cannot_be_repeate
     );
 }
 
-#[tokio::test(flavor = "multi_thread")]
+#[test(flavor = "multi_thread")]
 async fn a_mend_drops_a_field_of_a_whole_record_but_adds_nothing_to_a_table_with_a_layout() {
     let service = Service::start("[tables.records]\non_reject = 'record'\ncompress_above = 100");
     let client = service.client().with_ack(Ack::Stored);
@@ -123,14 +123,14 @@ async fn a_mend_drops_a_field_of_a_whole_record_but_adds_nothing_to_a_table_with
     );
 }
 
-#[tokio::test(flavor = "multi_thread")]
+#[test(flavor = "multi_thread")]
 async fn a_mend_removes_no_record_by_an_old_expiry_or_a_moved_delete() {
     let service = Service::start("[tables.records]\non_reject = 'record'");
     let client = service.client().with_ack(Ack::Stored);
     client.write(Update::new("k").set("n", "text")).await.unwrap();
     client.write(incr("live", 7)).await.unwrap();
     client.write(incr("k", 1).ttl(ms(2000))).await.unwrap_err();
-    tokio::time::sleep(ms(2000)).await;
+    outlast(ms(2000)).await;
     let mend =
         |flags: &str| run(&format!("dead-letters mend {flags} --server {}", service.address()));
     assert!(mend("1 --to-key live").err.contains("new ttl"));
@@ -142,7 +142,7 @@ async fn a_mend_removes_no_record_by_an_old_expiry_or_a_moved_delete() {
     assert!(moved.apply(2, "k".into(), deleting).unwrap_err().to_string().contains("deletes"));
 }
 
-#[tokio::test(flavor = "multi_thread")]
+#[test(flavor = "multi_thread")]
 async fn a_mend_that_is_killed_and_run_again_counts_each_letter_once() {
     let mut service = Service::start("window = '1ms'");
     bury(&service.client(), (0..3000).map(|key| key.to_string())).await;

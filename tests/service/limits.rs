@@ -5,7 +5,7 @@ use futures::future::join_all;
 
 use crate::common::{servers::free_port, service::Service, *};
 
-#[tokio::test]
+#[test]
 async fn concurrent_callers_never_pass_a_limit_and_learn_which_failed() {
     for answers in ["store", "local"] {
         let service = Service::start(&format!("answers = '{answers}'"));
@@ -29,7 +29,7 @@ async fn concurrent_callers_never_pass_a_limit_and_learn_which_failed() {
     }
 }
 
-#[tokio::test]
+#[test]
 async fn a_record_of_another_instance_is_refused_with_the_right_list() {
     let (mut service, other) = (Service::start(""), format!("127.0.0.1:{}", free_port()));
     let own = service.address();

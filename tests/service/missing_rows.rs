@@ -4,7 +4,7 @@ use coalescer::{Ack, RecordId};
 
 use crate::common::{http::*, service::Service, *};
 
-#[tokio::test]
+#[test]
 async fn callers_and_a_metric_say_that_a_row_is_missing() {
     let home = tempfile::tempdir().unwrap();
     let store = home.path().join("app.db");

@@ -19,7 +19,7 @@ async fn metric(served: &Served, name: &str) -> f64 {
     value.unwrap_or_else(|| panic!("no {name} in {text}")).parse().unwrap()
 }
 
-#[tokio::test]
+#[test]
 async fn metrics_count_what_happened_and_age_rises_while_the_store_is_down() {
     let served = Served::start(|config| config.window = HOUR).await;
     served
@@ -59,11 +59,13 @@ async fn metrics_count_what_happened_and_age_rises_while_the_store_is_down() {
     until("the breaker opens", async || metric(&served, "coalescer_open_breakers").await == 1.0)
         .await;
     let age = metric(&served, "coalescer_oldest_unstored_age_seconds").await;
-    tokio::time::sleep(ms(300)).await;
-    assert!(metric(&served, "coalescer_oldest_unstored_age_seconds").await > age + 0.29);
+    until("it ages", async || {
+        metric(&served, "coalescer_oldest_unstored_age_seconds").await > age + 0.29
+    })
+    .await;
 }
 
-#[tokio::test(flavor = "multi_thread")]
+#[test(flavor = "multi_thread")]
 async fn an_outage_is_one_line_of_the_log_and_a_hot_record_another() {
     let store = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
     let toml = format!(
@@ -87,7 +89,7 @@ async fn an_outage_is_one_line_of_the_log_and_a_hot_record_another() {
     );
 }
 
-#[tokio::test(flavor = "multi_thread")]
+#[test(flavor = "multi_thread")]
 #[ignore = "needs Prometheus"]
 async fn prometheus_scrapes_the_service_and_every_query_finds_data() {
     let (service, directory, port) =

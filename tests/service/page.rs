@@ -46,7 +46,7 @@ fn assert_fits_a_phone(browser: &mut Browser, name: &str) {
     browser.resize(1150);
 }
 
-#[tokio::test(flavor = "multi_thread")]
+#[test(flavor = "multi_thread")]
 #[ignore = "needs Chromium and PostgreSQL"]
 async fn on_postgres_it_names_a_locked_row_and_groups_the_dead_letters() {
     let postgres = Postgres::start(&[]);
@@ -92,7 +92,7 @@ async fn on_postgres_it_names_a_locked_row_and_groups_the_dead_letters() {
     assert!(browser.text("#letters").starts_with("1 letter of record \"cap-red\""));
 }
 
-#[tokio::test(flavor = "multi_thread")]
+#[test(flavor = "multi_thread")]
 #[ignore = "needs Chromium and Redis"]
 async fn on_redis_it_tells_never_reached_from_idle_frozen_and_catching_up() {
     let mut redis = Redis::start(&[]);
@@ -124,7 +124,7 @@ async fn on_redis_it_tells_never_reached_from_idle_frozen_and_catching_up() {
     traffic.abort();
 }
 
-#[tokio::test(flavor = "multi_thread")]
+#[test(flavor = "multi_thread")]
 #[ignore = "needs Chromium"]
 async fn old_figures_say_why_they_are_old() {
     let store = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
@@ -159,7 +159,7 @@ async fn old_figures_say_why_they_are_old() {
     browser.await_text("#notice", "refuses this token");
 }
 
-#[tokio::test(flavor = "multi_thread")]
+#[test(flavor = "multi_thread")]
 #[ignore = "needs Chromium"]
 async fn it_shows_a_fleet_with_its_dead_and_its_owners_and_keys_as_text() {
     let (mut services, client) = fleet("monitor.period = '1m'");

@@ -17,7 +17,7 @@ fn assert_private(path: &Path) {
     fs::read_dir(path).into_iter().flatten().for_each(|it| assert_private(&it.unwrap().path()));
 }
 
-#[tokio::test]
+#[test]
 async fn the_data_directory_is_closed_to_other_users() {
     let home = tempfile::tempdir().unwrap();
     let data = home.path().join("new/data");
@@ -45,7 +45,7 @@ fn an_open_data_directory_is_closed_unless_it_is_shared_on_purpose() {
     assert_eq!(load_with(0o755, 0o644), [0o755, 0o700, 0o600]);
 }
 
-#[tokio::test]
+#[test]
 async fn a_hot_key_is_whole_in_top_and_masked_in_the_log() {
     for (setting, is_logged) in [("", false), ("log_keys = true", true)] {
         let service = Service::start(&format!("{setting}\nmonitor.period = '200ms'"));
@@ -61,7 +61,7 @@ async fn a_hot_key_is_whole_in_top_and_masked_in_the_log() {
     }
 }
 
-#[tokio::test]
+#[test]
 #[ignore = "needs PostgreSQL"]
 async fn a_key_that_is_locked_or_refused_is_masked_in_the_log() {
     let postgres = servers::Postgres::start(&[]);

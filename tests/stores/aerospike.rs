@@ -58,7 +58,7 @@ impl Outsider {
 /// The tests share one cluster, whose counts and health some of them depend on.
 pub static CLUSTER: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
 
-#[tokio::test]
+#[test]
 #[ignore = "needs Aerospike"]
 async fn it_conforms_and_benches() {
     let _turn = CLUSTER.lock().await;
@@ -66,21 +66,21 @@ async fn it_conforms_and_benches() {
     shared::benches(&url());
 }
 
-#[tokio::test]
+#[test]
 #[ignore = "needs Aerospike and the access log"]
 async fn it_gives_the_access_logs_records() {
     let _turn = CLUSTER.lock().await;
     shared::gives_the_access_logs_records(&url()).await;
 }
 
-#[tokio::test(flavor = "multi_thread")]
+#[test(flavor = "multi_thread")]
 #[ignore = "needs Aerospike"]
 async fn it_holds_large_records() {
     let _turn = CLUSTER.lock().await;
     shared::holds_large_records(&url(), 1_000_000).await;
 }
 
-#[tokio::test]
+#[test]
 #[ignore = "needs Aerospike"]
 async fn every_operation_but_delete_and_take_goes_without_a_read() {
     let _turn = CLUSTER.lock().await;
@@ -119,7 +119,7 @@ async fn every_operation_but_delete_and_take_goes_without_a_read() {
     assert!(outsider.reads().await > reads);
 }
 
-#[tokio::test]
+#[test]
 #[ignore = "needs Aerospike"]
 async fn existing_records_keep_their_native_types_keys_and_expiry() {
     let _turn = CLUSTER.lock().await;
@@ -156,7 +156,7 @@ async fn existing_records_keep_their_native_types_keys_and_expiry() {
     }
 }
 
-#[tokio::test]
+#[test]
 #[ignore = "needs Aerospike"]
 async fn what_it_cannot_hold_is_refused_or_a_dead_letter_for_its_field() {
     let _turn = CLUSTER.lock().await;
@@ -193,7 +193,7 @@ async fn what_it_cannot_hold_is_refused_or_a_dead_letter_for_its_field() {
     coalescer.write(new().delete()).await.unwrap();
 }
 
-#[tokio::test]
+#[test]
 #[ignore = "needs Aerospike"]
 async fn a_delete_leaves_the_fence_for_a_while_unless_it_is_plain_and_old_writers_are_pruned() {
     let _turn = CLUSTER.lock().await;
@@ -225,7 +225,7 @@ async fn a_delete_leaves_the_fence_for_a_while_unless_it_is_plain_and_old_writer
     assert_eq!(outsider.get(&kept).await.unwrap().time_to_live(), None);
 }
 
-#[tokio::test(flavor = "multi_thread")]
+#[test(flavor = "multi_thread")]
 #[ignore = "needs Aerospike"]
 async fn fifty_instances_on_one_record_reach_the_exact_total() {
     let _turn = CLUSTER.lock().await;
@@ -250,7 +250,7 @@ async fn fifty_instances_on_one_record_reach_the_exact_total() {
     assert_eq!(outsider.get(&key).await.unwrap().bins["n"], Value::Int(10_000));
 }
 
-#[tokio::test(flavor = "multi_thread")]
+#[test(flavor = "multi_thread")]
 #[ignore = "needs Aerospike, and commands that pause and resume one of its nodes"]
 async fn a_paused_node_stops_no_other_and_loses_nothing() {
     let _turn = CLUSTER.lock().await;
@@ -271,11 +271,11 @@ async fn a_paused_node_stops_no_other_and_loses_nothing() {
     let went_on = went_on.await;
     run("COALESCER_TEST_AEROSPIKE_RESUME");
     went_on.unwrap();
-    tokio::time::sleep(ms(8000)).await;
+    outlast(ms(8000)).await;
     traffic.check_totals().await;
 }
 
-#[tokio::test]
+#[test]
 #[ignore = "needs Aerospike"]
 async fn odd_patches_and_other_programs_records_are_stored_or_rejected_and_never_stuck() {
     let _turn = CLUSTER.lock().await;
@@ -302,7 +302,7 @@ async fn odd_patches_and_other_programs_records_are_stored_or_rejected_and_never
     assert_eq!(whole.write(wide).await.unwrap_err().kind(), ErrorKind::Rejected);
 }
 
-#[tokio::test(flavor = "multi_thread")]
+#[test(flavor = "multi_thread")]
 #[ignore = "needs Aerospike"]
 async fn key_busy_counts_as_busy_and_outside_writers_starve_no_take() {
     let _turn = CLUSTER.lock().await;

@@ -57,7 +57,7 @@ fn changeable_limits() -> [(&'static str, &'static str, Update); 2] {
     ]
 }
 
-#[tokio::test]
+#[test]
 #[ignore = "needs Aerospike, with a spare namespace"]
 async fn the_sink_learns_a_changed_limit_again() {
     let (_turn, context) = (CLUSTER.lock().await, namespace(&spare_url()));
@@ -80,7 +80,7 @@ async fn the_sink_learns_a_changed_limit_again() {
     }
 }
 
-#[tokio::test]
+#[test]
 #[ignore = "needs Aerospike, with a spare namespace"]
 async fn a_refused_update_is_accepted_once_the_limit_is_raised() {
     let (_turn, context) = (CLUSTER.lock().await, namespace(&spare_url()));
@@ -91,14 +91,14 @@ async fn a_refused_update_is_accepted_once_the_limit_is_raised() {
             let error = coalescer.write(update.clone()).await.unwrap_err();
             assert_eq!(error.kind(), ErrorKind::Invalid);
             configure(&context, loose).await;
-            tokio::time::sleep(ms(1000)).await;
+            outlast(ms(1000)).await;
             coalescer.write(update).await.unwrap();
         })
         .await;
     }
 }
 
-#[tokio::test]
+#[test]
 #[ignore = "needs Aerospike, with a spare namespace"]
 async fn deletes_go_on_after_expiry_is_turned_off() {
     let (_turn, context) = (CLUSTER.lock().await, namespace(&spare_url()));
@@ -113,7 +113,7 @@ async fn deletes_go_on_after_expiry_is_turned_off() {
     .await;
 }
 
-#[tokio::test]
+#[test]
 #[ignore = "needs Aerospike, with a spare namespace"]
 async fn the_limit_on_sets_is_named() {
     let _turn = CLUSTER.lock().await;
@@ -134,7 +134,7 @@ async fn the_limit_on_sets_is_named() {
     coalescer.write(incr(fresh("k"), 1)).await.unwrap();
 }
 
-#[tokio::test(flavor = "multi_thread")]
+#[test(flavor = "multi_thread")]
 #[ignore = "needs Aerospike"]
 async fn batches_fit_the_servers_limit_also_when_it_is_lowered() {
     let _turn = CLUSTER.lock().await;
@@ -163,7 +163,7 @@ async fn fill_a_set() -> String {
     context
 }
 
-#[tokio::test]
+#[test]
 #[ignore = "needs Aerospike"]
 async fn a_full_set_fails_alone_in_its_call() {
     let _turn = CLUSTER.lock().await;
@@ -181,7 +181,7 @@ async fn a_full_set_fails_alone_in_its_call() {
     .await;
 }
 
-#[tokio::test(flavor = "multi_thread")]
+#[test(flavor = "multi_thread")]
 #[ignore = "needs Aerospike"]
 async fn a_full_set_holds_up_no_other() {
     let _turn = CLUSTER.lock().await;
@@ -191,7 +191,7 @@ async fn a_full_set_holds_up_no_other() {
         coalescer.with_ack(Ack::Durable).write_atomic(updates("full", 200)).await.unwrap();
         until("they are refused", async || coalescer.stats().unavailable >= 200).await;
         // Long enough for them to open a breaker, if they could.
-        tokio::time::sleep(ms(2000)).await;
+        outlast(ms(2000)).await;
         let others = coalescer.write_atomic(updates("records", 1000));
         tokio::time::timeout(ms(3000), others).await.expect("they are stored at once").unwrap();
     })
@@ -210,7 +210,7 @@ fn has(findings: &[Finding], severity: Severity, subject: &str, words: &str) -> 
     })
 }
 
-#[tokio::test]
+#[test]
 #[ignore = "needs Aerospike"]
 async fn an_inspection_names_each_node_and_table_and_changes_nothing() {
     let (_turn, outsider, table) = (CLUSTER.lock().await, Outsider::connect().await, fresh("t"));
@@ -228,7 +228,7 @@ async fn an_inspection_names_each_node_and_table_and_changes_nothing() {
     }
 }
 
-#[tokio::test]
+#[test]
 #[ignore = "needs Aerospike, with a spare namespace and alternate ports"]
 async fn an_inspection_gives_each_failure_its_remedy() {
     let (_turn, context) = (CLUSTER.lock().await, namespace(&spare_url()));
@@ -280,7 +280,7 @@ async fn spoil(outsider: &Outsider, key: &str) {
         .unwrap();
 }
 
-#[tokio::test]
+#[test]
 #[ignore = "needs Aerospike"]
 async fn an_undecodable_bin_stops_neither_other_records_nor_other_bins() {
     let _turn = CLUSTER.lock().await;
@@ -303,7 +303,7 @@ async fn an_undecodable_bin_stops_neither_other_records_nor_other_bins() {
     assert_eq!(fields(&coalescer, &doomed).await, json!(null));
 }
 
-#[tokio::test]
+#[test]
 #[ignore = "needs Aerospike"]
 async fn a_foreign_value_in_a_map_survives_a_rewrite_of_its_neighbours() {
     let _turn = CLUSTER.lock().await;
@@ -323,7 +323,7 @@ async fn a_foreign_value_in_a_map_survives_a_rewrite_of_its_neighbours() {
     assert_eq!([&after.bins["n"], &after.bins["map"]], [&4.into(), &map(3)]);
 }
 
-#[tokio::test(flavor = "multi_thread")]
+#[test(flavor = "multi_thread")]
 #[ignore = "needs Aerospike"]
 async fn reads_leave_connections_for_flushes() {
     let _turn = CLUSTER.lock().await;
@@ -339,7 +339,7 @@ async fn reads_leave_connections_for_flushes() {
     assert_eq!(reads.iter().find_map(|read| read.as_ref().err()), None);
 }
 
-#[tokio::test]
+#[test]
 #[ignore = "needs Aerospike, with alternate ports"]
 async fn a_peer_that_advertises_an_unreachable_address_stops_the_start() {
     let _turn = CLUSTER.lock().await;
@@ -348,7 +348,7 @@ async fn a_peer_that_advertises_an_unreachable_address_stops_the_start() {
     assert_no_start(config, &["cannot be reached at 127.0.0.1:", "access-address"]).await;
 }
 
-#[tokio::test]
+#[test]
 #[ignore = "needs Aerospike, and commands that pause and resume one of its nodes"]
 async fn a_peer_that_has_just_stopped_lets_the_start_go_on() {
     let _turn = CLUSTER.lock().await;
@@ -367,7 +367,7 @@ async fn a_peer_that_has_just_stopped_lets_the_start_go_on() {
     opened.unwrap().with_ack(Ack::Stored).write(incr(fresh("k"), 1)).await.unwrap();
 }
 
-#[tokio::test]
+#[test]
 async fn tls_files_without_a_name_stop_the_start_and_a_cluster_that_is_down_does_not() {
     let url = format!("aerospike://127.0.0.1:{}/test", free_port());
     let (mut config, data) = config(&url, "");
@@ -377,7 +377,7 @@ async fn tls_files_without_a_name_stop_the_start_and_a_cluster_that_is_down_does
 }
 
 /// The Community Edition has no users, so this answers each login as the Enterprise Edition does.
-#[tokio::test]
+#[test]
 async fn a_refused_login_stops_the_start() {
     let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
     let url = format!("aerospike://app:hunter2@{}/test", listener.local_addr().unwrap());

@@ -40,20 +40,20 @@ async fn campaign(
     assert!(proxies.is_empty() || cuts > 0);
 }
 
-#[tokio::test(flavor = "multi_thread")]
+#[test(flavor = "multi_thread")]
 async fn sqlite() {
     let directory = scratch();
     campaign(&format!("sink = 'sqlite://{}/store.db'", directory.path().display()), &[], None)
         .await;
 }
 
-#[tokio::test(flavor = "multi_thread")]
+#[test(flavor = "multi_thread")]
 async fn sled() {
     let directory = scratch();
     campaign(&format!("sink = 'sled://{}'", directory.path().display()), &[], None).await;
 }
 
-#[tokio::test(flavor = "multi_thread")]
+#[test(flavor = "multi_thread")]
 #[ignore = "needs Redis"]
 async fn redis() {
     let mut redis = Redis::start(&[]);
@@ -66,7 +66,7 @@ async fn redis() {
     .await;
 }
 
-#[tokio::test(flavor = "multi_thread")]
+#[test(flavor = "multi_thread")]
 #[ignore = "needs Redis"]
 async fn redis_cluster() {
     let mut cluster = RedisCluster::start();
@@ -78,7 +78,7 @@ async fn redis_cluster() {
     .await;
 }
 
-#[tokio::test(flavor = "multi_thread")]
+#[test(flavor = "multi_thread")]
 #[ignore = "needs PostgreSQL"]
 async fn postgres() {
     let mut postgres = Postgres::start(&[]);
@@ -91,7 +91,7 @@ async fn postgres() {
     .await;
 }
 
-#[tokio::test(flavor = "multi_thread")]
+#[test(flavor = "multi_thread")]
 #[ignore = "needs MariaDB or MySQL"]
 async fn mysql() {
     let mut mysql = mysql::Mysql::start(&[]);
@@ -100,7 +100,7 @@ async fn mysql() {
     campaign(&toml, &[proxy], Some(&mut || mysql.restart())).await;
 }
 
-#[tokio::test(flavor = "multi_thread")]
+#[test(flavor = "multi_thread")]
 #[ignore = "needs Aerospike, with alternate ports and a command that restarts a node"]
 async fn aerospike() {
     let _turn = crate::aerospike::CLUSTER.lock().await;

@@ -54,7 +54,7 @@ fn copy(name: &str) -> tempfile::TempDir {
     directory
 }
 
-#[tokio::test]
+#[test]
 async fn sqlite_and_sled() {
     for (scheme, name) in [("sqlite", "store.db"), ("sled", "sled")] {
         let directory = copy(name);
@@ -62,7 +62,7 @@ async fn sqlite_and_sled() {
     }
 }
 
-#[tokio::test]
+#[test]
 #[ignore = "needs Redis"]
 async fn redis() {
     let redis = Redis::start(&[]);
@@ -77,7 +77,7 @@ async fn redis() {
     check(&redis.url()).await;
 }
 
-#[tokio::test]
+#[test]
 #[ignore = "needs PostgreSQL"]
 async fn postgres() {
     let postgres = Postgres::start(&[]);
@@ -85,7 +85,7 @@ async fn postgres() {
     check(&postgres.url()).await;
 }
 
-#[tokio::test]
+#[test]
 #[ignore = "needs MariaDB or MySQL"]
 async fn mysql() {
     let mysql = mysql::Mysql::start(&[]);
@@ -112,7 +112,7 @@ fn native(value: &serde_json::Value) -> aerospike::Value {
     }
 }
 
-#[tokio::test]
+#[test]
 #[ignore = "needs Aerospike"]
 async fn aerospike() {
     let _turn = crate::aerospike::CLUSTER.lock().await;

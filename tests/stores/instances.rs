@@ -22,7 +22,7 @@ async fn kill_in_turn<T>(services: &mut [Service], work: JoinHandle<T>) -> T {
     work.await.unwrap()
 }
 
-#[tokio::test(flavor = "multi_thread")]
+#[test(flavor = "multi_thread")]
 #[ignore = "needs Redis"]
 async fn routed_updates_reach_exact_totals() {
     let cluster = RedisCluster::start();
@@ -53,7 +53,7 @@ async fn routed_updates_reach_exact_totals() {
     }
 }
 
-#[tokio::test(flavor = "multi_thread")]
+#[test(flavor = "multi_thread")]
 #[ignore = "needs Redis"]
 async fn a_hundred_thousand_buyers_get_exactly_a_thousand_items() {
     let cluster = RedisCluster::start();

@@ -112,7 +112,7 @@ async fn what_an_earlier_release_left_stays_whole(url: &str) {
     assert_eq!([pending.dead_letters(0, 1), other.dead_letters(0, 1)], [[], []]);
 }
 
-#[tokio::test]
+#[test]
 async fn on_the_default_store() {
     every_way_in_leads_to_one_record("").await;
     let data = tempfile::tempdir().unwrap();
@@ -120,14 +120,14 @@ async fn on_the_default_store() {
         .await;
 }
 
-#[tokio::test]
+#[test]
 async fn on_sled() {
     let [first, second] = [scratch(), scratch()];
     every_way_in_leads_to_one_record(&format!("sink = 'sled://{}'", first.path().display())).await;
     what_an_earlier_release_left_stays_whole(&format!("sled://{}", second.path().display())).await;
 }
 
-#[tokio::test]
+#[test]
 #[ignore = "needs PostgreSQL"]
 async fn on_postgres() {
     let server = Postgres::start(&[]);
@@ -135,7 +135,7 @@ async fn on_postgres() {
     every_way_in_leads_to_one_record(&format!("sink = '{}'", server.url())).await;
 }
 
-#[tokio::test]
+#[test]
 #[ignore = "needs MySQL"]
 async fn on_mysql() {
     let server = Mysql::start(&[]);
@@ -143,14 +143,14 @@ async fn on_mysql() {
     every_way_in_leads_to_one_record(&format!("sink = '{}'", server.url())).await;
 }
 
-#[tokio::test]
+#[test]
 #[ignore = "needs Redis"]
 async fn on_redis() {
     let server = Redis::start(&[]);
     every_way_in_leads_to_one_record(&format!("sink = '{}'", server.url())).await;
 }
 
-#[tokio::test]
+#[test]
 #[ignore = "needs Aerospike"]
 async fn on_aerospike_no_way_in_guesses_the_type() {
     let (url, table) = (aerospike_url(), fresh("t"));
@@ -187,7 +187,7 @@ async fn on_aerospike_no_way_in_guesses_the_type() {
     }
 }
 
-#[tokio::test]
+#[test]
 async fn pending_updates_keep_their_order_and_share_ids_across_spellings() {
     let data = tempfile::tempdir().unwrap();
     let builder = Coalescer::builder(data.path()).window(HOUR).with(|it| it.max_window = HOUR);
@@ -197,7 +197,7 @@ async fn pending_updates_keep_their_order_and_share_ids_across_spellings() {
     assert_eq!((count(&coalescer, "7").await, count(&coalescer, "07").await), (Some(3), None));
 }
 
-#[tokio::test]
+#[test]
 async fn the_commands_show_twins_apart_until_they_are_joined() {
     let data = tempfile::tempdir().unwrap();
     let url = format!("sqlite://{}/store.db", data.path().display());

@@ -68,13 +68,13 @@ async fn on_new_and_earlier_data(url: &str) {
     }
 }
 
-#[tokio::test]
+#[test]
 async fn on_sqlite() {
     let data = scratch();
     on_new_and_earlier_data(&format!("sqlite://{}/db", data.path().display())).await;
 }
 
-#[tokio::test]
+#[test]
 async fn on_sled() {
     for is_earlier in [true, false] {
         let data = scratch();
@@ -83,27 +83,27 @@ async fn on_sled() {
     }
 }
 
-#[tokio::test]
+#[test]
 #[ignore = "needs PostgreSQL and MySQL"]
 async fn on_sql_servers() {
     on_new_and_earlier_data(&Postgres::start(&[]).url()).await;
     on_new_and_earlier_data(&Mysql::start(&[]).url()).await;
 }
 
-#[tokio::test]
+#[test]
 #[ignore = "needs Redis"]
 async fn on_redis() {
     on_new_and_earlier_data(&Redis::start(&[]).url()).await;
     on_new_and_earlier_data(&RedisCluster::start().url()).await;
 }
 
-#[tokio::test]
+#[test]
 #[ignore = "needs Aerospike"]
 async fn on_aerospike() {
     splits_are_refused_and_compression_is_undone(&aerospike_url(), false).await;
 }
 
-#[tokio::test]
+#[test]
 #[ignore = "needs Redis"]
 async fn chunks_are_read_renewed_and_removed_without_the_setting() {
     for is_earlier in [true, false] {
@@ -133,7 +133,7 @@ async fn chunks_are_read_renewed_and_removed_without_the_setting() {
     }
 }
 
-#[tokio::test]
+#[test]
 async fn what_was_accepted_without_a_split_is_not_stored_beside_it() {
     let (store, data) = (scratch(), scratch());
     let url = format!("sqlite://{}/db", store.path().display());
@@ -152,7 +152,7 @@ async fn what_was_accepted_without_a_split_is_not_stored_beside_it() {
     assert_eq!(fields(&mended, "k").await, json!({"fans": ["ann"]}));
 }
 
-#[tokio::test]
+#[test]
 async fn a_dump_has_no_compressed_value_and_no_note() {
     let (store, data, text) = (scratch(), scratch(), events(20_000));
     let path = store.path().display();
@@ -167,7 +167,7 @@ async fn a_dump_has_no_compressed_value_and_no_note() {
     }
 }
 
-#[tokio::test]
+#[test]
 async fn a_split_is_forgotten_with_its_note() {
     let store = scratch();
     let url = format!("sqlite://{}/db", store.path().display());

@@ -46,7 +46,7 @@ async fn holds_both(url: &str) {
     holds_a_rate(url).await;
 }
 
-#[tokio::test]
+#[test]
 #[ignore = "needs PostgreSQL"]
 async fn postgres() {
     let postgres = Postgres::start(&[]);
@@ -66,7 +66,7 @@ async fn postgres() {
     holds_both(&postgres.url()).await;
 }
 
-#[tokio::test]
+#[test]
 #[ignore = "needs MariaDB or MySQL"]
 async fn mysql() {
     let mysql = mysql::Mysql::start(&[]);
@@ -79,14 +79,14 @@ async fn mysql() {
     holds_both(&mysql.url()).await;
 }
 
-#[tokio::test]
+#[test]
 #[ignore = "needs Redis"]
 async fn redis_cluster() {
     let cluster = RedisCluster::start();
     holds_both(&cluster.url()).await;
 }
 
-#[tokio::test]
+#[test]
 #[ignore = "needs Aerospike"]
 async fn aerospike() {
     let _turn = crate::aerospike::CLUSTER.lock().await;

@@ -2,6 +2,9 @@
 #![cfg(unix)]
 #![allow(clippy::unwrap_used)]
 
+#[macro_use]
+extern crate coalescer_deadline;
+
 mod aerospike;
 mod aerospike_limits;
 mod campaign;

@@ -51,7 +51,7 @@ async fn refusal(url: &str, toml: &str) -> String {
     error.to_string()
 }
 
-#[tokio::test]
+#[test]
 #[ignore = "needs MariaDB or MySQL"]
 async fn it_conforms_and_benches() {
     let mysql = Mysql::start(HOSTILE);
@@ -64,13 +64,13 @@ async fn it_conforms_and_benches() {
     assert_eq!(session.run("SELECT count(*) FROM coalescer_fences").await, "0");
 }
 
-#[tokio::test]
+#[test]
 #[ignore = "needs MariaDB or MySQL, and the access log"]
 async fn it_gives_the_access_logs_records() {
     shared::gives_the_access_logs_records(&Mysql::start(&[]).url()).await;
 }
 
-#[tokio::test]
+#[test]
 #[ignore = "needs MariaDB or MySQL"]
 async fn a_mapped_table_gets_typed_columns_whatever_the_servers_defaults() {
     let (mysql, session) = with_schema(HOSTILE, SPEND).await;
@@ -109,7 +109,7 @@ async fn a_mapped_table_gets_typed_columns_whatever_the_servers_defaults() {
 }
 
 /// The server works out one type for each column of a statement's rows.
-#[tokio::test]
+#[test]
 #[ignore = "needs MariaDB or MySQL"]
 async fn rows_of_one_statement_keep_their_own_lengths_and_digits() {
     let schema = "CREATE TABLE t (id varbinary(9) PRIMARY KEY, text longtext CHARACTER SET utf8mb4,
@@ -147,7 +147,7 @@ async fn rows_of_one_statement_keep_their_own_lengths_and_digits() {
     }
 }
 
-#[tokio::test]
+#[test]
 #[ignore = "needs MariaDB or MySQL"]
 async fn nothing_is_clamped_or_truncated() {
     let (mysql, session) = with_schema(HOSTILE, SPEND).await;
@@ -185,7 +185,7 @@ async fn nothing_is_clamped_or_truncated() {
     );
 }
 
-#[tokio::test]
+#[test]
 #[ignore = "needs MariaDB or MySQL"]
 async fn keys_are_equal_where_their_collation_says_so() {
     let table = |name, collation| {
@@ -245,7 +245,7 @@ async fn keys_are_equal_where_their_collation_says_so() {
     assert_eq!(session.run("SELECT id, n FROM latin").await, "? 1");
 }
 
-#[tokio::test]
+#[test]
 #[ignore = "needs MariaDB or MySQL"]
 async fn constraints_between_rows_triggers_and_altered_tables_drop_nothing_unseen() {
     let schema = "CREATE TABLE posts (id int AUTO_INCREMENT PRIMARY KEY, n int NOT NULL DEFAULT (2 * 50),
@@ -282,7 +282,7 @@ async fn constraints_between_rows_triggers_and_altered_tables_drop_nothing_unsee
     assert_eq!(session.run("SELECT sum(shares), sum(n) FROM posts").await, "1 19800");
 }
 
-#[tokio::test]
+#[test]
 #[ignore = "needs MariaDB or MySQL"]
 async fn a_batch_is_divided_to_fit_the_packet_and_a_larger_record_names_the_limit() {
     let mysql = Mysql::start(&["max-allowed-packet=1M"]);
@@ -300,7 +300,7 @@ async fn a_batch_is_divided_to_fit_the_packet_and_a_larger_record_names_the_limi
     assert_eq!(coalescer.stats().in_doubt, 0);
 }
 
-#[tokio::test(flavor = "multi_thread")]
+#[test(flavor = "multi_thread")]
 #[ignore = "needs MariaDB or MySQL"]
 async fn a_crash_and_a_missing_table_make_no_dead_letter_and_what_has_expired_goes() {
     let mut mysql = Mysql::start(&[]);

@@ -44,14 +44,14 @@ async fn makes_only_tallies(url: &str) {
     assert_eq!(count(&coalescer, RecordId::new("visits", 2)).await, Some(1));
 }
 
-#[tokio::test]
+#[test]
 #[ignore = "needs PostgreSQL"]
 async fn postgres() {
     let (postgres, _session) = with_schema(&TABLES.join(";")).await;
     makes_only_tallies(&postgres.url()).await;
 }
 
-#[tokio::test]
+#[test]
 #[ignore = "needs MariaDB or MySQL"]
 async fn mysql() {
     let mysql = mysql::Mysql::start(&[]);

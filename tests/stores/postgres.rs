@@ -35,7 +35,7 @@ pub async fn text(session: &tokio_postgres::Client, sql: &str) -> String {
     session.query_one(&format!("SELECT ({sql})::text"), &[]).await.unwrap().get(0)
 }
 
-#[tokio::test]
+#[test]
 #[ignore = "needs PostgreSQL"]
 async fn it_conforms_and_benches() {
     let postgres = Postgres::start(&[]);
@@ -46,13 +46,13 @@ async fn it_conforms_and_benches() {
     shared::holds_large_records(&postgres.url(), 20_000).await;
 }
 
-#[tokio::test]
+#[test]
 #[ignore = "needs PostgreSQL and the access log"]
 async fn it_gives_the_access_logs_records() {
     shared::gives_the_access_logs_records(&Postgres::start(&[]).url()).await;
 }
 
-#[tokio::test]
+#[test]
 #[ignore = "needs PostgreSQL"]
 async fn a_mapped_table_gets_typed_columns() {
     let (postgres, session) = with_tables().await;
@@ -108,7 +108,7 @@ async fn a_mapped_table_gets_typed_columns() {
     }
 }
 
-#[tokio::test]
+#[test]
 #[ignore = "needs PostgreSQL"]
 async fn bad_data_is_refused_or_a_dead_letter_for_what_caused_it() {
     let (postgres, session) = with_tables().await;
@@ -133,7 +133,7 @@ async fn bad_data_is_refused_or_a_dead_letter_for_what_caused_it() {
     assert_eq!(text(&session, "SELECT sum(n) FROM spend").await, "100");
 }
 
-#[tokio::test]
+#[test]
 #[ignore = "needs PostgreSQL"]
 async fn a_locked_or_half_inserted_row_is_busy_alone() {
     let (postgres, session) = with_tables().await;
@@ -154,7 +154,7 @@ async fn a_locked_or_half_inserted_row_is_busy_alone() {
     assert_eq!(text(&session, "SELECT sum(n) FROM spend").await, "61");
 }
 
-#[tokio::test(flavor = "multi_thread")]
+#[test(flavor = "multi_thread")]
 #[ignore = "needs PostgreSQL"]
 async fn instances_that_write_in_opposite_orders_never_deadlock() {
     let (postgres, session) = with_tables().await;
@@ -175,7 +175,7 @@ async fn instances_that_write_in_opposite_orders_never_deadlock() {
     assert_eq!(text(&session, "SELECT sum(deadlocks) FROM pg_stat_database").await, "0");
 }
 
-#[tokio::test(flavor = "multi_thread")]
+#[test(flavor = "multi_thread")]
 #[ignore = "needs PostgreSQL"]
 async fn a_crash_and_a_missing_table_make_no_dead_letter_and_expired_rows_go() {
     let mut postgres = Postgres::start(&["synchronous_commit=off"]);
@@ -196,7 +196,7 @@ async fn a_crash_and_a_missing_table_make_no_dead_letter_and_expired_rows_go() {
     traffic.check_totals().await;
 }
 
-#[tokio::test]
+#[test]
 #[ignore = "needs PostgreSQL"]
 async fn tls_checks_the_servers_certificate() {
     let mut postgres = Postgres::start(&[]);
@@ -222,7 +222,7 @@ async fn tls_checks_the_servers_certificate() {
     );
 }
 
-#[tokio::test]
+#[test]
 #[ignore = "needs PostgreSQL"]
 async fn defaults_triggers_and_altered_columns_drop_nothing_unseen() {
     let postgres = Postgres::start(&[]);
@@ -259,7 +259,7 @@ async fn defaults_triggers_and_altered_columns_drop_nothing_unseen() {
     );
 }
 
-#[tokio::test]
+#[test]
 #[ignore = "needs PostgreSQL"]
 async fn rows_that_follow_a_long_run_of_new_ones_keep_their_values() {
     let schema = "CREATE TABLE t (id int PRIMARY KEY, n int);

@@ -44,7 +44,7 @@ fn documented_setup() -> &'static str {
     block.split("```").next().unwrap()
 }
 
-#[tokio::test]
+#[test]
 #[ignore = "needs PostgreSQL"]
 async fn the_start_names_each_missing_grant() {
     let (postgres, session) = with_schema(&format!("{POSTS}; CREATE TABLE more (id int)")).await;
@@ -66,7 +66,7 @@ async fn the_start_names_each_missing_grant() {
     }
 }
 
-#[tokio::test]
+#[test]
 #[ignore = "needs PostgreSQL"]
 async fn a_refused_login_stops_the_start_and_a_server_that_is_down_does_not() {
     let (mut postgres, session) =
@@ -92,7 +92,7 @@ async fn a_refused_login_stops_the_start_and_a_server_that_is_down_does_not() {
     coalescer.with_ack(Ack::Durable).write(incr(post(1), 1)).await.unwrap();
 }
 
-#[tokio::test]
+#[test]
 #[ignore = "needs PostgreSQL"]
 async fn a_role_needs_rights_only_on_the_columns_that_it_uses() {
     let grants = "GRANT SELECT (id, n, title), UPDATE (n) ON posts TO counter";
@@ -130,7 +130,7 @@ async fn a_role_needs_rights_only_on_the_columns_that_it_uses() {
     assert_eq!(text(&session, "SELECT sum(n) FROM posts").await, "3");
 }
 
-#[tokio::test]
+#[test]
 #[ignore = "needs PostgreSQL"]
 async fn a_row_that_a_policy_forbids_is_a_dead_letter_and_a_locked_one_is_not() {
     let policy = "GRANT ALL ON posts TO counter; ALTER TABLE posts ENABLE ROW LEVEL SECURITY;
@@ -153,7 +153,7 @@ async fn a_row_that_a_policy_forbids_is_a_dead_letter_and_a_locked_one_is_not() 
     assert_eq!(text(&session, "SELECT array_agg(n ORDER BY id) FROM posts").await, "{1,0,1}");
 }
 
-#[tokio::test]
+#[test]
 #[ignore = "needs PostgreSQL"]
 async fn of_several_hosts_the_writable_one_is_used_also_after_a_switch() {
     let servers = [Postgres::start(&[]), Postgres::start(&[])];
@@ -184,7 +184,7 @@ async fn of_several_hosts_the_writable_one_is_used_also_after_a_switch() {
     }
 }
 
-#[tokio::test]
+#[test]
 #[ignore = "needs PostgreSQL"]
 async fn certificates_can_come_from_the_url() {
     let (mut postgres, session) = with_schema("").await;

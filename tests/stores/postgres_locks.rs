@@ -1,7 +1,5 @@
 //! PostgreSQL is never hurt, and one table's or row's trouble stays its own.
 
-use std::time::Instant;
-
 use coalescer::{
     Ack, ErrorKind, Read, RecordId, Timestamp, Update,
     sink::{self, Flush, FlushId, Outcome},
@@ -11,7 +9,7 @@ use tokio::time::timeout;
 use crate::{
     common::*,
     postgres::{text, with_schema},
-    shared::{config, open},
+    shared::{config, open, open_watched},
 };
 
 const TWO: &str = "CREATE TABLE a (id int PRIMARY KEY, n bigint, note text);
@@ -36,7 +34,7 @@ pub fn flushes(updates: impl IntoIterator<Item = Update>) -> Vec<Flush> {
     (1..).zip(updates).map(flush).collect()
 }
 
-#[tokio::test(flavor = "multi_thread")]
+#[test(flavor = "multi_thread")]
 #[ignore = "needs PostgreSQL"]
 async fn abandoned_reads_of_a_locked_table_stay_within_the_pool() {
     let (postgres, session) = with_schema(TWO).await;
@@ -65,7 +63,7 @@ async fn abandoned_reads_of_a_locked_table_stay_within_the_pool() {
     assert_eq!(text(&session, "SELECT n FROM a").await, "1");
 }
 
-#[tokio::test]
+#[test]
 #[ignore = "needs PostgreSQL"]
 async fn an_abandoned_write_leaves_nothing_running() {
     let slow = "CREATE FUNCTION slow() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN PERFORM pg_sleep(600); END';
@@ -83,7 +81,7 @@ async fn an_abandoned_write_leaves_nothing_running() {
     assert_eq!([text(&session, &sleeping).await, text(&session, BACKENDS).await], ["0", "1"]);
 }
 
-#[tokio::test]
+#[test]
 #[ignore = "needs PostgreSQL"]
 async fn a_rejected_row_is_a_prompt_dead_letter_every_time() {
     let (postgres, _session) =
@@ -96,7 +94,7 @@ async fn a_rejected_row_is_a_prompt_dead_letter_every_time() {
     assert_eq!((coalescer.stats().dead_letters, coalescer.stats().in_doubt), (100, 0));
 }
 
-#[tokio::test]
+#[test]
 #[ignore = "needs PostgreSQL"]
 async fn a_locked_or_missing_table_fails_its_own_flushes_alone() {
     let (postgres, session) = with_schema(TWO).await;
@@ -116,7 +114,7 @@ async fn a_locked_or_missing_table_fails_its_own_flushes_alone() {
     assert_eq!(text(&session, "SELECT sum(n) FROM b").await, "6");
 }
 
-#[tokio::test(flavor = "multi_thread")]
+#[test(flavor = "multi_thread")]
 #[ignore = "needs PostgreSQL"]
 async fn the_backlog_of_a_locked_table_leaves_room_for_another() {
     let (postgres, session) = with_schema(TWO).await;
@@ -142,7 +140,7 @@ const REFUSING: &str = "CREATE FUNCTION judge() RETURNS trigger LANGUAGE plpgsql
         IF new.id < 0 THEN RAISE insufficient_privilege; END IF; RETURN new; END $$;
     CREATE TRIGGER judge BEFORE INSERT ON a FOR EACH ROW EXECUTE FUNCTION judge()";
 
-#[tokio::test]
+#[test]
 #[ignore = "needs PostgreSQL"]
 async fn an_outage_that_a_trigger_raises_holds_back_its_row_alone() {
     let (postgres, _session) = with_schema(&format!("{TWO}; {REFUSING}")).await;
@@ -152,24 +150,23 @@ async fn an_outage_that_a_trigger_raises_holds_back_its_row_alone() {
     assert_eq!(outcomes[2..], vec![Outcome::Applied; 30]);
 }
 
-#[tokio::test(flavor = "multi_thread")]
+#[test(flavor = "multi_thread")]
 #[ignore = "needs PostgreSQL"]
 async fn rows_that_a_trigger_keeps_refusing_delay_no_later_ones() {
     let (postgres, session) = with_schema(&format!("{TWO}; {REFUSING}")).await;
-    let (coalescer, _data) = open(&postgres.url(), MAPPING).await;
+    let (coalescer, sink, _data) = open_watched(&postgres.url(), MAPPING).await;
     let coalescer = coalescer.with_ack(Ack::Durable);
     coalescer.write_atomic((-200..0).map(|id| incr(row("a", id), 1))).await.unwrap();
     until("they fail", async || coalescer.stats().unavailable > 200).await;
-    let started = Instant::now();
     coalescer.write_atomic((0..1000).map(|id| incr(row("a", id), 1))).await.unwrap();
     until("the rest", async || text(&session, "SELECT count(*) FROM a").await == "1000").await;
-    assert!(started.elapsed() < ms(10_000), "{:?}", started.elapsed());
+    assert_eq!(sink.sizes_of_batches_with(|flush| flush.record().key >= 0.into()), [1000]);
     session.batch_execute("DROP TRIGGER judge ON a").await.unwrap();
     coalescer.flush().await.unwrap();
     assert_eq!(text(&session, "SELECT sum(n) FROM a").await, "1200");
 }
 
-#[tokio::test]
+#[test]
 #[ignore = "needs PostgreSQL"]
 async fn a_locked_or_missing_partition_holds_back_its_own_rows() {
     let schema = "CREATE TABLE hits (page varchar(9), day date, n int, PRIMARY KEY (page, day)) PARTITION BY RANGE (day);

@@ -15,7 +15,7 @@ fn row(id: i32) -> RecordId {
     RecordId::new("t", id)
 }
 
-#[tokio::test]
+#[test]
 #[ignore = "needs PostgreSQL"]
 async fn what_a_trigger_adds_to_another_row_of_the_table_stays() {
     for timing in ["AFTER", "BEFORE"] {
@@ -44,7 +44,7 @@ async fn what_a_trigger_adds_to_another_row_of_the_table_stays() {
     }
 }
 
-#[tokio::test]
+#[test]
 #[ignore = "needs PostgreSQL"]
 async fn a_row_that_a_trigger_puts_into_an_inheriting_table_is_stored_once() {
     let (postgres, session) = with_schema(
@@ -68,7 +68,7 @@ async fn a_row_that_a_trigger_puts_into_an_inheriting_table_is_stored_once() {
     assert!(dropped.to_string().contains("changed no row"), "{dropped}");
 }
 
-#[tokio::test]
+#[test]
 #[ignore = "needs PostgreSQL"]
 async fn an_update_that_a_trigger_finds_redundant_is_stored() {
     let (postgres, session) = with_schema(
@@ -84,7 +84,7 @@ async fn an_update_that_a_trigger_finds_redundant_is_stored() {
     assert_eq!(text(&session, "SELECT array_agg(n ORDER BY id) FROM t").await, "{5,7}");
 }
 
-#[tokio::test]
+#[test]
 #[ignore = "needs PostgreSQL"]
 async fn a_rule_sees_updates_of_different_columns() {
     let (postgres, session) = with_schema(

@@ -36,7 +36,7 @@ async fn store(coalescer: &Coalescer, updates: impl IntoIterator<Item = Update>)
     assert_eq!(coalescer.dead_letters(0, 1), []);
 }
 
-#[tokio::test]
+#[test]
 #[ignore = "needs PostgreSQL"]
 async fn the_databases_own_settings_change_no_value() {
     let schema = "CREATE TABLE t (id int PRIMARY KEY, n real, day date, span interval, at timestamptz, list text[]);
@@ -54,7 +54,7 @@ async fn the_databases_own_settings_change_no_value() {
     assert_eq!(fields(&coalescer, row(1)).await, expected);
 }
 
-#[tokio::test]
+#[test]
 #[ignore = "needs PostgreSQL"]
 async fn a_new_row_starts_from_its_defaults_however_they_are_spelled() {
     let schema = "CREATE DOMAIN credit AS bigint DEFAULT 100;
@@ -90,7 +90,7 @@ async fn a_new_row_starts_from_its_defaults_however_they_are_spelled() {
     assert_eq!(text(&session, "SELECT array_agg(n ORDER BY id) FROM t").await, "{99,70}");
 }
 
-#[tokio::test]
+#[test]
 #[ignore = "needs PostgreSQL"]
 async fn what_a_column_takes_for_one_key_is_one_record() {
     let (postgres, session) = with_schema("CREATE EXTENSION citext").await;
@@ -124,7 +124,7 @@ async fn what_a_column_takes_for_one_key_is_one_record() {
     }
 }
 
-#[tokio::test]
+#[test]
 #[ignore = "needs PostgreSQL"]
 async fn totals_stay_exact_where_only_the_index_knows_that_keys_are_equal() {
     let schema = "CREATE COLLATION loose (provider = icu, locale = 'und-u-ks-level1', deterministic = false);
@@ -137,7 +137,7 @@ async fn totals_stay_exact_where_only_the_index_knows_that_keys_are_equal() {
     assert_eq!(text(&session, "SELECT array_agg(n) FROM t").await, "{6}");
 }
 
-#[tokio::test]
+#[test]
 #[ignore = "needs PostgreSQL"]
 async fn no_row_is_inserted_ahead_of_an_identity() {
     let schema = "CREATE TABLE t (id int GENERATED ALWAYS AS IDENTITY PRIMARY KEY, n int); INSERT INTO t DEFAULT VALUES";
@@ -151,7 +151,7 @@ async fn no_row_is_inserted_ahead_of_an_identity() {
     assert_eq!(text(&session, "SELECT array_agg(n ORDER BY id) FROM t").await, "{1,7}");
 }
 
-#[tokio::test]
+#[test]
 #[ignore = "needs PostgreSQL"]
 async fn any_stored_value_can_be_read_and_stops_no_change_to_its_neighbours() {
     let long = "0.123456789012345678901234567891";
@@ -198,7 +198,7 @@ async fn any_stored_value_can_be_read_and_stops_no_change_to_its_neighbours() {
     assert_eq!(error.kind(), ErrorKind::Invalid);
 }
 
-#[tokio::test]
+#[test]
 #[ignore = "needs PostgreSQL"]
 async fn what_the_schema_can_refuse_is_refused_alone() {
     let schema = "CREATE TYPE mood AS ENUM ('good'); CREATE DOMAIN score AS int NOT NULL DEFAULT 0 CHECK (VALUE <= 10);
@@ -237,7 +237,7 @@ async fn what_the_schema_can_refuse_is_refused_alone() {
     assert_eq!(text(&session, "SELECT (n, price) FROM t").await, format!("({},2.50)", bad.len()));
 }
 
-#[tokio::test]
+#[test]
 #[ignore = "needs PostgreSQL"]
 async fn the_letter_for_an_incomplete_row_names_the_column_that_it_lacks() {
     let (postgres, session) =
@@ -258,7 +258,7 @@ const FAMILY: &str = "CREATE TABLE parents (id int PRIMARY KEY, n int);
     CREATE TABLE children (id int PRIMARY KEY REFERENCES parents, n int UNIQUE)";
 const FAMILY_MAPPING: &str = "[tables.children]\nkey = ['id']\non_missing = 'create'\n[tables.parents]\nkey = ['id']\non_missing = 'create'\nwindow = '300ms'";
 
-#[tokio::test]
+#[test]
 #[ignore = "needs PostgreSQL"]
 async fn a_constraint_between_rows_is_a_conflict_with_the_linked_tables() {
     let (postgres, _session) = with_schema(FAMILY).await;
@@ -273,7 +273,7 @@ async fn a_constraint_between_rows_is_a_conflict_with_the_linked_tables() {
     }
 }
 
-#[tokio::test]
+#[test]
 #[ignore = "needs PostgreSQL"]
 async fn a_child_waits_for_the_parent_that_was_accepted_before_it() {
     let (postgres, session) = with_schema(FAMILY).await;
@@ -286,7 +286,7 @@ async fn a_child_waits_for_the_parent_that_was_accepted_before_it() {
     assert_eq!(orphan.unwrap_err().kind(), ErrorKind::Rejected);
 }
 
-#[tokio::test]
+#[test]
 #[ignore = "needs PostgreSQL"]
 async fn the_sink_learns_a_table_again_when_it_refuses_something() {
     let (postgres, session) =
@@ -306,7 +306,7 @@ async fn the_sink_learns_a_table_again_when_it_refuses_something() {
     assert_eq!(sink.read(&row(1), &[]).await.unwrap().record.int("n"), Some(1 << 40));
 }
 
-#[tokio::test]
+#[test]
 #[ignore = "needs PostgreSQL"]
 async fn a_column_that_is_added_while_serving_is_accepted() {
     let (postgres, session) = with_schema("CREATE TABLE t (id int PRIMARY KEY)").await;

@@ -4,7 +4,7 @@ use std::process::Command;
 
 use crate::common::servers::Postgres;
 
-#[tokio::test]
+#[test]
 #[ignore = "needs PostgreSQL and the Python package"]
 async fn the_gateway_example_holds_its_budgets() {
     let postgres = Postgres::start(&[]);

@@ -10,7 +10,7 @@ use crate::{
     shared::{self, open},
 };
 
-#[tokio::test]
+#[test]
 #[ignore = "needs Redis"]
 async fn one_server_conforms_and_benches() {
     let redis = Redis::start(&[]);
@@ -19,7 +19,7 @@ async fn one_server_conforms_and_benches() {
     shared::conforms(&redis.url()).await;
 }
 
-#[tokio::test]
+#[test]
 #[ignore = "needs Redis"]
 async fn a_cluster_conforms_and_benches() {
     let cluster = RedisCluster::start();
@@ -28,20 +28,20 @@ async fn a_cluster_conforms_and_benches() {
     shared::conforms(&cluster.url()).await;
 }
 
-#[tokio::test]
+#[test]
 #[ignore = "needs Redis and the access log"]
 async fn both_give_the_access_logs_records() {
     shared::gives_the_access_logs_records(&Redis::start(&[]).url()).await;
     shared::gives_the_access_logs_records(&RedisCluster::start().url()).await;
 }
 
-#[tokio::test(flavor = "multi_thread")]
+#[test(flavor = "multi_thread")]
 #[ignore = "needs Redis"]
 async fn a_cluster_holds_large_records() {
     shared::holds_large_records(&RedisCluster::start().url(), 1_000_000).await;
 }
 
-#[tokio::test]
+#[test]
 #[ignore = "needs Redis"]
 async fn existing_hashes_go_on_in_the_documented_layout() {
     let redis = Redis::start(&[]);
@@ -94,7 +94,7 @@ async fn existing_hashes_go_on_in_the_documented_layout() {
     );
 }
 
-#[tokio::test]
+#[test]
 #[ignore = "needs Redis"]
 async fn a_noted_type_ends_with_the_value_that_it_was_noted_for() {
     let redis = Redis::start(&[]);
@@ -119,7 +119,7 @@ async fn a_noted_type_ends_with_the_value_that_it_was_noted_for() {
     assert_eq!(redis.run::<Vec<String>>("KEYS *k*"), [""; 0]);
 }
 
-#[tokio::test]
+#[test]
 #[ignore = "needs Redis"]
 async fn what_other_programs_left_is_read_and_stops_no_neighbour() {
     let redis = Redis::start(&[]);
@@ -137,7 +137,7 @@ async fn what_other_programs_left_is_read_and_stops_no_neighbour() {
     );
 }
 
-#[tokio::test]
+#[test]
 #[ignore = "needs Redis"]
 async fn counters_and_leaderboards_are_plain_keys() {
     let redis = Redis::start(&[]);
@@ -186,7 +186,7 @@ async fn counters_and_leaderboards_are_plain_keys() {
     );
 }
 
-#[tokio::test]
+#[test]
 #[ignore = "needs Redis"]
 async fn acl_users_log_in_over_tls_and_a_missing_right_writes_nothing() {
     let (files, port) = (tempfile::tempdir().unwrap(), free_port().to_string());
@@ -250,7 +250,7 @@ fn risky_settings_draw_a_warning_and_the_wrong_scheme_an_error() {
     assert!(output.status == 2 && output.err.contains("for a single server"), "{output:?}");
 }
 
-#[tokio::test]
+#[test]
 #[ignore = "needs Redis"]
 async fn plain_strings_sets_and_lists_are_written_where_they_lie() {
     let redis = Redis::start(&[]);

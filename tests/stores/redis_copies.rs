@@ -46,7 +46,7 @@ async fn await_spread(coalescer: &Coalescer, nodes: &[Redis], expected: serde_js
     .await;
 }
 
-#[tokio::test]
+#[test]
 #[ignore = "needs Redis"]
 async fn a_record_from_before_is_copied_through_takes_expiry_and_a_delete() {
     let cluster = RedisCluster::start();
@@ -76,7 +76,7 @@ async fn a_record_from_before_is_copied_through_takes_expiry_and_a_delete() {
     }
 }
 
-#[tokio::test]
+#[test]
 #[ignore = "needs Redis"]
 async fn stale_copies_are_never_read_and_a_large_record_has_none() {
     let cluster = RedisCluster::start();
@@ -108,7 +108,7 @@ async fn stale_copies_are_never_read_and_a_large_record_has_none() {
     }
 }
 
-#[tokio::test(flavor = "multi_thread")]
+#[test(flavor = "multi_thread")]
 #[ignore = "needs Redis"]
 async fn two_writers_leave_equal_copies_and_each_reads_its_own_writes_once() {
     let cluster = RedisCluster::start();
@@ -132,7 +132,7 @@ async fn two_writers_leave_equal_copies_and_each_reads_its_own_writes_once() {
     assert!(all[0].0 == 600 && all.iter().all(|it| *it == all[0]), "{all:?}");
 }
 
-#[tokio::test(flavor = "multi_thread")]
+#[test(flavor = "multi_thread")]
 #[ignore = "needs Redis"]
 async fn a_flush_waits_for_a_copy_whose_node_is_down_and_counts_once() {
     let mut cluster = RedisCluster::start();
@@ -163,7 +163,7 @@ async fn a_flush_waits_for_a_copy_whose_node_is_down_and_counts_once() {
     traffic.check_totals().await;
 }
 
-#[tokio::test]
+#[test]
 #[ignore = "needs Redis"]
 async fn a_copy_follows_its_slot_and_its_replica_is_read_too() {
     let cluster = RedisCluster::start();
@@ -187,7 +187,7 @@ async fn a_copy_follows_its_slot_and_its_replica_is_read_too() {
     await_spread(&coalescer, &[follower], json!({"n": 2})).await;
 }
 
-#[tokio::test]
+#[test]
 #[ignore = "needs Redis"]
 async fn every_kind_of_key_is_copied_with_the_documented_rights() {
     let cluster = RedisCluster::start();
@@ -225,7 +225,7 @@ async fn every_kind_of_key_is_copied_with_the_documented_rights() {
     }
 }
 
-#[tokio::test]
+#[test]
 async fn copies_are_refused_where_they_cannot_work() {
     let cluster = format!("redis+cluster://127.0.0.1:{}", free_port());
     for (url, toml, words) in [
@@ -239,7 +239,7 @@ async fn copies_are_refused_where_they_cannot_work() {
     }
 }
 
-#[tokio::test(flavor = "multi_thread")]
+#[test(flavor = "multi_thread")]
 #[ignore = "needs Redis"]
 async fn a_get_sees_a_redis_command_that_this_instance_has_stored() {
     let cluster = RedisCluster::start();

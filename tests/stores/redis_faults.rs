@@ -5,7 +5,7 @@ use crate::{
     shared::{Traffic, open},
 };
 
-#[tokio::test(flavor = "multi_thread")]
+#[test(flavor = "multi_thread")]
 #[ignore = "needs Redis"]
 async fn one_server_refuses_in_every_way_and_restarts() {
     let mut redis = Redis::start(&[
@@ -55,7 +55,7 @@ async fn one_server_refuses_in_every_way_and_restarts() {
     traffic.check_totals().await;
 }
 
-#[tokio::test(flavor = "multi_thread")]
+#[test(flavor = "multi_thread")]
 #[ignore = "needs Redis"]
 async fn a_cluster_is_resharded_key_by_key_and_a_node_restarts() {
     let mut cluster = RedisCluster::start();

@@ -19,7 +19,7 @@ async fn assert_finds(url: &str, toml: &str, expected: &[(Severity, &str, &str)]
     assert!(faults.all(|it| expected.iter().any(|wanted| matches(it, wanted))), "{found:#?}");
 }
 
-#[tokio::test]
+#[test]
 #[ignore = "needs Redis"]
 async fn each_fault_is_found_with_its_remedy_and_nothing_is_written() {
     let mut redis = master(&["--lazyfree-lazy-expire", "yes"]);
@@ -58,7 +58,7 @@ async fn each_fault_is_found_with_its_remedy_and_nothing_is_written() {
     assert_finds(&url, "", &[(Failure, "connection", "see that it runs")]).await;
 }
 
-#[tokio::test]
+#[test]
 #[ignore = "needs Redis"]
 async fn every_sentinel_and_every_master_is_tried() {
     let redis = master(&["--lazyfree-lazy-expire", "yes"]);

@@ -8,7 +8,7 @@ use futures::future::join_all;
 use crate::{
     common::{servers::*, *},
     sender::{Sender, is_rejected, is_unavailable},
-    shared::open,
+    shared::{open, open_watched},
 };
 
 const MEMBERS: usize = 1_000_000;
@@ -35,7 +35,7 @@ fn statistic(redis: &Redis, start: &str) -> u64 {
     rest.map_or(0, |rest| rest.split(',').next().unwrap().parse().unwrap())
 }
 
-#[tokio::test]
+#[test]
 #[ignore = "needs Redis"]
 async fn a_forbidden_key_fails_alone_in_its_call() {
     let redis = Redis::start(&[]);
@@ -62,24 +62,22 @@ async fn a_forbidden_key_fails_alone_in_its_call() {
     }
 }
 
-#[tokio::test(flavor = "multi_thread")]
+#[test(flavor = "multi_thread")]
 #[ignore = "needs Redis"]
 async fn forbidden_records_hold_up_no_others() {
     let redis = Redis::start(&[]);
-    let (coalescer, _data) = open(&restricted(&redis), "").await;
+    let (coalescer, sink, _data) = open_watched(&restricted(&redis), "").await;
     let updates = |table, count| (0..count).map(move |key| incr(RecordId::new(table, key), 1));
     coalescer.with_ack(Ack::Durable).write_atomic(updates("shut", 200)).await.unwrap();
-    until("they are refused", async || coalescer.stats().unavailable >= 200).await;
-    // Long enough for them to open a breaker, if they could.
-    tokio::time::sleep(ms(2000)).await;
-    let stored = tokio::time::timeout(ms(2000), coalescer.write_atomic(updates("open", 1000)));
-    stored.await.expect("the others are stored at once").unwrap();
+    until("their breaker opens", async || coalescer.stats().open_breakers > 0).await;
+    coalescer.write_atomic(updates("open", 1000)).await.unwrap();
+    assert_eq!(sink.sizes_of_batches_with(|flush| &*flush.record().table == "open"), [1000]);
     redis.run::<()>("ACL SETUSER app allkeys");
     coalescer.flush().await.unwrap();
     assert_eq!((redis.run::<u64>("DBSIZE"), coalescer.stats().dead_letters), (1201, 0));
 }
 
-#[tokio::test]
+#[test]
 #[ignore = "needs Redis"]
 async fn no_flush_fetches_a_set() {
     let redis = Redis::start(&[]);
@@ -103,7 +101,7 @@ async fn no_flush_fetches_a_set() {
     assert_eq!(redis.run::<u64>("SCARD {big}#fans"), 50_002);
 }
 
-#[tokio::test(flavor = "multi_thread", worker_threads = 4)]
+#[test(flavor = "multi_thread", worker_threads = 4)]
 #[ignore = "needs Redis"]
 async fn small_records_do_not_notice_a_huge_set_that_grows_and_is_read() {
     let redis = Redis::start(&[]);
@@ -138,7 +136,7 @@ async fn small_records_do_not_notice_a_huge_set_that_grows_and_is_read() {
     assert!(slowest < ms(500), "{slowest:?}");
 }
 
-#[tokio::test(flavor = "multi_thread")]
+#[test(flavor = "multi_thread")]
 #[ignore = "needs Redis"]
 async fn a_set_that_is_deleted_between_two_pages_reads_as_gone() {
     let redis = Redis::start(&[]);
@@ -150,7 +148,7 @@ async fn a_set_that_is_deleted_between_two_pages_reads_as_gone() {
     assert!(read.await.unwrap().unwrap().record.is_empty());
 }
 
-#[tokio::test]
+#[test]
 #[ignore = "needs Redis"]
 async fn reads_share_one_connection_and_abandoned_ones_leave_one_running_at_most() {
     let redis = Redis::start(&[]);

@@ -97,7 +97,7 @@ fn the_monitor_finds_an_undeclared_key() {
     assert_eq!(monitor.finish().1.len(), 1);
 }
 
-#[tokio::test(flavor = "multi_thread")]
+#[test(flavor = "multi_thread")]
 #[ignore = "needs Redis"]
 async fn flushes_reads_and_commands_declare_every_key() {
     let redis = Redis::start(&["--appendonly", "no"]);
@@ -125,7 +125,7 @@ async fn flushes_reads_and_commands_declare_every_key() {
     monitor.assert_clean(&["HINCRBY", "UNLINK", "PERSIST", "SMEMBERS", "ZINCRBY", "ZRANGE"]);
 }
 
-#[tokio::test(flavor = "multi_thread")]
+#[test(flavor = "multi_thread")]
 #[ignore = "needs Redis"]
 async fn copies_declare_every_key() {
     let cluster = RedisCluster::start();
@@ -134,7 +134,7 @@ async fn copies_declare_every_key() {
     monitors.into_iter().for_each(|monitor| monitor.assert_clean(&["UNLINK", "SMEMBERS"]));
 }
 
-#[tokio::test]
+#[test]
 #[ignore = "needs Redis"]
 async fn a_large_collection_is_freed_in_the_background() {
     let redis = Redis::start(&[]);

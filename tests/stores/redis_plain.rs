@@ -8,7 +8,7 @@ use crate::{
     shared::open,
 };
 
-#[tokio::test]
+#[test]
 #[ignore = "needs Redis"]
 async fn a_plain_key_that_was_emptied_stays_plain() {
     let redis = Redis::start(&[]);
@@ -49,7 +49,7 @@ async fn a_plain_key_that_was_emptied_stays_plain() {
     assert_eq!(fields(&second, "h").await, json!({"n": 1, "value": [1]}));
 }
 
-#[tokio::test(flavor = "multi_thread")]
+#[test(flavor = "multi_thread")]
 #[ignore = "needs Redis"]
 async fn a_refused_login_or_a_revoked_right_is_an_outage() {
     let redis = Redis::start(&[]);

@@ -19,7 +19,7 @@ async fn await_read(coalescer: &Coalescer, key: &str, n: i64, replica: &Redis) {
     .await;
 }
 
-#[tokio::test(flavor = "multi_thread")]
+#[test(flavor = "multi_thread")]
 #[ignore = "needs Redis"]
 async fn a_replica_that_lags_hides_nothing_even_from_before_a_restart() {
     let redis = master(&[]);
@@ -57,7 +57,7 @@ async fn a_replica_that_lags_hides_nothing_even_from_before_a_restart() {
     until("another writer's change shows", async || count(&coalescer, "k").await == Some(20)).await;
 }
 
-#[tokio::test(flavor = "multi_thread")]
+#[test(flavor = "multi_thread")]
 #[ignore = "needs Redis"]
 async fn every_read_is_exact_while_writes_go_on_and_a_replica_hangs_and_dies() {
     let redis = master(&[]);
@@ -84,7 +84,7 @@ async fn every_read_is_exact_while_writes_go_on_and_a_replica_hangs_and_dies() {
     go_on_until_read(&[&redis]).await;
 }
 
-#[tokio::test(flavor = "multi_thread")]
+#[test(flavor = "multi_thread")]
 #[ignore = "needs Redis"]
 async fn local_answers_and_a_user_without_info_read_the_master() {
     let redis = master(&[]);
@@ -103,7 +103,7 @@ async fn local_answers_and_a_user_without_info_read_the_master() {
     assert_eq!(count(&plain, "stock").await, Some(7));
 }
 
-#[tokio::test(flavor = "multi_thread")]
+#[test(flavor = "multi_thread")]
 #[ignore = "needs Redis"]
 async fn a_clusters_replica_never_shows_a_record_that_is_half_moved() {
     let cluster = RedisCluster::start();

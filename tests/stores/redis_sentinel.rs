@@ -12,7 +12,7 @@ fn is_in_doubt(outcome: &Outcome, word: &str) -> bool {
     matches!(outcome, Outcome::InDoubt(why) if why.contains(word))
 }
 
-#[tokio::test]
+#[test]
 #[ignore = "needs Redis"]
 async fn it_conforms_and_benches_behind_a_sentinel() {
     let redis = master(&[]);
@@ -21,7 +21,7 @@ async fn it_conforms_and_benches_behind_a_sentinel() {
     shared::conforms(&sentinel.url()).await;
 }
 
-#[tokio::test(flavor = "multi_thread")]
+#[test(flavor = "multi_thread")]
 #[ignore = "needs Redis"]
 async fn a_failover_loses_nothing_only_where_replicas_are_waited_for() {
     let mut old = master(&[]);
@@ -46,7 +46,7 @@ async fn a_failover_loses_nothing_only_where_replicas_are_waited_for() {
     assert_eq!(count(&careless, "k").await, Some(101));
 }
 
-#[tokio::test(flavor = "multi_thread")]
+#[test(flavor = "multi_thread")]
 #[ignore = "needs Redis"]
 async fn an_old_master_that_runs_on_is_left_and_the_name_stays() {
     let old = master(&[]);
@@ -73,12 +73,12 @@ async fn an_old_master_that_runs_on_is_left_and_the_name_stays() {
     assert_eq!([sender.sink.name(), Sender::new(&url, "").sink.name()], [name.clone(), name]);
 
     drop(sentinel);
-    tokio::time::sleep(ms(1100)).await;
+    outlast(ms(1100)).await;
     assert_eq!(sender.send(incr("alone", 1)).await, Outcome::Applied);
     assert_eq!(keys(&new), 4);
 }
 
-#[tokio::test]
+#[test]
 #[ignore = "needs Redis"]
 async fn the_latest_failover_counts_and_a_replica_is_never_written() {
     let (old, new) = (master(&[]), master(&[]));
@@ -100,7 +100,7 @@ async fn the_latest_failover_counts_and_a_replica_is_never_written() {
     assert!(is_unavailable(&outcome, "a replica now"), "{outcome:?}");
 }
 
-#[tokio::test]
+#[test]
 #[ignore = "needs Redis"]
 async fn each_mistake_is_named_and_sentinels_that_are_down_stop_no_start() {
     let redis = master(&["--requirepass", "hunter1"]);
@@ -144,7 +144,7 @@ async fn each_mistake_is_named_and_sentinels_that_are_down_stop_no_start() {
     assert_eq!(count(&coalescer, "k").await, Some(1));
 }
 
-#[tokio::test]
+#[test]
 #[ignore = "needs Redis"]
 async fn tls_reaches_the_sentinel_and_the_master() {
     let (files, port, own) = (scratch(), free_port(), free_port());
@@ -165,7 +165,7 @@ async fn tls_reaches_the_sentinel_and_the_master() {
     assert_eq!(redis.run::<i64>("HGET k n"), 1);
 }
 
-#[tokio::test(flavor = "multi_thread")]
+#[test(flavor = "multi_thread")]
 #[ignore = "needs Redis"]
 async fn a_resend_that_the_fence_skips_is_waited_for_too() {
     let redis = master(&[]);
@@ -197,7 +197,7 @@ async fn a_resend_that_the_fence_skips_is_waited_for_too() {
     assert_eq!([follower.run::<i64>("HGET k n"), follower.run("HGET stock n")], [1, 5]);
 }
 
-#[tokio::test(flavor = "multi_thread")]
+#[test(flavor = "multi_thread")]
 #[ignore = "needs Redis"]
 async fn a_sync_to_disk_is_waited_for_or_refused_at_the_start() {
     let redis = master(&["--appendfsync", "everysec"]);
@@ -221,7 +221,7 @@ async fn a_sync_to_disk_is_waited_for_or_refused_at_the_start() {
     assert_no_start(config, &["appendonly yes"]).await;
 }
 
-#[tokio::test(flavor = "multi_thread")]
+#[test(flavor = "multi_thread")]
 #[ignore = "needs Redis"]
 async fn a_clusters_failover_loses_nothing_where_replicas_are_waited_for() {
     let mut cluster = RedisCluster::start();

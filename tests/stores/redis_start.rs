@@ -27,7 +27,7 @@ fn other_server(program: &str, args: &[&str]) -> (Guard, String, tempfile::TempD
     (server, format!("redis://127.0.0.1:{port}"), directory)
 }
 
-#[tokio::test]
+#[test]
 #[ignore = "needs Redis"]
 async fn a_sentinel_is_named() {
     let (_server, url, _directory) = other_server("redis-server", &["--sentinel"]);
@@ -39,7 +39,7 @@ async fn a_sentinel_is_named() {
     assert!(is_unavailable(&outcome, "a Sentinel"), "{outcome:?}");
 }
 
-#[tokio::test]
+#[test]
 #[ignore = "needs Redis 6.2"]
 async fn an_old_version_is_named_even_to_a_user_without_info() {
     let program = std::env::var("COALESCER_TEST_REDIS_6").expect("see docs/testing.md");
@@ -50,7 +50,7 @@ async fn an_old_version_is_named_even_to_a_user_without_info() {
     }
 }
 
-#[tokio::test]
+#[test]
 #[ignore = "needs Redis"]
 async fn a_wrong_login_database_or_acl_is_named() {
     let redis = Redis::start(&[]);
@@ -81,7 +81,7 @@ async fn a_wrong_login_database_or_acl_is_named() {
     assert_eq!((count(&coalescer, "k").await, count(&first, "k").await), (Some(1), None));
 }
 
-#[tokio::test]
+#[test]
 #[ignore = "needs Redis"]
 async fn a_clusters_missing_right_is_named_though_a_seed_is_down() {
     let cluster = RedisCluster::start();
@@ -91,7 +91,7 @@ async fn a_clusters_missing_right_is_named_though_a_seed_is_down() {
     refused(&cluster.0[0].url(), &["redis+cluster://"]).await;
 }
 
-#[tokio::test]
+#[test]
 #[ignore = "needs Redis"]
 async fn tls_is_used_or_the_start_stops() {
     let (files, others) = (scratch(), scratch());
@@ -118,7 +118,7 @@ async fn tls_is_used_or_the_start_stops() {
     }
 }
 
-#[tokio::test]
+#[test]
 #[ignore = "needs Redis"]
 async fn a_server_that_is_full_a_replica_or_down_lets_the_start_go_on() {
     let mut redis = Redis::start(&["--requirepass", "pw"]);

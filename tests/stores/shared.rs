@@ -11,7 +11,7 @@ use std::{
 use coalescer::{Ack, Builder, Coalescer, Config, ErrorKind, Name, Read, RecordId, Update, Value};
 use tempfile::TempDir;
 
-use crate::common::{command, *};
+use crate::common::{command, faulty::Faulty, *};
 
 pub fn config(url: &str, toml: &str) -> (Config, TempDir) {
     let (mut config, data) = (Config::from_toml(toml).unwrap(), tempfile::tempdir().unwrap());
@@ -23,6 +23,14 @@ pub fn config(url: &str, toml: &str) -> (Config, TempDir) {
 pub async fn open(url: &str, toml: &str) -> (Coalescer, TempDir) {
     let (config, data) = config(url, toml);
     (Builder::from(config).open().await.unwrap().with_ack(Ack::Stored), data)
+}
+
+/// With a wrapper that notes each batch.
+pub async fn open_watched(url: &str, toml: &str) -> (Coalescer, Arc<Faulty>, TempDir) {
+    let (config, data) = config(url, toml);
+    let sink = Faulty::new(coalescer::sink::connect(&config).unwrap());
+    let coalescer = Builder::from(config).shared_sink(sink.clone()).open().await.unwrap();
+    (coalescer.with_ack(Ack::Stored), sink, data)
 }
 
 /// Unlike any that an earlier run has left in a store.

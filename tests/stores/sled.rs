@@ -13,12 +13,12 @@ fn url(directory: &tempfile::TempDir) -> String {
     format!("sled://{}", directory.path().display())
 }
 
-#[tokio::test]
+#[test]
 async fn it_conforms() {
     shared::conforms(&url(&tempfile::tempdir().unwrap())).await;
 }
 
-#[tokio::test]
+#[test]
 #[ignore = "needs the access log"]
 async fn it_gives_the_access_logs_records() {
     shared::gives_the_access_logs_records(&url(&tempfile::tempdir().unwrap())).await;
@@ -41,7 +41,7 @@ fn bench_leaves_nothing_and_dump_is_ordered() {
     );
 }
 
-#[tokio::test]
+#[test]
 async fn a_program_shares_its_open_database_and_expired_records_leave_it() {
     let (store, data) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
     let db = sled::open(&store).unwrap();

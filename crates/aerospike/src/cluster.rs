@@ -2,7 +2,7 @@
 
 use std::{collections::HashMap, ops::Deref, sync::Arc, time::Duration};
 
-use aerospike::{AdminPolicy, Client, ClientPolicy, Host, Node};
+use aerospike::{Client, ClientPolicy, Host, Node};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use coalescer_model::{Error, Result};
 use coalescer_support::Relearning;
@@ -13,11 +13,7 @@ use tokio::{
     time::Instant,
 };
 
-use crate::{
-    codes::{describe, explain_connect},
-    limits::Limits,
-    settings::Settings,
-};
+use crate::{codes::explain_connect, info::info, limits::Limits, settings::Settings};
 
 const PARTITIONS: usize = 4096;
 /// How long the limits are believed while nothing is refused.
@@ -91,17 +87,6 @@ struct Masters {
     by_partition: Vec<u64>,
     /// The version of each node's partitions that was last asked for.
     generations: HashMap<String, isize>,
-}
-
-pub async fn info(node: &Node, command: &str) -> Result<String> {
-    let replies = node.info(&AdminPolicy::default(), &[command]).await;
-    let replies = replies.map_err(|error| Error::unavailable(describe(&error)))?;
-    Ok(replies.get(command).cloned().unwrap_or_default())
-}
-
-/// The names and values of a reply to [`info`].
-pub fn pairs(reply: &str) -> impl Iterator<Item = (&str, &str)> {
-    reply.split(';').filter_map(|pair| pair.split_once('='))
 }
 
 impl Cluster {

@@ -10,7 +10,7 @@ use aerospike::{
 };
 use coalescer_model::{Flush, FlushId, Millis, Name};
 
-use crate::{fence, place::Place};
+use crate::{fence, place::BinPath};
 
 /// `add` wraps, but not where both numbers are below this.
 const SAFE: i64 = 1 << 62;
@@ -44,7 +44,7 @@ impl<'a> Counters<'a> {
                 exp::gt(stored(), exp::int_val(-SAFE)),
                 exp::lt(stored(), exp::int_val(SAFE)),
             ]);
-            let fits = exp::or(vec![Place::bin(&bin).is_missing(), is_safe]);
+            let fits = exp::or(vec![BinPath::bin(&bin).is_missing(), is_safe]);
             let filter = exp::and(vec![fence::admits(self.fence_bin, *lowest), fits]);
             // Packed, it is quick to copy and to compare.
             exp::from_base64(&filter.base64().ok()?).ok()

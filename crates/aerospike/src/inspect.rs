@@ -18,10 +18,11 @@ use coalescer_model::{
 use futures::future::join;
 
 use crate::{
-    AerospikeSink,
-    cluster::{Cluster, info, pairs},
+    AerospikeSink, PARTS_SET,
+    cluster::Cluster,
     codes::Verdict,
-    parts, peers,
+    info::{info, pairs},
+    peers,
 };
 
 /// The first that tells a record's size in an expression, which flushes ask for.
@@ -74,7 +75,7 @@ impl AerospikeSink {
             findings.push(judged(&format!("tables.{table}"), tried));
         }
         if self.tables.values().any(|table| table.chunk_above.is_some()) {
-            findings.push(judged(parts::SET, self.try_set(cluster, parts::SET).await));
+            findings.push(judged(PARTS_SET, self.try_set(cluster, PARTS_SET).await));
         }
         findings
     }

@@ -1,10 +1,15 @@
 //! Aerospike: a table is a set and a field is a bin. Each flush is one `operate` with its fence.
 
+#[cfg(test)]
+#[macro_use]
+extern crate coalescer_deadline;
+
 mod batch;
 pub mod cluster;
 mod codes;
 mod counters;
 mod fence;
+mod info;
 mod inspect;
 mod limits;
 mod native;
@@ -34,6 +39,7 @@ use self::{
     settings::Settings,
 };
 
+pub const PARTS_SET: &str = "coalescer_parts";
 pub struct AerospikeSink {
     settings: Settings,
     tables: BTreeMap<String, Table>,
@@ -129,7 +135,7 @@ impl Sink for AerospikeSink {
                 "table: a set's name has at most 63 bytes, and no colon, semicolon or NUL",
             ));
         }
-        if &*record.table == parts::SET {
+        if &*record.table == PARTS_SET {
             return Err(Rejection::new("table: this set holds the parts of chunked values"));
         }
         let table = self.tables.get(&*record.table);

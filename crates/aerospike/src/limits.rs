@@ -6,12 +6,14 @@ use std::{
 };
 
 use aerospike::Node;
-use coalescer_model::{Error, Expiry, Op, Patch, Rejection, Result, sink::cells::is_chunked};
+use coalescer_model::{
+    Append, Error, Expiry, Op, Patch, Rejection, Result, sink::cells::is_chunked,
+};
 use coalescer_support::clock::wall_clock;
 use futures::future::join_all;
 
 use crate::{
-    cluster::{info, pairs},
+    info::{info, pairs},
     value,
 };
 
@@ -126,7 +128,7 @@ impl Limits {
                 Op::Set(value) | Op::SetIfAbsent(value)
                     if path.len() == 1 && chunk_above.is_some_and(|it| is_chunked(value, it)) => {}
                 Op::Set(value) | Op::SetIfAbsent(value) => bytes += value::least_bytes(value),
-                Op::Append(items, _) => {
+                Op::Append(Append { items, .. }) => {
                     bytes += items.iter().map(value::least_bytes).sum::<usize>()
                 }
                 Op::Add(members) => {

@@ -19,7 +19,7 @@ use coalescer_model::{Change, Entries, Name, Patch};
 
 use crate::{
     number,
-    place::{Place, SORTED, equals, require},
+    place::{BinPath, SORTED, equals, require},
     value::{self, TAGS, encode},
 };
 
@@ -43,7 +43,7 @@ struct Plan {
 pub fn operations(patch: &Patch, meets_floats: bool) -> Option<Vec<Operation>> {
     let mut plan = Plan { operations: Vec::with_capacity(4), meets_floats, ..Plan::default() };
     for (name, change) in patch.fields.iter() {
-        plan.change(&Place::bin(&name.to_text()), change)?;
+        plan.change(&BinPath::bin(&name.to_text()), change)?;
     }
     let Plan { mut operations, sizes, .. } = plan;
     // Numbers do not make a record grow.
@@ -58,12 +58,12 @@ pub fn operations(patch: &Patch, meets_floats: bool) -> Option<Vec<Operation>> {
 /// For one bin of a rewrite, which knows that the change fits it.
 pub fn bin_operations(bin: &str, change: &Change) -> Option<Vec<Operation>> {
     let mut plan = Plan { meets_floats: true, ..Plan::default() };
-    plan.change(&Place::bin(bin), change)?;
+    plan.change(&BinPath::bin(bin), change)?;
     Some(plan.operations)
 }
 
 impl Plan {
-    fn change(&mut self, place: &Place<'_>, change: &Change) -> Option<()> {
+    fn change(&mut self, place: &BinPath<'_>, change: &Change) -> Option<()> {
         self.nested += usize::from(!place.is_bin());
         let size = match change {
             _ if self.operations.len() > MOST_OPERATIONS || self.nested > MOST_NESTED => {
@@ -127,7 +127,7 @@ impl Plan {
     }
 
     /// A set is an ordered list. Another list passes for one if it holds distinct members alone.
-    fn members(&mut self, place: &Place<'_>, members: &BTreeMap<Name, bool>) {
+    fn members(&mut self, place: &BinPath<'_>, members: &BTreeMap<Name, bool>) {
         let list = || place.get(ExpType::List);
         let (from, to) = (Some(exp::int_val(i64::MIN)), Some(exp::list_val(Vec::new())));
         let names = exp::lists::get_by_value_range(ListReturnType::COUNT, from, to, list(), &[]);
@@ -151,7 +151,7 @@ impl Plan {
         self.operations.extend(changes.into_iter().flatten().map(|it| it.context(place.context())));
     }
 
-    fn map(&mut self, place: &Place<'_>, entries: &Entries) -> Option<()> {
+    fn map(&mut self, place: &BinPath<'_>, entries: &Entries) -> Option<()> {
         let tags = exp::list_val(TAGS.map(Stored::from).into());
         let tags = exp::maps::get_by_key_list(
             MapReturnType::COUNT,

@@ -8,7 +8,7 @@ use aerospike::{
 use coalescer_model::{Arithmetic, Number};
 
 use crate::{
-    place::{Place, SORTED, equals, literal, only_if, require},
+    place::{BinPath, SORTED, equals, literal, only_if, require},
     value::{DECIMAL, SCALE, TIME, encode},
 };
 
@@ -74,7 +74,7 @@ fn float_result(step: &Arithmetic, stored: Expression) -> Expression {
 ///
 /// An expression has one type, so integer operands cost more where `meets_floats`.
 pub fn operations(
-    place: &Place<'_>,
+    place: &BinPath<'_>,
     step: &Arithmetic,
     meets_floats: bool,
 ) -> Option<Vec<Operation>> {

@@ -13,9 +13,8 @@ use coalescer_model::{
 };
 use coalescer_support::clock::wall_clock;
 
-use crate::{AerospikeSink, cluster::Cluster, codes::Verdict, rewrite::expiration};
+use crate::{AerospikeSink, PARTS_SET, cluster::Cluster, codes::Verdict, rewrite::expiration};
 
-pub const SET: &str = "coalescer_parts";
 const STAMP: &str = "stamp";
 const DATA: &str = "data";
 
@@ -27,7 +26,7 @@ impl AerospikeSink {
     /// The key of a cell, which starts with the digest of its record.
     fn cell_key(&self, record: &Key, name: &str) -> Result<Key, Outcome> {
         let digest = String::from_iter(record.digest().map(|byte| format!("{byte:02x}")));
-        Key::new(&self.settings.namespace, SET, format!("{digest}~{name}").into())
+        Key::new(&self.settings.namespace, PARTS_SET, format!("{digest}~{name}").into())
             .map_err(unavailable)
     }
 
@@ -74,7 +73,9 @@ fn is_done(verdict: Verdict) -> Result<bool, Outcome> {
         Verdict::Mismatch(
             ResultCode::KeyNotFoundError | ResultCode::KeyExistsError | ResultCode::FilteredOut,
         ) => Ok(false),
-        Verdict::Mismatch(code) => Err(unavailable(format!("Aerospike: the set {SET}: {code}"))),
+        Verdict::Mismatch(code) => {
+            Err(unavailable(format!("Aerospike: the set {PARTS_SET}: {code}")))
+        }
         Verdict::Undecodable => Err(unavailable("Aerospike: an unreadable reply")),
         Verdict::Failed(outcome) => Err(outcome),
     }

@@ -10,7 +10,8 @@ use futures::future::{join, join_all};
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::{
-    cluster::{Connected, info, pairs},
+    cluster::Connected,
+    info::{info, pairs},
     settings::Settings,
 };
 

@@ -51,12 +51,12 @@ pub fn literal(value: Stored) -> Expression {
     }
 }
 
-pub struct Place<'a> {
+pub struct BinPath<'a> {
     pub bin: &'a str,
     keys: Vec<Stored>,
 }
 
-impl<'a> Place<'a> {
+impl<'a> BinPath<'a> {
     pub fn bin(bin: &'a str) -> Self {
         Self { bin, keys: Vec::new() }
     }

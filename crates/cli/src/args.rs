@@ -11,7 +11,10 @@ use bytesize::ByteSize;
 use clap::{Parser, Subcommand, builder::BoolishValueParser};
 use coalescer_model::{Config, RecordId, Result, config::Answers};
 
-use crate::{letters::Letters, source::Source};
+use crate::{
+    letters::Letters,
+    source::{Source, set},
+};
 
 /// Journals updates, merges them per record, and stores each exactly once.
 #[derive(Parser)]
@@ -272,13 +275,6 @@ pub struct Options {
     /// Give up after this long without progress [default: 30s]
     #[arg(long, global = true, env = "COALESCER_TIMEOUT", value_name = "TIME", value_parser = humantime::parse_duration)]
     timeout: Option<Duration>,
-}
-
-/// Overrides a setting where its flag or variable is given.
-pub fn set<T>(setting: &mut T, given: Option<impl Into<T>>) {
-    if let Some(given) = given {
-        *setting = given.into();
-    }
 }
 
 impl Options {

@@ -9,9 +9,8 @@ use coalescer_bench::{Load, Report, Side};
 use coalescer_model::{Config, Result};
 
 use crate::{
-    Success,
     args::Bench,
-    output::{note, print},
+    output::{Success, note, print},
     target,
 };
 

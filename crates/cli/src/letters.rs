@@ -8,8 +8,7 @@ use coalescer_engine::{LetterGroup, Mend, Request, ask};
 use coalescer_model::{Config, DeadLetter, Error, ErrorKind, Key, Result};
 
 use crate::{
-    Success,
-    output::{note, print},
+    output::{Success, note, print},
     target,
 };
 

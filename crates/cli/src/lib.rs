@@ -1,5 +1,9 @@
 //! The `coalescer` command.
 
+#[cfg(test)]
+#[macro_use]
+extern crate coalescer_deadline;
+
 pub mod allocator;
 mod args;
 mod bench;
@@ -22,10 +26,10 @@ use std::{io::Write, process::ExitCode};
 use clap::CommandFactory;
 use coalescer_model::{ErrorKind, Result};
 
-use self::args::{Args, Command};
-
-/// Whether all went well. If not, the command has said why.
-type Success = bool;
+use self::{
+    args::{Args, Command},
+    output::Success,
+};
 
 /// Runs the command that the arguments name. The program should use [`allocator::BySize`].
 pub fn main() -> ExitCode {

@@ -10,10 +10,10 @@ use indicatif::{ProgressBar, ProgressStyle};
 use serde::Serialize;
 
 use crate::{
-    Success, args,
+    args,
     loads::{self, Bookmark, Start},
     named,
-    output::{note, print},
+    output::{Success, note, print},
     target,
 };
 

@@ -1,10 +1,11 @@
 //! Inputs with a name. A journal keeps how far one was read, and the store which journal that is.
 
+use std::time::Duration;
+
 use coalescer_client::target::Target;
 use coalescer_ingest::{Claim, Resume, claim::claim_input};
 use coalescer_model::{Error, ErrorKind, Result};
 use coalescer_support::clock::random;
-use std::time::Duration;
 
 /// Between tries to note something.
 pub const PAUSE: Duration = Duration::from_millis(100);

@@ -6,8 +6,10 @@ use std::{
 };
 
 use coalescer_model::{Error, ErrorKind, Result, text::printable};
-
 use tracing_subscriber::EnvFilter;
+
+/// Whether all went well. If not, the command has said why.
+pub type Success = bool;
 
 /// Prints a line on standard error.
 pub fn note(line: impl Display) {

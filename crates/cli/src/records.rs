@@ -7,8 +7,7 @@ use coalescer_model::{Config, Error, ErrorKind, Record, Result};
 use coalescer_sql::sqlite::SqliteSink;
 
 use crate::{
-    Success,
-    output::{note, print},
+    output::{Success, note, print},
     target,
 };
 

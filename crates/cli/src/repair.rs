@@ -3,7 +3,10 @@
 use coalescer_engine::repair;
 use coalescer_model::{Config, Error, ErrorKind, Result};
 
-use crate::{Success, args::Journal, output::print};
+use crate::{
+    args::Journal,
+    output::{Success, print},
+};
 
 pub fn run(config: &Config, command: Journal) -> Result<Success> {
     if !config.client.servers.is_empty() {

@@ -4,11 +4,7 @@ use coalescer_engine::Builder;
 use coalescer_model::{Config, ErrorKind, Result, config::Secret};
 use coalescer_server::Serving;
 
-use crate::{
-    Success,
-    args::{Serve, set},
-    target,
-};
+use crate::{args::Serve, output::Success, source::set, target};
 
 /// Lays the flags over the settings.
 pub fn configure(config: &mut Config, flags: Serve) {

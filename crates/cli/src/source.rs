@@ -7,10 +7,7 @@ use coalescer_model::{
     Config, Error, ErrorKind, Result,
     config::{ColumnType, DateOrder, Rule},
 };
-
 use serde::de::{DeserializeOwned, IntoDeserializer, value};
-
-use crate::args::set;
 
 #[derive(clap::Args)]
 pub struct Source {
@@ -147,5 +144,12 @@ impl Source {
             file,
             Rules::new(&rules)?.map(|rules| rules.doubt_digits(self.has_typed_keys, config)),
         )
+    }
+}
+
+/// Overrides a setting where its flag or variable is given.
+pub fn set<T>(setting: &mut T, given: Option<impl Into<T>>) {
+    if let Some(given) = given {
+        *setting = given.into();
     }
 }

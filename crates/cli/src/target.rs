@@ -4,7 +4,7 @@ use coalescer_client::target::Target;
 use coalescer_engine::Builder;
 use coalescer_model::{Config, Error, ErrorKind, Result};
 
-use crate::{Success, output::note};
+use crate::output::{Success, note};
 
 /// For commands that only make sense on data that exists, where a new directory would hide a typo.
 pub async fn open_existing(config: Config) -> Result<Target> {

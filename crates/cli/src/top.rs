@@ -16,8 +16,8 @@ use coalescer_model::{
 use console::{Alignment, Style, Term, measure_text_width, pad_str, truncate_str};
 
 use crate::{
-    Success, letters,
-    output::{note, print},
+    letters,
+    output::{Success, note, print},
     source::Source,
     target,
 };

@@ -1,16 +1,9 @@
-//! Checks that a sink keeps its side of the promises. Run it against the real store:
-//!
-//! ```
-//! # #[tokio::main]
-//! # async fn main() -> coalescer::Result<()> {
-//! # let directory = tempfile::tempdir().unwrap();
-//! # let path = directory.path().join("store.db");
-//! let sink = coalescer::sink::SqliteSink::new(path, &Default::default())?;
-//! coalescer::conformance::check(&sink).await;
-//! # Ok(())
-//! # }
-//! ```
+//! Checks that a sink keeps its side of the promises, against a naive interpreter.
 #![allow(clippy::unwrap_used, reason = "a test suite reports by panicking")]
+
+#[cfg(test)]
+#[macro_use]
+extern crate coalescer_deadline;
 
 pub mod generate;
 #[cfg(test)]
@@ -27,7 +20,7 @@ use coalescer_model::{
 };
 use coalescer_support::clock::wall_clock;
 
-use self::writer::Writer;
+use self::writer::{Writer, comparable_fields};
 
 /// Runs the whole suite, and panics at the first difference. It writes records with fresh random
 /// keys to the table `conformance`, and takes a few seconds.
@@ -42,23 +35,6 @@ pub async fn check(sink: &dyn Sink) {
     expiries_are_set_kept_and_honoured(Writer::new(sink)).await;
     takes_are_answered_in_order_and_again_on_a_resend(Writer::new(sink), Writer::new(sink)).await;
     limits::match_the_naive_interpreter(Writer::new(sink)).await;
-}
-
-/// Stores differ in whether they tell a set from a sorted list, and a name from its digits. Equal
-/// decimals may differ in trailing zeros.
-fn comparable(value: &Value) -> Value {
-    match value {
-        Value::Set(members) => Value::List(members.iter().map(Value::from).collect()),
-        Value::List(items) => Value::List(items.iter().map(comparable).collect()),
-        Value::Map(map) => {
-            Value::Map(map.iter().map(|(name, v)| (name.to_text().into(), comparable(v))).collect())
-        }
-        other => other.clone(),
-    }
-}
-
-pub(crate) fn comparable_fields(record: &Record) -> Value {
-    comparable(&Value::Map(record.fields.clone()))
 }
 
 async fn operations_match_the_naive_interpreter(mut writer: Writer<'_>) {

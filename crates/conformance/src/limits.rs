@@ -2,7 +2,10 @@
 
 use coalescer_model::{Outcome, Record};
 
-use crate::{comparable_fields, generate, writer::Writer};
+use crate::{
+    generate,
+    writer::{Writer, comparable_fields},
+};
 
 pub async fn match_the_naive_interpreter(mut writer: Writer<'_>) {
     let rng = &mut fastrand::Rng::with_seed(2);

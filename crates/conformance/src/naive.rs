@@ -21,12 +21,10 @@ pub enum Operation {
     Append(Vec<Value>, Option<u64>),
     Add(Vec<Name>),
     Remove(Vec<Name>),
-    #[cfg_attr(not(test), allow(dead_code))]
     Take(i64),
 }
 
 #[derive(Clone, Copy, Debug)]
-#[cfg_attr(not(test), allow(dead_code))]
 pub enum Ttl {
     Never,
     For(Millis),

@@ -1,10 +1,14 @@
 //! Seals and sends flushes as the coalescer would, so that each check can choose their order.
 
 use coalescer_model::{
-    Flush, FlushId, Outcome, Patch, Question, RecordId, Timestamp, Update, json,
+    Flush, FlushId, Outcome, Patch, Question, Record, RecordId, Timestamp, Update, Value, json,
     sink::{Sink, Snapshot},
 };
 use coalescer_support::clock::{random, wall_clock};
+
+pub(crate) fn comparable_fields(record: &Record) -> Value {
+    comparable(&Value::Map(record.fields.clone()))
+}
 
 pub struct Writer<'a> {
     pub sink: &'a dyn Sink,
@@ -85,5 +89,18 @@ impl<'a> Writer<'a> {
 
     pub async fn fields(&self, record: &RecordId) -> String {
         json::to_string(&self.snapshot(record).await.record)
+    }
+}
+
+/// Stores differ in whether they tell a set from a sorted list, and a name from its digits. Equal
+/// decimals may differ in trailing zeros.
+fn comparable(value: &Value) -> Value {
+    match value {
+        Value::Set(members) => Value::List(members.iter().map(Value::from).collect()),
+        Value::List(items) => Value::List(items.iter().map(comparable).collect()),
+        Value::Map(map) => {
+            Value::Map(map.iter().map(|(name, v)| (name.to_text().into(), comparable(v))).collect())
+        }
+        other => other.clone(),
     }
 }

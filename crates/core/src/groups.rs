@@ -24,7 +24,7 @@ pub struct LetterGroup {
     pub id: u64,
     /// When that was refused.
     pub time: Timestamp,
-    /// Why.
+    /// Why the store refused that letter.
     pub reason: String,
 }
 

@@ -4,6 +4,10 @@
 //! parts, one to a module, and each part knows no step. The [`Core`] owns the parts, and lends each
 //! of the `steps` only those that it names.
 
+#[cfg(test)]
+#[macro_use]
+extern crate coalescer_deadline;
+
 /// A step that borrows these fields of a [`Core`], or of a wider step.
 macro_rules! lend {
     ($from:ident => $step:ident: $($read:ident),*; mut $($changed:ident),*) => {

@@ -8,6 +8,7 @@ use coalescer_model::{Error, ErrorKind, Reply, Result, Side, Value, layouts};
 pub struct Receipt {
     /// It had been accepted before, so it was skipped.
     pub duplicate: bool,
+    #[doc(hidden)]
     pub reply: Option<Box<Reply>>,
 }
 
@@ -25,7 +26,7 @@ impl Receipt {
 
     /// Whether it changed nothing because its row does not exist and [may not be
     /// made](coalescer_model::config::OnMissing). An update that asks for an answer is then not granted. Any
-    /// other learns this only if it waits for [`Ack::Stored`](coalescer_engine::Ack::Stored).
+    /// other learns this only if it waits for `Ack::Stored`.
     pub fn missing(&self) -> bool {
         self.reply.as_ref().is_some_and(|reply| reply.is_missing)
     }
@@ -46,6 +47,7 @@ impl Receipt {
     }
 
     /// The result for an update that asked, once nothing more is to come.
+    #[doc(hidden)]
     pub fn answered(self) -> Result<Self> {
         match self.reply.as_ref().map(|reply| &reply.rejection) {
             Some(None) => Ok(self),

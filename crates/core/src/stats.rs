@@ -89,6 +89,7 @@ impl Stats {
     }
 
     /// Two engines or instances taken as one.
+    #[doc(hidden)]
     pub fn join(self, other: Self) -> Self {
         macro_rules! joined {
             ($($sum:ident),+) => {

@@ -3,6 +3,10 @@
 //! The core makes every decision. The runtime holds it behind one lock, and runs the thread and the
 //! tasks that carry those decisions out. Front ends reach both through the [`Coalescer`] alone.
 
+#[cfg(test)]
+#[macro_use]
+extern crate coalescer_deadline;
+
 mod connect;
 pub mod diagnosis;
 mod handle;

@@ -1,5 +1,9 @@
 //! Kafka, for the cluster's journal and for topics as input. Every call here may block.
 
+#[cfg(test)]
+#[macro_use]
+extern crate coalescer_deadline;
+
 mod group;
 pub mod member;
 mod partition;
@@ -30,11 +34,11 @@ use self::settings::Settings;
 pub use self::{
     group::{Group, Release},
     partition::JournalPartition,
-    reader::Reader,
-    topic::{JournalTopic, Shape},
+    reader::{Reader, Shape},
+    topic::JournalTopic,
 };
 
-/// For one request.
+/// How long one request to a broker may take.
 const TIMEOUT: Duration = Duration::from_secs(5);
 /// librdkafka repeats a complaint that still holds every 30 s.
 const COMPLAINT_HOLDS: Duration = Duration::from_secs(40);

@@ -10,9 +10,10 @@ use rdkafka::{
     consumer::{BaseConsumer, Consumer, ConsumerContext, DefaultConsumerContext},
     error::{KafkaError, RDKafkaErrorCode},
     message::BorrowedMessage,
+    metadata::Metadata,
 };
 
-use crate::{Detached, Shape, TIMEOUT, Topic, Trouble};
+use crate::{Detached, TIMEOUT, Topic, Trouble};
 
 /// Far more lines and errors than a new client queues, even with all of its debug log on.
 const MOST_EVENTS: usize = 10_000;
@@ -167,6 +168,31 @@ impl Reader {
         match list.elements().first()?.offset() {
             Offset::Offset(offset) => Some(offset as u64),
             _ => None,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Shape {
+    pub partitions: u32,
+    /// The fewest that a partition has, in all and in sync. One without a leader has none in sync.
+    pub replicas: usize,
+    pub in_sync: usize,
+}
+
+impl Shape {
+    /// `None` if there is no such topic.
+    pub(super) fn of(topic: &Topic, metadata: &Metadata) -> Result<Option<Self>> {
+        let Some(found) = metadata.topics().first() else { return Ok(None) };
+        let all = found.partitions();
+        let replicas = all.iter().map(|it| it.replicas().len()).min();
+        let in_sync = all.iter().map(|it| if it.leader() < 0 { 0 } else { it.isr().len() }).min();
+        match (found.error().map(RDKafkaErrorCode::from), replicas.zip(in_sync)) {
+            (None, Some((replicas, in_sync))) => {
+                Ok(Some(Self { partitions: all.len() as u32, replicas, in_sync }))
+            }
+            (None | Some(RDKafkaErrorCode::UnknownTopicOrPartition), _) => Ok(None),
+            (Some(code), _) => Err(topic.refused("Read", KafkaError::MetadataFetch(code))),
         }
     }
 }

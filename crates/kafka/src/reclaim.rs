@@ -3,30 +3,9 @@
 use std::collections::BTreeMap;
 
 use coalescer_model::{Error, Result};
-use parking_lot::Mutex;
 use rdkafka::{Offset, TopicPartitionList};
-use tokio::sync::Notify;
 
 use crate::{JournalTopic, TIMEOUT, needs_person, topic::options};
-
-/// By partition, the offset before which all can go and has not gone yet.
-#[derive(Default)]
-pub(super) struct Needless {
-    offsets: Mutex<BTreeMap<u16, u64>>,
-    has_grown: Notify,
-}
-
-impl Needless {
-    pub fn add(&self, partition: u16, offset: u64) {
-        self.offsets.lock().insert(partition, offset);
-        self.has_grown.notify_one();
-    }
-
-    /// Only its owner can vouch for a partition's offset.
-    pub fn forget(&self, partition: u16) {
-        self.offsets.lock().remove(&partition);
-    }
-}
 
 impl JournalTopic {
     /// Never ends. After each try, `report` is told what stands in the way.

@@ -1,17 +1,21 @@
 //! Creates the journal's topic, and refuses one whose settings could lose entries.
 
-use std::time::{Duration, Instant};
+use std::{
+    collections::BTreeMap,
+    time::{Duration, Instant},
+};
 
 use coalescer_engine::journal::shared::Header;
 use coalescer_model::{Error, Result, route::MOST_SHARDS};
 use futures::executor::block_on;
+use parking_lot::Mutex;
 use rdkafka::{
     admin::{AdminClient, AdminOptions, NewTopic, ResourceSpecifier, TopicReplication},
     error::{KafkaError, RDKafkaErrorCode},
-    metadata::Metadata,
 };
+use tokio::sync::Notify;
 
-use crate::{Detached, Reader, TIMEOUT, Topic, Trouble, reclaim::Needless};
+use crate::{Detached, Reader, TIMEOUT, Topic, Trouble, reader::Shape};
 
 /// It divides evenly among 2, 3, 4 and 6 instances.
 const DEFAULT_SHARDS: u16 = 12;
@@ -27,31 +31,6 @@ const KEEP_ALL: [(&str, &str); 4] = [
 ];
 /// Redpanda has neither, since it acknowledges and elects by majority.
 const OF_IN_SYNC_SETS: [&str; 2] = ["min.insync.replicas", "unclean.leader.election.enable"];
-
-#[derive(Clone, Copy, Default)]
-pub struct Shape {
-    pub partitions: u32,
-    /// The fewest that a partition has, in all and in sync. One without a leader has none in sync.
-    pub replicas: usize,
-    pub in_sync: usize,
-}
-
-impl Shape {
-    /// `None` if there is no such topic.
-    pub(super) fn of(topic: &Topic, metadata: &Metadata) -> Result<Option<Self>> {
-        let Some(found) = metadata.topics().first() else { return Ok(None) };
-        let all = found.partitions();
-        let replicas = all.iter().map(|it| it.replicas().len()).min();
-        let in_sync = all.iter().map(|it| if it.leader() < 0 { 0 } else { it.isr().len() }).min();
-        match (found.error().map(RDKafkaErrorCode::from), replicas.zip(in_sync)) {
-            (None, Some((replicas, in_sync))) => {
-                Ok(Some(Self { partitions: all.len() as u32, replicas, in_sync }))
-            }
-            (None | Some(RDKafkaErrorCode::UnknownTopicOrPartition), _) => Ok(None),
-            (Some(code), _) => Err(topic.refused("Read", KafkaError::MetadataFetch(code))),
-        }
-    }
-}
 
 pub struct JournalTopic {
     pub topic: Topic,
@@ -218,4 +197,23 @@ fn known_shards(topic: &Topic, reader: &Reader) -> Result<Option<u16>> {
         }
     }
     Err(topic.failed("its first record cannot be read"))
+}
+
+/// By partition, the offset before which all can go and has not gone yet.
+#[derive(Default)]
+pub(super) struct Needless {
+    pub(super) offsets: Mutex<BTreeMap<u16, u64>>,
+    pub(super) has_grown: Notify,
+}
+
+impl Needless {
+    pub fn add(&self, partition: u16, offset: u64) {
+        self.offsets.lock().insert(partition, offset);
+        self.has_grown.notify_one();
+    }
+
+    /// Only its owner can vouch for a partition's offset.
+    pub fn forget(&self, partition: u16) {
+        self.offsets.lock().remove(&partition);
+    }
 }

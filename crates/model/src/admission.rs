@@ -9,6 +9,7 @@ use crate::{
 impl Update {
     /// Checks what can be checked without knowing the store or what is pending.
     #[inline]
+    #[doc(hidden)]
     pub fn validate(&self) -> Result<()> {
         if let Some(mistake) = &self.mistake {
             return Err(mistake.clone().into());
@@ -23,6 +24,7 @@ impl Update {
     }
 
     #[inline]
+    #[doc(hidden)]
     pub fn check_size(&self) -> Result<()> {
         // Weight is never below encoded size, so only a heavy update needs measuring.
         if self.patch.weight() > limits::UPDATE_BYTES
@@ -35,6 +37,7 @@ impl Update {
 
     /// Takes in `next` if both only increment the same counter, and gives the amount that it added.
     #[inline]
+    #[doc(hidden)]
     pub fn add_count(&mut self, next: &Self) -> Option<i64> {
         let is_plain = |it: &Self| it.id.is_none() && it.parts.is_none() && it.lifetime.is_none();
         let (field, by) = next.patch.as_count().filter(|_| is_plain(next) && is_plain(self))?;
@@ -46,12 +49,14 @@ impl Update {
 
     /// Itself, and its parts.
     #[inline]
+    #[doc(hidden)]
     pub fn pieces(&self) -> impl Iterator<Item = &Self> {
         [self].into_iter().chain(self.parts.iter().flat_map(|parts| parts.iter()))
     }
 
     /// Adds a wish for new values to its question. It follows [`validate`](Self::validate).
     #[inline]
+    #[doc(hidden)]
     pub fn add_shows(&mut self) -> Result<()> {
         if !std::mem::take(&mut self.is_returning) {
             return Ok(());
@@ -69,6 +74,7 @@ impl Update {
     }
 
     /// Moves its changes into its question, if it has one, for the store to decide.
+    #[doc(hidden)]
     pub fn pose(&mut self, asker: Asker) {
         if let Some(mut question) = self.patch.take_questions().pop() {
             (question.asker, question.change) = (asker, std::mem::take(&mut self.patch));
@@ -79,6 +85,7 @@ impl Update {
 
     /// Gives the patch its deadline, as of acceptance at `now`, and its normal form.
     #[inline]
+    #[doc(hidden)]
     pub fn resolve(&mut self, now: Millis) {
         let after = |ttl| now.saturating_add(ttl).min(Timestamp::MAX.as_millisecond());
         let mut question = self.patch.take_questions().pop();

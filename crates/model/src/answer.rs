@@ -5,17 +5,22 @@
 
 use std::{collections::BTreeMap, fmt};
 
+use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::{Asker, Name, Number, Patch, Premise, Question, Record, Rejection, Reply, Value, json};
+use crate::{
+    Asker, Millis, Name, Number, Patch, Premise, Question, Record, Rejection, Reply, Value, json,
+    patch::Expiry,
+};
 
 /// What the store must tell, and remember, for a flush's limits, takes and `returning` to be answered.
 ///
 /// [`Patch::apply`] or [`Patch::decide`] gives it, and [`Fence::insert`](super::Fence::insert)
 /// keeps it. It is empty for most flushes.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Answer(pub Record);
+pub struct Answer(#[doc(hidden)] pub Record);
 
+#[doc(hidden)]
 impl Answer {
     pub const NO_ROW: &str = "the row does not exist";
     /// Stored answers and replies are lists of values, so this field, set to true, says that the
@@ -94,6 +99,7 @@ impl Patch {
 
     /// `start` gives what a field holds in the store, or in a new record if the patch
     /// [starts anew](Self::starts_anew). The caller has checked any premises.
+    #[doc(hidden)]
     pub fn decide_from(
         &self,
         mut start: impl FnMut(&Name) -> Result<Value, Rejection>,
@@ -157,6 +163,7 @@ impl Patch {
     }
 
     /// Its updates without a question, which nobody waits to hear a no for, after any delete.
+    #[doc(hidden)]
     pub fn unanswered(&self) -> Vec<Self> {
         let mut plain = vec![Self { delete: false, ..self.own_changes() }];
         for Question { after, .. } in self.questions() {
@@ -169,11 +176,13 @@ impl Patch {
     }
 
     /// Whether its own changes give some field a value, which takes a record.
+    #[doc(hidden)]
     pub fn leaves_value(&self) -> bool {
         self.fields.iter().any(|(_, change)| change.leaves_value())
     }
 
     /// Whether the store may have judged it otherwise than a copy of the record would.
+    #[doc(hidden)]
     pub fn was_unexpected(&self, answer: &Answer) -> bool {
         let mut replies = self.questions().iter().zip(self.replay(answer).unwrap_or_default());
         self.has_premises()
@@ -181,11 +190,65 @@ impl Patch {
     }
 
     /// There are none for an answer that does not belong to this patch.
+    #[doc(hidden)]
     pub fn replies(&self, answer: &Answer) -> BTreeMap<Asker, Reply> {
         let mut replies = BTreeMap::<_, Reply>::new();
         for (asker, reply) in self.askers().zip(self.replay(answer).unwrap_or_default()) {
             replies.entry(asker).or_default().absorb(reply);
         }
         replies
+    }
+}
+
+impl Patch {
+    /// Applies the patch to the stored record at the time `now`, whole or not at all.
+    ///
+    /// A record that is not stored is `Record::default()`. Afterwards, remove it from the store
+    /// if it [is empty](Record::is_empty) and has no expiry.
+    pub fn apply(&self, record: &mut Record, now: Timestamp) -> Result<Answer, Rejection> {
+        let now = now.as_millisecond();
+        record.expire(now);
+        if self.is_stale(record) {
+            return Ok(Answer::stale());
+        } else if self.asks() {
+            let (plain, answer) = self.decide(record)?;
+            return plain.apply_at(record, now).map(|()| answer);
+        }
+        let patch = self.lapsed.as_deref().filter(|_| record.deadline.is_none()).unwrap_or(self);
+        patch.apply_at(record, now).map(|()| Answer::default())
+    }
+
+    fn apply_at(&self, record: &mut Record, now: Millis) -> Result<(), Rejection> {
+        let stored = record.deadline.map_or(Expiry::Never, Expiry::At);
+        let deadline = if let Expiry::At(at) = stored.then(self.expiry) { Some(at) } else { None };
+        if deadline.is_some_and(|deadline| deadline <= now) {
+            *record = Record::default();
+            return Ok(());
+        }
+        if self.delete {
+            record.fields.clear();
+        }
+        self.fields.fit(&record.fields)?;
+        self.fields.apply(&mut record.fields);
+        record.deadline = deadline;
+        Ok(())
+    }
+}
+
+#[doc(hidden)]
+impl Patch {
+    #[inline]
+    pub fn premises(&self) -> &[Premise] {
+        self.questions().first().map_or(&[], |question| &question.premises)
+    }
+
+    #[inline]
+    pub fn has_premises(&self) -> bool {
+        !self.premises().is_empty()
+    }
+
+    /// `stored` is the whole record, as a read would give it.
+    pub fn is_stale(&self, stored: &Record) -> bool {
+        !self.premises().iter().all(|premise| premise.holds(stored))
     }
 }

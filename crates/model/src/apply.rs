@@ -7,22 +7,14 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use crate::{
     Change, Entries, Name, Rejection, Value,
-    value::{ENTRY_BYTES, member_weight},
+    ops::set,
+    value::{ENTRY_BYTES, Growth},
 };
-
-/// By how many bytes a change made its target's weight grow.
-pub(super) type Growth = isize;
 
 fn replace(slot: &mut Value, value: Value) -> Growth {
     let growth = value.weight() as Growth - slot.weight() as Growth;
     *slot = value;
     growth
-}
-
-/// Many stores hold a set as an array, so a list passes for one where that drops no item.
-fn as_set(items: &[Value]) -> Option<BTreeSet<Name>> {
-    let members: BTreeSet<_> = items.iter().map_while(Value::to_member).collect();
-    (members.len() == items.len()).then_some(members)
 }
 
 impl Change {
@@ -33,7 +25,7 @@ impl Change {
         match (self, value) {
             (Self::Put(_) | Self::Default(_), _) | (Self::Append(_), Value::List(_)) => Ok(()),
             (Self::Members(_), Value::Set(_)) => Ok(()),
-            (Self::Members(_), Value::List(items)) if as_set(items).is_some() => Ok(()),
+            (Self::Members(_), Value::List(items)) if set::from_list(items).is_some() => Ok(()),
             (Self::Map(changes), Value::Map(entries)) => changes.fit(entries),
             (Self::Map(changes), _) if value.is_absent() => changes.fit(&BTreeMap::new()),
             (Self::Steps(steps), _) => {
@@ -59,7 +51,7 @@ impl Change {
         let prepared = match (self, &*value) {
             (Self::Append(_), old) if old.is_absent() => Some(Value::List(Vec::new())),
             (Self::Members(_), old) if old.is_absent() => Some(Value::Set(BTreeSet::new())),
-            (Self::Members(_), Value::List(items)) => as_set(items).map(Value::Set),
+            (Self::Members(_), Value::List(items)) => set::from_list(items).map(Value::Set),
             (Self::Map(_), old) if old.is_absent() => Some(Value::Map(BTreeMap::new())),
             (Self::Default(new), old) if old.is_absent() => Some(new.clone()),
             (Self::Put(new), _) => Some(new.clone()),
@@ -69,21 +61,8 @@ impl Change {
             growth += replace(value, prepared);
         }
         match (self, &mut *value) {
-            (Self::Append(append), Value::List(items)) => {
-                growth += append.items.iter().map(Value::item_weight).sum::<usize>() as Growth;
-                items.extend(append.items.iter().cloned());
-                let cut = items.drain(..append.excess(items.len()));
-                growth -= cut.map(|item| item.item_weight()).sum::<usize>() as Growth;
-            }
-            (Self::Members(changes), Value::Set(members)) => {
-                for (member, &added) in changes {
-                    if added && members.insert(member.clone()) {
-                        growth += member_weight(member) as Growth;
-                    } else if !added && members.remove(member) {
-                        growth -= member_weight(member) as Growth;
-                    }
-                }
-            }
+            (Self::Append(append), Value::List(items)) => growth += append.apply(items),
+            (Self::Members(members), Value::Set(old)) => growth += set::apply(members, old),
             (Self::Map(changes), Value::Map(entries)) => growth += changes.apply(entries),
             (Self::Steps(steps), value) => {
                 growth += steps.iter().map(|step| step.apply(value)).sum::<Growth>();

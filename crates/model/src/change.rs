@@ -1,12 +1,13 @@
 //! The few changes that a field, or any place in its maps, can undergo.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Arithmetic, Entries, Name, Number, Value,
-    value::{ITEM_BYTES, SET_BYTES, member_weight},
+    Append, Arithmetic, Name, Number, Value, layouts,
+    ops::set,
+    value::{ENTRY_BYTES, ITEM_BYTES, MAP_BYTES},
 };
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -19,24 +20,10 @@ pub enum Change {
     Add(i64),
     Number(Box<Arithmetic>),
     Append(Box<Append>),
-    /// Set members, each to be added (`true`) or removed.
-    Members(BTreeMap<Name, bool>),
+    Members(set::Members),
     Map(Box<Entries>),
     /// Changes in order, around a `Default` whose effect only the store can know.
     Steps(Vec<Change>),
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Append {
-    pub items: VecDeque<Value>,
-    pub keep_last: Option<u64>,
-}
-
-impl Append {
-    /// How many of `len` items the cap cuts from the front.
-    pub fn excess(&self, len: usize) -> usize {
-        self.keep_last.map_or(0, |keep| (len as u64).saturating_sub(keep) as usize)
-    }
 }
 
 impl Change {
@@ -99,10 +86,139 @@ impl Change {
             Self::Add(_) => 0,
             Self::Put(value) | Self::Default(value) => value.weight(),
             Self::Number(_) => size_of::<Arithmetic>() + 16,
-            Self::Append(append) => 64 + append.items.iter().map(Value::item_weight).sum::<usize>(),
-            Self::Members(members) => SET_BYTES + members.keys().map(member_weight).sum::<usize>(),
+            Self::Append(append) => append.weight(),
+            Self::Members(members) => set::weight(members),
             Self::Map(entries) => 80 + entries.weight(),
             Self::Steps(steps) => steps.iter().map(|step| ITEM_BYTES + step.weight()).sum(),
         }
+    }
+}
+
+/// A sorted map that holds a single change without allocating, as a counter needs.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub enum Entries {
+    #[default]
+    None,
+    One(Name, Change),
+    Many(BTreeMap<Name, Change>),
+}
+
+impl Entries {
+    pub fn len(&self) -> usize {
+        match self {
+            Self::None => 0,
+            Self::One(..) => 1,
+            Self::Many(map) => map.len(),
+        }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    #[inline]
+    pub fn get(&self, name: &Name) -> Option<&Change> {
+        match self {
+            Self::One(own, change) if own == name => Some(change),
+            Self::Many(map) => map.get(name),
+            _ => None,
+        }
+    }
+
+    #[inline]
+    pub fn get_mut(&mut self, name: &Name) -> Option<&mut Change> {
+        match self {
+            Self::One(own, change) if own == name => Some(change),
+            Self::Many(map) => map.get_mut(name),
+            _ => None,
+        }
+    }
+
+    /// Adds a name that is not here yet.
+    #[inline]
+    pub fn insert(&mut self, name: Name, change: Change) {
+        *self = match std::mem::take(self) {
+            Self::None => Self::One(name, change),
+            Self::One(first, its) => Self::Many([(first, its), (name, change)].into()),
+            Self::Many(mut map) => {
+                map.insert(name, change);
+                Self::Many(map)
+            }
+        };
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (&Name, &Change)> + Clone {
+        let (one, many) = match self {
+            Self::None => (None, None),
+            Self::One(name, change) => (Some((name, change)), None),
+            Self::Many(map) => (None, Some(map)),
+        };
+        one.into_iter().chain(many.into_iter().flatten())
+    }
+
+    #[inline]
+    pub fn try_for_each<E>(
+        &self,
+        mut visit: impl FnMut(&Name, &Change) -> Result<(), E>,
+    ) -> Result<(), E> {
+        match self {
+            Self::None => Ok(()),
+            Self::One(name, change) => visit(name, change),
+            Self::Many(map) => map.iter().try_for_each(|(name, change)| visit(name, change)),
+        }
+    }
+
+    #[inline]
+    pub fn drain(self, mut take: impl FnMut(Name, Change)) {
+        match self {
+            Self::None => {}
+            Self::One(name, change) => take(name, change),
+            Self::Many(map) => map.into_iter().for_each(|(name, change)| take(name, change)),
+        }
+    }
+
+    pub fn each_mut(&mut self, mut visit: impl FnMut(&Name, &mut Change)) {
+        match self {
+            Self::None => {}
+            Self::One(name, change) => visit(name, change),
+            Self::Many(map) => map.iter_mut().for_each(|(name, change)| visit(name, change)),
+        }
+    }
+
+    /// The heap of the map itself, without what its names and changes own.
+    pub(super) fn overhead(&self) -> usize {
+        if let Self::Many(map) = self { MAP_BYTES + map.len() * ENTRY_BYTES } else { 0 }
+    }
+
+    #[inline]
+    pub fn weight(&self) -> usize {
+        let entry = |(name, change): (&Name, &Change)| name.weight() + change.weight();
+        match self {
+            Self::None => 0,
+            Self::One(name, change) => entry((name, change)),
+            Self::Many(map) => self.overhead() + map.iter().map(entry).sum::<usize>(),
+        }
+    }
+}
+
+impl FromIterator<(Name, Change)> for Entries {
+    fn from_iter<I: IntoIterator<Item = (Name, Change)>>(changes: I) -> Self {
+        let mut entries = Self::None;
+        changes.into_iter().for_each(|(name, change)| entries.insert(name, change));
+        entries
+    }
+}
+
+layouts! {
+    enum Entries { 0 => None, 1 => One(name, change), 2 => Many(it), }
+    enum Change {
+        0 => Put(it),
+        1 => Default(it),
+        2 => Add(it),
+        3 => Number(it),
+        4 => Append(it),
+        5 => Members(it),
+        6 => Map(it),
+        7 => Steps(it),
     }
 }

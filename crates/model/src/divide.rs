@@ -27,6 +27,7 @@ fn in_order(pieces: impl IntoIterator<Item = Patch>) -> Vec<Patch> {
     parts
 }
 
+#[doc(hidden)]
 impl Patch {
     /// Whether finding its faults one rejection at a time would take long.
     pub fn is_wide(&self) -> bool {

@@ -112,30 +112,37 @@ impl Error {
     }
 
     /// Whether nothing was accepted, and a later try, here or elsewhere, may be.
+    #[doc(hidden)]
     pub fn may_resend(&self) -> bool {
         self.retry_after().is_some() || self.kind() == ErrorKind::Closed
     }
 
+    #[doc(hidden)]
     pub fn is_full(&self) -> bool {
         matches!(self.kind(), ErrorKind::RecordFull | ErrorKind::BufferFull)
     }
 
+    #[doc(hidden)]
     pub fn invalid(message: impl fmt::Display) -> Self {
         Self::new(ErrorKind::Invalid, message)
     }
 
+    #[doc(hidden)]
     pub fn config(message: impl fmt::Display) -> Self {
         Self::new(ErrorKind::Config, message)
     }
 
+    #[doc(hidden)]
     pub fn unavailable(message: impl fmt::Display) -> Self {
         Self::new(ErrorKind::Unavailable, message)
     }
 
+    #[doc(hidden)]
     pub fn closed() -> Self {
         Self::new(ErrorKind::Closed, "the coalescer is shutting down")
     }
 
+    #[doc(hidden)]
     pub fn of_update(self, place: usize) -> Self {
         self.about_update(Some(place)).context(format_args!("update {place} of the batch"))
     }
@@ -145,10 +152,12 @@ impl Error {
         self
     }
 
+    #[doc(hidden)]
     pub fn update(&self) -> Option<usize> {
         self.0.update
     }
 
+    #[doc(hidden)]
     pub fn context(mut self, context: impl fmt::Display) -> Self {
         Arc::make_mut(&mut self.0).message = format!("{context}: {self}").into();
         self

@@ -13,6 +13,7 @@ use crate::{Answer, Flush, FlushId, Outcome, Ranges};
 /// Store it in the same atomic step as the records.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Fence {
+    #[doc(hidden)]
     pub writers: BTreeMap<u64, Mark>,
 }
 
@@ -49,6 +50,7 @@ impl Fence {
     }
 
     /// The highest sequence number that it covers of this writer, or 0.
+    #[doc(hidden)]
     pub fn last(&self, writer: u64) -> u64 {
         let last = self.writers.get(&writer).and_then(|mark| mark.applied.as_slice().last());
         last.map_or(0, |&(_, last)| last)

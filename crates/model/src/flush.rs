@@ -38,6 +38,7 @@ struct Sealed {
 
 impl Flush {
     /// Its allocation, without what its record and patch own.
+    #[doc(hidden)]
     pub const BYTES: usize = size_of::<Sealed>() + 2 * size_of::<usize>();
 
     /// A flush of this patch. The coalescer makes its own; this is for testing a sink.
@@ -45,6 +46,7 @@ impl Flush {
         Self::releasing(id, record, patch, None, Box::default())
     }
 
+    #[doc(hidden)]
     pub fn releasing(
         id: FlushId,
         record: RecordId,
@@ -91,11 +93,13 @@ impl Flush {
         self.0.members.store(members, Ordering::Relaxed);
     }
 
+    #[doc(hidden)]
     pub fn reported_size(&self) -> Option<(u64, u64)> {
         let bytes = self.0.bytes.load(Ordering::Relaxed).checked_sub(1)?;
         Some((bytes, self.0.members.load(Ordering::Relaxed)))
     }
 
+    #[doc(hidden)]
     pub fn releases(&self) -> &[u64] {
         &self.0.releases
     }
@@ -128,6 +132,7 @@ pub enum Outcome {
 
 impl Outcome {
     /// Whether it says that the store has the flush, or the one that it was to cancel.
+    #[doc(hidden)]
     pub fn is_stored(&self) -> bool {
         matches!(self, Self::Applied | Self::Answered(_) | Self::TooLate)
     }
@@ -136,7 +141,9 @@ impl Outcome {
 /// Why the store refused a flush for what other records hold.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Conflict {
+    #[doc(hidden)]
     pub why: Rejection,
+    #[doc(hidden)]
     pub tables: Arc<[Text]>,
 }
 

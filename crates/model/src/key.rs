@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Error, Result, Text, json, limits};
+use crate::{Error, Result, Text, limits};
 
 /// A record's key. Tuples make composite keys.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -21,17 +21,6 @@ pub enum Key {
 }
 
 impl Key {
-    /// Reads a key as an update's `key` member spells it.
-    pub fn from_json(text: &str) -> Result<Self> {
-        json::read::key(json::read::raw(text)?)
-    }
-
-    /// Like [`from_json`](Self::from_json), from a value. For bindings.
-    #[doc(hidden)]
-    pub fn from_value(value: &crate::Value) -> Result<Self> {
-        json::read::key(value)
-    }
-
     /// The parts of a composite key, or else the key itself.
     pub fn parts(&self) -> &[Key] {
         match self {
@@ -78,13 +67,6 @@ impl Key {
     }
 }
 
-/// The key as JSON.
-impl fmt::Display for Key {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(&json::to_string(self))
-    }
-}
-
 conversions!(Key: &str, String, &String, Text => |text| Key::Text(text.into()));
 conversions!(Key: i64, i32, u32 => |number| Key::Int(number.into()));
 conversions!(Key: &[u8], Vec<u8> => |bytes| Key::Bytes(bytes.into()));
@@ -122,10 +104,12 @@ impl RecordId {
         Self { table: table.into(), key: key.into() }
     }
 
+    #[doc(hidden)]
     pub fn weight(&self) -> usize {
         self.table.weight() + self.key.weight()
     }
 
+    #[doc(hidden)]
     pub fn validate(&self) -> Result<()> {
         if !(1..=limits::TABLE_BYTES).contains(&self.table.len()) {
             let limit = limits::TABLE_BYTES;

@@ -3,7 +3,7 @@
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::{Patch, RecordId, Text, json, value::stored_time};
+use crate::{Patch, RecordId, Text, value::stored_time};
 
 /// The table of the dead letters that hold an event of a topic, and no change to a record.
 pub const UNREADABLE: &str = "(source)";
@@ -23,7 +23,7 @@ pub struct DeadLetter {
     pub field: Option<Text>,
     /// What was not stored.
     pub patch: Patch,
-    /// Why.
+    /// Why the store refused it.
     pub reason: String,
 }
 
@@ -40,11 +40,7 @@ impl DeadLetter {
         Self { id, time, record, field, patch, reason }
     }
 
-    /// The line that `coalescer dead-letters list` prints for it.
-    pub fn to_json(&self) -> String {
-        json::to_string(self)
-    }
-
+    #[doc(hidden)]
     pub fn weight(&self) -> usize {
         2 * (size_of::<Self>() + self.record.weight()) + self.patch.weight() + self.reason.len()
     }

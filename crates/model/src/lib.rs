@@ -2,6 +2,10 @@
 //!
 //! Nothing here does I/O or reads a clock. A store needs no other crate of coalescer.
 
+#[cfg(test)]
+#[macro_use]
+extern crate coalescer_deadline;
+
 /// Implements `From` for each of several source types with one body.
 macro_rules! conversions {
     ($target:ty: $($source:ty),+ => |$name:ident| $body:expr) => {$(
@@ -22,7 +26,6 @@ pub mod bytes;
 mod change;
 pub mod config;
 mod divide;
-mod entries;
 mod error;
 mod expectation;
 mod fence;
@@ -46,16 +49,16 @@ mod rejection;
 pub mod route;
 mod sequence;
 pub mod sink;
+mod spell;
 pub mod text;
 mod update;
 mod value;
 mod walk;
 
 pub use answer::Answer;
-pub use change::{Append, Change};
+pub use change::{Change, Entries};
 pub use config::Config;
 pub use divide::Division;
-pub use entries::Entries;
 pub use error::{Error, ErrorKind, Result};
 pub use expectation::Expectation;
 pub use fence::Fence;
@@ -68,16 +71,19 @@ pub use letter::UNREADABLE;
 pub use limit::{Bound, Side};
 pub use limit::{Edge, Limit, infinity};
 pub use name::{Name, Path, Text};
-pub use number::{Arithmetic, Number, Start};
-pub use ops::Op;
-pub use patch::Expiry;
-pub use patch::Patch;
+pub use number::Number;
+pub use ops::{
+    arithmetic::{Arithmetic, Start},
+    list::Append,
+};
+pub use patch::{Asker, Expiry, Patch, Question};
 pub use premise::Premise;
-pub use question::{Asker, Question, Reply};
+pub use question::Reply;
 pub use ranges::Ranges;
 pub use record::Record;
 pub use rejection::Rejection;
 pub use rust_decimal::Decimal;
+pub use spell::Op;
 pub use update::Lifetime;
 pub use update::Update;
 pub use value::Value;

@@ -9,6 +9,7 @@ use crate::{Name, Number, Rejection, Text, Value};
 /// What a limit compares with: a number, a time, or another field of the record.
 ///
 /// ```
+/// # use coalescer_model as coalescer;
 /// use coalescer::{Bound, Update};
 ///
 /// let charge = Update::new("k1").incr("spend", 30).at_most("spend", Bound::field("budget"));

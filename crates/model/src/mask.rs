@@ -12,6 +12,7 @@ fn mask(bytes: &[u8]) -> String {
     format!("{start}…{:08x}", xxh3_64(bytes) as u32)
 }
 
+#[doc(hidden)]
 impl Key {
     /// With only the start and a hash of each part that is no integer.
     pub fn masked(&self) -> Self {

@@ -1,9 +1,9 @@
 //! How two changes to one place become one: `apply(merge(a, b), v) == apply(b, apply(a, v))`.
 
 use crate::{
-    Change, Entries, Rejection, Value,
-    apply::Growth,
-    value::{ITEM_BYTES, member_weight},
+    Change, Entries, Rejection,
+    ops::set,
+    value::{Growth, ITEM_BYTES},
 };
 
 impl Change {
@@ -75,22 +75,8 @@ impl Change {
                 *self = Self::Steps(vec![std::mem::replace(self, Self::UNSET), next]);
                 growth as Growth
             }
-            (Self::Append(append), Self::Append(later)) => {
-                let carried =
-                    append.keep_last.map(|keep| keep.saturating_add(later.items.len() as u64));
-                append.keep_last = carried.into_iter().chain(later.keep_last).min();
-                let added: usize = later.items.iter().map(Value::item_weight).sum();
-                append.items.extend(later.items);
-                let cut = append.items.drain(..append.excess(append.items.len()));
-                added as Growth - cut.map(|item| item.item_weight()).sum::<usize>() as Growth
-            }
-            (Self::Members(members), Self::Members(later)) => {
-                let insert = |(member, added)| {
-                    let weight = member_weight(&member) as Growth;
-                    members.insert(member, added).map_or(weight, |_| 0)
-                };
-                later.into_iter().map(insert).sum()
-            }
+            (Self::Append(append), Self::Append(later)) => append.merge(*later),
+            (Self::Members(members), Self::Members(later)) => set::merge(members, later),
             (Self::Map(entries), Self::Map(later)) => entries.merge(*later, false),
             (_, next) => {
                 let pair = self.arithmetic().zip(next.arithmetic());

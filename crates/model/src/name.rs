@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 #[derive(Clone, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Text(CompactString);
 
+#[doc(hidden)]
 impl Text {
     pub const fn fixed(text: &'static str) -> Self {
         Self(CompactString::const_new(text))
@@ -65,6 +66,7 @@ impl Name {
         }
     }
 
+    #[doc(hidden)]
     pub fn weight(&self) -> usize {
         match self {
             Self::Int(_) => 0,
@@ -92,7 +94,9 @@ conversions!(Name: i64, i32, u32 => |number| Name::Int(number.into()));
 /// A field, or a place in its nested maps: `"likes"` or `("campaigns", 8457, "views")`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Path {
+    #[doc(hidden)]
     pub field: Name,
+    #[doc(hidden)]
     pub rest: Vec<Name>,
 }
 
@@ -103,6 +107,7 @@ impl Path {
         self
     }
 
+    #[doc(hidden)]
     pub fn from_names(names: impl IntoIterator<Item = Name>) -> Option<Self> {
         let mut names = names.into_iter();
         let field = Name::Text(names.next()?.to_text());

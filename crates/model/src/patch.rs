@@ -1,13 +1,10 @@
 //! Any number of updates to one record, merged.
 
-use std::fmt;
-
-use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Answer, Change, Entries, Millis, Name, Question, Record, Rejection, Text, Value, apply::Growth,
-    bytes::Stored, json, sequence::Questions,
+    Change, Entries, Expectation, Limit, Millis, Name, Premise, Rejection, Text, Value,
+    bytes::Stored, value::Growth,
 };
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -34,32 +31,41 @@ impl Expiry {
 pub struct Patch {
     /// The record is removed first. Every change then starts with a constant, unless
     /// `has_defaults`.
+    #[doc(hidden)]
     pub delete: bool,
+    #[doc(hidden)]
     pub fields: Entries,
     /// The updates that need an answer, and all that followed them. They come after `fields`.
+    #[doc(hidden)]
     pub asked: Option<Box<Questions>>,
+    #[doc(hidden)]
     pub expiry: Expiry,
     /// What to apply instead if the stored record has no expiry. It exists once a pending
     /// `IfNone` deadline has passed: only the store knows whether that deadline ever held.
+    #[doc(hidden)]
     pub lapsed: Option<Box<Patch>>,
     /// The store gives a new record values of its own, so changes after a delete do not fold.
     #[serde(skip)]
+    #[doc(hidden)]
     pub has_defaults: bool,
 }
 
 impl Patch {
+    #[doc(hidden)]
     pub fn deletion() -> Self {
         Self { delete: true, expiry: Expiry::Never, ..Self::default() }
     }
 
     /// A plain increment of one field.
     #[inline]
+    #[doc(hidden)]
     pub fn counting(field: Name, by: i64) -> Self {
         Self { fields: Entries::One(field, Change::Add(by)), ..Self::default() }
     }
 
     /// The field and the amount, if it is a plain increment and nothing else.
     #[inline]
+    #[doc(hidden)]
     pub fn as_count(&self) -> Option<(&Name, i64)> {
         match &self.fields {
             Entries::One(field, Change::Add(by))
@@ -73,6 +79,7 @@ impl Patch {
 
     /// Whether it leaves the expiry alone.
     #[inline]
+    #[doc(hidden)]
     pub fn is_timeless(&self) -> bool {
         self.expiry == Expiry::Keep && self.lapsed.is_none()
     }
@@ -83,57 +90,28 @@ impl Patch {
     }
 
     /// Without its questions, and what follows them.
+    #[doc(hidden)]
     pub fn own_changes(&self) -> Self {
         Self { fields: self.fields.clone(), asked: None, lapsed: self.lapsed.clone(), ..*self }
     }
 
-    /// Applies the patch to the stored record at the time `now`, whole or not at all.
-    ///
-    /// A record that is not stored is `Record::default()`. Afterwards, remove it from the store
-    /// if it [is empty](Record::is_empty) and has no expiry.
-    pub fn apply(&self, record: &mut Record, now: Timestamp) -> Result<Answer, Rejection> {
-        let now = now.as_millisecond();
-        record.expire(now);
-        if self.is_stale(record) {
-            return Ok(Answer::stale());
-        } else if self.asks() {
-            let (plain, answer) = self.decide(record)?;
-            return plain.apply_at(record, now).map(|()| answer);
-        }
-        let patch = self.lapsed.as_deref().filter(|_| record.deadline.is_none()).unwrap_or(self);
-        patch.apply_at(record, now).map(|()| Answer::default())
-    }
-
-    fn apply_at(&self, record: &mut Record, now: Millis) -> Result<(), Rejection> {
-        let stored = record.deadline.map_or(Expiry::Never, Expiry::At);
-        let deadline = if let Expiry::At(at) = stored.then(self.expiry) { Some(at) } else { None };
-        if deadline.is_some_and(|deadline| deadline <= now) {
-            *record = Record::default();
-            return Ok(());
-        }
-        if self.delete {
-            record.fields.clear();
-        }
-        self.fields.fit(&record.fields)?;
-        self.fields.apply(&mut record.fields);
-        record.deadline = deadline;
-        Ok(())
-    }
-
     /// Whether the deadline that this patch sets has passed, which makes it a delete.
     #[inline]
+    #[doc(hidden)]
     pub fn is_expired(&self, now: Millis) -> bool {
         matches!(self.expiry, Expiry::At(deadline) if deadline <= now)
     }
 
     /// Whether what the patch does depends on the record having an expiry in the store.
     #[inline]
+    #[doc(hidden)]
     pub fn has_lapsed(&self, now: Millis) -> bool {
         self.lapsed.is_some() || matches!(self.expiry, Expiry::IfNone(deadline) if deadline <= now)
     }
 
     /// Whether `next`, accepted at `now`, can merge. `next` has no `lapsed` branch.
     #[inline]
+    #[doc(hidden)]
     pub fn accepts(&self, next: &Self, now: Millis) -> Result<(), Rejection> {
         if self.asks() || next.asks() {
             return self.accepts_in_sequence(next, now);
@@ -156,6 +134,7 @@ impl Patch {
 
     /// Merges a patch that this one [accepts](Self::accepts), and returns its growth in weight.
     #[inline]
+    #[doc(hidden)]
     pub fn merge(&mut self, next: Self, now: Millis) -> Growth {
         if self.asks() || next.asks() {
             return self.merge_in_sequence(next, now);
@@ -178,6 +157,7 @@ impl Patch {
 
     /// The heap that this patch takes, estimated.
     #[inline]
+    #[doc(hidden)]
     pub fn weight(&self) -> usize {
         let is_plain = self.lapsed.is_none() && !self.asks();
         self.fields.weight() + if is_plain { 0 } else { self.weigh_rest() }
@@ -189,6 +169,7 @@ impl Patch {
     }
 
     /// Its size in the journal.
+    #[doc(hidden)]
     pub fn encoded_bytes(&self) -> usize {
         let mut bytes = Vec::new();
         self.put(&mut bytes);
@@ -196,6 +177,7 @@ impl Patch {
     }
 
     /// The patch's only field, if it does nothing else.
+    #[doc(hidden)]
     pub fn sole_field(&self) -> Option<Text> {
         let mut names = self.pieces().flat_map(|piece| piece.fields.iter()).map(|(name, _)| name);
         let first = names.next()?;
@@ -203,8 +185,28 @@ impl Patch {
     }
 }
 
-impl fmt::Display for Patch {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&json::to_string(self))
-    }
+/// Names the update that asked: the hash of its id, or a random stand-in.
+pub type Asker = [u8; 16];
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Question {
+    pub asker: Asker,
+    pub limits: Vec<Limit>,
+    /// One that has these has no limits, and a yes gives their fields' values before it.
+    pub expects: Vec<Expectation>,
+    /// One that has these is alone in its patch, and the store checks them before all else.
+    pub premises: Vec<Premise>,
+    /// The fields whose values the reply includes.
+    pub shows: Vec<Name>,
+    /// What the update does if all of its limits hold.
+    pub change: Patch,
+    /// The plain updates that were accepted between it and the next question, merged.
+    pub after: Patch,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Questions {
+    /// There is at least one.
+    pub(crate) all: Vec<Question>,
+    pub(crate) first_deadline: Millis,
 }

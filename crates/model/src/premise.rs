@@ -7,7 +7,7 @@
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64;
 
-use crate::{Millis, Name, Patch, Record, Value};
+use crate::{Millis, Name, Record, Value};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Premise {
@@ -17,7 +17,7 @@ pub enum Premise {
     Has(Name),
     /// A value with this [digest](Self::digest).
     Holds(Name, u64),
-    /// So many fields.
+    /// The record has this many fields.
     Counts(u64),
     Expires(Option<Millis>),
 }
@@ -51,22 +51,5 @@ impl Premise {
 
     pub fn weight(&self) -> usize {
         size_of::<Self>() + self.field().map_or(0, Name::weight)
-    }
-}
-
-impl Patch {
-    #[inline]
-    pub fn premises(&self) -> &[Premise] {
-        self.questions().first().map_or(&[], |question| &question.premises)
-    }
-
-    #[inline]
-    pub fn has_premises(&self) -> bool {
-        !self.premises().is_empty()
-    }
-
-    /// `stored` is the whole record, as a read would give it.
-    pub fn is_stale(&self, stored: &Record) -> bool {
-        !self.premises().iter().all(|premise| premise.holds(stored))
     }
 }

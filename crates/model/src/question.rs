@@ -1,29 +1,9 @@
 //! An update that needs an answer: it has limits or expectations, or wants to see its new values.
 
-use serde::{Deserialize, Serialize};
-
 use crate::{
-    Change, Entries, Expectation, Limit, Name, Number, Patch, Premise, Rejection, Side, Text, Value,
+    Change, Entries, Expectation, Limit, Name, Number, Patch, Premise, Rejection, Side, Text,
+    Value, patch::Question,
 };
-
-/// Names the update that asked: the hash of its id, or a random stand-in.
-pub type Asker = [u8; 16];
-
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Question {
-    pub asker: Asker,
-    pub limits: Vec<Limit>,
-    /// One that has these has no limits, and a yes gives their fields' values before it.
-    pub expects: Vec<Expectation>,
-    /// One that has these is alone in its patch, and the store checks them before all else.
-    pub premises: Vec<Premise>,
-    /// The fields whose values the reply includes.
-    pub shows: Vec<Name>,
-    /// What the update does if all of its limits hold.
-    pub change: Patch,
-    /// The plain updates that were accepted between it and the next question, merged.
-    pub after: Patch,
-}
 
 /// What one caller is told.
 #[derive(Clone, Debug, Default, PartialEq)]

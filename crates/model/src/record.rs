@@ -5,12 +5,14 @@ use std::collections::BTreeMap;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::{Millis, Name, Path, RecordId, Text, Value, json, timestamp};
+use crate::{Millis, Name, Path, Text, Value, timestamp};
 
 /// A record's fields and its expiry.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Record {
+    #[doc(hidden)]
     pub fields: BTreeMap<Name, Value>,
+    #[doc(hidden)]
     pub deadline: Option<Millis>,
 }
 
@@ -56,21 +58,19 @@ impl Record {
         self.deadline = time.map(Timestamp::as_millisecond);
     }
 
-    /// The line that `coalescer get` prints for this record.
-    pub fn to_json(&self, id: &RecordId) -> String {
-        json::to_string(&(id, self))
-    }
-
     /// The members of its largest list, set or map.
+    #[doc(hidden)]
     pub fn most_members(&self) -> u64 {
         self.fields.values().map(Value::members).max().unwrap_or(0)
     }
 
     /// The heap that this record takes, estimated.
+    #[doc(hidden)]
     pub fn weight(&self) -> usize {
         self.fields.iter().map(|(name, value)| 100 + name.weight() + value.weight()).sum()
     }
 
+    #[doc(hidden)]
     pub fn expire(&mut self, now: Millis) {
         if self.deadline.is_some_and(|deadline| deadline <= now) {
             *self = Self::default();

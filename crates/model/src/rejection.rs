@@ -30,6 +30,7 @@ impl Rejection {
     }
 
     /// A refusal at admission that the caller should try again.
+    #[doc(hidden)]
     pub fn temporary(cause: impl fmt::Display) -> Self {
         let mut rejection = Self::new(cause);
         rejection.0.is_temporary = true;
@@ -47,10 +48,12 @@ impl Rejection {
         self.0.path.first().map(Name::to_text)
     }
 
+    #[doc(hidden)]
     pub fn path(&self) -> &[Name] {
         &self.0.path
     }
 
+    #[doc(hidden)]
     pub fn cause(&self) -> &str {
         &self.0.cause
     }

@@ -21,7 +21,7 @@ pub enum Owners {
 }
 
 impl Owners {
-    /// By place.
+    /// The owners' addresses, by place.
     pub fn addresses(&self) -> &[String] {
         let (Self::Listed(addresses) | Self::Shards(addresses)) = self;
         addresses

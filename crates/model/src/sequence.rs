@@ -4,21 +4,13 @@
 
 use std::collections::BTreeSet;
 
-use serde::{Deserialize, Serialize};
-
 use crate::{
-    Asker, Change, Expiry, Millis, Name, Patch, Premise, Question, Rejection, apply::Growth, limits,
+    Asker, Change, Expiry, Millis, Name, Patch, Premise, Question, Rejection, limits,
+    patch::Questions, value::Growth,
 };
 
 /// No deadline passes within a sequence, so its pieces merge as if before all of them.
 pub(super) const BEFORE_ALL: Millis = Millis::MIN;
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Questions {
-    /// There is at least one.
-    all: Vec<Question>,
-    first_deadline: Millis,
-}
 
 fn deadline(patch: &Patch) -> Millis {
     if let Expiry::At(at) | Expiry::IfNone(at) = patch.expiry { at } else { Millis::MAX }
@@ -26,20 +18,24 @@ fn deadline(patch: &Patch) -> Millis {
 
 impl Patch {
     #[inline]
+    #[doc(hidden)]
     pub fn asks(&self) -> bool {
         self.asked.is_some()
     }
 
     #[inline]
+    #[doc(hidden)]
     pub fn questions(&self) -> &[Question] {
         self.asked.as_ref().map_or(&[], |asked| &asked.all)
     }
 
     /// Leaves only its own changes.
+    #[doc(hidden)]
     pub fn take_questions(&mut self) -> Vec<Question> {
         self.asked.take().map_or(Vec::new(), |asked| asked.all)
     }
 
+    #[doc(hidden)]
     pub fn push_question(&mut self, question: Question) {
         let none =
             || Box::new(Questions { all: Vec::with_capacity(1), first_deadline: Millis::MAX });
@@ -50,16 +46,19 @@ impl Patch {
     }
 
     /// The question of a patch that is one update, which is added if there is none.
+    #[doc(hidden)]
     pub fn question_mut(&mut self) -> &mut Question {
         let none = || Questions { all: vec![Question::default()], first_deadline: Millis::MAX };
         &mut self.asked.get_or_insert_with(|| none().into()).all[0]
     }
 
     /// Itself, for its own changes, and then each plain patch in it.
+    #[doc(hidden)]
     pub fn pieces(&self) -> impl DoubleEndedIterator<Item = &Self> + Clone {
         [self].into_iter().chain(self.questions().iter().flat_map(|it| [&it.change, &it.after]))
     }
 
+    #[doc(hidden)]
     pub fn askers(&self) -> impl Iterator<Item = Asker> {
         self.questions().iter().map(|question| question.asker)
     }
@@ -73,6 +72,7 @@ impl Patch {
     }
 
     /// Those of them whose numbers the replies are worked out from.
+    #[doc(hidden)]
     pub fn judged_fields(&self) -> BTreeSet<&Name> {
         let mut names = BTreeSet::new();
         names.extend(self.questions().iter().flat_map(Question::reads));
@@ -80,6 +80,7 @@ impl Patch {
     }
 
     /// The changes that depend on a field's stored value. A question counts as one to a number.
+    #[doc(hidden)]
     pub fn reading(&self, field: &Name) -> Vec<&Change> {
         let changes = self.pieces().filter_map(|piece| piece.fields.get(field));
         let is_asked = self.questions().iter().any(|it| it.reads().any(|name| name == field));
@@ -88,6 +89,7 @@ impl Patch {
     }
 
     /// Whether its questions are judged after a delete, so that no stored value matters to them.
+    #[doc(hidden)]
     pub fn starts_anew(&self) -> bool {
         let deletes = |first: &Question| first.change.delete && first.premises.is_empty();
         self.delete || self.questions().first().is_some_and(deletes)
@@ -96,6 +98,7 @@ impl Patch {
     /// Whether `next` has to wait for this patch to be sealed, since the stored values alone would
     /// no longer tell every reply, or there would be too many.
     #[inline]
+    #[doc(hidden)]
     pub fn holds_back(&self, next: &Self, now: Millis) -> bool {
         let Some(asked) = &self.asked else {
             return next.asks()
@@ -140,11 +143,13 @@ impl Patch {
     }
 
     /// Adds a piece of a sequence that held together when it was accepted.
+    #[doc(hidden)]
     pub fn follow_with(&mut self, next: Self) -> Result<(), Rejection> {
         self.accepts(&next, BEFORE_ALL).map(|()| _ = self.merge(next, BEFORE_ALL))
     }
 
     /// The patch without the updates that have limits, whose callers were told of a rejection.
+    #[doc(hidden)]
     pub fn unasked(mut self) -> Result<Self, Rejection> {
         for question in self.take_questions() {
             if !question.is_conditional() {

@@ -6,7 +6,7 @@ use jiff::Timestamp;
 
 use crate::{
     Append, Arithmetic, Bound, Change, Entries, Limit, Millis, Name, Number, Patch, Path, RecordId,
-    Rejection, Result, Side, Text, Value, json, limits,
+    Rejection, Result, Side, Text, Value, limits,
 };
 
 /// An expiry as callers give it, before acceptance turns it into a deadline.
@@ -21,6 +21,7 @@ pub enum Lifetime {
 /// One atomic change to one record.
 ///
 /// ```
+/// # use coalescer_model as coalescer;
 /// use coalescer::Update;
 ///
 /// let update = Update::new("post:42")
@@ -33,18 +34,27 @@ pub enum Lifetime {
 #[derive(Clone, Debug, PartialEq)]
 #[must_use = "an update does nothing until it is written"]
 pub struct Update {
+    #[doc(hidden)]
     pub record: RecordId,
+    #[doc(hidden)]
     pub id: Option<Text>,
     /// Until it is [posed](Self::pose), its changes stand beside its question, and not in it.
+    #[doc(hidden)]
     pub patch: Patch,
+    #[doc(hidden)]
     pub lifetime: Option<Lifetime>,
+    #[doc(hidden)]
     pub mistake: Option<Rejection>,
+    #[doc(hidden)]
     pub is_returning: bool,
+    #[doc(hidden)]
     pub is_posed: bool,
     /// Whether this instance answers it, where its table is not to decide that.
+    #[doc(hidden)]
     pub is_local: Option<bool>,
     /// What it does to the records over which its table splits fields.
     /// It is boxed because it is rare, and updates are moved a lot.
+    #[doc(hidden)]
     pub parts: Option<Box<Vec<Update>>>,
 }
 
@@ -59,6 +69,7 @@ impl Update {
     }
 
     #[inline(always)]
+    #[doc(hidden)]
     pub fn of(record: RecordId, patch: Patch) -> Self {
         Self {
             record,
@@ -71,17 +82,6 @@ impl Update {
             is_local: None,
             parts: None,
         }
-    }
-
-    /// Reads one line of the JSON Lines form.
-    pub fn from_json(line: &str) -> Result<Self> {
-        json::update(line)
-    }
-
-    /// Like [`from_json`](Self::from_json), from the members as values. For bindings.
-    #[doc(hidden)]
-    pub fn from_members(members: &[(Text, Value)]) -> Result<Self> {
-        json::from_members(&Vec::from_iter(members.iter().map(|(name, it)| (name.clone(), it))))
     }
 
     /// The record that it changes.
@@ -164,6 +164,7 @@ impl Update {
         self.limit(Limit::new(field.into(), Side::AtLeast, bound.into()))
     }
 
+    #[doc(hidden)]
     pub fn limit(mut self, limit: Result<Limit, Rejection>) -> Self {
         let limits = &mut self.patch.question_mut().limits;
         match limit {
@@ -211,7 +212,8 @@ impl Update {
         path: impl Into<Path>,
         items: impl IntoIterator<Item = V>,
     ) -> Self {
-        self.extend_list(path.into(), items.into_iter().map(Into::into), None)
+        let items = items.into_iter().map(Into::into).collect();
+        self.extend_list(path.into(), Append { items, keep_last: None })
     }
 
     /// Appends items to a list, then keeps only its last `keep_last`.
@@ -221,7 +223,8 @@ impl Update {
         items: impl IntoIterator<Item = V>,
         keep_last: u64,
     ) -> Self {
-        self.extend_list(path.into(), items.into_iter().map(Into::into), Some(keep_last))
+        let items = items.into_iter().map(Into::into).collect();
+        self.extend_list(path.into(), Append { items, keep_last: Some(keep_last) })
     }
 
     /// Adds strings or integers to a set.
@@ -265,6 +268,7 @@ impl Update {
         self.live(Lifetime::Never)
     }
 
+    #[doc(hidden)]
     pub fn live(mut self, lifetime: Lifetime) -> Self {
         match self.lifetime.replace(lifetime) {
             Some(_) => {
@@ -274,16 +278,10 @@ impl Update {
         }
     }
 
-    fn extend_list(
-        self,
-        path: Path,
-        items: impl Iterator<Item = Value>,
-        keep_last: Option<u64>,
-    ) -> Self {
-        let mut append = Append { items: items.collect(), keep_last };
+    pub(crate) fn extend_list(self, path: Path, mut append: Append) -> Self {
         let checked = append.items.iter().try_for_each(|item| item.validate(path.rest.len() + 2));
-        append.items.drain(..append.excess(append.items.len()));
-        match keep_last {
+        append.trim();
+        match append.keep_last {
             None if append.items.is_empty() => self,
             Some(0) => self.change(path, checked.map(|()| Change::UNSET)),
             _ => self.change(path, checked.map(|()| Change::Append(Box::new(append)))),

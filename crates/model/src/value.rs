@@ -1,15 +1,15 @@
 //! What a field can hold.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    fmt,
-};
+use std::collections::{BTreeMap, BTreeSet};
 
 use jiff::Timestamp;
 use rust_decimal::Decimal;
 use serde::{Deserialize, Serialize};
 
-use crate::{Name, Rejection, json, limits};
+use crate::{Name, Rejection, limits};
+
+/// By how many bytes a change made its target's weight grow.
+pub(super) type Growth = isize;
 
 /// The value of a field, a map entry or a list item.
 ///
@@ -69,6 +69,7 @@ impl Value {
     }
 
     /// Null and empty containers count as no value wherever an operation meets them.
+    #[doc(hidden)]
     pub fn is_absent(&self) -> bool {
         match self {
             Self::Null => true,
@@ -79,6 +80,7 @@ impl Value {
         }
     }
 
+    #[doc(hidden)]
     pub fn kind(&self) -> &'static str {
         match self {
             Self::Null => "null",
@@ -97,6 +99,7 @@ impl Value {
     }
 
     /// The members of this list, set or map, or of a larger one in its maps.
+    #[doc(hidden)]
     pub fn members(&self) -> u64 {
         match self {
             Self::List(items) => items.len() as u64,
@@ -108,6 +111,7 @@ impl Value {
         }
     }
 
+    #[doc(hidden)]
     pub fn to_member(&self) -> Option<Name> {
         match self {
             Self::Int(number) => Some(Name::Int(*number)),
@@ -117,6 +121,7 @@ impl Value {
     }
 
     /// The heap that this value takes, estimated.
+    #[doc(hidden)]
     pub fn weight(&self) -> usize {
         match self {
             Self::Text(text) | Self::Opaque(text) => text.len() + 16,
@@ -152,12 +157,6 @@ impl Value {
 
 pub(super) fn member_weight(member: &Name) -> usize {
     MEMBER_BYTES + member.weight()
-}
-
-impl fmt::Display for Value {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&json::to_string(self))
-    }
 }
 
 conversions!(Value: bool => |flag| Value::Bool(flag));

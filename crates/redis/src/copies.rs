@@ -4,24 +4,19 @@
 //! a stamp that counts the dumps, so that none replaces a later one. A copy has no fence. It is read
 //! only while this instance has sent nothing since its own last dump, whose fence then stands for it.
 
-use std::{
-    collections::HashMap,
-    time::{Duration, Instant},
-};
+use std::time::{Duration, Instant};
 
-use coalescer_model::{Error, Fence, Flush, Outcome, RecordId, Result, sink::Snapshot};
+use coalescer_model::{Error, Flush, Outcome, RecordId, Result, sink::Snapshot};
 use futures::future::join_all;
-use parking_lot::Mutex;
 use redis::Value;
 use tokio::time::timeout;
 
 use crate::{
     RedisSink,
-    keys::{Place, Shape},
+    keys::{Place, RAW_TABLE, Shape},
+    known::{Dump, State, Way},
     node::Lane,
-    raw,
     read::Stop,
-    replicas::MOST_LAG,
     reply, script,
 };
 
@@ -29,94 +24,6 @@ use crate::{
 const PATIENCE: Duration = Duration::from_secs(1);
 /// A call may need a redirection, the scripts, and the names of the record's keys.
 const TRIES: u32 = 8;
-
-/// What this instance knows of the copies of records that it has used lately, by key.
-#[derive(Default)]
-pub struct Copies(Mutex<Known>);
-
-#[derive(Default)]
-struct Known {
-    entries: HashMap<Vec<u8>, Entry>,
-    /// How many were left when the old ones were last removed.
-    kept: usize,
-    last_ticket: u64,
-}
-
-struct Entry {
-    state: State,
-    since: Instant,
-    /// Shows whether the entry was replaced during a call to Redis.
-    ticket: u64,
-}
-
-enum State {
-    /// A flush may land at any time.
-    Writing,
-    /// It was read once. A record that is not read again soon is not worth a dump.
-    Seen,
-    /// A read is renewing the copies, or has failed to.
-    Unusable,
-    Renewed {
-        dump: Dump,
-        turn: u16,
-    },
-}
-
-#[derive(Clone)]
-struct Dump {
-    stamp: u64,
-    writer: u64,
-    fence: Fence,
-}
-
-/// What a read is to do.
-enum Way {
-    Record,
-    Renew(u64),
-    Copy(u16, Dump, u64),
-}
-
-impl Known {
-    /// Gives the new entry's ticket.
-    fn set(&mut self, key: &[u8], state: State) -> u64 {
-        if self.entries.len() > 2 * self.kept.max(1000) {
-            let is_needed =
-                |it: &Entry| matches!(it.state, State::Writing) || it.since.elapsed() < MOST_LAG;
-            self.entries.retain(|_, entry| is_needed(entry));
-            self.kept = self.entries.len();
-        }
-        self.last_ticket += 1;
-        let ticket = self.last_ticket;
-        self.entries.insert(key.into(), Entry { state, since: Instant::now(), ticket });
-        ticket
-    }
-
-    /// The entry, unless it has been replaced.
-    fn find(&mut self, key: &[u8], ticket: u64) -> Option<&mut Entry> {
-        self.entries.get_mut(key).filter(|entry| entry.ticket == ticket)
-    }
-
-    fn way(&mut self, key: &[u8], writer: u64, copies: u16) -> Way {
-        let next = match self.entries.get_mut(key) {
-            None => State::Seen,
-            Some(Entry { state, since, ticket }) => match (state, since.elapsed() < MOST_LAG) {
-                (State::Writing, _) | (State::Unusable, true) => return Way::Record,
-                (State::Renewed { dump, turn }, true) if dump.writer == writer => {
-                    *turn = (*turn + 1) % copies;
-                    return if *turn == 0 {
-                        Way::Record
-                    } else {
-                        Way::Copy(*turn, dump.clone(), *ticket)
-                    };
-                }
-                (_, true) => return Way::Renew(self.set(key, State::Unusable)),
-                (_, false) => State::Seen,
-            },
-        };
-        self.set(key, next);
-        Way::Record
-    }
-}
 
 impl RedisSink {
     /// A flush of a record with copies is stored only once they all show it.
@@ -148,7 +55,7 @@ impl RedisSink {
 
     /// A Redis command may have changed a record under its plain name, which leaves its copies stale.
     fn forget_raw(&self, flushes: &[Flush]) {
-        for flush in flushes.iter().filter(|flush| &*flush.record().table == raw::TABLE) {
+        for flush in flushes.iter().filter(|flush| &*flush.record().table == RAW_TABLE) {
             let (key, mut known) = (self.shapes.name(flush.record()), self.copies.0.lock());
             if known.entries.get(&key).is_some_and(|it| !matches!(it.state, State::Writing)) {
                 known.entries.remove(&key);

@@ -13,8 +13,9 @@ use redis::Value;
 
 use crate::{
     RedisSink,
+    keys::RAW_TABLE,
     node::{Lane, Node},
-    raw, reply,
+    reply,
 };
 
 /// Redis can only search all of its keys. A node with more than these is not searched.
@@ -89,7 +90,7 @@ impl RedisSink {
 #[async_trait]
 impl Inventory for RedisSink {
     fn may_have_layout(&self, table: &str) -> bool {
-        table != raw::TABLE && matches!(self.shapes.of(table).kind, Kind::Hash | Kind::Counter)
+        table != RAW_TABLE && matches!(self.shapes.of(table).kind, Kind::Hash | Kind::Counter)
     }
 
     async fn may_read_notes(&self) -> Result<bool> {

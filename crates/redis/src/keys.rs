@@ -9,8 +9,7 @@ use coalescer_model::{
 };
 use parking_lot::Mutex;
 
-use crate::raw;
-
+pub const RAW_TABLE: &str = "(redis)";
 pub const SLOTS: u16 = 16384;
 const FENCE: &str = "coalescer:fence:";
 const MOST_COPIES: u16 = 64;
@@ -166,7 +165,7 @@ impl Shapes {
             config.tables.iter().map(|(name, table)| Ok((name.clone(), shape(name, table)?)));
         let mut bare = Table::default();
         bare.key_template = Some("{key}".into());
-        let raw = Ok((raw::TABLE.into(), shape("", &bare)?));
+        let raw = Ok((RAW_TABLE.into(), shape("", &bare)?));
         Ok(Self {
             tables: tables.chain([raw]).collect::<Result<_>>()?,
             default: shape("", &Table::default())?,
@@ -180,7 +179,7 @@ impl Shapes {
 
     /// The configured tables.
     pub fn tables(&self) -> impl Iterator<Item = &str> {
-        self.tables.keys().map(String::as_str).filter(|table| *table != raw::TABLE)
+        self.tables.keys().map(String::as_str).filter(|table| *table != RAW_TABLE)
     }
 
     #[inline]
@@ -209,7 +208,7 @@ impl Shapes {
 
     /// The records of the tables that may lie at this key, the most particular first.
     pub fn records_at(&self, name: &[u8]) -> impl Iterator<Item = RecordId> {
-        let configured = self.tables.iter().filter(|(table, _)| *table != raw::TABLE);
+        let configured = self.tables.iter().filter(|(table, _)| *table != RAW_TABLE);
         let configured = configured.filter_map(move |(table, shape)| {
             let key = match &shape.around {
                 Some((before, after)) => {
@@ -248,7 +247,7 @@ impl Shapes {
             (None, _) => &*record.table,
         };
         let start = match &record.key {
-            Key::Text(key) if start.is_empty() && &*record.table == raw::TABLE => &**key,
+            Key::Text(key) if start.is_empty() && &*record.table == RAW_TABLE => &**key,
             _ => start,
         };
         if start.is_empty() || start.starts_with('{') || start.starts_with("coalescer") {

@@ -1,20 +1,27 @@
 //! Redis and Valkey, alone, behind Sentinels or as a cluster. A script applies flushes together
 //! with their fence.
 
+#[cfg(test)]
+#[macro_use]
+extern crate coalescer_deadline;
+
 mod check;
 mod copies;
 mod inventory;
 pub mod keys;
+mod known;
 pub mod node;
 pub mod nodes;
 mod parts;
 mod program;
 pub mod raw;
 mod read;
+mod read_replica;
 mod replicas;
 pub mod reply;
 mod script;
 mod sentinel;
+mod snapshot;
 mod value;
 mod wait;
 mod write;
@@ -26,9 +33,8 @@ use coalescer_model::{
 };
 use redis::ServerError;
 
-use self::{
-    copies::Copies, keys::Shapes, node::Node, nodes::Nodes, replicas::Replicas, wait::Wait,
-};
+use self::{keys::Shapes, known::Copies, node::Node, nodes::Nodes, replicas::Replicas, wait::Wait};
+use crate::keys::RAW_TABLE;
 
 pub struct RedisSink {
     nodes: Nodes,
@@ -115,7 +121,7 @@ impl Sink for RedisSink {
 
     fn prepare(&self, record: &mut RecordId, patch: &mut Patch) -> Result<(), Rejection> {
         self.shapes.prepare(record)?;
-        if &*record.table == raw::TABLE {
+        if &*record.table == RAW_TABLE {
             return raw::check(patch);
         }
         names::spell_as_text(patch)?;

@@ -19,9 +19,12 @@ use coalescer_model::{
 };
 use redis::Value as Wire;
 
-use crate::{keys::Place, program::Knowledge, reply};
+use crate::{
+    keys::{Place, RAW_TABLE},
+    program::Knowledge,
+    reply,
+};
 
-pub const TABLE: &str = "(redis)";
 pub const TYPE: &str = "type";
 pub const EXPIRY: &str = "expiry";
 pub const UNFIT: &str = "unfit";
@@ -53,7 +56,7 @@ fn is_note(field: &Name) -> bool {
 }
 
 pub fn foreign() -> Rejection {
-    Rejection::new(format_args!("table: {TABLE} is reserved for the Redis protocol"))
+    Rejection::new(format_args!("table: {RAW_TABLE} is reserved for the Redis protocol"))
 }
 
 pub(super) fn check(patch: &Patch) -> Result<(), Rejection> {

@@ -11,16 +11,16 @@ use tokio::time::timeout;
 
 use crate::{
     RedisSink,
-    keys::{Place, Shape},
+    keys::{Place, RAW_TABLE, Shape},
     node::{Failure, Lane, Node},
-    program, raw,
-    replicas::Position,
-    reply, script, value,
+    program,
+    replicas::StreamOffset,
+    reply, script, snapshot, value,
 };
 
 /// How long a read waits for a slot that is being moved.
 const TRIES: u32 = 100;
-const PAUSE: Duration = Duration::from_millis(20);
+pub const PAUSE: Duration = Duration::from_millis(20);
 /// About a millisecond of the server's time.
 const PAGE_MEMBERS: u32 = 1000;
 /// How long a replica may take over a small record, before the master is asked.
@@ -53,7 +53,7 @@ pub struct Reading<'a> {
 }
 
 /// A replica, and how far it must have come.
-type Replica<'a> = (&'a Arc<Node>, &'a Position);
+type Replica<'a> = (&'a Arc<Node>, &'a StreamOffset);
 
 impl RedisSink {
     pub(super) fn reading<'a>(&'a self, record: &RecordId, writers: &'a [u64]) -> Reading<'a> {
@@ -64,7 +64,7 @@ impl RedisSink {
             least_stamp: 0,
             shape,
             writers,
-            kind: (&*record.table != raw::TABLE).then_some(shape.kind),
+            kind: (&*record.table != RAW_TABLE).then_some(shape.kind),
             containers: shape.likely_containers(),
         }
     }
@@ -112,7 +112,7 @@ impl RedisSink {
         Err(Stop::Again)
     }
 
-    fn read_call(&self, reading: &Reading<'_>, least: Option<&Position>) -> Cmd {
+    fn read_call(&self, reading: &Reading<'_>, least: Option<&StreamOffset>) -> Cmd {
         let Reading { place, writers, kind, .. } = reading;
         let keys = match kind {
             Some(Kind::Hash) => place.keys(&reading.containers),
@@ -154,7 +154,7 @@ impl RedisSink {
             return Err(Stop::Again);
         }
         let (mut snapshot, large_sets) =
-            reply::snapshot(&found, reading.shape, reading.kind, reading.writers)
+            snapshot::from_reply(&found, reading.shape, reading.kind, reading.writers)
                 .map_err(Stop::Failed)?;
         let offset = match reply::items(&found).last() {
             Some(&Value::Int(offset)) if large_sets.is_empty() => Some(offset as u64),

@@ -6,19 +6,16 @@
 
 use std::{
     collections::HashMap,
-    sync::Arc,
     time::{Duration, Instant},
 };
 
-use coalescer_model::{Text, config::ReadFrom, sink::Snapshot};
+use coalescer_model::{Text, config::ReadFrom};
 use parking_lot::Mutex;
 use redis::{Cmd, Value};
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::{
-    RedisSink,
-    node::{Host, Lane, Node},
-    read::{Reading, Stop},
+    node::{Host, Node},
     reply,
 };
 
@@ -32,43 +29,43 @@ const MOST_RUNS: usize = 4096;
 
 pub struct Replicas {
     pub read_from: ReadFrom,
-    masters: Mutex<HashMap<Host, Master>>,
-    failed: Mutex<HashMap<Host, Instant>>,
+    pub masters: Mutex<HashMap<Host, Master>>,
+    pub failed: Mutex<HashMap<Host, Instant>>,
 }
 
 /// A point in a master's replication stream. Offsets compare only within one history.
 #[derive(Clone)]
-pub struct Position {
+pub struct StreamOffset {
     pub history: Text,
     pub offset: u64,
 }
 
 /// What `INFO replication` says.
 pub struct Status {
-    pub position: Position,
+    pub position: StreamOffset,
     pub replicas: Vec<Host>,
 }
 
 /// A master's status, which has all that was stored before it was asked for.
-struct Survey {
-    status: Status,
-    asked: Instant,
+pub struct Survey {
+    pub status: Status,
+    pub asked: Instant,
     /// The [`Nodes::version`](super::nodes::Nodes::version) then.
-    version: u64,
+    pub version: u64,
 }
 
 #[derive(Default)]
-struct Master {
-    history: Option<Text>,
+pub struct Master {
+    pub history: Option<Text>,
     /// By bucket, the offset after the last flush.
-    written: HashMap<u64, u64>,
-    survey: Option<Survey>,
-    asked: Option<Instant>,
+    pub written: HashMap<u64, u64>,
+    pub survey: Option<Survey>,
+    pub asked: Option<Instant>,
     /// When each engine first read. What its predecessor stored did not pass through here.
-    runs: HashMap<u64, Instant>,
+    pub runs: HashMap<u64, Instant>,
     /// By slot, an offset up to which none of its keys had been moved away.
-    whole: HashMap<u16, u64>,
-    turn: usize,
+    pub whole: HashMap<u16, u64>,
+    pub turn: usize,
 }
 
 impl Status {
@@ -80,7 +77,7 @@ impl Status {
         let info = reply::text(answer);
         let lines = reply::info(&info);
         let offset = lines.get("master_repl_offset")?.parse().ok()?;
-        let position = Position { history: (*lines.get("master_replid")?).into(), offset };
+        let position = StreamOffset { history: (*lines.get("master_replid")?).into(), offset };
         let online = |line: &&str| {
             let parts: HashMap<_, _> =
                 line.split(',').filter_map(|it| it.split_once('=')).collect();
@@ -98,7 +95,7 @@ fn bucket(key: &[u8]) -> u64 {
 
 impl Master {
     /// Says whether what is known so far still holds.
-    fn enter(&mut self, history: &Text) -> bool {
+    pub fn enter(&mut self, history: &Text) -> bool {
         let goes_on = self.history.replace(history.clone()).is_none_or(|old| old == *history);
         if !goes_on {
             (self.written, self.survey, self.whole) = Default::default();
@@ -107,7 +104,7 @@ impl Master {
     }
 
     /// Gives the time, if the caller is to make the next survey.
-    fn begin_survey(&mut self, run: u64) -> Option<Instant> {
+    pub fn begin_survey(&mut self, run: u64) -> Option<Instant> {
         if self.runs.len() > MOST_RUNS {
             self.runs.clear();
         }
@@ -124,14 +121,14 @@ impl Replicas {
         (read_from != ReadFrom::Master).then_some(Self { read_from, masters, failed })
     }
 
-    fn with<T>(&self, master: &Node, work: impl FnOnce(&mut Master) -> T) -> T {
+    pub fn with<T>(&self, master: &Node, work: impl FnOnce(&mut Master) -> T) -> T {
         work(self.masters.lock().entry(master.host.clone()).or_default())
     }
 
     /// Takes the status that followed writes to these keys, before the engine hears of them.
     pub fn written<'a>(&self, master: &Node, status: &Value, keys: impl Iterator<Item = &'a [u8]>) {
         // No survey agrees with an empty history, so nothing known before is relied on.
-        let unknown = || Position { history: "".into(), offset: 0 };
+        let unknown = || StreamOffset { history: "".into(), offset: 0 };
         let position = Status::parse(status).map_or_else(unknown, |status| status.position);
         self.with(master, |master| {
             master.enter(&position.history);
@@ -143,7 +140,13 @@ impl Replicas {
     }
 
     /// The replica whose turn it is, and how far it must have come.
-    fn choose(&self, node: &Node, key: &[u8], run: u64, version: u64) -> Option<(Host, Position)> {
+    pub fn choose(
+        &self,
+        node: &Node,
+        key: &[u8],
+        run: u64,
+        version: u64,
+    ) -> Option<(Host, StreamOffset)> {
         let mut failed = self.failed.lock();
         failed.retain(|_, since| since.elapsed() < PAUSE);
         self.with(node, |master| {
@@ -159,63 +162,8 @@ impl Replicas {
             let written = master.written.get(&bucket(key)).copied().unwrap_or(0);
             Some((
                 host.clone(),
-                Position { offset: written.max(position.offset), ..position.clone() },
+                StreamOffset { offset: written.max(position.offset), ..position.clone() },
             ))
         })
-    }
-}
-
-impl RedisSink {
-    /// `None` if the master has to answer.
-    pub(super) async fn read_replica(&self, reading: &mut Reading<'_>) -> Option<Snapshot> {
-        let (replicas, slot) = (self.replicas.as_ref()?, reading.place.slot);
-        // An engine has a writer for each slot.
-        let run = reading.writers.first()? ^ u64::from(self.slot(&reading.name));
-        self.nodes.refresh().await.ok()?;
-        let (version, master) = (self.nodes.version(), self.nodes.master(slot));
-        if let Some(asked) = replicas.with(&master, |master| master.begin_survey(run)) {
-            let status =
-                Status::parse(&self.run(&master, Lane::Reads, Status::command()).await.ok()?)?;
-            replicas.with(&master, |master| {
-                if master.enter(&status.position.history) {
-                    master.survey = Some(Survey { status, asked, version });
-                }
-            });
-        }
-        let (host, least) = replicas.choose(&master, &reading.place.key, run, version)?;
-        let replica = self.nodes.node(host).ok()?;
-        match self.read_at(reading, Some((&replica, &least))).await {
-            Ok((snapshot, offset)) => {
-                self.is_whole(replicas, &master, slot, offset).await.then_some(snapshot)
-            }
-            Err(Stop::Failed(error) | Stop::Closed(error)) => {
-                if replicas.failed.lock().insert(replica.host.clone(), Instant::now()).is_none() {
-                    tracing::warn!(%error, "a replica failed a read, and gets none for {PAUSE:?}");
-                }
-                None
-            }
-            Err(_) => None,
-        }
-    }
-
-    /// A replica may not know that its slot is being moved, and would show half a record. The
-    /// master does, and then redirects a question for a key that it lacks.
-    async fn is_whole(
-        &self,
-        all: &Replicas,
-        master: &Arc<Node>,
-        slot: u16,
-        offset: Option<u64>,
-    ) -> bool {
-        let is_known = |offset| all.with(master, |it| it.whole.get(&slot) >= Some(&offset));
-        if !self.nodes.is_cluster || offset.is_some_and(is_known) {
-            return true;
-        }
-        let probe = redis::cmd("EXISTS").arg(self.fence_prefix(slot)).clone();
-        let is_whole = self.run(master, Lane::Reads, probe).await.is_ok();
-        if is_whole && let Some(offset) = offset {
-            all.with(master, |master| master.whole.insert(slot, offset));
-        }
-        is_whole
     }
 }

@@ -1,54 +1,26 @@
 //! In a cluster in front of another store than Redis: commands run at their key's owner, since
 //! only there can a read and its update be kept together.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::collections::BTreeMap;
 
-use coalescer_front::{
-    Stopping,
-    backend::Backend,
-    cluster::{Cluster, Commands},
-};
+use coalescer_front::cluster::Cluster;
 use coalescer_model::ErrorKind;
-use futures::{FutureExt, future::join_all};
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use futures::future::join_all;
 
 use crate::{
-    Front, Step, merge,
+    front::Front,
+    merge,
     redis::{self, frame_end},
     reply::Reply,
-    rows, session,
-    wire::{ALLOWANCE, Flow, Gone, Wire},
+    rows::{self, commands},
+    step::Step,
+    wire::{Flow, Gone},
 };
 
 /// The first byte of a pipeline that is forwarded.
-const RESP3: u8 = 3;
+pub const RESP3: u8 = 3;
 /// A round's replies are held whole, so it has only this many steps that may have large ones.
 const LARGE_REPLIES: usize = 16;
-
-/// Runs a forwarded pipeline as a client of the shard's engine alone.
-pub fn runner(front: &Arc<Front>, address: std::net::SocketAddr, ended: Stopping) -> Commands {
-    let front = Arc::downgrade(front);
-    Box::new(move |shard, bytes| {
-        let (front, ended) = (front.upgrade(), ended.clone());
-        async move {
-            let Some(front) = front.map(|it| it.on(Backend::Alone(shard))) else {
-                return Vec::new();
-            };
-            let (ours, theirs) = tokio::io::duplex(ALLOWANCE);
-            let mut wire = Wire::new(Box::new(theirs), &front.requests, &front.replies);
-            wire.is_resp3 = bytes.first() == Some(&RESP3);
-            let ((mut from, mut to), mut replies) = (tokio::io::split(ours), Vec::new());
-            let send = async {
-                to.write_all(bytes.get(1..).unwrap_or_default()).await?;
-                to.write_all(b"QUIT\r\n").await
-            };
-            let session = session::converse(&front, wire, address, ended, true);
-            let _ = tokio::join!(session, send, from.read_to_end(&mut replies));
-            replies
-        }
-        .boxed()
-    })
-}
 
 /// Puts replies in place of the steps at the start that lie in one shard each, and gives how many
 /// steps it looked at.
@@ -61,14 +33,15 @@ pub async fn forward(
     let (mut taken, mut large) = (0, 0);
     for (place, step) in steps.iter_mut().enumerate() {
         let commands = step.commands();
-        let keys = commands.iter().filter(|it| rows::vet(front, it).is_ok()).flat_map(rows::keys);
-        let mut shards = keys.map(|key| cluster.shard_of(&rows::record(key, front.config())));
+        let keys =
+            commands.iter().filter(|it| commands::vet(front, it).is_ok()).flat_map(commands::keys);
+        let mut shards = keys.map(|key| cluster.shard_of(&rows::keys::record(key, front.config())));
         let first = shards.next();
         let spans = shards.any(|shard| Some(shard) != first);
         drop(shards);
         match first {
             _ if matches!(step, Step::Write(_)) || large == LARGE_REPLIES => break,
-            _ if spans && rows::writes(commands) => {
+            _ if spans && commands::writes(commands) => {
                 let why = "CROSSSLOT coalescer: keys that change together must lie in one shard";
                 *step = Step::Ready(Reply::Error(why.into()));
             }

@@ -40,7 +40,7 @@ impl Side {
     }
 }
 
-struct Place {
+struct Waiter {
     number: u64,
     side: Side,
     since: Instant,
@@ -50,7 +50,7 @@ struct Place {
 
 #[derive(Default)]
 struct Lines {
-    lines: HashMap<u64, VecDeque<Place>, RandomState>,
+    lines: HashMap<u64, VecDeque<Waiter>, RandomState>,
     count: u64,
 }
 
@@ -97,7 +97,7 @@ impl Gate {
             let waiter =
                 (!is_free).then(|| turn.get_or_insert_with(|| Arc::new(Semaphore::new(0))).clone());
             missing += u32::from(!is_free);
-            line.push_back(Place { number, side, since, waiter });
+            line.push_back(Waiter { number, side, since, waiter });
         }
         (Hold { gate: self, number, lines: names }, turn, missing)
     }
@@ -141,7 +141,7 @@ mod tests {
 
     use super::*;
 
-    #[tokio::test]
+    #[test]
     async fn sides_take_turns_in_order_and_a_slow_command_holds_nobody_for_good() {
         let gate = Gate::default();
         let enter = |keys: &'static [&[u8]], all, side| gate.enter(keys, all, side).boxed();

@@ -2,9 +2,12 @@
 
 use coalescer_engine::{Receipt, Terms};
 use coalescer_model::Update;
-use coalescer_redis::raw;
+use coalescer_redis::{keys::RAW_TABLE, raw};
 
-use crate::{Client, Front, Step, meters::Way, reply::Reply, request::Command, view::to_bytes};
+use crate::{
+    client::Client, front::Front, meters::Way, reply::Reply, request::Command, step::Step,
+    view::to_bytes,
+};
 
 pub const NAME: &str = "coalescer.write";
 
@@ -15,7 +18,7 @@ pub fn read(command: &Command) -> Step {
         Err(_) => Err(Reply::error("coalescer: the update is not UTF-8")),
     };
     match update {
-        Ok(update) if &*update.record.table == raw::TABLE => {
+        Ok(update) if &*update.record.table == RAW_TABLE => {
             Step::Ready(coalescer_model::Error::from(raw::foreign()).into())
         }
         update => update.map_or_else(Step::Ready, |update| Step::Write(update.into())),

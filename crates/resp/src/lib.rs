@@ -1,10 +1,17 @@
 //! The Redis protocol.
 //!
-//! A [`session`] cuts its client's bytes into steps. Increments and expiries [`merge`]. The rest
-//! passes through to [`redis`] if that is the store, and is worked out from [`rows`] if not.
+//! A `session` cuts its client's bytes into steps. Increments and expiries `merge`. The rest
+//! passes through to `redis` if that is the store, and is worked out from `rows` if not.
 
+#[cfg(test)]
+#[macro_use]
+extern crate coalescer_deadline;
+
+mod client;
+mod encode;
 mod fold;
 mod forward;
+mod front;
 mod gate;
 mod json;
 mod login;
@@ -16,79 +23,32 @@ mod reply;
 mod request;
 mod rows;
 mod session;
+mod step;
 mod view;
 mod wire;
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
-use coalescer_engine::{Ack, Builder, Coalescer, Receipt, Room, Terms, Unsynced};
+use coalescer_engine::{Builder, Room};
 use coalescer_front::{
     Stopping,
     access::Access,
-    backend::{Admitted, Backend, Order},
+    backend::Backend,
     connections::{GREETING, Listener},
 };
 use coalescer_model::{
-    Config, Error, ErrorKind, Millis, Patch, RecordId, Result, Update,
+    Millis, Result,
     config::{Answers, OnReject},
-    sink::names,
 };
-use coalescer_redis::raw;
+use coalescer_redis::keys::RAW_TABLE;
 use tokio::{net::TcpStream, sync::Notify, time::timeout};
 
 use self::{
-    gate::{Gate, Hold},
+    front::Front,
     meters::Meters,
     redis::Redis,
-    reply::Reply,
-    request::Command,
-    view::Layout,
-    wire::{Flow, Gone, Socket, Wire},
+    wire::{Socket, Wire},
 };
-
-/// A command, or a transaction, on its way to its reply.
-#[derive(Clone)]
-enum Step {
-    Ready(Reply),
-    One(Command),
-    Exec(Vec<Command>),
-    Write(Box<Update>),
-}
-
-impl Step {
-    #[inline]
-    fn commands(&self) -> &[Command] {
-        match self {
-            Self::One(command) => std::slice::from_ref(command),
-            Self::Exec(commands) => commands,
-            Self::Ready(_) | Self::Write(_) => &[],
-        }
-    }
-}
-
-/// One connection's client.
-struct Client {
-    wire: Wire,
-    /// No reply may leave before these updates are durable.
-    unsynced: Unsynced,
-    is_admin: bool,
-}
-
-impl Client {
-    /// It comes before any use of the socket. If it fails, the client sees what a crash would show.
-    async fn sync(&mut self, front: &Front) -> Flow {
-        let Some(coalescer) = front.backend.alone() else { return Ok(()) };
-        coalescer.sync(&mut self.unsynced).await.map_err(|_| Gone)
-    }
-
-    async fn make_room(&mut self, front: &Front) -> Flow {
-        if self.wire.is_crowded() {
-            self.sync(front).await?;
-            self.wire.make_room().await?;
-        }
-        Ok(())
-    }
-}
 
 /// What has to be settled before the coalescer opens.
 pub struct Setup {
@@ -103,31 +63,13 @@ impl std::fmt::Debug for Setup {
     }
 }
 
-/// What all connections share.
-struct Front {
-    backend: Backend,
-    redis: Option<Redis>,
-    access: Arc<Access>,
-    gate: Arc<Gate>,
-    meters: Meters,
-    requests: Room,
-    replies: Room,
-    /// Whether any table has local answers, or reads are cached.
-    keeps_copies: bool,
-    /// Whether a key must name a configured table.
-    is_strict: bool,
-    has_typed_keys: bool,
-    /// How long a raw key's updates gather.
-    window: Millis,
-}
-
 impl Setup {
     pub fn new(listener: Listener, builder: Builder) -> Result<(Self, Builder)> {
         let redis = if builder.has_own_sink() { None } else { Redis::new(builder.config())? };
         let meters = Meters::new(&builder.config().monitor);
         // A raw key's notes must not be stored without the numbers that they came with.
         let builder = match redis {
-            Some(_) => builder.table(raw::TABLE, |table| table.on_reject = Some(OnReject::Record)),
+            Some(_) => builder.table(RAW_TABLE, |table| table.on_reject = Some(OnReject::Record)),
             None => builder,
         };
         Ok((Self { listener, redis, meters }, builder))
@@ -151,7 +93,7 @@ impl Setup {
             || config.reads.share
             || answers.chain([config.answers]).any(|it| it == Answers::Local);
         // Redis's keys need no tables, and without any there is no name to mistype.
-        let has_tables = config.tables.keys().any(|table| table != raw::TABLE);
+        let has_tables = config.tables.keys().any(|table| table != RAW_TABLE);
         let front = Arc::new(Front {
             is_strict: config.is_strict() && (redis.is_none() || has_tables),
             has_typed_keys: backend.intake().has_typed_keys(),
@@ -163,13 +105,13 @@ impl Setup {
             requests: Room::new(host.part_of_memory(16)),
             replies: Room::new(host.part_of_memory(4)),
             keeps_copies: keeps_copies && backend.alone().is_some(),
-            window: (host.settings.rules(raw::TABLE).window / 1000) as Millis,
+            window: (host.settings.rules(RAW_TABLE).window / 1000) as Millis,
         });
         if let Some((redis, engine)) = front.redis.as_ref().zip(front.copies()) {
             engine.set_twins(redis.twins());
         }
         if let Backend::Cluster(cluster) = backend {
-            let _ = cluster.commands.set(forward::runner(&front, listener.address, ended.clone()));
+            let _ = cluster.commands.set(session::runner(&front, listener.address, ended.clone()));
         }
         let attend = |socket| attend(front.clone(), socket, listener.tls.clone(), stopping.clone());
         listener.accept(&Notify::new(), attend, ended).await;
@@ -201,120 +143,6 @@ async fn attend(
         false,
     )
     .await;
-}
-
-impl Front {
-    fn config(&self) -> &Config {
-        &self.backend.host().config
-    }
-
-    /// The engine, if it keeps copies that commands must respect. In a cluster, commands pass to
-    /// Redis from any instance, so they rely on none.
-    fn copies(&self) -> Option<&Coalescer> {
-        self.backend.alone().filter(|_| self.keeps_copies)
-    }
-
-    /// The same in front of one shard.
-    fn on(&self, backend: Backend) -> Self {
-        Self {
-            backend,
-            redis: None,
-            access: self.access.clone(),
-            gate: self.gate.clone(),
-            meters: self.meters.clone(),
-            requests: self.requests.clone(),
-            replies: self.replies.clone(),
-            ..*self
-        }
-    }
-
-    /// How long a command waits for the store to take what is pending.
-    fn patience(&self) -> Duration {
-        self.config().service.max_wait.max(Duration::from_secs(1))
-    }
-
-    #[inline]
-    fn layout(&self) -> Layout {
-        if self.redis.is_some() { Layout::Raw } else { Layout::Row }
-    }
-
-    /// A key's record, and whether its answers are local.
-    fn locate(&self, key: &[u8]) -> (RecordId, bool) {
-        let is_local = |table: &str| {
-            self.backend.alone().is_some_and(|it| it.intake().has_local_answers(table))
-        };
-        match &self.redis {
-            Some(redis) => (redis::raw_record(key), is_local(&redis.table_of(key, self.config()))),
-            None => {
-                let record = rows::record(key, self.config());
-                let is_local = is_local(&record.table);
-                (record, is_local)
-            }
-        }
-    }
-
-    /// Refuses a key that would fall through to a table which it does not name.
-    #[inline]
-    fn admit(&self, key: &[u8]) -> Result<(), Reply> {
-        if self.has_typed_keys {
-            self.check_type(key)?;
-        }
-        let is_named = || match &self.redis {
-            Some(redis) => redis.names_table(key, self.config()),
-            None => rows::names_table(key, self.config()),
-        };
-        if !self.is_strict || is_named() {
-            return Ok(());
-        }
-        Err(Reply::error(
-            "coalescer: the key does not start with the name of a [tables.NAME] in the \
-             configuration and a colon, and strict_tables is on",
-        ))
-    }
-
-    /// A command cannot say whether its digits are an integer or text.
-    fn check_type(&self, key: &[u8]) -> Result<(), Reply> {
-        let RecordId { table, key, .. } = rows::record(key, self.config());
-        let is_digits =
-            matches!(&key, coalescer_model::Key::Text(text) if names::integer(text).is_some());
-        if !is_digits || self.config().tables.get(&*table).is_some_and(|it| it.key_type.is_some()) {
-            return Ok(());
-        }
-        Err(Reply::error(format_args!(
-            "coalescer: in Aerospike, these digits can be an integer key or a text key; set \
-             key_type = \"integer\" or \"text\" in [tables.{table}]"
-        )))
-    }
-
-    fn is_storable(&self, record: &RecordId, patch: &Patch) -> bool {
-        self.backend.intake().sink.prepare(&mut record.clone(), &mut patch.clone()).is_ok()
-    }
-
-    /// The hold ends once the updates are accepted. The results may be told once `unsynced` is synced.
-    async fn write(
-        &self,
-        updates: Vec<Result<Update>>,
-        terms: Terms,
-        hold: Option<Hold<'_>>,
-        unsynced: &mut Unsynced,
-    ) -> Vec<Result<Receipt>> {
-        let count = updates.len();
-        let checked =
-            self.backend.check(updates, terms, (Ack::Durable, self.config().service.max_wait));
-        let admitted = checked.admit(&mut Order::default()).await;
-        drop(hold);
-        let results = match admitted {
-            Admitted::Alone(coalescer, admitted) => {
-                timeout(self.patience(), coalescer.results(admitted, unsynced)).await
-            }
-            // It may also have to wait for an owner.
-            Admitted::Cluster(results) => timeout(2 * self.patience(), results).await,
-        };
-        results.unwrap_or_else(|_| {
-            let why = "the store has not answered in time, so this may or may not take effect";
-            vec![Err(Error::new(ErrorKind::InDoubt, why)); count]
-        })
-    }
 }
 
 /// Panics if any bytes upset a parser, or if their pieces make a difference to it.

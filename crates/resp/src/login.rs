@@ -4,7 +4,7 @@ use coalescer_front::access::Role;
 use subtle::ConstantTimeEq;
 
 use crate::{
-    Front,
+    front::Front,
     reply::Reply,
     request::{Command, integer, lower},
 };

@@ -5,19 +5,21 @@
 
 use std::collections::HashMap;
 
+use crate::rows;
 use coalescer_engine::{Receipt, Terms};
 use coalescer_model::{ErrorKind, Millis, Patch, RecordId, Result, Update};
 use coalescer_support::clock::wall_clock;
 
 use crate::{
-    Client, Front, Step,
+    client::Client,
     fold::Folding,
+    front::Front,
     gate::Side,
     meters::Way,
     op::{self, Kind, Op},
     reply::Reply,
     request::Command,
-    rows,
+    step::Step,
     view::Layout,
 };
 
@@ -34,7 +36,7 @@ struct Run<'a> {
 
 /// What the caller allows.
 #[derive(Clone, Copy)]
-pub struct Leave {
+pub struct Permit {
     pub transactions: bool,
     /// Fewer commands than this are not worth a wait for the store.
     pub least_to_ask: usize,
@@ -58,7 +60,7 @@ pub fn begins(step: &Step, layout: Layout) -> bool {
 fn gather<'a>(
     front: &Front,
     steps: &'a [Step],
-    leave: Leave,
+    permit: Permit,
     now: Millis,
 ) -> (Vec<Run<'a>>, usize, bool) {
     let mut runs = Vec::<Run<'_>>::new();
@@ -70,7 +72,7 @@ fn gather<'a>(
         let is_allowed = match step {
             Step::Ready(_) | Step::One(_) => true,
             Step::Exec(_) => {
-                leave.transactions && !commands.is_empty() && (!is_atomic || count == 0)
+                permit.transactions && !commands.is_empty() && (!is_atomic || count == 0)
             }
             Step::Write(_) => false,
         };
@@ -111,15 +113,20 @@ struct Merging<'a> {
 }
 
 /// Puts replies in place of the steps that it has merged, and gives how many steps it looked at.
-pub async fn merge(front: &Front, client: &mut Client, steps: &mut [Step], leave: Leave) -> usize {
+pub async fn merge(
+    front: &Front,
+    client: &mut Client,
+    steps: &mut [Step],
+    permit: Permit,
+) -> usize {
     let now = wall_clock();
-    let (runs, taken, is_atomic) = gather(front, steps, leave, now);
+    let (runs, taken, is_atomic) = gather(front, steps, permit, now);
     if runs.is_empty() || is_atomic && runs.iter().any(|run| !run.is_local) {
         return taken;
     }
     let count = runs.iter().map(|run| run.ops.len()).sum();
     let mut merging = Merging { front, client, now, is_atomic, replies: vec![None; count] };
-    merging.run(runs, count >= leave.least_to_ask).await;
+    merging.run(runs, count >= permit.least_to_ask).await;
     let (mut replies, mut merged) = (merging.replies.into_iter(), 0);
     for step in &mut steps[..taken] {
         let count = step.commands().len();
@@ -199,7 +206,7 @@ impl Merging<'_> {
                     replies.for_each(|(place, reply)| self.replies[place] = Some(reply));
                 }
                 Ok(receipt) if receipt.missing() => {
-                    places.for_each(|place| self.replies[place] = Some(rows::no_row().into()))
+                    places.for_each(|place| self.replies[place] = Some(rows::keys::no_row().into()))
                 }
                 Ok(_) => denied.push(run),
                 Err(error) if error.kind() == ErrorKind::Invalid => {}

@@ -1,15 +1,17 @@
 //! The replies that coalescer gives itself, and their bytes in either version of the protocol.
 
-use std::fmt::{Display, Write};
+use std::fmt::Display;
 
 use bytes::BytesMut;
 use coalescer_model::Error;
 use redis_protocol::{
-    resp2::{encode::extend_encode_borrowed as encode_2, types::BorrowedFrame as Frame2},
-    resp3::{encode::complete::extend_encode_borrowed as encode_3, types::BorrowedFrame as Frame3},
+    resp2::types::BorrowedFrame as Frame2, resp3::types::BorrowedFrame as Frame3,
 };
 
-use crate::request::Command;
+use crate::{
+    encode::{add_2, add_3, add_bulk, add_head},
+    request::Command,
+};
 
 /// How much of a command an error repeats, as in Redis.
 const QUOTED_BYTES: usize = 128;
@@ -145,25 +147,6 @@ impl Reply {
         add_head(mark, count, out);
         items.iter().for_each(|item| item.encode(is_resp3, out));
     }
-}
-
-// The crate makes room by an estimate that can be too large, and fails only for lack of room.
-#[inline]
-fn add_2(frame: &Frame2<'_>, out: &mut BytesMut) {
-    encode_2(out, frame, false).into_iter().for_each(|end| out.truncate(end));
-}
-
-fn add_3(frame: &Frame3<'_>, out: &mut BytesMut) {
-    encode_3(out, frame, false).into_iter().for_each(|end| out.truncate(end));
-}
-
-pub fn add_bulk(bytes: &[u8], out: &mut BytesMut) {
-    add_2(&Frame2::BulkString(bytes), out);
-}
-
-/// The crate's own maps and sets would lose their order.
-pub fn add_head(mark: u8, count: usize, out: &mut BytesMut) {
-    let _ = write!(out, "{}{count}\r\n", char::from(mark));
 }
 
 #[cfg(test)]

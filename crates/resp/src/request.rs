@@ -8,9 +8,9 @@ use std::ops::Range;
 use bytes::{Buf, Bytes, BytesMut};
 use coalescer_model::{Text, sink::names};
 
-use crate::reply::{add_bulk, add_head};
+use crate::encode::{add_bulk, add_head};
 
-/// As in Redis.
+/// The longest inline command, as in Redis.
 const INLINE_BYTES: usize = 64 << 10;
 const HEAD_BYTES: usize = 32;
 const NAME_BYTES: usize = 64;

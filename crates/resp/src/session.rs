@@ -1,18 +1,25 @@
 //! One connection: its login, its open transaction, and its commands in order.
 
-use std::{future::poll_fn, net::SocketAddr, pin::pin};
+use std::{future::poll_fn, net::SocketAddr, pin::pin, sync::Arc};
 
-use coalescer_front::{Stopping, connections::GREETING};
-use futures::future::OptionFuture;
-use tokio::time::{Instant, sleep_until};
+use coalescer_front::{Stopping, backend::Backend, cluster::Commands, connections::GREETING};
+use futures::{FutureExt, future::OptionFuture};
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    time::{Instant, sleep_until},
+};
 
 use crate::{
-    Client, Front, Step, json, login,
-    merge::{self, Leave},
+    client::Client,
+    forward::RESP3,
+    front::Front,
+    json, login,
+    merge::{self, Permit},
     redis::{Upstream, is_scripting},
     reply::Reply,
     request::{Command, Parser, lower},
     rows::{self, Rows},
+    step::Step,
     wire::{ALLOWANCE, Flow, Gone, PATIENCE, Wire},
 };
 
@@ -362,7 +369,7 @@ impl Session<'_> {
                 Err(Reply::error("coalescer: the transaction is over max_message"))
             }
             (_, Some(redis)) => redis.vet(self.front, command, self.client.is_admin).await,
-            (_, None) => rows::vet(self.front, command),
+            (_, None) => rows::commands::vet(self.front, command),
         }
     }
 
@@ -386,13 +393,13 @@ impl Session<'_> {
                 continue;
             }
             let least_to_ask = if waits < FREE_WAITS { 0 } else { WORTH_A_WAIT };
-            let leave = match behind {
+            let permit = match behind {
                 Behind::Redis(upstream) => upstream.leave(least_to_ask),
-                Behind::Rows(_) => Some(Leave { transactions: true, least_to_ask }),
+                Behind::Rows(_) => Some(Permit { transactions: true, least_to_ask }),
             };
-            let taken = match (first, leave) {
+            let taken = match (first, permit) {
                 (Step::Write(_), _) => json::write(front, client, rest).await,
-                (_, Some(leave)) => merge::merge(front, client, rest, leave).await,
+                (_, Some(permit)) => merge::merge(front, client, rest, permit).await,
                 (_, None) => 0,
             };
             waits += usize::from(taken > 0);
@@ -401,7 +408,7 @@ impl Session<'_> {
                 // What follows may have to be forwarded.
                 _ if front.backend.alone().is_none() && front.redis.is_none() => true,
                 (Step::One(last), _) if &*last.name == "select" => true,
-                (_, step) => leave.is_some() && merge::begins(step, front.layout()),
+                (_, step) => permit.is_some() && merge::begins(step, front.layout()),
             };
             let end = (taken.max(1)..rest.len()).find(is_next);
             let now;
@@ -414,4 +421,29 @@ impl Session<'_> {
         steps.clear();
         Ok(())
     }
+}
+
+/// Runs a forwarded pipeline as a client of the shard's engine alone.
+pub fn runner(front: &Arc<Front>, address: std::net::SocketAddr, ended: Stopping) -> Commands {
+    let front = Arc::downgrade(front);
+    Box::new(move |shard, bytes| {
+        let (front, ended) = (front.upgrade(), ended.clone());
+        async move {
+            let Some(front) = front.map(|it| it.on(Backend::Alone(shard))) else {
+                return Vec::new();
+            };
+            let (ours, theirs) = tokio::io::duplex(ALLOWANCE);
+            let mut wire = Wire::new(Box::new(theirs), &front.requests, &front.replies);
+            wire.is_resp3 = bytes.first() == Some(&RESP3);
+            let ((mut from, mut to), mut replies) = (tokio::io::split(ours), Vec::new());
+            let send = async {
+                to.write_all(bytes.get(1..).unwrap_or_default()).await?;
+                to.write_all(b"QUIT\r\n").await
+            };
+            let session = converse(&front, wire, address, ended, true);
+            let _ = tokio::join!(session, send, from.read_to_end(&mut replies));
+            replies
+        }
+        .boxed()
+    })
 }

@@ -49,12 +49,12 @@ pub fn poll_fill(
 }
 
 /// One buffer's part of a room.
-struct Share {
+struct Reservation {
     room: Room,
     reserved: Option<Reserved>,
 }
 
-impl Share {
+impl Reservation {
     fn covers(&mut self, bytes: usize) -> bool {
         match &mut self.reserved {
             Some(reserved) => reserved.try_grow_to(bytes),
@@ -78,13 +78,13 @@ pub struct Wire {
     socket: Box<dyn Socket>,
     output: BytesMut,
     is_flushed: bool,
-    input_share: Share,
-    output_share: Share,
+    input_share: Reservation,
+    output_share: Reservation,
 }
 
 impl Wire {
     pub fn new(socket: Box<dyn Socket>, requests: &Room, replies: &Room) -> Self {
-        let share = |room: &Room| Share { room: room.clone(), reserved: None };
+        let share = |room: &Room| Reservation { room: room.clone(), reserved: None };
         Self {
             input: BytesMut::new(),
             is_resp3: false,

@@ -6,9 +6,9 @@ use fastrand::Rng;
 use futures::FutureExt;
 
 use crate::{
-    Verdict,
     instance::Instance,
     model::{Model, Request},
+    sabotage::Verdict,
     store::Store,
 };
 

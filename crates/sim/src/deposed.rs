@@ -5,9 +5,9 @@ use coalescer_model::Update;
 use fastrand::Rng;
 
 use crate::{
-    Verdict,
     instance::Instance,
     model::{LOCAL, Model, Request},
+    sabotage::Verdict,
     store::Store,
 };
 

@@ -11,8 +11,8 @@ use coalescer_model::{Config, Error, RecordId, Result, Update, sink::Snapshot};
 use fastrand::Rng;
 
 use crate::{
-    Verdict,
     disk::SimulatedDisk,
+    sabotage::Verdict,
     store::{Layout, Store},
 };
 

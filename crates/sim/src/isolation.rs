@@ -8,9 +8,9 @@ use coalescer_model::{Config, Conflict, Flush, Key, Outcome, RecordId, Rejection
 use fastrand::Rng;
 
 use crate::{
-    Verdict,
     disk::SimulatedDisk,
     instance::{Instance, at},
+    sabotage::Verdict,
 };
 
 const TICK: Micros = 5000;

@@ -4,6 +4,9 @@
 #![cfg(test)]
 #![allow(clippy::unwrap_used)]
 
+#[macro_use]
+extern crate coalescer_deadline;
+
 mod callers;
 mod deposed;
 mod disk;
@@ -12,33 +15,13 @@ mod instance;
 mod isolation;
 mod model;
 mod reads;
+mod sabotage;
 mod store;
 mod topic;
 mod turns;
 mod world;
 
-use self::world::World;
-
-type Verdict = Result<(), String>;
-
-/// A safeguard taken away, to show that the simulation notices.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Sabotage {
-    Sync,
-    FenceCheck,
-    DurableSeal,
-    Wakes,
-    /// The cache is not told of the flushes that land.
-    CacheNews,
-    /// A conflict does not name the parent's table.
-    LinkedTables,
-    /// A local copy is read without the fence.
-    CopyFence,
-    /// An owner does not look for a later claim before its record.
-    ClaimCheck,
-    /// An owner answers from memory where it has nothing to journal.
-    OwnerCheck,
-}
+use self::{sabotage::Sabotage, world::World};
 
 fn seeds() -> std::ops::Range<u64> {
     let seeds = std::env::var("COALESCER_SEEDS").unwrap_or_else(|_| "0..300".into());

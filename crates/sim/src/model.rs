@@ -14,7 +14,7 @@ use coalescer_model::{
 use fastrand::Rng;
 
 use crate::{
-    Verdict,
+    sabotage::Verdict,
     store::{CHILD, PARENT, POISON, Store},
 };
 

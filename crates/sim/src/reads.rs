@@ -10,8 +10,8 @@ use fastrand::Rng;
 use tokio::sync::watch::{Receiver, Sender};
 
 use crate::{
-    Verdict,
     model::{BY_FIELD, MIXED, Model},
+    sabotage::Verdict,
     store::Store,
 };
 

@@ -7,7 +7,7 @@ use coalescer_engine::journal::shared::{Partition, Records};
 use coalescer_model::{Error, Result};
 use parking_lot::Mutex;
 
-use crate::{Sabotage, disk::SimulatedDisk};
+use crate::{disk::SimulatedDisk, sabotage::Sabotage};
 
 #[derive(Default)]
 struct State {

@@ -11,13 +11,13 @@ use coalescer_model::{
 use fastrand::Rng;
 
 use crate::{
-    Sabotage, Verdict,
     callers::{Callers, Manner},
     deposed::Deposed,
     disk::SimulatedDisk,
     instance::{Instance, at},
     model::{BY_RECORD, LOCAL, MEMBERS, MIXED, Model, Request, SPLIT},
     reads::Reads,
+    sabotage::{Sabotage, Verdict},
     store::{PARENT, Store},
     topic::{SimulatedTopic, Unaware},
 };

@@ -10,7 +10,6 @@ use std::{
     sync::Arc,
 };
 
-use self::durable::{LOCK, Syncer};
 use coalescer_model::{
     Error, ErrorKind, Fence, Flush, Key, Mark, Millis, Outcome, Patch, Record, RecordId, Rejection,
     Result,
@@ -23,6 +22,7 @@ use coalescer_model::{
 use coalescer_support::{blocking, clock::wall_clock, compress, notes};
 use sled::{Batch, Db, Tree};
 
+use self::durable::{LOCK, Syncer, name, unavailable};
 pub use self::unopened::Unopened;
 
 pub const TREE: &str = "coalescer";
@@ -41,16 +41,8 @@ struct Database {
     syncer: Syncer,
 }
 
-pub fn unavailable(error: impl std::fmt::Display) -> Error {
-    Error::unavailable(format_args!("sled: {error}"))
-}
-
 fn absolute(path: &Path) -> Result<PathBuf> {
     std::path::absolute(path).map_err(|error| Error::config(format_args!("sled path: {error}")))
-}
-
-fn name(path: &Path) -> String {
-    format!("sled://{}", path.display())
 }
 
 pub fn record_key(id: &RecordId) -> String {

@@ -7,7 +7,11 @@ use coalescer_model::{
     sink::{Finding, Sink, Snapshot, async_trait, failed},
 };
 
-use crate::{absolute, inspect::findings, name, unavailable};
+use crate::{
+    absolute,
+    durable::{name, unavailable},
+    inspect::findings,
+};
 
 /// A database that is looked at from outside: sled writes when it opens one, and lets one opener in.
 pub struct Unopened(PathBuf);

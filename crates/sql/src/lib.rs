@@ -1,5 +1,9 @@
 //! The SQL stores. Their own folders spell statements and judge errors, and the rest is shared.
 
+#[cfg(test)]
+#[macro_use]
+extern crate coalescer_deadline;
+
 #[cfg(feature = "mysql")]
 pub mod mysql;
 #[cfg(feature = "postgres")]

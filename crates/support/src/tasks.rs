@@ -14,7 +14,7 @@ pub async fn blocking<T: Send + 'static>(
         .map_err(|error| Error::new(ErrorKind::InDoubt, error))?
 }
 
-/// Lets callers share one [`relearn`](super::Sink::relearn), and spaces those out.
+/// Lets callers share one [`relearn`](coalescer_model::sink::Sink::relearn), and spaces those out.
 #[derive(Default)]
 pub struct Relearning(Mutex<Option<(Instant, bool)>>);
 

@@ -29,7 +29,7 @@ macro_rules! on_every_store {
     };
     ($store:ident, $needs:literal: $($test:ident),*) => {
         mod $store {$(
-            #[tokio::test]
+            #[test]
             #[ignore = $needs]
             async fn $test() {
                 super::$test(super::Store::$store().await).await
@@ -258,7 +258,7 @@ async fn version_1_still_reads_and_is_tidied(store: Store) {
     witness.delete(&id).await;
 }
 
-#[tokio::test]
+#[test]
 #[ignore = "needs Redis"]
 async fn replicas_answer_only_for_other_tables() {
     let master = replicated::master(&[]);
@@ -276,7 +276,7 @@ async fn replicas_answer_only_for_other_tables() {
     assert_eq!(replicated::reads(&replica), reads);
 }
 
-#[tokio::test]
+#[test]
 #[ignore = "needs Redis"]
 async fn replies_may_be_cut() {
     let store = Store::redis().await;
@@ -296,7 +296,7 @@ async fn replies_may_be_cut() {
     assert_eq!(count(&coalescer, &id).await, Some(writes.into()));
 }
 
-#[tokio::test]
+#[test]
 #[ignore = "needs Redis"]
 async fn a_plain_redis_string_is_chunked_too() {
     let store = Store::redis().await;
@@ -311,7 +311,7 @@ async fn a_plain_redis_string_is_chunked_too() {
     assert_eq!(store.cells().await, [0; 0]);
 }
 
-#[tokio::test]
+#[test]
 #[ignore = "needs Redis"]
 async fn a_list_of_parts_from_a_later_release_is_left_alone_and_delays_no_other_record() {
     let store = Store::redis().await;
@@ -330,7 +330,7 @@ async fn a_list_of_parts_from_a_later_release_is_left_alone_and_delays_no_other_
     assert_eq!(redis.run::<String>("HGET {docs:new}~parts data"), later);
 }
 
-#[tokio::test]
+#[test]
 async fn settings_that_cannot_be_exact_stop_the_start() {
     let (port, directory) = (servers::free_port(), servers::scratch());
     let (redis, aerospike) =

@@ -154,7 +154,7 @@ pub async fn two_instances_may_meet_at_any_step(store: Store) {
     }
 }
 
-#[tokio::test]
+#[test]
 #[ignore = "needs Redis"]
 async fn a_slot_may_move_at_any_step() {
     let store = Store::redis_cluster().await;
@@ -199,7 +199,7 @@ async fn a_slot_may_move_at_any_step() {
     }
 }
 
-#[tokio::test]
+#[test]
 #[ignore = "needs Redis"]
 async fn no_manifest_is_written_before_the_replicas_have_its_parts() {
     let mut old = master(&[]);

@@ -178,7 +178,7 @@ async fn compare(store: Store, dialect: Dialect, url: &str) {
     assert!(compared as u64 > 10 * seeds, "only {compared} updates were in windows with no excuse");
 }
 
-#[tokio::test]
+#[test]
 #[ignore = "needs PostgreSQL"]
 async fn postgres_ends_as_plain_sql_does() {
     let (postgres, session) = with_schema(kinds::POSTGRES_TYPES).await;
@@ -186,7 +186,7 @@ async fn postgres_ends_as_plain_sql_does() {
     compare(Store::Postgres(session), Dialect::Postgres, &postgres.url()).await;
 }
 
-#[tokio::test]
+#[test]
 #[ignore = "needs MariaDB or MySQL"]
 async fn mysql_ends_as_plain_sql_does() {
     let mysql = mysql::Mysql::start(crate::mysql::HOSTILE);
@@ -201,7 +201,7 @@ async fn mysql_ends_as_plain_sql_does() {
     compare(Store::Mysql(session), Dialect::Mysql, &mysql.url()).await;
 }
 
-#[tokio::test]
+#[test]
 async fn sqlite_ends_as_plain_sql_does() {
     let data = tempfile::tempdir().unwrap();
     let path = data.path().join("app.db");

@@ -43,7 +43,7 @@ pub async fn only_waits(coalescer: &Coalescer, record: RecordId) -> u32 {
     accepted
 }
 
-#[tokio::test]
+#[test]
 #[ignore = "needs MariaDB or MySQL"]
 async fn each_refusal_gives_its_remedy_and_the_manuals_grants_are_enough() {
     let (mysql, session) = with_schema(&[], POSTS).await;
@@ -83,7 +83,7 @@ async fn each_refusal_gives_its_remedy_and_the_manuals_grants_are_enough() {
     assert!(refusal(&url, "").await.contains("GRANT UPDATE ON coalescer_fences"));
 }
 
-#[tokio::test]
+#[test]
 #[ignore = "needs MariaDB or MySQL"]
 async fn an_inspection_creates_nothing_and_tables_that_cannot_be_exact_are_refused() {
     let schema = "CREATE TABLE loose (id int PRIMARY KEY, n int) ENGINE = MyISAM;
@@ -113,7 +113,7 @@ async fn an_inspection_creates_nothing_and_tables_that_cannot_be_exact_are_refus
     assert!(refusal(&mysql.url(), "").await.contains("format version 2"));
 }
 
-#[tokio::test(flavor = "multi_thread")]
+#[test(flavor = "multi_thread")]
 #[ignore = "needs MariaDB or MySQL"]
 async fn a_read_only_server_is_passed_by_or_waited_for_even_by_an_administrator() {
     let (replica, (primary, session)) =

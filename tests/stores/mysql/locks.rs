@@ -21,7 +21,7 @@ fn row(table: &str, id: i64) -> RecordId {
     RecordId::new(table, id)
 }
 
-#[tokio::test]
+#[test]
 #[ignore = "needs MariaDB or MySQL"]
 async fn a_locked_or_half_inserted_row_is_busy_alone_under_any_kind_of_key() {
     let (mysql, session) = with_schema(&[], "DO 1").await;
@@ -59,7 +59,7 @@ async fn a_locked_or_half_inserted_row_is_busy_alone_under_any_kind_of_key() {
     }
 }
 
-#[tokio::test(flavor = "multi_thread")]
+#[test(flavor = "multi_thread")]
 #[ignore = "needs MariaDB or MySQL"]
 async fn a_timeout_on_a_gap_or_a_parent_undoes_the_whole_batch_and_delays_that_row_alone() {
     let schema = format!(
@@ -85,7 +85,7 @@ async fn a_timeout_on_a_gap_or_a_parent_undoes_the_whole_batch_and_delays_that_r
     assert!(stats.busy >= 2 && stats.unavailable + stats.in_doubt == 0, "{stats:?}");
 }
 
-#[tokio::test(flavor = "multi_thread")]
+#[test(flavor = "multi_thread")]
 #[ignore = "needs MariaDB or MySQL"]
 async fn instances_that_write_in_opposite_orders_stay_exact() {
     let (mysql, session) = with_schema(&[], TWO).await;
@@ -101,7 +101,7 @@ async fn instances_that_write_in_opposite_orders_stay_exact() {
     assert_eq!(session.run("SELECT sum(n) FROM a").await, "9000");
 }
 
-#[tokio::test(flavor = "multi_thread")]
+#[test(flavor = "multi_thread")]
 #[ignore = "needs MariaDB or MySQL"]
 async fn a_locked_table_stops_no_other_and_its_abandoned_reads_stay_within_the_pool() {
     let (mysql, session) = with_schema(&[], TWO).await;
@@ -129,7 +129,7 @@ async fn a_locked_table_stops_no_other_and_its_abandoned_reads_stay_within_the_p
     assert_eq!(session.run("SELECT n FROM a").await, "1");
 }
 
-#[tokio::test]
+#[test]
 #[ignore = "needs MariaDB or MySQL"]
 async fn an_abandoned_write_leaves_nothing_running() {
     let slow = "CREATE TRIGGER slow BEFORE INSERT ON a FOR EACH ROW SET new.n = sleep(600)";
@@ -147,7 +147,7 @@ async fn an_abandoned_write_leaves_nothing_running() {
     assert_eq!(session.run("SELECT count(*) FROM a").await, "0");
 }
 
-#[tokio::test]
+#[test]
 #[ignore = "needs MariaDB or MySQL"]
 async fn a_missing_partition_holds_back_its_own_rows_and_a_run_of_new_rows_hides_no_old_one() {
     let schema = "CREATE TABLE a (id int PRIMARY KEY, n int) PARTITION BY RANGE (id) (PARTITION p VALUES LESS THAN (9000));

@@ -22,7 +22,7 @@ async fn aborted_logins(session: &Session) -> u32 {
     status.split_once(' ').unwrap().1.parse().unwrap()
 }
 
-#[tokio::test]
+#[test]
 #[ignore = "needs MariaDB or MySQL"]
 async fn tls_is_preferred_and_checked_as_the_url_says() {
     let accounts = "CREATE USER counter REQUIRE SSL; CREATE USER known REQUIRE X509;
@@ -73,7 +73,7 @@ async fn tls_is_preferred_and_checked_as_the_url_says() {
     }
 }
 
-#[tokio::test]
+#[test]
 #[ignore = "needs MariaDB"]
 async fn an_ed25519_account_logs_in_and_a_refused_one_breaks_off_few_handshakes() {
     let mysql = Mysql::start_program(None, &[]);
@@ -118,7 +118,7 @@ fn galera(peer: &str) -> Mysql {
     node
 }
 
-#[tokio::test(flavor = "multi_thread")]
+#[test(flavor = "multi_thread")]
 #[ignore = "needs MariaDB with Galera"]
 async fn a_galera_node_that_is_not_ready_is_left_for_the_next_host() {
     let (first, second) = (galera(""), Mysql::start_program(None, &[]));
@@ -155,7 +155,7 @@ async fn recovers(coalescer: &Coalescer) {
     assert!(coalescer.dead_letters(0, 9).is_empty());
 }
 
-#[tokio::test(flavor = "multi_thread")]
+#[test(flavor = "multi_thread")]
 #[ignore = "needs MariaDB or MySQL"]
 async fn a_login_or_a_grant_that_is_taken_away_is_an_outage() {
     let schema =

@@ -11,7 +11,7 @@ use crate::{
 
 const MAPPING: &str = "[tables.t]\nkey = ['id']\non_missing = 'create'\nwindow = '1h'";
 
-#[tokio::test]
+#[test]
 #[ignore = "needs MariaDB or MySQL"]
 async fn numbers_wider_than_ours_and_booleans_are_added_to_beside_a_limit() {
     let schema = "CREATE TABLE t (id bigint unsigned PRIMARY KEY, n int, hits bigint unsigned,
@@ -48,7 +48,7 @@ async fn numbers_wider_than_ours_and_booleans_are_added_to_beside_a_limit() {
     assert_eq!(beyond.unwrap_err().kind(), ErrorKind::Rejected);
 }
 
-#[tokio::test]
+#[test]
 #[ignore = "needs MariaDB or MySQL"]
 async fn defaults_that_the_catalogue_garbles_are_taken_from_the_table() {
     let schema = "CREATE TABLE t (id int PRIMARY KEY, n float NOT NULL DEFAULT 1234567.5,
@@ -64,7 +64,7 @@ async fn defaults_that_the_catalogue_garbles_are_taken_from_the_table() {
     assert_eq!(fields(&coalescer, &row).await, expected);
 }
 
-#[tokio::test]
+#[test]
 #[ignore = "needs MariaDB"]
 async fn a_key_with_only_a_hash_index_is_refused_and_the_manuals_remedy_works() {
     let mysql = Mysql::start_program(None, &[]);

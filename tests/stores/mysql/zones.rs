@@ -15,7 +15,7 @@ const SCHEMA: &str = "SET time_zone = DEFAULT;
 const MAPPING: &str = "[tables.posts]\nkey = ['id']\non_missing = 'create'
     [tables.hours]\nkey = ['hour']\non_missing = 'create'";
 
-#[tokio::test]
+#[test]
 #[ignore = "needs MariaDB or MySQL"]
 async fn defaults_and_triggers_get_the_applications_time_and_timestamps_stay_exact() {
     let mut mysql = Mysql::start(&[]);

@@ -37,7 +37,7 @@ client_tls_sslmode = allow\nclient_tls_cert_file = cert.pem\nclient_tls_key_file
     (process, port)
 }
 
-#[tokio::test]
+#[test]
 #[ignore = "needs PostgreSQL and PgBouncer"]
 async fn a_poolers_refusal_stops_the_start_and_its_outage_does_not() {
     let postgres = Postgres::start(&[]);
@@ -63,7 +63,7 @@ async fn a_poolers_refusal_stops_the_start_and_its_outage_does_not() {
     }
 }
 
-#[tokio::test(flavor = "multi_thread")]
+#[test(flavor = "multi_thread")]
 #[ignore = "needs PostgreSQL"]
 async fn a_login_or_a_grant_that_is_taken_away_is_an_outage() {
     let setup = format!(

@@ -110,7 +110,7 @@ const TLS: Option<bool> = Some(true);
 const PLAIN: Option<bool> = Some(false);
 const REFUSED: Option<bool> = None;
 
-#[tokio::test]
+#[test]
 #[ignore = "needs PostgreSQL and openssl"]
 async fn tls_is_used_and_checked_where_psql_does_so() {
     let (server, anyone) = (server().await, "host all all all trust");
@@ -169,7 +169,7 @@ async fn tls_is_used_and_checked_where_psql_does_so() {
     assert_as_psql(&server, "localhost", &with_certificate).await;
 }
 
-#[tokio::test]
+#[test]
 #[ignore = "needs PostgreSQL and openssl"]
 async fn certificates_that_are_given_to_the_sink_are_never_optional() {
     let server = server().await;
@@ -196,7 +196,7 @@ async fn certificates_that_are_given_to_the_sink_are_never_optional() {
     }
 }
 
-#[tokio::test]
+#[test]
 #[ignore = "needs PostgreSQL and openssl"]
 async fn a_revoked_certificate_is_refused() {
     let server = server().await;

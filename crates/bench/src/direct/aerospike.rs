@@ -9,7 +9,7 @@ use aerospike::{
 use coalescer_aerospike::{cluster::Lazy, settings::Settings};
 use coalescer_model::{Config, Error, RecordId, Result, sink::async_trait};
 
-use super::{Direct, FIELD, Writer, chunks};
+use super::store::{Direct, FIELD, Writer, chunks};
 
 /// A namespace never forgets a set's name, so all runs share one.
 const SET: &str = "coalescer_bench";

@@ -9,7 +9,7 @@ use coalescer_model::{
 use coalescer_sql::mysql::{Servers, unavailable};
 use mysql_async::{Conn, Statement, prelude::Queryable};
 
-use super::{Direct, Writer};
+use super::store::{Direct, Writer};
 
 const ADD_ONE: &str = "ON DUPLICATE KEY UPDATE n = n + 1";
 

@@ -9,7 +9,7 @@ use coalescer_model::{
 use coalescer_sql::postgres::{Address, Connection, unavailable};
 use tokio_postgres::{Statement, types::Type};
 
-use super::{Direct, Writer};
+use super::store::{Direct, Writer};
 
 pub struct Table {
     address: Address,

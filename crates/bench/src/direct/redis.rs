@@ -10,7 +10,7 @@ use coalescer_redis::{
 use futures::future::try_join_all;
 use redis::{Pipeline, Value, aio::MultiplexedConnection};
 
-use super::{Direct, FIELD, Writer, chunks};
+use super::store::{Direct, FIELD, Writer, chunks};
 
 #[derive(Clone)]
 pub struct Keys {

@@ -8,14 +8,13 @@ use coalescer_model::{
 };
 use coalescer_sled::{
     FENCES, SledSink, TREE,
-    durable::{LOCK, Syncer},
-    record_key, unavailable,
+    durable::{LOCK, Syncer, unavailable},
+    record_key,
 };
 use coalescer_support::blocking;
-use sled::Batch;
-use sled::Tree;
+use sled::{Batch, Tree};
 
-use super::{Direct, FIELD, Writer};
+use super::store::{Direct, FIELD, Writer};
 
 #[derive(Clone)]
 pub struct Records {

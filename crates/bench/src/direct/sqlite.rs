@@ -9,7 +9,7 @@ use coalescer_model::{
 use coalescer_sql::sqlite::{Link, unavailable};
 use rusqlite::Connection;
 
-use super::{Direct, Writer};
+use super::store::{Direct, Writer};
 
 #[derive(Clone)]
 pub struct Table {

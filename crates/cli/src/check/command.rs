@@ -5,7 +5,11 @@ use coalescer_model::{
     sink::{Finding, Severity},
 };
 
-use crate::{Success, args::Check, output::print, serve};
+use crate::{
+    args::Check,
+    output::{Success, print},
+    serve,
+};
 
 /// Settings that cannot even be read are a finding too, so that `--json` always gives its report.
 pub async fn run(config: Result<Config>, flags: Check) -> Result<Success> {

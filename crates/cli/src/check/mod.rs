@@ -7,9 +7,9 @@ mod settings;
 
 use std::{sync::Arc, time::Duration};
 
-use coalescer_engine::{layout::Layouts, repair};
+use coalescer_engine::repair;
 use coalescer_model::{
-    Config, ErrorKind, Result,
+    Config, ErrorKind,
     sink::{Finding, Severity, Sink},
 };
 use coalescer_support::blocking;
@@ -47,23 +47,6 @@ pub async fn run(config: Config) -> Vec<Finding> {
     let (store, topics, local) = tokio::join!(store, topics, local);
     findings.extend([store, topics, local].concat());
     findings
-}
-
-/// As [`coalescer_engine::connect`], but sled is left unopened, since to open it is to write to it.
-fn connect(config: &Config) -> Result<Arc<dyn Sink>> {
-    #[cfg(feature = "sled")]
-    if let Some(path) = config.sink.as_ref().and_then(|url| url.expose().strip_prefix("sled://")) {
-        coalescer_engine::check_tables("sled", config)?;
-        return Ok(Arc::new(coalescer_sled::Unopened::new(path)?));
-    }
-    let sink = coalescer_engine::connect(config)?;
-    // The guard of split fields reads records, and a SQL sink's first read creates its tables.
-    let url = config.sink.as_ref().map_or("", |url| url.expose());
-    let only_reads = url.starts_with("redis") || url.starts_with("aerospike");
-    Ok(match Layouts::new(config) {
-        Ok(layouts) if only_reads => layouts.guard(sink),
-        _ => sink,
-    })
 }
 
 /// Whether a start would take the journal as it is.

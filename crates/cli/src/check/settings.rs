@@ -36,7 +36,7 @@ pub fn inspect(config: &Config) -> (Vec<Finding>, Option<Arc<dyn Sink>>) {
 fn failures(config: &Config) -> (Vec<Finding>, Option<Arc<dyn Sink>>) {
     let ranges = config.validate();
     // A sink counts on settings that are in range.
-    let sink = ranges.clone().and_then(|()| super::connect(config));
+    let sink = ranges.clone().and_then(|()| connect(config));
     let intake = |sink| Intake::new(config, sink, Layouts::default()).map(drop);
     let client_tls = |files: &Tls| match *files == Tls::default() {
         true => Ok(()),
@@ -107,4 +107,21 @@ impl<S: Subscriber> Layer<S> for Warnings {
             });
         }
     }
+}
+
+/// As [`coalescer_engine::connect`], but sled is left unopened, since to open it is to write to it.
+fn connect(config: &Config) -> Result<Arc<dyn Sink>> {
+    #[cfg(feature = "sled")]
+    if let Some(path) = config.sink.as_ref().and_then(|url| url.expose().strip_prefix("sled://")) {
+        coalescer_engine::check_tables("sled", config)?;
+        return Ok(Arc::new(coalescer_sled::Unopened::new(path)?));
+    }
+    let sink = coalescer_engine::connect(config)?;
+    // The guard of split fields reads records, and a SQL sink's first read creates its tables.
+    let url = config.sink.as_ref().map_or("", |url| url.expose());
+    let only_reads = url.starts_with("redis") || url.starts_with("aerospike");
+    Ok(match Layouts::new(config) {
+        Ok(layouts) if only_reads => layouts.guard(sink),
+        _ => sink,
+    })
 }

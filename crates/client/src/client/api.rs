@@ -53,7 +53,7 @@ impl Respond for Client {
                 self.ask_one(|mut it| async move { it.drop_dead_letters(request()).await }).await?;
                 Response::Done(())
             }
-            // The furthest, since a reader goes on only once every instance has taken its share.
+            // The furthest, since a reader goes on only once every instance has taken its portion.
             Request::Position(producer) => {
                 let request = || pb::GetPositionRequest { producer: producer.to_string() };
                 let all = self.ask_all(|mut it| async move { it.get_position(request()).await });

@@ -9,7 +9,8 @@ use tonic::{Response, Status};
 
 use super::{
     Client,
-    instance::{Instance, Outage, Stub},
+    instance::{Instance, Outage},
+    wire::Stub,
 };
 use crate::grpc::{error::from_status, limits::MAX_GETS, pb, value};
 

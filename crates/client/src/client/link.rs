@@ -15,7 +15,7 @@ use prost::Message;
 use tokio::sync::{mpsc, oneshot};
 use tonic::{Request, Status, client::Grpc, codegen::http::uri::PathAndQuery};
 
-use super::instance::{SILENCE, Wire};
+use super::wire::{SILENCE, Wire};
 use crate::grpc::{
     codec::Raw, error::from_status, pb, request::read_response, update::from_ack,
     value::from_duration,
@@ -27,7 +27,7 @@ pub const REQUEST_BYTES: usize = 1 << 20;
 
 /// The service's window, and how much of it one record that is stuck in the store may take.
 const UNANSWERED: usize = 16_384;
-const UNANSWERED_A_RECORD: usize = 256;
+const UNANSWERED_PER_RECORD: usize = 256;
 
 /// Whom a call can share a request with, whose response waits for its slowest update.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
@@ -275,7 +275,7 @@ impl Carrier {
         while let Some((mut call, reply)) = queued.next() {
             if let Sharing::Of(record) = &call.sharing {
                 let (unanswered, behind) = self.records.entry(*record).or_default();
-                if *unanswered >= UNANSWERED_A_RECORD {
+                if *unanswered >= UNANSWERED_PER_RECORD {
                     if behind.len() == behind.capacity() {
                         behind.retain(|(_, reply)| !reply.is_closed());
                     }

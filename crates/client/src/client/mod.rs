@@ -5,8 +5,10 @@ mod call;
 mod fleet;
 mod instance;
 mod link;
+mod portion;
 mod position;
 pub mod status;
+mod wire;
 mod write;
 
 use std::{
@@ -23,12 +25,11 @@ use coalescer_model::{
 };
 use futures::future::{OptionFuture, join_all, try_join_all};
 
-pub use self::instance::Wire;
-pub use self::instance::{Stub, connect};
+pub use self::wire::{Stub, Wire, connect};
 use self::{
     fleet::{Fleet, Map},
     instance::Instance,
-    write::Share,
+    portion::Portion,
 };
 use crate::grpc::{limits::MAX_UPDATES, value};
 
@@ -39,6 +40,7 @@ use crate::grpc::{limits::MAX_UPDATES, value};
 /// If they are a cluster, it finds the others, sends each record to its owner, and fails over.
 ///
 /// ```no_run
+/// # mod coalescer { pub use coalescer_client::*; pub use coalescer_model::*; }
 /// # async fn example() -> coalescer::Result<()> {
 /// use coalescer::{Client, Update};
 ///
@@ -158,29 +160,29 @@ impl Client {
         self.with_max_wait(Duration::ZERO).write(update).await
     }
 
-    /// Each update's result so far, and each instance's share of the valid ones. In a cluster, a
-    /// last share has those whose owner cannot be reached.
+    /// Each update's result so far, and each instance's portion of the valid ones. In a cluster, a
+    /// last portion has those whose owner cannot be reached.
     fn divide(
         &self,
         updates: impl IntoIterator<Item = Update>,
         map: &Map,
-    ) -> (Vec<Result<Receipt>>, Vec<Share>) {
+    ) -> (Vec<Result<Receipt>>, Vec<Portion>) {
         let (updates, count) = (updates.into_iter(), map.instances.len());
         let mut results = Vec::with_capacity(updates.size_hint().0);
-        let share = || Share::new(results.capacity() / count);
-        let mut shares = Vec::from_iter(std::iter::repeat_with(share).take(count));
-        shares.extend(map.is_cluster().then(Share::detour));
+        let portion = || Portion::new(results.capacity() / count);
+        let mut portions = Vec::from_iter(std::iter::repeat_with(portion).take(count));
+        portions.extend(map.is_cluster().then(Portion::detour));
         updates.for_each(|update| {
             let checked = self.check(&update);
             if checked.is_ok() {
                 let place = map.owners.place(&update.record);
-                let share = &mut shares[map.reached[place].unwrap_or(count)];
-                share.place = place;
-                share.push(results.len(), &update);
+                let portion = &mut portions[map.reached[place].unwrap_or(count)];
+                portion.place = place;
+                portion.push(results.len(), &update);
             }
             results.push(checked.map(|()| Receipt::default()));
         });
-        (results, shares)
+        (results, portions)
     }
 
     /// Writes updates in order, and gives a result for each. One that is refused stops no other.
@@ -192,24 +194,25 @@ impl Client {
     }
 
     /// The updates have the numbers that `input` gives them, if there is one.
+    #[doc(hidden)]
     pub async fn write_from(
         &self,
         input: Option<&Origin>,
         updates: impl IntoIterator<Item = Update>,
     ) -> Vec<Result<Receipt>> {
         let map = self.map();
-        let (mut results, shares) = self.divide(updates, &map);
-        let mut shares = Vec::from_iter(
-            map.instances.iter().cycle().zip(shares).filter(|(_, it)| !it.is_empty()),
+        let (mut results, portions) = self.divide(updates, &map);
+        let mut portions = Vec::from_iter(
+            map.instances.iter().cycle().zip(portions).filter(|(_, it)| !it.is_empty()),
         );
-        let noted = match shares.pop() {
-            Some((only, share)) if shares.is_empty() => {
-                self.deliver(only, share, false, input).await
+        let noted = match portions.pop() {
+            Some((only, portion)) if portions.is_empty() => {
+                self.deliver(only, portion, false, input).await
             }
             last => {
                 let mut deliveries = Vec::new();
-                for (instance, share) in shares.into_iter().chain(last) {
-                    deliveries.push(self.deliver(instance, share, false, input));
+                for (instance, portion) in portions.into_iter().chain(last) {
+                    deliveries.push(self.deliver(instance, portion, false, input));
                 }
                 join_all(deliveries).await.concat()
             }
@@ -238,11 +241,11 @@ impl Client {
                 )));
             }
         }
-        let mut share = Share::new(updates.len());
-        share.place = owner;
+        let mut portion = Portion::new(updates.len());
+        portion.place = owner;
         let mut receipts = vec![Receipt::default(); updates.len()];
-        updates.into_iter().for_each(|(place, update)| share.push(place, &update));
-        for (place, result) in self.deliver(map.instance(owner), share, true, None).await {
+        updates.into_iter().for_each(|(place, update)| portion.push(place, &update));
+        for (place, result) in self.deliver(map.instance(owner), portion, true, None).await {
             receipts[place] = result?;
         }
         Ok(receipts)
@@ -279,15 +282,15 @@ impl Client {
         how: &Read,
     ) -> Result<Vec<Option<Record>>> {
         let records: Vec<RecordId> = records.into_iter().map(Into::into).collect();
-        let (map, mut shares, mut found) =
+        let (map, mut portions, mut found) =
             (self.map(), Vec::<(&Arc<Instance>, _, Vec<_>)>::new(), Vec::new());
         for id in records {
             id.validate()?;
             let place = map.owners.place(&id);
             let instance = map.instance(place);
-            match shares.iter_mut().find(|(other, ..)| Arc::ptr_eq(other, instance)) {
-                Some((.., share)) => share.push((found.len(), id)),
-                None => shares.push((instance, place, vec![(found.len(), id)])),
+            match portions.iter_mut().find(|(other, ..)| Arc::ptr_eq(other, instance)) {
+                Some((.., portion)) => portion.push((found.len(), id)),
+                None => portions.push((instance, place, vec![(found.len(), id)])),
             }
             found.push(None);
         }
@@ -296,11 +299,11 @@ impl Client {
             return Ok(found);
         }
         let mut reads = Vec::new();
-        for (instance, place, share) in &shares {
-            reads.push(self.read(instance, *place, share, how));
+        for (instance, place, portion) in &portions {
+            reads.push(self.read(instance, *place, portion, how));
         }
-        for ((.., share), records) in shares.iter().zip(try_join_all(reads).await?) {
-            for ((place, _), record) in share.iter().zip(records) {
+        for ((.., portion), records) in portions.iter().zip(try_join_all(reads).await?) {
+            for ((place, _), record) in portion.iter().zip(records) {
                 found[*place] = value::to_record(record)?;
             }
         }
@@ -347,6 +350,7 @@ impl Client {
     }
 
     /// Whether it has several servers that are not known to be a cluster.
+    #[doc(hidden)]
     pub async fn is_fleet(&self) -> bool {
         self.sole_instance().await.is_err()
     }

@@ -8,6 +8,7 @@ use crate::grpc::pb;
 
 impl Client {
     /// Who reads the input, as each instance's store has it.
+    #[doc(hidden)]
     pub async fn claim_input(&self, input: &str, reader: &str) -> Result<Vec<String>> {
         let request = || pb::ClaimInputRequest { input: input.into(), reader: reader.into() };
         let all = self.ask_all(|mut stub| async move { stub.claim_input(request()).await }).await?;

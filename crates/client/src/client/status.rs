@@ -5,7 +5,7 @@ use std::time::Duration;
 use coalescer_model::{Error, Result};
 use futures::future::join_all;
 
-use super::{Client, instance::Stub};
+use super::{Client, wire::Stub};
 use crate::grpc::{
     error::from_status,
     pb,
@@ -17,6 +17,7 @@ const PATIENCE: Duration = Duration::from_secs(4);
 
 impl Client {
     /// Whether the store takes the keys `7` and `"7"` for two.
+    #[doc(hidden)]
     pub async fn has_typed_keys(&self) -> Result<bool> {
         let ask = async |mut stub: Stub| {
             let asked = tokio::time::timeout(PATIENCE, stub.get_owners(pb::GetOwnersRequest {}));

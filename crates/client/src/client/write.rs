@@ -1,20 +1,18 @@
 //! Sends a caller's updates to one instance, and resends them until each has a definite result.
 
-use std::{collections::HashMap, hash::BuildHasher, ops::Range, sync::Arc, time::Duration};
+use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use coalescer_engine::{Ack, Origin, Receipt};
-use coalescer_model::{Error, ErrorKind, Result, Update};
+use coalescer_model::{Error, ErrorKind, Result};
 use tokio::time::Instant;
 
 use super::{
     Client,
     instance::{Instance, Outage},
     link::{Call, Failure, REQUEST_BYTES, REQUEST_UPDATES, Sharing},
+    portion::{Open, Portion},
 };
-use crate::grpc::{
-    pb,
-    request::{add_update, write_update},
-};
+use crate::grpc::{pb, request::add_update};
 
 pub fn producer(input: &Origin) -> pb::Producer {
     let position = input.position.as_deref().unwrap_or_default().into();
@@ -26,66 +24,7 @@ pub fn producer(input: &Origin) -> pb::Producer {
     }
 }
 
-/// One instance's share of a call's updates.
-pub struct Share {
-    bytes: Vec<u8>,
-    open: Vec<Open>,
-    /// In a cluster: the shard whose owner takes it if its own instance fails.
-    pub place: usize,
-    /// Its records' owners cannot be reached, so it must not hold back the others' calls.
-    is_detour: bool,
-}
-
-/// An update without a definite result.
-struct Open {
-    /// In its caller's batch.
-    place: usize,
-    /// In its share.
-    bytes: Range<usize>,
-    /// A hash. Two records that share one merely wait for each other.
-    record: u64,
-    /// Its caller can have sent it before.
-    has_id: bool,
-    asks: bool,
-    sequence: u64,
-    /// Some copy of it may have been accepted, or may yet be.
-    is_in_doubt: bool,
-    cause: Option<Error>,
-}
-
-impl Share {
-    pub fn new(updates: usize) -> Self {
-        let (bytes, open) = (Vec::with_capacity(32 * updates), Vec::with_capacity(updates));
-        Self { bytes, open, place: 0, is_detour: false }
-    }
-
-    pub fn detour() -> Self {
-        Self { is_detour: true, ..Self::new(0) }
-    }
-
-    pub fn is_empty(&self) -> bool {
-        self.open.is_empty()
-    }
-
-    /// Takes a valid update.
-    #[inline]
-    pub fn push(&mut self, place: usize, update: &Update) {
-        let start = self.bytes.len();
-        write_update(update, &mut self.bytes);
-        self.open.push(Open {
-            place,
-            bytes: start..self.bytes.len(),
-            record: foldhash::fast::FixedState::default().hash_one(&update.record),
-            has_id: update.id.is_some(),
-            asks: update.is_returning || update.patch.asks(),
-            sequence: 0,
-            is_in_doubt: false,
-            cause: None,
-        });
-    }
-}
-
-/// A share on its way. Each result that is not a plain success is noted, with its place.
+/// A portion on its way. Each result that is not a plain success is noted, with its place.
 struct Delivery<'a> {
     client: &'a Client,
     instance: Arc<Instance>,
@@ -99,55 +38,17 @@ struct Delivery<'a> {
 
 pub type Results = Vec<(usize, Result<Receipt>)>;
 
-impl Open {
-    fn given_up(mut self) -> (usize, Result<Receipt>) {
-        let cause = self.cause.take().unwrap_or_else(Error::closed);
-        (self.place, Err(self.last_word(cause)))
-    }
-    /// Takes what one try gave, and returns it if it is final.
-    fn judge(&mut self, result: Result<Receipt>, is_cluster: bool) -> Option<Result<Receipt>> {
-        let error = match result {
-            // The client's own resend is no duplicate to its caller.
-            Ok(receipt) => {
-                let mut receipt = receipt;
-                receipt.duplicate &= self.has_id;
-                return Some(Ok(receipt));
-            }
-            Err(error) => error,
-        };
-        match error.kind() {
-            ErrorKind::RecordFull | ErrorKind::BufferFull | ErrorKind::Closed => {}
-            ErrorKind::InDoubt | ErrorKind::TimedOut => self.is_in_doubt = true,
-            // A shard is unavailable while it moves.
-            ErrorKind::Unavailable if self.is_in_doubt || is_cluster => {}
-            ErrorKind::Invalid | ErrorKind::Rejected => return Some(Err(error)),
-            _ => return Some(Err(self.last_word(error))),
-        }
-        self.cause = Some(error);
-        None
-    }
-
-    fn last_word(&self, cause: Error) -> Error {
-        if !self.is_in_doubt {
-            return cause;
-        }
-        Error::new(
-            ErrorKind::InDoubt,
-            format_args!("not acknowledged, but may still be stored: {cause}"),
-        )
-    }
-}
-
 impl Client {
     /// The updates go a request at a time, which keeps their order.
     pub(super) async fn deliver(
         &self,
         instance: &Arc<Instance>,
-        share: Share,
+        portion: Portion,
         is_atomic: bool,
         input: Option<&Origin>,
     ) -> Results {
-        let (Share { bytes, mut open, place, is_detour }, mut room) = (share, Outage::default());
+        let (Portion { bytes, mut open, place, is_detour }, mut room) =
+            (portion, Outage::default());
         let mut delivery = Delivery {
             client: self,
             instance: instance.clone(),

@@ -147,7 +147,7 @@ impl Fleet {
         self.answers().map(|it| it.stats.clone()).reduce(Stats::join).unwrap_or_default()
     }
 
-    /// Likewise.
+    /// The hot records of those that have answered.
     pub fn top(&self) -> Top {
         self.answers().map(|it| it.top.clone()).reduce(Top::join).unwrap_or_default()
     }

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use coalescer_engine::{Ack, Receipt};
+use coalescer_model::Append;
 use coalescer_model::{
     Bound, Edge, Error, Lifetime, Limit, Millis, Name, Number, Op, Path, Rejection, Reply, Result,
     Side, Update, no_other, timestamp,
@@ -47,7 +48,7 @@ pub fn from_update(update: &Update) -> pb::Update {
             Op::Incr(by) => Kind::Incr(number(by)),
             Op::Min(bound) => Kind::Min(number(bound)),
             Op::Max(bound) => Kind::Max(number(bound)),
-            Op::Append(items, keep_last) => Kind::Append(pb::Append {
+            Op::Append(&Append { ref items, keep_last }) => Kind::Append(pb::Append {
                 items: items.iter().map(from_value).collect(),
                 keep_last,
             }),

@@ -15,7 +15,7 @@ pub enum Cap {
     Journal,
 }
 
-/// A place in the line. Whoever holds it must [leave](Line::leave).
+/// A place in the line. Whoever holds it must leave the line.
 #[derive(Clone)]
 pub struct Waiter {
     pub cap: Cap,

@@ -15,7 +15,7 @@ use crate::{
 pub use line::{Cap, Line, Waiter};
 
 /// Whatever memory holds, a share may have one record sealed for each this many bytes of the cap.
-const CAP_A_SEAL: u64 = 128 << 10;
+const BYTES_PER_SEAL: u64 = 128 << 10;
 const FEWEST_SEALS: u64 = 256;
 
 /// A cap whose last sixteenth is kept for those who hold little.
@@ -139,7 +139,7 @@ impl Budgets {
         }
     }
 
-    /// It makes room in its record.
+    /// Counts a seal. That empties the record's open patch, so its waiting writers may fit.
     #[inline]
     pub fn seal(&mut self, share: Share, growth: u64) {
         let usage = &mut self.ledger.shares[share];
@@ -164,7 +164,7 @@ impl Budgets {
     /// Seals that the store does not answer may take half of the reserve.
     pub fn may_seal(&self, share: Share) -> bool {
         let Ledger { memory, shares, .. } = &self.ledger;
-        u64::from(shares[share].sealed) < (memory.0 / CAP_A_SEAL).max(FEWEST_SEALS)
+        u64::from(shares[share].sealed) < (memory.0 / BYTES_PER_SEAL).max(FEWEST_SEALS)
             || self.ledger.used() <= memory.0 - memory.reserve() / 2
     }
 

@@ -39,7 +39,7 @@ pub struct Entry {
 
 /// Why there is no copy to answer from.
 pub enum Lack {
-    /// Until this opens.
+    /// A read is under way, until the latch opens.
     Reading(Arc<Latch>),
     TooManyReads,
     Failed(Error),

@@ -17,7 +17,7 @@ use crate::{Now, journal::Entry};
 const MAX_RANGES: usize = 4096;
 const RANGE_BYTES: usize = 20;
 /// There is room for one position in this much of the cap, so that they take at most half of it.
-const CAP_A_POSITION: u64 = 2048;
+const BYTES_PER_POSITION: u64 = 2048;
 /// Even the smallest journal has room for the load of a file.
 const LEAST_CAP: u64 = 2048;
 const LEAST_POSITIONS: u64 = 4;
@@ -120,7 +120,7 @@ impl Producers {
 
     /// Nothing of a producer with a position may be forgotten, so it is refused past the limits.
     pub fn check_position(&self, origin: &Origin) -> Result<()> {
-        let most = (self.cap / CAP_A_POSITION).max(LEAST_POSITIONS);
+        let most = (self.cap / BYTES_PER_POSITION).max(LEAST_POSITIONS);
         let is_new = origin.position.as_deref() != Some(Origin::ENDED)
             && !self.by_name.get(&origin.producer).is_some_and(Producer::is_reading);
         if self.positions >= most && is_new {
@@ -272,7 +272,7 @@ mod tests {
 
     #[test]
     fn an_input_that_has_ended_frees_its_place_and_is_forgotten() {
-        let mut producers = Producers::new(LEAST_POSITIONS * CAP_A_POSITION, 600, false);
+        let mut producers = Producers::new(LEAST_POSITIONS * BYTES_PER_POSITION, 600, false);
         let name = |number: u64| Text::from(number.to_string());
         (0..LEAST_POSITIONS).for_each(|number| producers.keep_position(&name(number), "7".into()));
         let new =

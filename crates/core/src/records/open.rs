@@ -52,6 +52,12 @@ impl Open {
         }
     }
 
+    /// The weight that this patch has while it is open. A seal takes that over as it is.
+    pub fn weight_of(patch: &Patch) -> u64 {
+        let is_boxed = patch.as_count().is_none() && !patch.is_empty();
+        patch.weight() as u64 + if is_boxed { PATCH_BYTES } else { 0 }
+    }
+
     /// Whether `next` only adds to a counter that is here, so that it fits and takes no memory.
     #[inline]
     pub fn has_counter_of(&self, next: &Patch) -> bool {

@@ -103,7 +103,8 @@ impl Underway {
     pub fn weigh(&self) -> u64 {
         let parts = self.parts.iter().map(|part| size_of::<Patch>() + part.weight());
         Self::overhead(self.flush.record())
-            + (self.original().patch().weight() + parts.sum::<usize>()) as u64
+            + Open::weight_of(self.original().patch())
+            + parts.sum::<usize>() as u64
     }
 }
 

@@ -89,7 +89,7 @@ pub struct Claim {
     /// The update's place in its batch.
     pub index: usize,
     pub ticket: Arc<Ticket>,
-    /// In order.
+    /// The fields that it changes, sorted.
     pub fields: Vec<Name>,
     pub asker: Option<Asker>,
 }

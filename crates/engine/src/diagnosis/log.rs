@@ -14,10 +14,10 @@ const PAUSE: Duration = Duration::from_secs(3);
 
 /// The troubles that hold, by condition and table.
 #[derive(Default)]
-pub struct Log(BTreeMap<(String, Option<String>), Told>);
+pub struct Log(BTreeMap<(String, Option<String>), Logged>);
 
-/// Its times are since the start.
-struct Told {
+/// A verdict that is in the log. Its times are since the start.
+struct Logged {
     first_seen: Duration,
     last_seen: Duration,
     /// When it was last logged, and the worst level that it has been logged at.
@@ -28,7 +28,7 @@ impl Log {
     /// Also dates the troubles whose facts do not say when they began.
     pub fn follow(&mut self, diagnosis: &mut [Verdict], now: Duration) {
         for verdict in diagnosis.iter_mut().filter(|it| it.is_trouble()) {
-            let new = Told { first_seen: now, last_seen: now, line: None };
+            let new = Logged { first_seen: now, last_seen: now, line: None };
             let told =
                 self.0.entry((verdict.condition.clone(), verdict.table.clone())).or_insert(new);
             told.last_seen = now;

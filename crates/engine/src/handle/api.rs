@@ -15,6 +15,7 @@ const PAGE_BYTES: usize = 1 << 20;
 /// The calls of a [`Coalescer`] and of the service's `Client`, for code that works with either.
 ///
 /// ```
+/// # mod coalescer { pub use coalescer_engine::*; pub use coalescer_model::*; }
 /// use coalescer::{Api, Update};
 ///
 /// async fn like(likes: &dyn Api, post: i64) -> coalescer::Result<()> {

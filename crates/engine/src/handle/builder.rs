@@ -86,15 +86,18 @@ impl Builder {
         Coalescer::open_local(self.host()?).await
     }
 
+    #[doc(hidden)]
     pub fn config(&self) -> &Config {
         &self.config
     }
 
+    #[doc(hidden)]
     pub fn has_own_sink(&self) -> bool {
         self.sink.is_some()
     }
 
     /// Its metrics go to the recorder that is in place.
+    #[doc(hidden)]
     pub fn host(self) -> Result<(Arc<Host>, Arc<Intake>)> {
         let Self { config, sink } = self;
         config.validate()?;
@@ -114,11 +117,13 @@ impl Coalescer {
         start(self.engine().host.clone(), self.inner.intake.clone(), data.as_ref().into()).await
     }
 
+    #[doc(hidden)]
     pub async fn open_local((host, intake): (Arc<Host>, Arc<Intake>)) -> Result<Self> {
         let data = host.config.data.clone();
         start(host, intake, data).await
     }
 
+    #[doc(hidden)]
     pub async fn open_shard(
         host: Arc<Host>,
         owners: Owners,

@@ -11,6 +11,7 @@ use super::{Ack, Coalescer, write::Admitted};
 #[derive(Default)]
 pub struct Unsynced(Option<(GroupNumber, Instant)>);
 
+#[doc(hidden)]
 impl Coalescer {
     /// Waits only where the store has to answer.
     pub async fn results(

@@ -44,6 +44,7 @@ impl Coalescer {
     }
 
     /// The newest dead letters, each as `show` gives it.
+    #[doc(hidden)]
     pub fn newest_dead_letters<T>(&self, count: usize, show: impl Fn(&DeadLetter) -> T) -> Vec<T> {
         self.engine()
             .with(|core, _| core.view().letters().after(0).rev().take(count).map(show).collect())

@@ -2,6 +2,7 @@
 
 use std::{path::Path, sync::Arc};
 
+pub use coalescer_core::journal::Gap;
 use coalescer_core::{Core, Replayed, Settings};
 use coalescer_model::{
     Config, Error, Flush, Outcome, RecordId, Result,
@@ -13,7 +14,6 @@ use crate::{
     journal::{Directory, Segments},
     runtime::Clock,
 };
-pub use coalescer_core::journal::Gap;
 
 /// What a journal holds.
 #[derive(Clone, Debug)]

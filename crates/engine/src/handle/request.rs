@@ -16,7 +16,9 @@ use crate::hotkeys::Top;
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct Read {
+    #[doc(hidden)]
     pub is_fresh: bool,
+    #[doc(hidden)]
     pub fields: Option<BTreeSet<Text>>,
 }
 
@@ -75,6 +77,7 @@ layouts! {
 macro_rules! responses {
     ($($kind:ident($content:ty),)+) => {
         #[allow(clippy::large_enum_variant, reason = "it lives on the stack of one call")]
+        #[doc(hidden)]
         pub enum Response {
             $($kind($content),)+
         }
@@ -110,6 +113,7 @@ responses! {
 
 /// Whatever answers requests.
 #[async_trait]
+#[doc(hidden)]
 pub trait Respond: Send + Sync + 'static {
     async fn respond(&self, request: Request) -> Result<Response>;
 }

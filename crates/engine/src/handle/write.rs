@@ -28,7 +28,7 @@ pub enum Ack {
 }
 
 /// A buffered call spends one unit of its task's budget for each this many updates.
-const UPDATES_A_UNIT: usize = 8;
+const UPDATES_PER_UNIT: usize = 8;
 
 /// A call whose updates are checked.
 pub struct Checked {
@@ -58,11 +58,13 @@ impl Coalescer {
         Self { max_wait, ..self.clone() }
     }
 
+    #[doc(hidden)]
     pub fn on_terms(&self, ack: Ack, max_wait: Duration) -> Self {
         Self { ack, max_wait, ..self.clone() }
     }
 
     /// A handle whose writes do not wait for room while others that wait fill this one.
+    #[doc(hidden)]
     pub fn with_room(&self, room: super::Room) -> Self {
         Self { waiting_room: Some(room), ..self.clone() }
     }
@@ -128,12 +130,14 @@ impl Coalescer {
         Ok(Accepted { coalescer: self.clone(), admitted })
     }
 
+    #[doc(hidden)]
     pub async fn run(&self, checked: Checked) -> Vec<Result<Receipt>> {
         self.acknowledge(self.admit(checked).await).await
     }
 
     /// The one way in, for every front end. The handle decides the terms of the acknowledgement.
     #[inline]
+    #[doc(hidden)]
     pub fn check(
         &self,
         updates: impl IntoIterator<Item = Result<Update>>,
@@ -158,6 +162,7 @@ impl Coalescer {
     }
 
     /// Offers the updates to the engine, and waits for room.
+    #[doc(hidden)]
     pub async fn admit(&self, checked: Checked) -> Admitted {
         let Checked { mut submission, mut sampler, unsure, started } = checked;
         if let Some(unsure) = unsure {
@@ -192,6 +197,7 @@ impl Coalescer {
         Admitted { submission, started }
     }
 
+    #[doc(hidden)]
     pub async fn acknowledge(
         &self,
         Admitted { submission, started }: Admitted,
@@ -200,7 +206,7 @@ impl Coalescer {
         self.engine().host.meters.acks[self.ack as usize].record(started.elapsed());
         // A writer that never has to wait must still let others run.
         if self.ack == Ack::Buffered || results.iter().all(Result::is_err) {
-            for _ in 0..results.len().div_ceil(UPDATES_A_UNIT).max(1) {
+            for _ in 0..results.len().div_ceil(UPDATES_PER_UNIT).max(1) {
                 tokio::task::consume_budget().await;
             }
         }

@@ -4,7 +4,10 @@ use std::{collections::HashMap, time::Duration};
 
 use coalescer_model::{Config, Record, RecordId, Result, Update, timestamp};
 
-use super::{HotRecord, LargeRecord, TOP, Top, report};
+use super::{
+    HotRecord, LargeRecord, Top,
+    report::{self, TOP},
+};
 
 /// Counts updates exactly, and so keeps every record in memory.
 pub struct Analysis {

@@ -12,16 +12,17 @@ use std::{
 
 use coalescer_model::{Flush, RecordId, config::Monitor};
 
-#[doc(hidden)]
 pub use self::sampler::{Detection, Sampler};
-use self::tracker::{SLICES, Tracker};
+use self::{
+    report::TOP,
+    tracker::{SLICES, Tracker},
+};
 pub use analysis::{Analysis, Findings};
 pub use report::{HotRecord, LargeRecord, Top};
 
-const TOP: usize = 100;
 /// The gap between samples grows by one for each this many in a slice. Light traffic is counted
 /// exactly, and heavy traffic costs the square root of its size.
-const SAMPLES_A_STEP: u64 = 1024;
+const SAMPLES_PER_STEP: u64 = 1024;
 
 #[derive(Clone, Copy)]
 enum Measure {
@@ -31,7 +32,6 @@ enum Measure {
     Busy,
 }
 
-#[doc(hidden)]
 pub struct Detector {
     settings: Monitor,
     trackers: [Tracker; 4],
@@ -75,7 +75,7 @@ impl Detector {
     }
 
     fn gap(&self) -> u64 {
-        1 + self.samples / SAMPLES_A_STEP
+        1 + self.samples / SAMPLES_PER_STEP
     }
 
     /// Counts a read, and gives the record's reads a second over a whole period.

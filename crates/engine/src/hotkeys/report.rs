@@ -5,6 +5,7 @@ use std::time::Duration;
 use coalescer_model::{RecordId, config::Monitor, json::Json};
 use serde_json::json;
 
+pub const TOP: usize = 100;
 /// The hottest records of a sliding period by four measures, and the largest. Each list holds at
 /// most 100, the heaviest first.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -75,6 +76,7 @@ pub(super) fn largest(mut large: Vec<LargeRecord>, limits: &Monitor) -> Vec<Larg
 
 impl Top {
     /// Two instances taken as one.
+    #[doc(hidden)]
     pub fn join(self, other: Self) -> Self {
         let join = |a: Vec<HotRecord>, b: Vec<HotRecord>| {
             let total: f64 =

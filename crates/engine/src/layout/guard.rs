@@ -249,7 +249,7 @@ mod tests {
     use coalescer_model::{Config, sink::Severity};
     use coalescer_sql::sqlite::SqliteSink;
 
-    #[tokio::test]
+    #[test]
     async fn an_inspection_reports_another_split_and_notes_none() {
         let directory = tempfile::tempdir().unwrap();
         let store = SqliteSink::new(directory.path().join("store.db"), &Config::default());

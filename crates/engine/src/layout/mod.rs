@@ -23,7 +23,6 @@ use coalescer_support::compress;
 use self::noted::{Entries, Entry};
 
 const MOST_PARTS: u16 = 4096;
-const UNSPLIT: &str = "this was accepted without the table's split setting; send the update anew";
 
 struct Layout {
     compress_above: Option<u64>,

@@ -21,6 +21,7 @@ use tokio::time::Instant;
 
 use super::split::is_part;
 
+const UNSPLIT: &str = "this was accepted without the table's split setting; send the update anew";
 pub const LEASE: Duration = Duration::from_millis(500);
 /// The note whose field of the same name is the set of all entries, as JSON.
 const INDEX: &str = "layouts";
@@ -192,7 +193,7 @@ impl Noted {
             **table == record.table && changes(patch, field) && !is_part(&record.key)
         };
         match splits(&self.own).find(is_whole) {
-            Some((_, field, _)) => Err(Rejection::new(super::UNSPLIT).at(field.clone())),
+            Some((_, field, _)) => Err(Rejection::new(UNSPLIT).at(field.clone())),
             None => self.check_patch(record, patch),
         }
     }

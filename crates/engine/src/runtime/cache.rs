@@ -3,15 +3,19 @@
 //! What is kept is the store's side alone. Each flush that lands is applied to it and added to its
 //! fence before the core hears of it. So to a reader it is just as a read of the store would be.
 
-use std::sync::Arc;
+use std::sync::{
+    Arc,
+    atomic::{AtomicU64, Ordering::Relaxed},
+};
 
 use coalescer_core::{
-    Now, RecordHash, Settings,
+    Now, RecordHash, Settings, Stats,
     cache::{Cache, Held, Read},
     micros,
     overlay::lay,
 };
-use coalescer_model::{Answer, Flush, Outcome, RecordId, Result, config::Reads, sink::Snapshot};
+use coalescer_model::{Answer, Flush, Outcome, RecordId, Result, config, sink::Snapshot};
+use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::watch;
 
 /// An entry and its fence, besides the record.
@@ -36,7 +40,7 @@ pub struct Readers {
 }
 
 pub struct SharedReads {
-    settings: Reads,
+    settings: config::Reads,
     pub cache: Cache<Arc<Snapshot>, Readers>,
 }
 
@@ -51,7 +55,7 @@ fn catch_up(snapshot: &mut Snapshot, flush: &Flush, settings: &Settings, now: No
 }
 
 impl SharedReads {
-    pub fn new(settings: &Reads) -> Self {
+    pub fn new(settings: &config::Reads) -> Self {
         Self { settings: settings.clone(), cache: Cache::default() }
     }
 
@@ -156,5 +160,41 @@ impl SharedReads {
             }
         }
         reads
+    }
+}
+
+pub struct Reads {
+    /// There is none unless reads are shared or cached.
+    pub(super) cache: Option<Mutex<SharedReads>>,
+    pub(super) reads: AtomicU64,
+    pub(super) store_reads: AtomicU64,
+    /// In which period an outside change was last warned of.
+    pub(super) warned: AtomicU64,
+}
+
+impl Reads {
+    pub fn new(settings: &config::Reads) -> Self {
+        let cache =
+            (settings.share || settings.cache > 0).then(|| Mutex::new(SharedReads::new(settings)));
+        Self { cache, reads: 0.into(), store_reads: 0.into(), warned: 0.into() }
+    }
+
+    pub fn cache(&self) -> Option<MutexGuard<'_, SharedReads>> {
+        self.cache.as_ref().map(Mutex::lock)
+    }
+
+    pub fn answered(&self, flushes: &[Flush], outcomes: &[Outcome], settings: &Settings, now: Now) {
+        if let Some(mut cache) = self.cache() {
+            flushes
+                .iter()
+                .zip(outcomes)
+                .for_each(|(flush, outcome)| cache.answered(flush, outcome, settings, now));
+        }
+    }
+
+    pub fn report(&self, stats: &mut Stats) {
+        stats.reads = self.reads.load(Relaxed);
+        stats.store_reads = self.store_reads.load(Relaxed);
+        stats.cache_bytes = self.cache.as_ref().map_or(0, |cache| cache.lock().cache.weight());
     }
 }

@@ -7,7 +7,7 @@ use coalescer_model::{ErrorKind, Flush, Outcome, sink::failed};
 use futures::FutureExt;
 use tokio::task::JoinSet;
 
-use super::{Engine, Host, Vital, read::from_store};
+use super::{Engine, Host, Vital, host::from_store};
 
 const LONGEST_SLEEP: Micros = 3_600_000_000;
 

@@ -2,6 +2,7 @@
 //! and the diagnosis.
 
 use std::{
+    panic::AssertUnwindSafe,
     sync::{
         Arc, Weak,
         atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
@@ -14,11 +15,15 @@ use coalescer_core::{
     facts::{Cause, Facts, Obstacle},
     micros,
 };
-use coalescer_model::{Config, Error, ErrorKind, Key, Result, sink::Sink};
+use coalescer_model::{
+    Config, Error, ErrorKind, Key, RecordId, Result,
+    sink::{Sink, Snapshot},
+};
 use coalescer_support::clock::wall_clock;
+use futures::FutureExt;
 use parking_lot::Mutex;
 
-use super::{Engine, meters::Meters};
+use super::meters::Meters;
 use crate::diagnosis::{Log, Signs, Verdict, diagnose};
 
 /// How long a start waits for a store that does not answer.
@@ -44,6 +49,16 @@ impl Clock {
     }
 }
 
+/// An engine, as its host sees it.
+pub trait Guest: Send + Sync {
+    /// Brings its part of the host's count of memory up to date.
+    fn recount(&self);
+    /// Has it look whether its waiting writers fit now.
+    fn wake(&self);
+    /// Adds what it knows, and counts its totals into the metrics.
+    fn report(&self, facts: &mut Facts) -> Stats;
+}
+
 pub struct Host {
     pub sink: Arc<dyn Sink>,
     pub config: Config,
@@ -54,7 +69,7 @@ pub struct Host {
     pub(super) signs: Mutex<Signs>,
     log: Mutex<Log>,
     checking: tokio::sync::Mutex<()>,
-    engines: Mutex<Vec<Weak<Engine>>>,
+    engines: Mutex<Vec<Weak<dyn Guest>>>,
     /// An engine that is alone keeps no count here.
     is_shared: AtomicBool,
     memory: AtomicU64,
@@ -109,16 +124,16 @@ impl Host {
         ((self.settings.max_memory / parts) as usize).max(SMALLEST)
     }
 
-    pub(super) fn add(&self, engine: &Arc<Engine>) {
+    pub(super) fn add(&self, engine: Arc<dyn Guest>) {
         let mut engines = self.engines.lock();
         engines.retain(|engine| engine.strong_count() > 0);
-        engines.push(Arc::downgrade(engine));
+        engines.push(Arc::downgrade(&engine));
         self.is_shared.fetch_or(engines.len() > 1, Relaxed);
         drop(engines);
-        self.engines().iter().for_each(|engine| engine.locked(|_| ()));
+        self.engines().iter().for_each(|engine| engine.recount());
     }
 
-    fn engines(&self) -> Vec<Arc<Engine>> {
+    fn engines(&self) -> Vec<Arc<dyn Guest>> {
         self.engines.lock().iter().filter_map(Weak::upgrade).collect()
     }
 
@@ -135,9 +150,8 @@ impl Host {
         self.memory.fetch_add(now.wrapping_sub(before), Relaxed);
     }
 
-    /// Has every engine look whether its waiting writers fit now.
     pub(super) fn wake_all(&self) {
-        self.engines().iter().for_each(|engine| engine.wake_driver.notify_one());
+        self.engines().iter().for_each(|engine| engine.wake());
     }
 
     /// Takes why some work on Kafka stands still and whether that needs a person, if it does.
@@ -155,15 +169,8 @@ impl Host {
         let engines = self.engines();
         // Held throughout, so that an older look never follows a newer one.
         let mut log = self.log.lock();
-        let (mut facts, mut all) = (Facts::default(), Vec::new());
-        for engine in &engines {
-            let stats = engine.stats();
-            self.meters.count(&stats, &engine.told);
-            all.push(stats);
-            engine.with(|core, now| {
-                core.view().report(&mut facts, engine.restored.recovered_before, now)
-            });
-        }
+        let mut facts = Facts::default();
+        let all = Vec::from_iter(engines.iter().map(|engine| engine.report(&mut facts)));
         facts.stats = all.into_iter().reduce(Stats::join).unwrap_or_default();
         facts.stats.max_memory_bytes = self.settings.max_memory;
         facts.has_rate_cap = self.settings.rate.is_some();
@@ -190,4 +197,19 @@ fn masked(mut facts: Facts) -> Facts {
         record.key = record.key.masked();
     }
     facts
+}
+
+/// A replica may answer, unless the read is fresh.
+pub async fn from_store(
+    host: &Host,
+    id: &RecordId,
+    writers: &[u64],
+    is_fresh: bool,
+) -> Result<Snapshot> {
+    let read = if is_fresh { Sink::read } else { Sink::read_any };
+    let read = AssertUnwindSafe(async { read(&*host.sink, id, writers).await }).catch_unwind();
+    let read = tokio::time::timeout(host.config.store_timeout, read).await;
+    let read =
+        read.map_err(|_| Error::unavailable("the store did not answer within store_timeout"))?;
+    read.map_err(|_| Error::unavailable("the sink panicked"))?
 }

@@ -57,7 +57,7 @@ const GAUGES: [(&str, &str, Reading); 17] = [
 
 /// What the counters have been told of one engine, so that they sum all and outlast each.
 #[derive(Default)]
-pub struct Told(Mutex<Vec<u64>>);
+pub struct Published(Mutex<Vec<u64>>);
 
 /// Bound to the recorder that was in place when the coalescer opened.
 pub struct Meters {
@@ -127,13 +127,13 @@ impl Meters {
         }
     }
 
-    pub fn count(&self, stats: &Stats, told: &Told) {
-        let mut told = told.0.lock();
-        told.resize(self.counters.len(), 0);
-        for ((counter, (_, total)), told) in self.counters.iter().zip(&mut *told) {
-            let growth = total(stats).saturating_sub(*told);
+    pub fn count(&self, stats: &Stats, published: &Published) {
+        let mut published = published.0.lock();
+        published.resize(self.counters.len(), 0);
+        for ((counter, (_, total)), published) in self.counters.iter().zip(&mut *published) {
+            let growth = total(stats).saturating_sub(*published);
             counter.increment(growth);
-            *told += growth;
+            *published += growth;
         }
     }
 

@@ -19,13 +19,14 @@ use std::sync::{
 
 use coalescer_core::{
     Core, Now, Stats,
+    facts::Facts,
     journal::{GroupNumber, Properties},
 };
 use coalescer_model::{Error, ErrorKind, Result, Text};
 use parking_lot::{Condvar, Mutex};
 use tokio::sync::{Notify, watch::Sender};
 
-use self::{meters::Told, read::Reads, restored::Restored};
+use self::{cache::Reads, host::Guest, meters::Published, restored::Restored};
 use crate::hotkeys::{Detection, Top};
 pub use bypass::Twins;
 pub use cache::{Ended, Lookup, SharedReads};
@@ -56,7 +57,7 @@ pub struct Engine {
     reads: Reads,
     restored: Restored,
     log: Properties,
-    told: Told,
+    published: Published,
     twins: OnceLock<Twins>,
     pub detection: Detection,
     pub host: Arc<Host>,
@@ -200,6 +201,23 @@ impl Engine {
     /// Waits until the journal's thread has ended and its log is free.
     pub async fn stopped(&self) {
         let _ = self.has_stopped.subscribe().wait_for(|&has_stopped| has_stopped).await;
+    }
+}
+
+impl Guest for Engine {
+    fn recount(&self) {
+        self.locked(|_| ());
+    }
+
+    fn wake(&self) {
+        self.wake_driver.notify_one();
+    }
+
+    fn report(&self, facts: &mut Facts) -> Stats {
+        let stats = self.stats();
+        self.host.meters.count(&stats, &self.published);
+        self.with(|core, now| core.view().report(facts, self.restored.recovered_before, now));
+        stats
     }
 }
 

@@ -1,67 +1,22 @@
 //! Reads a record from the store or the cache, and lays what is pending over it.
 
-use std::{
-    panic::AssertUnwindSafe,
-    sync::{
-        Arc,
-        atomic::{AtomicU64, Ordering::Relaxed},
-    },
-};
+use std::sync::{Arc, atomic::Ordering::Relaxed};
 
-use coalescer_core::{LocalCopy, Micros, Now, Settings, Stats};
-use coalescer_model::{
-    Error, Flush, Outcome, Record, RecordId, Result, config,
-    sink::{Sink, Snapshot},
-};
+use coalescer_core::{LocalCopy, Micros};
+use coalescer_model::{Record, RecordId, Result, sink::Snapshot};
 use coalescer_support::clock::wall_clock;
-use futures::{FutureExt, StreamExt, stream};
-use parking_lot::{Mutex, MutexGuard};
+use futures::{StreamExt, stream};
 use tokio::sync::watch::Sender;
 
 use super::{
-    Engine, Host,
-    cache::{Ended, Lookup, SharedReads},
+    Engine,
+    cache::{Ended, Lookup},
+    host::from_store,
 };
 
 /// Store reads that one round of refreshes has under way.
 const REFRESHES_AT_ONCE: usize = 16;
 const WARNING_PAUSE: Micros = 10_000_000;
-
-pub struct Reads {
-    /// There is none unless reads are shared or cached.
-    cache: Option<Mutex<SharedReads>>,
-    reads: AtomicU64,
-    store_reads: AtomicU64,
-    /// In which period an outside change was last warned of.
-    warned: AtomicU64,
-}
-
-impl Reads {
-    pub fn new(settings: &config::Reads) -> Self {
-        let cache =
-            (settings.share || settings.cache > 0).then(|| Mutex::new(SharedReads::new(settings)));
-        Self { cache, reads: 0.into(), store_reads: 0.into(), warned: 0.into() }
-    }
-
-    pub fn cache(&self) -> Option<MutexGuard<'_, SharedReads>> {
-        self.cache.as_ref().map(Mutex::lock)
-    }
-
-    pub fn answered(&self, flushes: &[Flush], outcomes: &[Outcome], settings: &Settings, now: Now) {
-        if let Some(mut cache) = self.cache() {
-            flushes
-                .iter()
-                .zip(outcomes)
-                .for_each(|(flush, outcome)| cache.answered(flush, outcome, settings, now));
-        }
-    }
-
-    pub fn report(&self, stats: &mut Stats) {
-        stats.reads = self.reads.load(Relaxed);
-        stats.store_reads = self.store_reads.load(Relaxed);
-        stats.cache_bytes = self.cache.as_ref().map_or(0, |cache| cache.lock().cache.weight());
-    }
-}
 
 impl Engine {
     /// The record as it will be. A fresh read passes by the cache.
@@ -134,21 +89,6 @@ impl Engine {
             }
         }
     }
-}
-
-/// A replica may answer, unless the read is fresh.
-pub async fn from_store(
-    host: &Host,
-    id: &RecordId,
-    writers: &[u64],
-    is_fresh: bool,
-) -> Result<Snapshot> {
-    let read = if is_fresh { Sink::read } else { Sink::read_any };
-    let read = AssertUnwindSafe(async { read(&*host.sink, id, writers).await }).catch_unwind();
-    let read = tokio::time::timeout(host.config.store_timeout, read).await;
-    let read =
-        read.map_err(|_| Error::unavailable("the store did not answer within store_timeout"))?;
-    read.map_err(|_| Error::unavailable("the sink panicked"))?
 }
 
 async fn read_for_all(engine: Arc<Engine>, record: RecordId, result: Sender<Ended>) {

@@ -6,7 +6,7 @@ use coalescer_core::{Batch, Core, Earlier, Micros};
 use coalescer_model::{Error, ErrorKind, RecordId, Result};
 use futures::future::join_all;
 
-use super::{Host, read::from_store};
+use super::{Host, host::from_store};
 
 pub struct Restored {
     earlier: Earlier,

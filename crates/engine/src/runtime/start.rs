@@ -2,6 +2,7 @@
 
 use std::{sync::Arc, thread};
 
+use super::cache::Reads;
 use coalescer_core::{Core, journal::Log};
 use coalescer_model::{Error, Result};
 use coalescer_support::{blocking, clock::random};
@@ -44,15 +45,15 @@ impl Running {
             settled: Default::default(),
             failure: Default::default(),
             counted: Default::default(),
-            reads: read::Reads::new(&host.config.reads),
+            reads: Reads::new(&host.config.reads),
             restored,
             log: log.properties(),
-            told: Default::default(),
+            published: Default::default(),
             twins: Default::default(),
             detection: Detection::new(&host.config.monitor),
             host,
         });
-        engine.host.add(&engine);
+        engine.host.add(engine.clone());
         Self::spawn(engine, log)
     }
 
@@ -152,7 +153,7 @@ mod tests {
         engine.acknowledge(submission).await.remove(0)
     }
 
-    #[tokio::test]
+    #[test]
     async fn any_log_will_do_and_a_panic_in_it_fails_the_engine() {
         let (data, log) = (tempfile::tempdir().unwrap(), Remote::default());
         let mut config = Config::default();

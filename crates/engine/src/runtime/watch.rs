@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use super::Engine;
 
 const TICK: Duration = Duration::from_secs(1);
-const RECORDS_A_TICK: usize = 5;
+const RECORDS_PER_TICK: usize = 5;
 
 /// Runs until it is aborted.
 pub async fn run(engine: Arc<Engine>) {
@@ -20,11 +20,11 @@ async fn tick(engine: &Engine) {
         let now = engine.host.clock.now().steady;
         engine.detection.advance(now);
         let (hot, cooled) = engine.detection.lock().turns(now);
-        for hot in hot.iter().take(RECORDS_A_TICK) {
+        for hot in hot.iter().take(RECORDS_PER_TICK) {
             let (rate, share) = (hot.rate.round(), (hot.share * 1000.0).round() / 1000.0);
             tracing::info!(table = ?hot.record.table, key = ?engine.host.logged(&hot.record.key), rate, share, "a record is hot");
         }
-        for record in cooled.iter().take(RECORDS_A_TICK) {
+        for record in cooled.iter().take(RECORDS_PER_TICK) {
             tracing::info!(table = ?record.table, key = ?engine.host.logged(&record.key), "a record has cooled");
         }
         engine.host.publish();

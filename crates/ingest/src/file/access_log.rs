@@ -4,7 +4,7 @@ use std::borrow::Cow;
 
 use coalescer_model::{Error, Result};
 
-use super::missing_columns;
+use super::columns::missing_columns;
 use crate::rules::{Cell, Column, folded};
 
 /// In the order of a [`Request`]'s values.

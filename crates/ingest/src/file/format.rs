@@ -5,9 +5,9 @@ use std::io::{self, BufRead};
 use coalescer_model::Error;
 
 use super::{
-    Stop,
     access_log::{Places, Request},
     csv::{Candidate, Header, Rows, is_break},
+    line::Stop,
     reader::{Reader, count_breaks},
 };
 use crate::{

@@ -1,8 +1,10 @@
 //! Reads a file of updates or events, a batch at a time and in bounded memory.
 
 mod access_log;
+mod columns;
 mod csv;
 mod format;
+mod line;
 mod position;
 mod reader;
 mod survey;
@@ -13,29 +15,22 @@ use std::{
     path::Path,
 };
 
-use coalescer_model::{Error, ErrorKind, Name, Result, Update, json};
+use coalescer_model::{Error, ErrorKind, Result, Update, json};
 
 pub use self::position::{Claim, Position, Resume};
-use self::{access_log::Request, format::Format, position::Mark, reader::Reader, survey::Survey};
-use crate::{Rules, frames::FRAME_BYTES, rules::Column};
+use self::{
+    access_log::Request,
+    format::Format,
+    line::{Line, Stop},
+    position::Mark,
+    reader::Reader,
+    survey::Survey,
+};
+use crate::{Rules, frames::FRAME_BYTES};
 
 /// Few enough that the gaps in a batch's numbers fit what the engine keeps of a producer.
 const BATCH_UPDATES: u64 = 4096;
 const BATCH_BYTES: u64 = 1 << 20;
-
-/// What a line or a row has turned out to be.
-enum Line {
-    Event,
-    Mistake(Error),
-    /// Or a header.
-    Blank,
-    /// It may still grow, for this reason.
-    Unfinished(&'static str),
-}
-
-impl Line {
-    const WITHOUT_BREAK: Self = Self::Unfinished("the line has no line break yet");
-}
 
 pub struct Input {
     pub name: String,
@@ -82,35 +77,6 @@ impl Batch {
         let now = coalescer_support::clock::wall_clock();
         self.updates.iter().map(move |(_, update)| json::update_to_string(update.clone(), now))
     }
-}
-
-/// Why a batch ends early.
-enum Stop {
-    /// What was read before it is good.
-    Unreadable(io::Error),
-    /// The file or the rules are at fault, so the batch is dropped.
-    Wrong(Option<u64>, Error),
-}
-
-impl From<io::Error> for Stop {
-    fn from(error: io::Error) -> Self {
-        Self::Unreadable(error)
-    }
-}
-
-fn missing_columns<'a>(missing: impl Iterator<Item = &'a Column>, found: &[String]) -> Error {
-    if found.first().is_some_and(|first| survey::is_binary(first)) {
-        return Error::invalid("the file looks compressed or binary");
-    }
-    let list = |names: Vec<&String>| {
-        Vec::from_iter(names.into_iter().take(100).map(|it| Name::from(it).to_string())).join(", ")
-    };
-    Error::invalid(format_args!(
-        "there is no column {}; the columns found are {}. If the file may lack it, set optional \
-         (--optional)",
-        list(missing.map(|it| &it.name).collect()),
-        list(found.iter().collect()),
-    ))
 }
 
 impl Input {

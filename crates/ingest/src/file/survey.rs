@@ -4,7 +4,10 @@ use std::collections::BTreeSet;
 
 use coalescer_model::{Error, Result};
 
-use super::{access_log::Request, missing_columns};
+use super::{
+    access_log::Request,
+    columns::{is_binary, missing_columns},
+};
 use crate::rules::{Column, Event};
 
 /// What has not shown in this many lines is taken to be absent.
@@ -51,12 +54,6 @@ impl Survey {
             _ => Some(Ok(())),
         }
     }
-}
-
-pub fn is_binary(text: &str) -> bool {
-    text.contains('\0')
-        || text.starts_with(char::is_control)
-        || text.chars().take(200).filter(|&it| it == '\u{fffd}').count() > 3
 }
 
 fn wrong_format(first: &str) -> Error {

@@ -189,7 +189,7 @@ impl Rules {
         names.fold(0, |hash, name| xxhash_rust::xxh3::xxh3_64_with_seed(name, hash))
     }
 
-    /// Like [`apply`](Self::apply), for an event of JSON.
+    /// Like `apply`, for an event of JSON.
     pub fn apply_to_json(&mut self, text: &str, made: impl FnMut(usize, Update)) -> Result<()> {
         let event = Event::read(text)?;
         // JSON has types of its own.

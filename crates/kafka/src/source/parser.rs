@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use coalescer_ingest::{MOST_RULES, Rules, frames::Frames};
 use coalescer_model::{Error, RecordId, Rejection, Result, UNREADABLE, Update};
 
-use super::position::Position;
+use super::position::ReadOffset;
 use crate::Reader;
 
 /// Few enough that the gaps in a batch's numbers fit what the engine keeps of a producer.
@@ -19,8 +19,8 @@ pub const POLL: Duration = Duration::from_millis(100);
 pub type Numbered = Vec<(u64, Update)>;
 
 pub struct Batch {
-    pub start: Position,
-    pub end: Position,
+    pub start: ReadOffset,
+    pub end: ReadOffset,
     pub updates: Numbered,
     pub letters: Numbered,
 }
@@ -50,7 +50,7 @@ pub struct Parser {
     pub reader: Arc<Reader>,
     pub rules: Option<Rules>,
     pub name: String,
-    pub position: Position,
+    pub position: ReadOffset,
 }
 
 impl Parser {

@@ -14,7 +14,7 @@ use super::{
     claim::Claim,
     note,
     parser::{Batch, Numbered, POLL, Parser, letter},
-    position::Position,
+    position::ReadOffset,
     replaced,
 };
 use crate::{Reader, Release, needs_person};
@@ -69,7 +69,7 @@ struct Reading<'a, 'b> {
     /// When the lag was last measured, and the offset that was next then.
     measured: (Instant, Option<u64>),
     /// The last position that the group has taken.
-    noted: Option<Position>,
+    noted: Option<ReadOffset>,
 }
 
 /// `Locked` says that another journal reads the topic.
@@ -145,7 +145,7 @@ impl Reading<'_, '_> {
     }
 
     /// The journal comes first, so the group's offset is never past it.
-    async fn note(&mut self, position: Position) -> Result<()> {
+    async fn note(&mut self, position: ReadOffset) -> Result<()> {
         if self.noted != Some(position) {
             let source = self.source;
             note(&source.backend, position.origin(&self.producer, Vec::new())).await?;
@@ -160,7 +160,7 @@ impl Reading<'_, '_> {
     }
 
     /// librdkafka retries most failed fetches in silence, so it fails too if events do not come.
-    async fn measure(&mut self, position: Position) -> Result<()> {
+    async fn measure(&mut self, position: ReadOffset) -> Result<()> {
         let span = self.span().await;
         let (_, before) =
             std::mem::replace(&mut self.measured, (Instant::now(), Some(position.next)));
@@ -175,7 +175,7 @@ impl Reading<'_, '_> {
         Ok(())
     }
 
-    async fn find_start(&mut self) -> Result<Position> {
+    async fn find_start(&mut self) -> Result<ReadOffset> {
         let (source, name, reader) = (self.source, self.name.clone(), self.reader.clone());
         let may_adopt = source.backend.host().config.kafka.adopt_source;
         blocking(move || reader.describe()).await?;
@@ -183,7 +183,7 @@ impl Reading<'_, '_> {
             source.group.notes(self.number..self.number + 1).await?.pop().unwrap_or_default();
         let journal = text.trim_end_matches(REPLACED);
         let kept = source.backend.position(&self.producer).await?;
-        let kept = kept.map(|(_, text)| Position::parse(&text)).transpose()?;
+        let kept = kept.map(|(_, text)| ReadOffset::parse(&text)).transpose()?;
         // Taken first, so that all that is judged below is of this topic or a later one.
         let topic = self.reader.topic_id();
         let (mut position, (oldest, end)) = (kept.unwrap_or_default(), self.span().await?);
@@ -242,7 +242,7 @@ impl Reading<'_, '_> {
     /// Without that record the topic's id does, even at offset 0: a batch may have been under way.
     async fn is_another_topic(
         &self,
-        position: Position,
+        position: ReadOffset,
         topic: Option<u64>,
         (oldest, end): (u64, u64),
     ) -> Result<bool> {
@@ -270,7 +270,7 @@ impl Reading<'_, '_> {
     async fn send(
         &mut self,
         mut waiting: Numbered,
-        position: Position,
+        position: ReadOffset,
         are_letters: bool,
     ) -> Result<Numbered> {
         let mut letters = Vec::new();

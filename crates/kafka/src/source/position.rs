@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 /// Kept as JSON. A later version gives it members that this one refuses.
 #[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct Position {
+pub struct ReadOffset {
     /// All before this offset is dealt with.
     pub next: u64,
     /// The offset and the hash of the last record before it.
@@ -22,7 +22,7 @@ pub struct Position {
     pub topic: Option<u64>,
 }
 
-impl Position {
+impl ReadOffset {
     pub fn parse(text: &str) -> Result<Self> {
         serde_json::from_str(text).map_err(|_| Error::config("a later release has read this topic"))
     }
@@ -53,9 +53,10 @@ mod tests {
     fn every_stored_version_opens() -> Result<()> {
         let first = r#"{"next":8,"last":[7,99],"base":3,"adopted":5}"#;
         let second = r#"{"next":8,"last":[7,99],"base":3,"adopted":5,"topic":42}"#;
-        let position = Position { next: 8, last: Some((7, 99)), base: 3, adopted: 5, topic: None };
-        assert!(Position::parse(first)? == position);
-        assert!(Position::parse(second)? == Position { topic: Some(42), ..position });
+        let position =
+            ReadOffset { next: 8, last: Some((7, 99)), base: 3, adopted: 5, topic: None };
+        assert!(ReadOffset::parse(first)? == position);
+        assert!(ReadOffset::parse(second)? == ReadOffset { topic: Some(42), ..position });
         Ok(())
     }
 }

@@ -8,9 +8,9 @@ use rust_decimal::Decimal;
 
 use super::{Stored, Unreadable, put_counted};
 use crate::{
-    Answer, Append, Arithmetic, Change, DeadLetter, Edge, Entries, Expectation, Expiry, FlushId,
-    Key, Limit, Name, Number, Patch, Premise, Question, Ranges, RecordId, Rejection, Reply, Side,
-    Start, Text, Value, forms, layouts,
+    Answer, DeadLetter, Edge, Entries, Expectation, Expiry, FlushId, Key, Limit, Name, Number,
+    Patch, Premise, Question, Ranges, RecordId, Rejection, Reply, Side, Text, Value, forms,
+    layouts,
 };
 
 layouts! {
@@ -34,24 +34,10 @@ layouts! {
         11 => Opaque(it),
     }
     enum Expiry { 0 => Keep, 1 => Never, 2 => At(it), 3 => IfNone(it), }
-    enum Entries { 0 => None, 1 => One(name, change), 2 => Many(it), }
-    enum Change {
-        0 => Put(it),
-        1 => Default(it),
-        2 => Add(it),
-        3 => Number(it),
-        4 => Append(it),
-        5 => Members(it),
-        6 => Map(it),
-        7 => Steps(it),
-    }
-    struct Append { items, keep_last }
     struct Expectation { field, may_be_absent, range }
     struct Limit { field, side, edge }
     enum Side { 0 => AtLeast, 1 => AtMost, }
     enum Edge { 0 => Number(it), 1 => Field(it), }
-    struct Arithmetic { add, low, high, start }
-    enum Start { 0 => Zero, 1 => High, 2 => Low, }
     enum Number { 0 => Int(it), 1 => Float(it), 2 => Decimal(it), 3 => Time(it), }
 }
 

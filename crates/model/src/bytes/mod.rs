@@ -62,6 +62,7 @@ impl<'a> Input<'a> {
 }
 
 /// A type with a form in the journal.
+#[doc(hidden)]
 pub trait Stored: Sized {
     fn put(&self, out: &mut Vec<u8>);
     fn take(input: &mut Input<'_>) -> Decoded<Self>;

@@ -3,6 +3,7 @@
 mod aerospike;
 mod kafka;
 mod monitor;
+mod parse;
 mod reads;
 mod redis;
 mod rule;
@@ -171,22 +172,20 @@ impl Config {
         text.and_then(|text| Self::from_toml(&text)).map_err(|e| e.context(path.display()))
     }
 
-    /// Reads TOML text.
-    pub fn from_toml(text: &str) -> Result<Self> {
-        secret::parse(text)
-    }
-
     /// Accepts tables that have no `[tables.NAME]`, as `strict_tables = false` in a file does.
+    #[doc(hidden)]
     pub fn allow_any_table(&mut self) {
         (self.strict_tables, self.stated_strictness) = (false, Some(false));
     }
 
     /// Whether a table needs a `[tables.NAME]`. Beside mapped tables, another name is likely a typo.
+    #[doc(hidden)]
     pub fn is_strict(&self) -> bool {
         let has_mapped = || self.tables.values().any(|table| !table.key.is_empty());
         self.strict_tables || self.stated_strictness.unwrap_or_else(has_mapped)
     }
 
+    #[doc(hidden)]
     pub fn validate(&self) -> Result<()> {
         let windows = self.tables.values().flat_map(|table| [table.window, table.max_window]);
         let longest =

@@ -25,6 +25,7 @@ pub struct Tls {
     pub key: Option<PathBuf>,
 }
 
+#[doc(hidden)]
 impl Tls {
     #[doc(hidden)]
     pub fn new(ca: Option<PathBuf>, cert: Option<PathBuf>, key: Option<PathBuf>) -> Self {
@@ -94,6 +95,7 @@ pub struct Service {
     pub drain_timeout: Duration,
 }
 
+#[doc(hidden)]
 impl Service {
     pub fn scheme(&self) -> &'static str {
         if self.tls.cert.is_some() { "https" } else { "http" }

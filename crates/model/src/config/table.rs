@@ -115,6 +115,7 @@ pub enum OnMissing {
 
 impl OnMissing {
     /// Whether the store may make the row. Only its schema can tell for certain.
+    #[doc(hidden)]
     pub fn may_create(self) -> bool {
         matches!(self, Self::Create | Self::Unset)
     }
@@ -152,11 +153,13 @@ pub enum Kind {
 
 impl Kind {
     /// Whether the whole key is one field.
+    #[doc(hidden)]
     pub fn is_one_field(self) -> bool {
         matches!(self, Self::Counter | Self::Set | Self::List)
     }
 }
 
+#[doc(hidden)]
 impl Table {
     /// The settings that decide where data goes, or `None` if all are at their defaults.
     pub fn mapping(&self) -> Option<String> {

@@ -3,15 +3,16 @@
 mod count;
 mod counter;
 mod node;
+mod patch;
 pub mod read;
 pub mod stored;
 mod update;
 mod write;
 
-pub use count::check_values;
-pub use count::count_values;
+pub use count::{check_values, count_values};
+pub(crate) use node::Node;
+pub use patch::update_to_string;
 pub use update::{from_members, update};
-pub use write::update_to_string;
 pub use write::{Json, to_string};
 
 /// A map whose only name is one of these stands for another kind of value.

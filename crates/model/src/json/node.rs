@@ -1,6 +1,5 @@
 //! What an update is read from: JSON, or the values that another language's binding has built.
 
-use super::read::{self, RawValue};
 use crate::{Name, Rejection, Text, Value};
 
 pub trait Node: Copy {
@@ -20,49 +19,6 @@ pub trait Node: Copy {
     /// The members of an object whose names must be text.
     fn fields(self) -> Result<impl Iterator<Item = (Text, Self)>, Rejection> {
         Ok(self.members()?.into_iter().map(|(name, node)| (name.to_text(), node)))
-    }
-}
-
-impl Node for &RawValue {
-    fn members(self) -> Result<Vec<(Name, Self)>, Rejection> {
-        Ok(read::object(self)?.into_iter().map(|(name, json)| (name.into(), json)).collect())
-    }
-
-    fn fields(self) -> Result<impl Iterator<Item = (Text, Self)>, Rejection> {
-        read::object(self).map(Vec::into_iter)
-    }
-
-    fn items(self) -> Result<Vec<Self>, Rejection> {
-        read::array(self)
-    }
-
-    fn names(self) -> Result<Vec<Name>, Rejection> {
-        self.items()?.into_iter().map(read::name).collect()
-    }
-
-    fn text(self) -> Result<Text, Rejection> {
-        read::text(self)
-    }
-
-    fn value(self, depth: usize) -> Result<Value, Rejection> {
-        read::value(self, depth)
-    }
-
-    fn scalar(self) -> Option<Value> {
-        let is_scalar = !self.get().starts_with(['"', '[', '{']);
-        is_scalar.then(|| self.value(1).ok()).flatten()
-    }
-
-    fn is_object(self) -> bool {
-        self.get().starts_with('{')
-    }
-
-    fn is_array(self) -> bool {
-        self.get().starts_with('[')
-    }
-
-    fn expected(self, wanted: &str) -> Rejection {
-        read::expected(wanted, self)
     }
 }
 

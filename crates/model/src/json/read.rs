@@ -196,3 +196,59 @@ fn map<'a>(
     }
     Ok(Value::Map(entries))
 }
+
+impl Node for &RawValue {
+    fn members(self) -> Result<Vec<(Name, Self)>, Rejection> {
+        Ok(object(self)?.into_iter().map(|(name, json)| (name.into(), json)).collect())
+    }
+
+    fn fields(self) -> Result<impl Iterator<Item = (Text, Self)>, Rejection> {
+        object(self).map(Vec::into_iter)
+    }
+
+    fn items(self) -> Result<Vec<Self>, Rejection> {
+        array(self)
+    }
+
+    fn names(self) -> Result<Vec<Name>, Rejection> {
+        self.items()?.into_iter().map(name).collect()
+    }
+
+    fn text(self) -> Result<Text, Rejection> {
+        text(self)
+    }
+
+    fn value(self, depth: usize) -> Result<Value, Rejection> {
+        value(self, depth)
+    }
+
+    fn scalar(self) -> Option<Value> {
+        let is_scalar = !self.get().starts_with(['"', '[', '{']);
+        is_scalar.then(|| self.value(1).ok()).flatten()
+    }
+
+    fn is_object(self) -> bool {
+        self.get().starts_with('{')
+    }
+
+    fn is_array(self) -> bool {
+        self.get().starts_with('[')
+    }
+
+    fn expected(self, wanted: &str) -> Rejection {
+        expected(wanted, self)
+    }
+}
+
+impl Key {
+    /// Reads a key as an update's `key` member spells it.
+    pub fn from_json(text: &str) -> Result<Self> {
+        key(raw(text)?)
+    }
+
+    /// Like [`from_json`](Self::from_json), from a value. For bindings.
+    #[doc(hidden)]
+    pub fn from_value(value: &crate::Value) -> Result<Self> {
+        key(value)
+    }
+}

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::{node::Node, read};
 use crate::{
-    Bound, Error, Limit, Name, Path, Rejection, Result, Side, Text, Update, Value, limits,
+    Append, Bound, Error, Limit, Name, Path, Rejection, Result, Side, Text, Update, Value, limits,
 };
 
 pub fn update(line: &str) -> Result<Update> {
@@ -169,10 +169,7 @@ fn operation(
         "max" => update.max(path.clone(), value()?),
         "add" => update.add(path.clone(), names()?),
         "remove" => update.remove(path.clone(), names()?),
-        "append" => match append(json, depth).map_err(here)? {
-            (items, Some(keep_last)) => update.append_capped(path, items, keep_last),
-            (items, None) => update.append(path, items),
-        },
+        "append" => update.extend_list(path.clone(), Append::read(json, depth).map_err(here)?),
         "map_set" | "map_incr" => {
             json.members().map_err(here)?.into_iter().try_fold(update, |update, (name, json)| {
                 self::operation(update, &operation["map_".len()..], path.clone().join(name), json)
@@ -187,28 +184,15 @@ fn operation(
     })
 }
 
-fn append(json: impl Node, depth: usize) -> Result<(Vec<Value>, Option<u64>), Rejection> {
-    let (mut items, mut keep_last) = (None, None);
-    if json.is_object() {
-        for (member, json) in json.fields()? {
-            match &*member {
-                "items" if items.is_none() => items = Some(json),
-                "keep_last" if keep_last.is_none() => {
-                    let count = json.scalar().and_then(|it| it.as_i64()?.try_into().ok());
-                    keep_last = Some(count.ok_or_else(|| json.expected("a count for keep_last"))?);
-                }
-                _ => {
-                    let member = Name::from(member);
-                    return Err(Rejection::new(format_args!(
-                        "unknown or repeated member {member}"
-                    )));
-                }
-            }
-        }
-    } else {
-        items = Some(json);
+impl Update {
+    /// Reads one line of the JSON Lines form.
+    pub fn from_json(line: &str) -> Result<Self> {
+        update(line)
     }
-    let items = items.ok_or_else(|| Rejection::new("items is required"))?.items()?;
-    let items = items.into_iter().map(|item| item.value(depth + 1));
-    Ok((items.collect::<Result<_, _>>()?, keep_last))
+
+    /// Like [`from_json`](Self::from_json), from the members as values. For bindings.
+    #[doc(hidden)]
+    pub fn from_members(members: &[(Text, Value)]) -> Result<Self> {
+        from_members(&Vec::from_iter(members.iter().map(|(name, it)| (name.clone(), it))))
+    }
 }

@@ -51,7 +51,7 @@ pub enum Action<'a> {
         data: Option<&'a [u8]>,
         expires: Millis,
     },
-    /// Likewise.
+    /// Only where the cell exists, with one of the `expected` stamps.
     Remove { expected: RangeInclusive<Stamp> },
 }
 

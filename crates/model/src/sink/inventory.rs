@@ -8,6 +8,7 @@ pub const PAGE: usize = 10_000;
 
 /// Lets an instance find what an earlier release, or another instance, has left in the store.
 #[async_trait]
+#[doc(hidden)]
 pub trait Inventory: Send + Sync {
     /// A table that is the application's own, such as a mapped one, has none.
     fn may_have_layout(&self, _table: &str) -> bool {

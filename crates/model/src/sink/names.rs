@@ -30,7 +30,7 @@ pub fn unify_digits(key: &mut Key) {
     }
 }
 
-/// The reverse.
+/// Spells each integer of a key as its digits.
 pub fn spell_digits(key: &mut Key) {
     match key {
         Key::Int(number) => *key = Name::Int(*number).to_text().into(),

@@ -44,11 +44,13 @@ impl Snapshot {
     }
 
     /// Whether the store has no such record.
+    #[doc(hidden)]
     pub fn is_missing(&self) -> bool {
         self.row.as_ref().map_or(self.record.is_empty(), |row| !row.exists)
     }
 
     /// What a new record starts with, or `None` if the store would make none.
+    #[doc(hidden)]
     pub fn blank(&self) -> Option<Record> {
         self.row.as_ref().map_or(Some(Record::default()), |row| row.columns.blank())
     }
@@ -60,6 +62,7 @@ impl Snapshot {
     }
 
     /// Changes the record as the store will when it gets this patch, whole or not at all.
+    #[doc(hidden)]
     pub fn apply(&mut self, patch: &Patch, now: Millis) -> Result<(), Rejection> {
         match &mut self.row {
             // Its caller has had no reply, and another instance's update may yet come first.

@@ -6,8 +6,10 @@ use tokio::time::timeout;
 
 use super::{Redis, raw_record, table::Reach};
 use crate::{
-    Front,
+    front::Front,
     gate::{Hold, Side},
+    reply::Reply,
+    request::Command,
 };
 
 /// Until it is dropped, no local answer is given for its keys.
@@ -103,5 +105,23 @@ impl Redis {
         let keys =
             Vec::from_iter(updates.iter().map(|it| raw_record(&self.shapes.name(&it.record))));
         in_time(front, ask::<()>(&front.backend, Request::Settle(keys))).await
+    }
+}
+
+impl Redis {
+    /// Refuses what Redis would not queue in a transaction. Without Redis, `EXEC` will tell.
+    pub async fn vet(&self, front: &Front, command: &Command, is_admin: bool) -> Result<(), Reply> {
+        if crate::op::read(command, 0).is_some() {
+            return front.admit(command.word(1));
+        }
+        let Ok(table) = self.table().await else { return Ok(()) };
+        table.find(command)?.vet(command)?;
+        table.reach(
+            |key| front.admit(key),
+            front.keeps_copies,
+            command,
+            is_admin,
+            &mut Reach::default(),
+        )
     }
 }

@@ -8,10 +8,11 @@ use redis::Value;
 
 use super::{pass::tell, upstream::Upstream};
 use crate::{
-    Client, Step,
+    client::Client,
     meters::Way,
     reply::Reply,
     request::{Command, integer, lower},
+    step::Step,
     wire::{Flow, Gone},
 };
 

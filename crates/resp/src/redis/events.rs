@@ -9,31 +9,24 @@ use tokio::time::{Instant, timeout_at};
 use super::{
     Redis,
     link::{Link, frame_end},
-    pass::Marker,
-    upstream::Upstream,
 };
-use crate::{
-    Client, Step,
-    reply::Reply,
-    request::Command,
-    wire::{Flow, Gone, Wire},
-};
+use crate::wire::{Flow, Gone, Wire};
 
 const CHANNELS: [&[u8]; 2] = [b"__keyspace@", b"__keyevent@"];
 /// How often the cluster is asked whether it has other masters.
-const PERIOD: Duration = Duration::from_secs(1);
+pub const PERIOD: Duration = Duration::from_secs(1);
 
 pub(super) struct Events {
     /// To each master but the one that has the client's own subscriptions.
-    links: Vec<Link>,
-    masters: Vec<u16>,
+    pub(super) links: Vec<Link>,
+    pub(super) masters: Vec<u16>,
     /// Of the slots' owners, when the masters were last compared.
-    version: u64,
-    next_look: Instant,
+    pub(super) version: u64,
+    pub(super) next_look: Instant,
 }
 
 /// Whether a channel or a pattern can match an event.
-fn may_match(word: &[u8]) -> bool {
+pub fn may_match(word: &[u8]) -> bool {
     let plain = word.split(|byte| b"*?[\\".contains(byte)).next().unwrap_or_default();
     let is_pattern = plain.len() < word.len();
     CHANNELS.iter().any(|start| plain.starts_with(start) || is_pattern && start.starts_with(plain))
@@ -56,7 +49,7 @@ fn is_event(message: &[u8]) -> bool {
 }
 
 /// Relays the link's next message if it is an event, and else drops it.
-async fn sift(link: &mut Link, wire: &mut Wire) -> Flow {
+pub async fn sift(link: &mut Link, wire: &mut Wire) -> Flow {
     let is_wanted = is_event(link.peek(wire).await?);
     link.read(wire, |wire, piece| wire.push(if is_wanted { piece } else { &[] })).await.map(drop)
 }
@@ -91,62 +84,5 @@ impl Events {
         } else {
             Err(Gone)
         }
-    }
-}
-
-impl Upstream<'_> {
-    /// Repeats what the step does to subscriptions that may get events. It comes before the step
-    /// itself, so that no event is missed once that has its reply.
-    pub(super) async fn follow_events(
-        &mut self,
-        client: &mut Client,
-        step: &Step,
-    ) -> Flow<Result<(), Reply>> {
-        for command in step.commands() {
-            let is_start = match &*command.name {
-                "subscribe" | "psubscribe" => true,
-                "unsubscribe" | "punsubscribe" => false,
-                _ => continue,
-            };
-            let mut words = vec![command.word(0)];
-            words.extend(command.words(1).filter(|word| may_match(word)));
-            if words.len() == 1 && (is_start || command.len() > 1) {
-                continue;
-            }
-            client.sync(self.front).await?;
-            if is_start && self.events.is_none() {
-                match self.open_events(client.wire.is_resp3).await {
-                    Ok(events) => self.events = Some(events),
-                    Err(error) => return Ok(Err(error.into())),
-                }
-            }
-            for link in self.events.iter_mut().flat_map(|events| &mut events.links) {
-                link.add(&Command::of(&words).frame);
-                let marker = Marker::send(link, &mut client.wire).await?;
-                while !marker.is_next(link, &mut client.wire).await? {
-                    sift(link, &mut client.wire).await?;
-                }
-            }
-        }
-        Ok(Ok(()))
-    }
-
-    async fn open_events(&mut self, is_resp3: bool) -> coalescer_model::Result<Events> {
-        self.redis.table().await?;
-        self.redis.refresh_within(PERIOD).await;
-        let (version, masters, home) =
-            (self.redis.nodes.version(), self.redis.master_places(), self.home());
-        if !masters.contains(&home) {
-            let why = "this connection's node is no master any more; connect anew";
-            return Err(coalescer_model::Error::unavailable(why));
-        }
-        let setup = Vec::from_iter(is_resp3.then(|| Command::of(&["HELLO", "3"])));
-        let mut links = Vec::new();
-        for &node in &masters {
-            if node != home {
-                links.push(Link::open(self.redis, node, &setup).await?);
-            }
-        }
-        Ok(Events { links, masters, version, next_look: Instant::now() + PERIOD })
     }
 }

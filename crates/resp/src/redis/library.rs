@@ -1,7 +1,19 @@
 //! Reads a library of functions, to be sure that it runs no command that needs an admin token.
 
-use super::{scripts::split_shebang, table::needs_admin};
+use super::table::needs_admin;
 use crate::reply::Reply;
+
+/// The line that names a script's language and flags, if it has one, and the rest.
+pub(super) fn split_shebang(script: &[u8]) -> Result<(&[u8], &[u8]), Reply> {
+    let end = script.iter().position(|&byte| byte == b'\n').filter(|_| script.starts_with(b"#!"));
+    let (shebang, code) = script.split_at(end.map_or(0, |end| end + 1));
+    match shebang.split(u8::is_ascii_whitespace).next() {
+        Some(language) if end.is_some() && !language.eq_ignore_ascii_case(b"#!lua") => {
+            Err(needs_admin("a script in another language than Lua"))
+        }
+        _ => Ok((shebang, code)),
+    }
+}
 
 /// These lead to Lua's globals, and so to `redis` under another name.
 const ESCAPES: [&[u8]; 5] = [b"_G", b"getfenv", b"setfenv", b"load", b"loadstring"];

@@ -3,13 +3,16 @@
 mod barrier;
 mod cluster;
 mod events;
+mod hashes;
 mod library;
 mod link;
+mod marker;
 mod overlay;
 mod pass;
 mod replication;
 mod scripts;
 mod siblings;
+mod subscriptions;
 mod table;
 mod upstream;
 
@@ -20,10 +23,9 @@ use std::{
 
 use coalescer_model::{Config, Error, RecordId, Result, Text};
 use coalescer_redis::{
-    keys::{self, Shapes},
+    keys::{self, RAW_TABLE, Shapes},
     node::Lane,
     nodes::Nodes,
-    raw,
 };
 use parking_lot::Mutex;
 use redis::{Pipeline, Value};
@@ -31,15 +33,11 @@ use tokio::{sync::OnceCell, time::timeout};
 use tokio_rustls::TlsConnector;
 
 pub use self::pass::{frames, hidden};
+use self::{hashes::Hashes, table::Table};
 pub use self::{link::frame_end, scripts::is_scripting, upstream::Upstream};
-use self::{
-    scripts::Hashes,
-    table::{Reach, Table},
-};
-use crate::{Front, reply::Reply, request::Command};
+use crate::reply::Reply;
 
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
-
+pub const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 pub struct Redis {
     nodes: Nodes,
     shapes: Arc<Shapes>,
@@ -52,7 +50,7 @@ pub struct Redis {
 
 #[inline]
 pub fn raw_record(key: &[u8]) -> RecordId {
-    RecordId::new(Text::fixed(raw::TABLE), keys::to_key(key))
+    RecordId::new(Text::fixed(RAW_TABLE), keys::to_key(key))
 }
 
 impl Redis {
@@ -91,7 +89,7 @@ impl Redis {
     pub fn names_table(&self, key: &[u8], config: &Config) -> bool {
         self.shapes.records_at(key).any(|record| {
             let is_default = &*record.table == RecordId::DEFAULT_TABLE;
-            let table = config.tables.get(&*record.table).filter(|_| &*record.table != raw::TABLE);
+            let table = config.tables.get(&*record.table).filter(|_| &*record.table != RAW_TABLE);
             table.is_some_and(|it| !is_default || it.key_template.is_some() || !key.contains(&b':'))
         })
     }
@@ -165,15 +163,5 @@ impl Redis {
         };
         let table = timeout(CONNECT_TIMEOUT, self.table.get_or_try_init(load)).await;
         table.unwrap_or_else(|_| Err(Error::unavailable("Redis does not answer")))
-    }
-
-    /// Refuses what Redis would not queue in a transaction. Without Redis, `EXEC` will tell.
-    pub async fn vet(&self, front: &Front, command: &Command, is_admin: bool) -> Result<(), Reply> {
-        if crate::op::read(command, 0).is_some() {
-            return front.admit(command.word(1));
-        }
-        let Ok(table) = self.table().await else { return Ok(()) };
-        table.find(command)?.vet(command)?;
-        table.reach(front, command, is_admin, &mut Reach::default())
     }
 }

@@ -1,29 +1,26 @@
 //! Plain reads of keys that have updates pending or are cached. They force no flush.
 
-use std::collections::HashMap;
-
-use coalescer_model::Record;
 use coalescer_redis::raw;
 use coalescer_support::clock::wall_clock;
 use futures::future::try_join_all;
 
-use super::{raw_record, upstream::Upstream};
+use super::{
+    raw_record,
+    upstream::{Overlay, Upstream},
+};
 use crate::{
-    Client, Step,
+    client::Client,
     gate::Side,
     meters::Way,
     reply::Reply,
     request::Command,
+    step::Step,
     view::{self, Layout, View},
     wire::Flow,
 };
 
 /// A read of more keys passes through, since each takes a call of its own here.
 const MOST_KEYS: usize = 32;
-
-/// The records of the last read, for a neighbour in its pipeline that reads the same key.
-#[derive(Default)]
-pub struct Overlay(HashMap<Vec<u8>, Record>);
 
 fn keys(command: &Command) -> Vec<&[u8]> {
     view::keys(command).map(|place| command.word(place)).collect()

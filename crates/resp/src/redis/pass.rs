@@ -5,13 +5,15 @@ use std::time::Duration;
 use super::{
     barrier::Barrier,
     link::Link,
+    marker::Marker,
     table::{Reach, Table},
-    upstream::{Place, Upstream, listens},
+    upstream::{LinkId, Upstream, listens},
 };
 use crate::{
-    Client, Step,
+    client::Client,
     meters::Way,
     reply::Reply,
+    step::Step,
     wire::{Flow, Gone, Wire},
 };
 
@@ -67,9 +69,15 @@ impl<'a> Upstream<'a> {
     ) -> Route {
         self.own_reply(step).map_or(Ok(()), Err)?;
         let known = reach.keys.len();
-        step.commands()
-            .iter()
-            .try_for_each(|command| table.reach(self.front, command, is_admin, reach))?;
+        step.commands().iter().try_for_each(|command| {
+            table.reach(
+                |key| self.front.admit(key),
+                self.front.keeps_copies,
+                command,
+                is_admin,
+                reach,
+            )
+        })?;
         let owner = reach.keys.get(known).map(|key| self.redis.owner(key));
         let is_watched = |name: &str| matches!(name, "watch" | "unwatch");
         match (self.watch.as_ref().map(|watch| watch.node), step) {
@@ -194,7 +202,7 @@ impl<'a> Upstream<'a> {
         node: u16,
         is_alone: bool,
     ) -> Flow<Option<(u16, bool)>> {
-        let (nodes, mut place): (_, Place) = (&self.redis.nodes, (node, false));
+        let (nodes, mut place): (_, LinkId) = (&self.redis.nodes, (node, false));
         for round in 0.. {
             let (link, mut found) = (self.links.get_mut(&place).ok_or(Gone)?, None);
             for left in (0..=hidden(step)).rev() {
@@ -240,27 +248,6 @@ fn refuse(routes: &mut [Route], is_meant: impl Fn(u16) -> bool, reply: Reply) {
 pub(super) fn tell(wire: &mut Wire, step: &Step, reply: &Option<Reply>) {
     if let (_, Some(reply)) | (Step::Ready(reply), None) = (step, reply) {
         wire.reply(reply);
-    }
-}
-
-/// A subscription has any number of replies, among messages. So a command that does not exist marks
-/// their end: Redis refuses that alike in every state.
-pub(super) struct Marker(String);
-
-impl Marker {
-    pub async fn send(link: &mut Link, wire: &mut Wire) -> Flow<Self> {
-        let name = format!("coalescer{:032x}", fastrand::u128(..));
-        link.add(format!("{name}\r\n").as_bytes());
-        link.send(wire).await?;
-        Ok(Self(format!("-ERR unknown command '{name}'")))
-    }
-
-    /// Drops its refusal, if that comes next.
-    pub async fn is_next(&self, link: &mut Link, wire: &mut Wire) -> Flow<bool> {
-        if !link.peek(wire).await?.starts_with(self.0.as_bytes()) {
-            return Ok(false);
-        }
-        link.skip(wire).await.map(|()| true)
     }
 }
 

@@ -4,11 +4,7 @@
 use coalescer_redis::keys::fence_prefix;
 
 use super::{pass::tell, upstream::Upstream};
-use crate::{Client, Step, request::Command, wire::Flow};
-
-pub(super) fn waits(command: &Command) -> bool {
-    matches!(&*command.name, "wait" | "waitaof")
-}
+use crate::{client::Client, request::Command, step::Step, wire::Flow};
 
 impl Upstream<'_> {
     /// Says whether every master has the mark. If not, the step has had its reply.

@@ -4,15 +4,14 @@
 //! therefore sent with a guard in front, and its SHA-1 stands for that of the guarded text. A
 //! function is called by name and cannot be guarded, so its [library](super::library) is read.
 
-use std::collections::HashMap;
-
 use coalescer_model::sink::FENCE_KEPT_SECONDS;
 use coalescer_redis::{keys, reply};
-use parking_lot::Mutex;
 use redis::Value;
 
 use super::{
-    Redis, library,
+    Redis,
+    hashes::MOST_SCRIPTS,
+    library::{self, split_shebang},
     table::{member, needs_admin},
 };
 use crate::{
@@ -23,11 +22,6 @@ use crate::{
 const GUARD: &str = include_str!("lua/guard.lua");
 /// Redis answers `NOSCRIPT` to it, whereupon a client sends its script again.
 const UNKNOWN: &str = "0000000000000000000000000000000000000000";
-const MOST_SCRIPTS: usize = 10_000;
-
-/// The SHA-1 of each guarded script, by that of the script itself.
-#[derive(Default)]
-pub struct Hashes(Mutex<HashMap<String, String>>);
 
 pub fn is_scripting(name: &str) -> bool {
     name.starts_with("eval") || name.starts_with("fcall") || matches!(name, "script" | "function")
@@ -40,18 +34,6 @@ fn hash(script: &[u8]) -> String {
 /// Where a loaded script is kept for other instances, and for this one after a restart.
 fn key_of(hash: &str) -> String {
     format!("{}script:{hash}", keys::fence_prefix(None))
-}
-
-/// The line that names a script's language and flags, if it has one, and the rest.
-pub(super) fn split_shebang(script: &[u8]) -> Result<(&[u8], &[u8]), Reply> {
-    let end = script.iter().position(|&byte| byte == b'\n').filter(|_| script.starts_with(b"#!"));
-    let (shebang, code) = script.split_at(end.map_or(0, |end| end + 1));
-    match shebang.split(u8::is_ascii_whitespace).next() {
-        Some(language) if end.is_some() && !language.eq_ignore_ascii_case(b"#!lua") => {
-            Err(needs_admin("a script in another language than Lua"))
-        }
-        _ => Ok((shebang, code)),
-    }
 }
 
 /// The guard takes no line of its own, so Redis's errors keep their line numbers.

@@ -13,7 +13,7 @@ use futures::future::join_all;
 use redis::{Cmd, Value};
 
 use super::Redis;
-use crate::{Step, request::Command};
+use crate::{request::Command, step::Step};
 
 const SCRIPT: &str = include_str!("lua/siblings.lua");
 /// A script, so that it can stand in a transaction.

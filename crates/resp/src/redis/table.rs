@@ -7,7 +7,6 @@ use coalescer_redis::reply::{bytes, items, text};
 use redis::Value;
 
 use crate::{
-    Front,
     reply::Reply,
     request::{Command, integer, lower},
 };
@@ -212,7 +211,8 @@ impl Table {
     #[inline]
     pub fn reach<'a>(
         &self,
-        front: &Front,
+        admit: impl Fn(&[u8]) -> Result<(), Reply>,
+        keeps_copies: bool,
         command: &'a Command,
         is_admin: bool,
         reach: &mut Reach<'a>,
@@ -239,10 +239,10 @@ impl Table {
                 .extend((first..=last).step_by(keys.step).map(|it| command.word(it as usize)));
         }
         if entry.writes {
-            reach.keys[known..].iter().try_for_each(|key| front.admit(key))?;
+            reach.keys[known..].iter().try_for_each(|key| admit(key))?;
         }
         // A script can use keys that it has not declared, and no copy may outlive what it does.
-        let is_vague = entry.is_script && front.keeps_copies
+        let is_vague = entry.is_script && keeps_copies
             || entry.keys.iter().any(|keys| matches!(keys.start, Start::Unknown));
         let is_all = entry.touches_data && (is_vague || reach.keys.len() == known);
         reach.sees_all |= is_all;
@@ -266,7 +266,7 @@ impl Entry {
         }
     }
 
-    /// For a transaction.
+    /// Refuses a command that a transaction could not queue.
     pub fn vet(&self, command: &Command) -> Result<(), Reply> {
         if !command.has_arity(self.arity) {
             return Err(Reply::wrong_arity(&self.name));

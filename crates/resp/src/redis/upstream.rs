@@ -1,28 +1,35 @@
 //! A client's state in Redis, and the commands that change it.
 
 use std::{
-    collections::{BTreeMap, btree_map::Entry},
+    collections::{BTreeMap, HashMap, btree_map::Entry},
     future::poll_fn,
     net::SocketAddr,
     task::Poll,
 };
 
-use coalescer_model::Result;
+use coalescer_model::{Record, Result};
 
-use super::{Redis, events::Events, link::Link, overlay::Overlay, replication::waits};
+use super::{Redis, events::Events, link::Link};
 use crate::{
-    Client, Front, Step, login,
-    merge::Leave,
+    client::Client,
+    front::Front,
+    login,
+    merge::Permit,
     reply::Reply,
     request::{Command, integer},
+    step::Step,
     wire::{Flow, Gone, Wire},
 };
+
+pub(super) fn waits(command: &Command) -> bool {
+    matches!(&*command.name, "wait" | "waitaof")
+}
 
 /// With more bytes of `WATCH` than this, `EXEC` waits for all keys.
 const WATCHED_BYTES: usize = 64 << 10;
 
 /// A node, and whether this is the second link to it, for commands that were redirected.
-pub(super) type Place = (u16, bool);
+pub(super) type LinkId = (u16, bool);
 
 #[derive(Default)]
 pub(super) struct Watch {
@@ -42,7 +49,7 @@ pub struct Upstream<'a> {
     pub(super) redis: &'a Redis,
     /// Where the client has reached coalescer.
     pub(super) address: SocketAddr,
-    pub(super) links: BTreeMap<Place, Link>,
+    pub(super) links: BTreeMap<LinkId, Link>,
     /// The node for commands without keys.
     home: Option<u16>,
     /// `None` where only Redis knows.
@@ -90,8 +97,8 @@ impl<'a> Upstream<'a> {
     }
 
     /// `None` if nothing may merge.
-    pub fn leave(&self, least_to_ask: usize) -> Option<Leave> {
-        self.merges().then_some(Leave { transactions: self.watch.is_none(), least_to_ask })
+    pub fn leave(&self, least_to_ask: usize) -> Option<Permit> {
+        self.merges().then_some(Permit { transactions: self.watch.is_none(), least_to_ask })
     }
 
     pub(super) fn home(&mut self) -> u16 {
@@ -115,7 +122,7 @@ impl<'a> Upstream<'a> {
     }
 
     /// Connects if need be.
-    pub(super) async fn link(&mut self, place: Place, is_resp3: bool) -> Result<&mut Link> {
+    pub(super) async fn link(&mut self, place: LinkId, is_resp3: bool) -> Result<&mut Link> {
         let link = match self.links.entry(place) {
             Entry::Occupied(link) => return Ok(link.into_mut()),
             Entry::Vacant(link) => link,
@@ -331,3 +338,7 @@ impl<'a> Upstream<'a> {
         Ok(reply)
     }
 }
+
+/// The records of the last read, for a neighbour in its pipeline that reads the same key.
+#[derive(Default)]
+pub struct Overlay(pub(super) HashMap<Vec<u8>, Record>);

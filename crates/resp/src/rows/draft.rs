@@ -6,10 +6,10 @@ use coalescer_model::{
     Arithmetic, Decimal, Millis, Name, Number, Record, Text, Update, Value, timestamp,
 };
 
-use super::Found;
+use super::found::Found;
 use crate::{
-    Front,
     fold::sum_reply,
+    front::Front,
     op::{self, Amount, Kind, Op},
     reply::Reply,
     request::{Command, integer, lower},

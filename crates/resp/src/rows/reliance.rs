@@ -6,7 +6,7 @@ use std::collections::BTreeSet;
 
 use coalescer_model::{Expectation, Name, Premise, Value};
 
-use super::{Found, keys};
+use super::{commands::keys, found::Found};
 use crate::{
     fold::{WHOLE_REACH, between},
     op::{self, Amount, Op},

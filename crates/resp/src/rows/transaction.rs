@@ -6,6 +6,7 @@
 
 use std::time::Duration;
 
+use super::keys::no_row;
 use coalescer_engine::{Read, Request, Respond, Terms, Unsynced};
 use coalescer_model::{
     Error, ErrorKind, Millis, Patch, Premise, Result, Text, Update, Value,
@@ -15,9 +16,9 @@ use coalescer_model::{
 use coalescer_support::clock::wall_clock;
 use tokio::time::{Instant, sleep, timeout_at};
 
-use super::{Found, draft::Draft, reliance::Reliance, server, writes};
+use super::{commands::writes, draft::Draft, found::Found, reliance::Reliance, server};
 use crate::{
-    Front,
+    front::Front,
     gate::{Hold, Side},
     meters::Way,
     reply::Reply,
@@ -161,7 +162,7 @@ impl Transaction<'_> {
             self.front.write(updates.into_iter().map(ask).collect(), terms, hold, unsynced);
         for result in results.await {
             if result?.missing() {
-                return Err(super::no_row());
+                return Err(no_row());
             }
         }
         Ok(())
@@ -203,7 +204,7 @@ impl Transaction<'_> {
         let mut outcome = Ok(true);
         for ((place, needs_row), result) in sent.into_iter().zip(results) {
             match result {
-                Ok(receipt) if receipt.missing() && needs_row => outcome = Err(super::no_row()),
+                Ok(receipt) if receipt.missing() && needs_row => outcome = Err(no_row()),
                 Ok(receipt) if receipt.missing() || receipt.granted() != Some(false) => {
                     self.found[place].note_written(&receipt)
                 }

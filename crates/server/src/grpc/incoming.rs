@@ -113,7 +113,7 @@ mod tests {
         [&[0][..], &(len as u32).to_be_bytes(), &vec![7; len]].concat()
     }
 
-    #[tokio::test(start_paused = true)]
+    #[test(start_paused = true)]
     async fn a_large_message_waits_for_room_however_it_is_cut_and_small_ones_before_it_do_not() {
         let bytes = [message(3), message(0), message(SMALL_REQUEST + 1), message(9)].concat();
         for size in [1, 4, 7, 5000, bytes.len()] {

@@ -8,9 +8,8 @@ mod write;
 use std::{sync::Arc, time::Duration};
 
 use axum::{Router, body::Body, routing::post};
-use coalescer_client::grpc::DESCRIPTORS;
 use coalescer_client::grpc::{
-    SERVICE_NAME,
+    DESCRIPTORS, SERVICE_NAME,
     codec::Raw,
     error::to_status,
     limits::{Shape, decode},

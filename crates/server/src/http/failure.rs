@@ -3,6 +3,7 @@
 use std::{fmt::Display, time::Duration};
 
 use axum::{
+    body::Body,
     http::{HeaderValue, StatusCode, header},
     response::{IntoResponse, Response},
 };
@@ -63,4 +64,13 @@ impl IntoResponse for Failure {
     fn into_response(self) -> Response {
         self.respond_with(format!("{}\n", serde_json::json!({ "error": self })).into())
     }
+}
+
+pub fn json(body: impl Into<Body>) -> Response {
+    let headers = [
+        (header::CONTENT_TYPE, const { header::HeaderValue::from_static("application/json") }),
+        (header::X_CONTENT_TYPE_OPTIONS, const { header::HeaderValue::from_static("nosniff") }),
+        (header::CACHE_CONTROL, const { header::HeaderValue::from_static("no-store") }),
+    ];
+    (headers, body.into()).into_response()
 }

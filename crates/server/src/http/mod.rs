@@ -2,29 +2,28 @@
 
 mod body;
 mod failure;
+mod reply;
 mod write;
 
 use std::sync::Arc;
 
 use axum::{
     Router,
-    body::Body,
-    extract::{Path, Query, Request, State, rejection::PathRejection},
-    http::{StatusCode, Uri, header},
+    extract::{Path, Request, State, rejection::PathRejection},
+    http::{StatusCode, Uri},
     middleware::{Next, from_fn_with_state},
-    response::{IntoResponse, Response},
     routing::{MethodRouter, get, post},
 };
 use coalescer_engine::{Read, Request as Call, ask, find};
 use coalescer_front::access::{Access, Role};
 use coalescer_model::{DeadLetter, Error};
-use serde::{Deserialize, de::DeserializeOwned};
+use serde::Deserialize;
 
-use self::failure::Failure;
+use self::{
+    failure::{Failure, json},
+    reply::{Api, Reply, options},
+};
 use crate::bounds::{Bounded, PAGE_LETTERS, SMALL_REPLY, leaving};
-
-type Api = State<Arc<Bounded>>;
-type Reply = Result<Response, Failure>;
 
 pub fn routes(api: &Arc<Bounded>, access: &Arc<Access>) -> Router {
     let only = |roles: &'static [Role], route: MethodRouter<Arc<Bounded>>| {
@@ -68,19 +67,6 @@ async fn guard(
         Some(false) => denied(StatusCode::FORBIDDEN, "this token may not make this call"),
         None => denied(StatusCode::UNAUTHORIZED, "a valid bearer token is required"),
     }
-}
-
-fn json(body: impl Into<Body>) -> Response {
-    let headers = [
-        (header::CONTENT_TYPE, const { header::HeaderValue::from_static("application/json") }),
-        (header::X_CONTENT_TYPE_OPTIONS, const { header::HeaderValue::from_static("nosniff") }),
-        (header::CACHE_CONTROL, const { header::HeaderValue::from_static("no-store") }),
-    ];
-    (headers, body.into()).into_response()
-}
-
-fn options<T: DeserializeOwned>(uri: &Uri) -> Result<T, Error> {
-    Query::try_from_uri(uri).map(|query| query.0).map_err(|why| Error::invalid(why.body_text()))
 }
 
 /// A large reply reserves its memory. It waits for that with nothing in its hands, and is made again.

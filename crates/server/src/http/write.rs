@@ -10,7 +10,11 @@ use coalescer_model::{Error, ErrorKind, Result, Update, Value, json::Json, limit
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_128;
 
-use super::{Api, Reply, body, failure::Failure, json, options};
+use super::{
+    body,
+    failure::{Failure, json},
+    reply::{Api, Reply, options},
+};
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -125,7 +129,7 @@ fn report(error: Option<&Failure>, lines: &[u64], results: &[Result<Receipt>]) -
         side: &'static str,
     }
     #[derive(Serialize)]
-    struct Told<'a> {
+    struct Answered<'a> {
         duplicate: bool,
         #[serde(skip_serializing_if = "Option::is_none")]
         granted: Option<bool>,
@@ -155,7 +159,7 @@ fn report(error: Option<&Failure>, lines: &[u64], results: &[Result<Receipt>]) -
             Ok(receipt) => {
                 let limit =
                     |(field, side): (_, coalescer_model::Side)| Limit { field, side: side.name() };
-                let told = Told {
+                let told = Answered {
                     duplicate: receipt.duplicate,
                     granted: receipt.granted(),
                     missing: receipt.missing(),

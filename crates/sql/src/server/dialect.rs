@@ -7,7 +7,7 @@ use coalescer_model::{
     sink::{Finding, async_trait},
 };
 
-use super::{Attempt, Cells, Pages, Statement, Table, Turn};
+use super::{Attempt, Cells, Statement, Table, Turn};
 use crate::shared::{Definition, Inputs, Mapped};
 
 /// How long an abandoned statement may go on before it is cancelled.
@@ -108,4 +108,13 @@ pub fn parse_fence(marks: impl IntoIterator<Item = (i64, String)>) -> Result<Fen
     let writers = marks.into_iter().map(mark).collect::<Option<_>>();
     let damaged = || Error::unavailable("a row of coalescer_fences is damaged");
     Ok(Fence { writers: writers.ok_or_else(damaged)? })
+}
+
+/// A row's `key`, `tbl` and `key_type`.
+pub type RowKey = [String; 3];
+
+#[async_trait]
+pub trait Pages {
+    /// Up to a page of those that follow this one, in the order of the primary key.
+    async fn page(&mut self, after: &RowKey) -> Result<Vec<RowKey>>;
 }

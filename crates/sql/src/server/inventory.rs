@@ -1,21 +1,13 @@
 //! Lists the keys of the default table, a page at a time.
 
+use super::Pages;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use coalescer_model::{
     Key, RecordId, Result,
     sink::{Inventory, async_trait, inventory::PAGE},
 };
 
-use super::{Dialect, Purpose, ServerSink, Session};
-
-/// A row's `key`, `tbl` and `key_type`.
-pub type RowKey = [String; 3];
-
-#[async_trait]
-pub trait Pages {
-    /// Up to [`PAGE`] of those that follow this one, in the order of the primary key.
-    async fn page(&mut self, after: &RowKey) -> Result<Vec<RowKey>>;
-}
+use super::{Dialect, Purpose, ServerSink, Session, dialect::RowKey};
 
 fn record([key, table, kind]: &RowKey) -> Option<RecordId> {
     let key = match &**kind {

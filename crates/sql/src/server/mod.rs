@@ -7,6 +7,7 @@ pub mod cells;
 mod dialect;
 mod inventory;
 pub mod review;
+mod statement;
 mod table;
 pub mod tls;
 mod transaction;
@@ -29,9 +30,9 @@ use self::turns::Turns;
 pub use self::{
     cells::Cells,
     dialect::{Dialect, Failure, Found, GIVE_UP, GRACE, Session, parse_fence},
-    inventory::{Pages, RowKey},
+    dialect::{Pages, RowKey},
+    statement::{Attempt, Statement, Verb},
     table::Table,
-    transaction::{Attempt, Statement, Verb},
     turns::{Purpose, Turn},
 };
 use crate::shared::{Mapped, Mappings, Schema};

@@ -10,35 +10,15 @@ use coalescer_model::{
 };
 use coalescer_support::clock::wall_clock;
 
-use super::{Failure, Found, Session, Table, table::Edit};
+use super::{
+    Failure, Found, Session, Table,
+    statement::{Attempt, Statement, Verb},
+    table::Edit,
+};
 use crate::shared::Column;
 
 /// A smaller batch says little of the table, and gains little by going unread.
 const LARGE: usize = 100;
-
-/// In the order in which they run.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Verb {
-    Delete,
-    Update,
-    Insert,
-}
-
-/// The rows that share a verb and a choice of columns.
-pub struct Statement<'a> {
-    pub verb: Verb,
-    /// Those outside the key.
-    pub columns: Vec<&'a Column>,
-    values: Vec<Value>,
-    width: usize,
-}
-
-impl Statement<'_> {
-    /// Each is the key's values, and then those of the columns.
-    pub fn rows(&self) -> impl ExactSizeIterator<Item = &[Value]> {
-        self.values.chunks(self.width)
-    }
-}
 
 fn add<'a>(statements: &mut Vec<Statement<'a>>, key: Vec<Value>, edit: Edit<'a>) {
     let mut add = |verb, columns: Vec<&'a Column>, key: Vec<Value>, cells| {
@@ -59,14 +39,6 @@ fn add<'a>(statements: &mut Vec<Statement<'a>>, key: Vec<Value>, edit: Edit<'a>)
     if edit.inserts || !edit.cells.is_empty() {
         add(if edit.inserts { Verb::Insert } else { Verb::Update }, edit.columns, key, edit.cells);
     }
-}
-
-pub struct Attempt<'a> {
-    pub table: &'a Table,
-    pub flushes: &'a [Flush],
-    pub writers: Vec<i64>,
-    /// A retry takes more care to tell the rows at fault from the rest.
-    pub is_retry: bool,
 }
 
 impl<'a> Attempt<'a> {

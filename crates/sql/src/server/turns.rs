@@ -12,11 +12,11 @@ pub struct Turns {
     all: Arc<Semaphore>,
     reads: Arc<Semaphore>,
     /// One for each node.
-    shares: Vec<Arc<Share>>,
+    shares: Vec<Arc<Allowance>>,
 }
 
 /// One table's part of the connections.
-struct Share {
+struct Allowance {
     slots: Arc<Semaphore>,
     /// Its last wait for a lock timed out, so the next is not worth a connection's time.
     is_stalled: AtomicBool,
@@ -32,7 +32,7 @@ pub enum Purpose {
 
 /// The right to one connection, for one table.
 pub struct Turn {
-    share: Arc<Share>,
+    share: Arc<Allowance>,
     _permits: Vec<OwnedSemaphorePermit>,
 }
 
@@ -40,7 +40,7 @@ impl Turns {
     pub fn new(connections: usize, nodes: usize) -> Self {
         let slots = |count| Arc::new(Semaphore::new(count));
         let share = |_| {
-            Arc::new(Share {
+            Arc::new(Allowance {
                 slots: slots(connections - connections / 4),
                 is_stalled: AtomicBool::default(),
                 all_new: AtomicU32::default(),

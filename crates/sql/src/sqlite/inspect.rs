@@ -9,7 +9,10 @@ use coalescer_model::sink::{
 use coalescer_support::scratch;
 use rusqlite::{Connection, ErrorCode, MAIN_DB, OpenFlags};
 
-use super::{Database, file, learn, mapped, namesakes};
+use super::{
+    database::{Database, learn, namesakes},
+    file, mapped,
+};
 use crate::shared::{self, Mapped};
 
 /// This blocks.

@@ -3,6 +3,7 @@
 mod batch;
 mod catalogue;
 mod cells;
+mod database;
 mod failure;
 mod fence;
 mod file;
@@ -19,29 +20,23 @@ use std::{
 
 use coalescer_model::{
     Config, Error, Flush, Outcome, Patch, Record, RecordId, Rejection, Result,
-    sink::{Finding, Severity, Sink, Snapshot, async_trait},
+    sink::{Finding, Inventory, Severity, Sink, Snapshot, async_trait, inventory::PAGE},
 };
 use coalescer_support::{blocking, clock::wall_clock};
-use rusqlite::Connection;
+use rusqlite::{Connection, types::Value as Cell};
 
-use self::{failure::Failure, queue::Queue};
+use self::{
+    database::{Database, learn, namesakes},
+    failure::Failure,
+    queue::Queue,
+    records::{id, page},
+};
 pub use self::{failure::unavailable, file::Link};
-use crate::shared::{self, Mapped, Mappings, Schema};
+use crate::shared::{self, Mapped, Mappings};
 
 /// Writes to a SQLite file, which it creates if need be.
 #[derive(Clone)]
 pub struct SqliteSink(Arc<Database>);
-
-struct Database {
-    path: PathBuf,
-    name: String,
-    is_embedded: bool,
-    mappings: Arc<Mappings>,
-    queue: Queue,
-    writer: Link,
-    /// Reads have their own, so that they do not wait for a flush.
-    reader: Link,
-}
 
 impl SqliteSink {
     /// A sink for the file at `path`, with the table mappings of `config`.
@@ -86,33 +81,6 @@ impl SqliteSink {
             }
         }
         Ok(())
-    }
-}
-
-fn learn(db: &Connection, table: &Mapped) -> Result<Arc<Schema>> {
-    catalogue::schema(db, table, catalogue::version(db).map_err(unavailable)?)
-}
-
-fn namesakes(db: &Connection, mappings: &Mappings) -> impl Iterator<Item = Finding> {
-    let exists = |table: &&Mapped| db.table_exists(None, &*table.name).unwrap_or(false);
-    mappings.keyless.iter().filter(exists).map(shared::namesake)
-}
-
-impl Database {
-    fn read(
-        &self,
-        db: &mut Connection,
-        id: &RecordId,
-        writers: &[u64],
-    ) -> Result<Snapshot, Failure> {
-        let db = db.transaction()?;
-        let fence = fence::read(&db, writers)?;
-        if let Some(table) = self.mappings.get(&id.table) {
-            let schema = learn(&db, table)?;
-            return Ok(schema.snapshot(mapped::read(&db, &schema, &id.key)?, fence));
-        }
-        let record = records::Table::new(&db)?.read(id)?.map(|stored| stored.to_record());
-        Ok(Snapshot::new(record.transpose()?.unwrap_or_default(), fence))
     }
 }
 
@@ -189,5 +157,26 @@ impl Sink for SqliteSink {
 
     fn node(&self, record: &RecordId) -> u64 {
         self.0.mappings.node(&record.table)
+    }
+}
+
+#[async_trait]
+impl Inventory for SqliteSink {
+    fn may_have_layout(&self, table: &str) -> bool {
+        self.0.mappings.get(table).is_none()
+    }
+
+    fn holds_documents(&self) -> bool {
+        true
+    }
+
+    async fn list(&self, visit: &mut (dyn FnMut(RecordId) + Send)) -> coalescer_model::Result<()> {
+        let mut next = Some((String::new(), Cell::Integer(0), false));
+        while let Some(after) = next {
+            let rows = self.0.reader.run(|db| page(db, after).map_err(unavailable)).await?;
+            rows.iter().flat_map(id).for_each(&mut *visit);
+            next = rows.into_iter().nth(PAGE - 1);
+        }
+        Ok(())
     }
 }

@@ -4,7 +4,7 @@ use std::ops::ControlFlow;
 
 use coalescer_model::{
     Answer, Flush, Key, Millis, Record, RecordId, Rejection,
-    sink::{Inventory, async_trait, document::Document, inventory::PAGE},
+    sink::{document::Document, inventory::PAGE},
 };
 use coalescer_support::{compress, notes};
 use rusqlite::{
@@ -12,7 +12,7 @@ use rusqlite::{
     types::{Assign, Value as Cell, ValueRef},
 };
 
-use super::{Failure, SqliteSink, unavailable};
+use super::{Failure, unavailable};
 
 pub struct Table<'a> {
     select: CachedStatement<'a>,
@@ -91,7 +91,7 @@ impl<'a> Table<'a> {
 /// A row's `tbl`, `key` and `composite`.
 type RowKey = (String, Cell, bool);
 
-fn id((table, key, is_composite): &RowKey) -> coalescer_model::Result<RecordId> {
+pub fn id((table, key, is_composite): &RowKey) -> coalescer_model::Result<RecordId> {
     let key = match key {
         Cell::Integer(number) => Key::Int(*number),
         Cell::Blob(bytes) => bytes[..].into(),
@@ -102,33 +102,12 @@ fn id((table, key, is_composite): &RowKey) -> coalescer_model::Result<RecordId> 
     Ok(RecordId::new(table, key))
 }
 
-fn page(db: &Connection, after: RowKey) -> rusqlite::Result<Vec<RowKey>> {
+pub fn page(db: &Connection, after: RowKey) -> rusqlite::Result<Vec<RowKey>> {
     let mut select = db.prepare_cached(
         "SELECT tbl, key, composite FROM coalescer_records WHERE (tbl, key, composite) > (?, ?, ?)
          ORDER BY tbl, key, composite LIMIT ?",
     )?;
     select.query_map((after.0, after.1, after.2, PAGE as i64), |row| row.try_into())?.collect()
-}
-
-#[async_trait]
-impl Inventory for SqliteSink {
-    fn may_have_layout(&self, table: &str) -> bool {
-        self.0.mappings.get(table).is_none()
-    }
-
-    fn holds_documents(&self) -> bool {
-        true
-    }
-
-    async fn list(&self, visit: &mut (dyn FnMut(RecordId) + Send)) -> coalescer_model::Result<()> {
-        let mut next = Some((String::new(), Cell::Integer(0), false));
-        while let Some(after) = next {
-            let rows = self.0.reader.run(|db| page(db, after).map_err(unavailable)).await?;
-            rows.iter().flat_map(id).for_each(&mut *visit);
-            next = rows.into_iter().nth(PAGE - 1);
-        }
-        Ok(())
-    }
 }
 
 pub fn dump(

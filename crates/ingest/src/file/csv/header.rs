@@ -6,7 +6,7 @@ use coalescer_model::{Error, Result};
 
 use super::cells::{Cells, Quotes, is_break};
 use crate::{
-    file::missing_columns,
+    file::columns::missing_columns,
     rules::{Column, folded},
 };
 
@@ -50,7 +50,7 @@ impl Candidate {
 
 pub struct Header {
     pub separator: u8,
-    /// Folded.
+    /// The columns' names, in the spelling in which they are compared.
     pub names: Vec<String>,
     /// For each of the rules' columns, its place in a row.
     pub places: Vec<Option<usize>>,

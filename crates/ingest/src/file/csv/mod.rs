@@ -13,7 +13,7 @@ pub use self::{
     header::{Candidate, Header},
 };
 use super::{
-    Line, Stop,
+    line::{Line, Stop},
     reader::{Reader, count_breaks},
 };
 use crate::{

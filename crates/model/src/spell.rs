@@ -1,8 +1,6 @@
 //! A patch, spelled out again as the operations that callers know.
 
-use std::collections::VecDeque;
-
-use crate::{Change, Entries, Name, Number, Patch, Start, Value};
+use crate::{Append, Change, Entries, Name, Number, Patch, Value, ops::set};
 
 pub enum Op<'a> {
     Set(&'a Value),
@@ -11,13 +9,14 @@ pub enum Op<'a> {
     Incr(Number),
     Min(Number),
     Max(Number),
-    Append(&'a VecDeque<Value>, Option<u64>),
+    Append(&'a Append),
     Add(Vec<&'a Name>),
     Remove(Vec<&'a Name>),
 }
 
 impl Patch {
     /// Visits its own operations in order. Where a path has several, they are meant as one step.
+    #[doc(hidden)]
     pub fn each_op<'a>(&'a self, mut visit: impl FnMut(&[&'a Name], Op<'a>)) {
         walk(&self.fields, &mut Vec::new(), &mut visit);
     }
@@ -37,21 +36,14 @@ fn walk<'a>(
                 Change::Default(value) => visit(path, Op::SetIfAbsent(value)),
                 Change::Add(by) => visit(path, Op::Incr(Number::Int((*by).into()))),
                 Change::Number(step) => {
-                    let adds = |by: &Number| step.start == Start::Zero || !by.is_zero();
-                    let ops = [
-                        step.add.filter(adds).map(Op::Incr),
-                        step.low.map(Op::Max),
-                        step.high.map(Op::Min),
-                    ];
+                    let [add, low, high] = step.operands();
+                    let ops = [add.map(Op::Incr), low.map(Op::Max), high.map(Op::Min)];
                     ops.into_iter().flatten().for_each(|op| visit(path, op));
                 }
-                Change::Append(append) => visit(path, Op::Append(&append.items, append.keep_last)),
+                Change::Append(append) => visit(path, Op::Append(append)),
                 Change::Members(members) => {
-                    let those = |wanted| {
-                        let chosen = members.iter().filter(|&(_, &added)| added == wanted);
-                        chosen.map(|(member, _)| member).collect::<Vec<_>>()
-                    };
-                    let (added, removed) = (those(true), those(false));
+                    let (added, removed) =
+                        (set::chosen(members, true), set::chosen(members, false));
                     if !added.is_empty() {
                         visit(path, Op::Add(added));
                     }

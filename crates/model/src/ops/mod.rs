@@ -1,0 +1,6 @@
+//! The operations on one value, a file for each kind of value: how two merge, what one does, and
+//! its bytes and JSON. `Change` only picks among them.
+
+pub mod arithmetic;
+pub mod list;
+pub mod set;

@@ -1,0 +1,32 @@
+//! One connection's client.
+
+use coalescer_engine::Unsynced;
+
+use crate::{
+    front::Front,
+    wire::{Flow, Gone, Wire},
+};
+
+/// One connection's client.
+pub struct Client {
+    pub wire: Wire,
+    /// No reply may leave before these updates are durable.
+    pub unsynced: Unsynced,
+    pub is_admin: bool,
+}
+
+impl Client {
+    /// It comes before any use of the socket. If it fails, the client sees what a crash would show.
+    pub async fn sync(&mut self, front: &Front) -> Flow {
+        let Some(coalescer) = front.backend.alone() else { return Ok(()) };
+        coalescer.sync(&mut self.unsynced).await.map_err(|_| Gone)
+    }
+
+    pub async fn make_room(&mut self, front: &Front) -> Flow {
+        if self.wire.is_crowded() {
+            self.sync(front).await?;
+            self.wire.make_room().await?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,154 @@
+//! What all connections share.
+
+use std::{sync::Arc, time::Duration};
+
+use coalescer_engine::{Ack, Coalescer, Receipt, Room, Terms, Unsynced};
+use coalescer_front::{
+    access::Access,
+    backend::{Admitted, Backend, Order},
+};
+use coalescer_model::{
+    Config, Error, ErrorKind, Millis, Patch, RecordId, Result, Update, sink::names,
+};
+use tokio::time::timeout;
+
+use crate::{
+    gate::{Gate, Hold},
+    meters::Meters,
+    redis::{self, Redis},
+    reply::Reply,
+    rows::keys,
+    view::Layout,
+};
+
+/// What all connections share.
+pub struct Front {
+    pub backend: Backend,
+    pub redis: Option<Redis>,
+    pub access: Arc<Access>,
+    pub gate: Arc<Gate>,
+    pub meters: Meters,
+    pub requests: Room,
+    pub replies: Room,
+    /// Whether any table has local answers, or reads are cached.
+    pub keeps_copies: bool,
+    /// Whether a key must name a configured table.
+    pub is_strict: bool,
+    pub has_typed_keys: bool,
+    /// How long a raw key's updates gather.
+    pub window: Millis,
+}
+
+impl Front {
+    pub fn config(&self) -> &Config {
+        &self.backend.host().config
+    }
+
+    /// The engine, if it keeps copies that commands must respect. In a cluster, commands pass to
+    /// Redis from any instance, so they rely on none.
+    pub fn copies(&self) -> Option<&Coalescer> {
+        self.backend.alone().filter(|_| self.keeps_copies)
+    }
+
+    /// The same in front of one shard.
+    pub fn on(&self, backend: Backend) -> Self {
+        Self {
+            backend,
+            redis: None,
+            access: self.access.clone(),
+            gate: self.gate.clone(),
+            meters: self.meters.clone(),
+            requests: self.requests.clone(),
+            replies: self.replies.clone(),
+            ..*self
+        }
+    }
+
+    /// How long a command waits for the store to take what is pending.
+    pub fn patience(&self) -> Duration {
+        self.config().service.max_wait.max(Duration::from_secs(1))
+    }
+
+    #[inline]
+    pub fn layout(&self) -> Layout {
+        if self.redis.is_some() { Layout::Raw } else { Layout::Row }
+    }
+
+    /// A key's record, and whether its answers are local.
+    pub fn locate(&self, key: &[u8]) -> (RecordId, bool) {
+        let is_local = |table: &str| {
+            self.backend.alone().is_some_and(|it| it.intake().has_local_answers(table))
+        };
+        match &self.redis {
+            Some(redis) => (redis::raw_record(key), is_local(&redis.table_of(key, self.config()))),
+            None => {
+                let record = keys::record(key, self.config());
+                let is_local = is_local(&record.table);
+                (record, is_local)
+            }
+        }
+    }
+
+    /// Refuses a key that would fall through to a table which it does not name.
+    #[inline]
+    pub fn admit(&self, key: &[u8]) -> Result<(), Reply> {
+        if self.has_typed_keys {
+            self.check_type(key)?;
+        }
+        let is_named = || match &self.redis {
+            Some(redis) => redis.names_table(key, self.config()),
+            None => keys::names_table(key, self.config()),
+        };
+        if !self.is_strict || is_named() {
+            return Ok(());
+        }
+        Err(Reply::error(
+            "coalescer: the key does not start with the name of a [tables.NAME] in the \
+             configuration and a colon, and strict_tables is on",
+        ))
+    }
+
+    /// A command cannot say whether its digits are an integer or text.
+    pub fn check_type(&self, key: &[u8]) -> Result<(), Reply> {
+        let RecordId { table, key, .. } = keys::record(key, self.config());
+        let is_digits =
+            matches!(&key, coalescer_model::Key::Text(text) if names::integer(text).is_some());
+        if !is_digits || self.config().tables.get(&*table).is_some_and(|it| it.key_type.is_some()) {
+            return Ok(());
+        }
+        Err(Reply::error(format_args!(
+            "coalescer: in Aerospike, these digits can be an integer key or a text key; set \
+             key_type = \"integer\" or \"text\" in [tables.{table}]"
+        )))
+    }
+
+    pub fn is_storable(&self, record: &RecordId, patch: &Patch) -> bool {
+        self.backend.intake().sink.prepare(&mut record.clone(), &mut patch.clone()).is_ok()
+    }
+
+    /// The hold ends once the updates are accepted. The results may be told once `unsynced` is synced.
+    pub async fn write(
+        &self,
+        updates: Vec<Result<Update>>,
+        terms: Terms,
+        hold: Option<Hold<'_>>,
+        unsynced: &mut Unsynced,
+    ) -> Vec<Result<Receipt>> {
+        let count = updates.len();
+        let checked =
+            self.backend.check(updates, terms, (Ack::Durable, self.config().service.max_wait));
+        let admitted = checked.admit(&mut Order::default()).await;
+        drop(hold);
+        let results = match admitted {
+            Admitted::Alone(coalescer, admitted) => {
+                timeout(self.patience(), coalescer.results(admitted, unsynced)).await
+            }
+            // It may also have to wait for an owner.
+            Admitted::Cluster(results) => timeout(2 * self.patience(), results).await,
+        };
+        results.unwrap_or_else(|_| {
+            let why = "the store has not answered in time, so this may or may not take effect";
+            vec![Err(Error::new(ErrorKind::InDoubt, why)); count]
+        })
+    }
+}

@@ -1,0 +1,37 @@
+//! What a transaction knows of its keys.
+
+use coalescer_engine::Receipt;
+use coalescer_model::{Record, RecordId};
+
+use crate::front::Front;
+
+/// What a transaction knows of one of its keys.
+#[derive(Clone)]
+pub struct Found<'a> {
+    pub key: &'a [u8],
+    pub id: RecordId,
+    /// Whether its answers are local.
+    pub is_local: bool,
+    pub record: Record,
+    /// The record as the store holds it, where values may be compressed.
+    pub packed: Option<Record>,
+    /// What the store has started a new row's counters with.
+    pub defaults: Record,
+    pub is_written: bool,
+}
+
+impl<'a> Found<'a> {
+    pub fn new(front: &Front, key: &'a [u8]) -> Self {
+        let ((id, is_local), (record, defaults)) = (front.locate(key), Default::default());
+        Self { key, id, is_local, record, packed: None, defaults, is_written: false }
+    }
+
+    /// Takes the numbers that the update has met in the store.
+    pub fn note_written(&mut self, receipt: &Receipt) {
+        self.is_written = true;
+        for (field, value) in receipt.values() {
+            let is_new = self.record.get(field).is_none();
+            if is_new { &mut self.defaults } else { &mut self.record }.insert(field, value.clone());
+        }
+    }
+}
