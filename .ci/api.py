@@ -32,7 +32,9 @@ def members(page: str) -> set[str]:
     own = page.split('id="blanket-implementations"')[0]
     inherent = re.split(r'id="(?:trait-implementations|implementors|deref-methods)', own)[0]
     found = {"impl-" + it for it in re.findall(r'id="impl-([^"]+-for-[^"]+)"', own)}
-    for kind, name, rest in re.findall(rf'id="({KINDS})\.(\w+)"(.*?)</(?:h[34]|code)>', inherent, re.S):
+    for kind, name, rest in re.findall(
+        rf'id="({KINDS})\.(\w+)"(.*?)</(?:h[34]|code)>', inherent, re.S
+    ):
         found.add(f"{kind}.{name}{parameters(rest) if 'method' in kind else ''}")
     head = re.search(r'class="rust item-decl">(.*?)</pre>', page, re.S)
     if head and re.match(r"(?s)(?!.*(non_exhaustive|private fields)).*pub (enum|struct)", head[1]):

@@ -63,9 +63,11 @@ struct Through {
 
 impl Through {
     async fn write(&self, numbers: &[u32]) -> Vec<Result<Receipt>> {
-        let updates =
-            numbers.iter().map(|&number| Update::new(self.direct.record(number)).incr(FIELD, 1));
-        self.target.write_batch(updates).await
+        let updates = &mut numbers
+            .iter()
+            .copied()
+            .map(|it| Update::new(self.direct.record(it)).incr(FIELD, 1));
+        self.target.write_from(None, updates).await
     }
 
     async fn run(

@@ -388,7 +388,7 @@ impl Load {
     ) -> Result<()> {
         let mut outcome = Ok(());
         while !waiting.is_empty() && outcome.is_ok() {
-            let updates = waiting.iter().map(|(_, update)| update.clone());
+            let updates = &mut waiting.iter().map(|(_, update)| update.clone());
             let results = self.target.write_from(position.as_ref().map(|it| &it.0), updates).await;
             // With a sound journal, the cap on dead letters can make single records unavailable.
             // A position would pass such a line for good.

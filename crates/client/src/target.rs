@@ -4,6 +4,7 @@ use std::time::{Duration, Instant};
 
 use coalescer_engine::{Ack, Api, Builder, Coalescer, Origin, Receipt, Request, Stats, Terms, ask};
 use coalescer_model::{Error, ErrorKind, Result, Text, Update};
+use futures::future::BoxFuture;
 
 use crate::Client;
 
@@ -42,6 +43,7 @@ impl std::ops::Deref for Target {
     }
 }
 
+// A future is compiled where it is polled. The large ones are boxed, so that is here alone.
 impl Target {
     /// The record whose key a person has typed.
     pub async fn find(
@@ -70,35 +72,39 @@ impl Target {
     }
 
     /// Journals the origin's position, if there is one, in one step with the updates.
-    pub async fn write_from(
-        &self,
-        origin: Option<&Origin>,
-        updates: impl IntoIterator<Item = Update>,
-    ) -> Vec<Result<Receipt>> {
-        match self {
-            Self::Service(client) => client.write_from(origin, updates).await,
-            Self::Embedded(it) => {
-                let terms = Terms { origin: origin.cloned(), ..Terms::default() };
-                it.run(it.check(updates.into_iter().map(Ok), terms)).await
+    pub fn write_from<'a>(
+        &'a self,
+        origin: Option<&'a Origin>,
+        updates: &'a mut (dyn Iterator<Item = Update> + Send),
+    ) -> BoxFuture<'a, Vec<Result<Receipt>>> {
+        Box::pin(async move {
+            match self {
+                Self::Service(client) => client.write_from(origin, updates).await,
+                Self::Embedded(it) => {
+                    let terms = Terms { origin: origin.cloned(), ..Terms::default() };
+                    it.run(it.check(updates.map(Ok), terms)).await
+                }
             }
-        }
+        })
     }
 
     /// Ends when the position is durable, or says that the journal has no room for it.
     pub async fn note(&self, origin: &Origin) -> Result<bool> {
         match self {
             Self::Service(client) => client.note_position(origin).await?,
-            Self::Embedded(_) => drop(self.write_from(Some(origin), []).await),
+            Self::Embedded(_) => drop(self.write_from(Some(origin), &mut std::iter::empty()).await),
         }
         let kept = self.position(&origin.producer).await?;
         Ok(kept.is_some_and(|(floor, _)| floor >= origin.floor))
     }
 
-    pub async fn open(builder: Builder) -> Result<Self> {
-        match &builder.config().client {
-            client if client.servers.is_empty() => builder.open().await.map(Into::into),
-            client => Client::new(client).map(Into::into),
-        }
+    pub fn open(builder: Builder) -> BoxFuture<'static, Result<Self>> {
+        Box::pin(async move {
+            match &builder.config().client {
+                client if client.servers.is_empty() => builder.open().await.map(Into::into),
+                client => Client::new(client).map(Into::into),
+            }
+        })
     }
 
     #[must_use]

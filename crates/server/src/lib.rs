@@ -28,8 +28,9 @@ use coalescer_front::{
 use coalescer_model::{Error, Result};
 #[cfg(feature = "resp")]
 use coalescer_resp as resp;
+use futures::future::BoxFuture;
 use metrics_exporter_prometheus::PrometheusHandle;
-use tokio::sync::watch;
+use tokio::sync::{oneshot, watch};
 use tonic_health::{ServingStatus, server::HealthReporter};
 
 use self::{bounds::Bounded, open::Work, status::Lookout};
@@ -95,8 +96,29 @@ impl Server {
     }
 }
 
+// A future is compiled where it is polled. Boxed, these are compiled here, and only here.
 impl Serving {
-    pub async fn open(builder: Builder) -> Result<Self> {
+    pub fn open(builder: Builder) -> BoxFuture<'static, Result<Self>> {
+        Box::pin(Self::start(builder))
+    }
+
+    /// Serves until `stop` ends.
+    pub async fn run(self, stop: impl Future<Output = ()>) -> Result<()> {
+        let (stopper, stopped) = oneshot::channel();
+        let mut serving = self.serve_until(stopped);
+        tokio::select! {
+            biased;
+            ended = &mut serving => return ended,
+            () = stop => drop(stopper),
+        }
+        serving.await
+    }
+
+    fn serve_until(self, stop: oneshot::Receiver<()>) -> BoxFuture<'static, Result<()>> {
+        Box::pin(self.serve(async { _ = stop.await }))
+    }
+
+    async fn start(builder: Builder) -> Result<Self> {
         let settings = builder.config().service.clone();
         access::validate(&settings)?;
         let tls = coalescer_support::tls::server(&settings.tls)?.map(Arc::new);
@@ -143,7 +165,7 @@ impl Serving {
         self.resp.as_ref().map(resp::Setup::address)
     }
 
-    pub async fn run(self, stop: impl Future<Output = ()>) -> Result<()> {
+    async fn serve(self, stop: impl Future<Output = ()>) -> Result<()> {
         let Self { work, grpc, http, metrics, .. } = self;
         let backend = &work.backend;
         let ((begin, stopping), (end, ended)) = (watch::channel(false), watch::channel(false));
