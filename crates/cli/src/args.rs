@@ -11,10 +11,7 @@ use bytesize::ByteSize;
 use clap::{Parser, Subcommand, builder::BoolishValueParser};
 use coalescer_model::{Config, RecordId, Result, config::Answers};
 
-use crate::{
-    letters::Letters,
-    source::{Source, set},
-};
+use crate::{flag::set, letters::Letters, source::Source};
 
 /// Journals updates, merges them per record, and stores each exactly once.
 #[derive(Parser)]

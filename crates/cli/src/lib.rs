@@ -8,6 +8,7 @@ pub mod allocator;
 mod args;
 mod bench;
 mod check;
+mod flag;
 mod letters;
 mod load;
 mod loads;

@@ -4,7 +4,7 @@ use coalescer_engine::Builder;
 use coalescer_model::{Config, ErrorKind, Result, config::Secret};
 use coalescer_server::Serving;
 
-use crate::{args::Serve, output::Success, source::set, target};
+use crate::{args::Serve, flag::set, output::Success, target};
 
 /// Lays the flags over the settings.
 pub fn configure(config: &mut Config, flags: Serve) {

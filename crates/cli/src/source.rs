@@ -9,6 +9,8 @@ use coalescer_model::{
 };
 use serde::de::{DeserializeOwned, IntoDeserializer, value};
 
+use crate::flag::set;
+
 #[derive(clap::Args)]
 pub struct Source {
     /// The files, plain or gzip, or - for standard input
@@ -144,12 +146,5 @@ impl Source {
             file,
             Rules::new(&rules)?.map(|rules| rules.doubt_digits(self.has_typed_keys, config)),
         )
-    }
-}
-
-/// Overrides a setting where its flag or variable is given.
-pub fn set<T>(setting: &mut T, given: Option<impl Into<T>>) {
-    if let Some(given) = given {
-        *setting = given.into();
     }
 }

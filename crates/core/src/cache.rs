@@ -113,10 +113,11 @@ impl<Value, End> Cache<Value, End> {
     pub fn shrink_to(&mut self, cap: u64) {
         while self.weight > cap && !self.held.is_empty() {
             self.hand %= self.held.len();
-            match std::mem::take(&mut self.held[self.hand].uses) {
-                0 => drop(self.remove_at(self.hand)),
-                _ => self.hand += 1,
+            if std::mem::take(&mut self.held[self.hand].uses) == 0 {
+                self.remove_at(self.hand);
             }
+            // A removal puts the newest record here, and that must outlast the others.
+            self.hand += 1;
         }
     }
 
@@ -174,5 +175,20 @@ impl<Value, End> Cache<Value, End> {
             !table.is_empty()
         });
         self.read_count = self.reads.values().map(Map::len).sum();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_newest_record_outlasts_the_others_though_all_were_used() {
+        let mut cache = Cache::<(), ()>::default();
+        for (key, weight) in (0..10).map(|key| (key, 1)).chain([(10, 3)]) {
+            cache.insert(&key.into(), Held { value: (), read_at: 0, uses: 1, weight });
+            cache.shrink_to(10);
+        }
+        assert_eq!((cache.get(&10.into()).is_some(), cache.weight()), (true, 10));
     }
 }

@@ -11,7 +11,7 @@ use crate::needs_person;
 
 const PAUSE: Duration = Duration::from_millis(100);
 
-/// Tries again while Kafka is away, for up to `timeout`.
+/// Tries again while Kafka is away, for up to `limit`.
 pub async fn patiently<T: Send + 'static>(
     limit: Duration,
     attempt: impl Fn() -> Result<T> + Clone + Send + 'static,

@@ -198,9 +198,7 @@ impl Patch {
         }
         replies
     }
-}
 
-impl Patch {
     /// Applies the patch to the stored record at the time `now`, whole or not at all.
     ///
     /// A record that is not stored is `Record::default()`. Afterwards, remove it from the store

@@ -1,6 +1,6 @@
 //! Values, updates, patches and their merge, the settings, and the trait for stores.
 //!
-//! Nothing here does I/O or reads a clock. A store needs no other crate of coalescer.
+//! Nothing here does I/O or reads a clock.
 
 #[cfg(test)]
 #[macro_use]
@@ -55,39 +55,38 @@ mod update;
 mod value;
 mod walk;
 
-pub use answer::Answer;
-pub use change::{Change, Entries};
-pub use config::Config;
-pub use divide::Division;
-pub use error::{Error, ErrorKind, Result};
-pub use expectation::Expectation;
-pub use fence::Fence;
-pub use fence::Mark;
-pub use flush::{Conflict, Flush, FlushId, Outcome};
 pub use jiff::Timestamp;
-pub use key::{Key, RecordId};
-pub use letter::DeadLetter;
-pub use letter::UNREADABLE;
-pub use limit::{Bound, Side};
-pub use limit::{Edge, Limit, infinity};
-pub use name::{Name, Path, Text};
-pub use number::Number;
-pub use ops::{
-    arithmetic::{Arithmetic, Start},
-    list::Append,
-};
-pub use patch::{Asker, Expiry, Patch, Question};
-pub use premise::Premise;
-pub use question::Reply;
-pub use ranges::Ranges;
-pub use record::Record;
-pub use rejection::Rejection;
 pub use rust_decimal::Decimal;
-pub use spell::Op;
-pub use update::Lifetime;
-pub use update::Update;
-pub use value::Value;
-pub use walk::{Amount, ExpiryChange, Operation};
+
+pub use self::{
+    answer::Answer,
+    change::{Change, Entries},
+    config::Config,
+    divide::Division,
+    error::{Error, ErrorKind, Result},
+    expectation::Expectation,
+    fence::{Fence, Mark},
+    flush::{Conflict, Flush, FlushId, Outcome},
+    key::{Key, RecordId},
+    letter::{DeadLetter, UNREADABLE},
+    limit::{Bound, Edge, Limit, Side, infinity},
+    name::{Name, Path, Text},
+    number::Number,
+    ops::{
+        arithmetic::{Arithmetic, Start},
+        list::Append,
+    },
+    patch::{Asker, Expiry, Patch, Question},
+    premise::Premise,
+    question::Reply,
+    ranges::Ranges,
+    record::Record,
+    rejection::Rejection,
+    spell::Op,
+    update::{Lifetime, Update},
+    value::Value,
+    walk::{Amount, ExpiryChange, Operation},
+};
 
 /// Milliseconds since the Unix epoch.
 pub type Millis = i64;

@@ -20,7 +20,7 @@ use crate::{
 
 /// How long a read waits for a slot that is being moved.
 const TRIES: u32 = 100;
-pub const PAUSE: Duration = Duration::from_millis(20);
+const PAUSE: Duration = Duration::from_millis(20);
 /// About a millisecond of the server's time.
 const PAGE_MEMBERS: u32 = 1000;
 /// How long a replica may take over a small record, before the master is asked.

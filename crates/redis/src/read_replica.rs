@@ -7,8 +7,8 @@ use coalescer_model::sink::Snapshot;
 use crate::{
     RedisSink,
     node::{Lane, Node},
-    read::{PAUSE, Reading, Stop},
-    replicas::{Replicas, Status, Survey},
+    read::{Reading, Stop},
+    replicas::{PAUSE, Replicas, Status, Survey},
 };
 
 impl RedisSink {

@@ -22,7 +22,7 @@ use crate::{
 /// How late other writers' changes may show.
 pub const MOST_LAG: Duration = Duration::from_secs(1);
 /// How long a replica that has failed is left alone.
-const PAUSE: Duration = Duration::from_secs(5);
+pub const PAUSE: Duration = Duration::from_secs(5);
 /// Keys share this many offsets, so the memory is fixed. Sharing can only send a read to the master.
 const BUCKETS: u64 = 4096;
 const MOST_RUNS: usize = 4096;

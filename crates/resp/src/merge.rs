@@ -5,7 +5,6 @@
 
 use std::collections::HashMap;
 
-use crate::rows;
 use coalescer_engine::{Receipt, Terms};
 use coalescer_model::{ErrorKind, Millis, Patch, RecordId, Result, Update};
 use coalescer_support::clock::wall_clock;
@@ -19,6 +18,7 @@ use crate::{
     op::{self, Kind, Op},
     reply::Reply,
     request::Command,
+    rows,
     step::Step,
     view::Layout,
 };

@@ -1,12 +1,7 @@
 //! Makes what was written to a sled database survive power loss.
 
-use std::{
-    fs::File,
-    io,
-    path::{Path, PathBuf},
-};
+use std::{fs::File, io, path::PathBuf};
 
-use coalescer_model::Error;
 use parking_lot::{Mutex, RwLock};
 use sled::Db;
 
@@ -65,12 +60,4 @@ impl Syncer {
         *synced_blob = Some(newest.max(0));
         Ok(())
     }
-}
-
-pub fn unavailable(error: impl std::fmt::Display) -> Error {
-    Error::unavailable(format_args!("sled: {error}"))
-}
-
-pub fn name(path: &Path) -> String {
-    format!("sled://{}", path.display())
 }

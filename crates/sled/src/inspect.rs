@@ -9,7 +9,7 @@ use std::{
 use coalescer_model::sink::{Finding, Severity};
 use coalescer_support::{blocking, scratch};
 
-use crate::durable::{name, unavailable};
+use crate::naming::{name, unavailable};
 
 pub async fn findings(path: PathBuf) -> Vec<Finding> {
     let remedy = "name a directory that this user may write";

@@ -2,6 +2,7 @@
 
 pub mod durable;
 mod inspect;
+pub mod naming;
 mod unopened;
 
 use std::{
@@ -22,8 +23,11 @@ use coalescer_model::{
 use coalescer_support::{blocking, clock::wall_clock, compress, notes};
 use sled::{Batch, Db, Tree};
 
-use self::durable::{LOCK, Syncer, name, unavailable};
 pub use self::unopened::Unopened;
+use self::{
+    durable::{LOCK, Syncer},
+    naming::{name, unavailable},
+};
 
 pub const TREE: &str = "coalescer";
 const VERSION: (&str, &[u8]) = ("version", b"1");

@@ -9,8 +9,8 @@ use coalescer_model::{
 
 use crate::{
     absolute,
-    durable::{name, unavailable},
     inspect::findings,
+    naming::{name, unavailable},
 };
 
 /// A database that is looked at from outside: sled writes when it opens one, and lets one opener in.

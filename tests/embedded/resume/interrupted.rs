@@ -38,10 +38,16 @@ fn plain(log: &Log, flags: &[&str]) -> Command {
 #[test]
 fn the_same_command_goes_on_after_a_signal_and_is_a_new_load_once_it_has_finished() {
     for (name, file) in [("INT", rows().into_bytes()), ("KILL", gzip(&rows()))] {
-        let log = Log::new("");
-        std::fs::write(log.path(), file).unwrap();
+        // SIGINT is noticed on another thread, and the rest of the file may be loaded by then.
+        let (log, stopped) = loop {
+            let log = Log::new("");
+            std::fs::write(log.path(), &file).unwrap();
+            let stopped = interrupt(&mut plain(&log, &[]), "log", name);
+            if log.total() != SUM {
+                break (log, stopped);
+            }
+        };
         let load = &mut plain(&log, &[]);
-        let stopped = interrupt(load, "log", name);
         assert!(name == "KILL" || stopped.err.contains("the same command goes on"));
         assert!((1..SUM).contains(&log.total()));
         assert!(finish(load, "").err.starts_with("coalescer: going on with the interrupted load"));

@@ -8,7 +8,8 @@ use coalescer_model::{
 };
 use coalescer_sled::{
     FENCES, SledSink, TREE,
-    durable::{LOCK, Syncer, unavailable},
+    durable::{LOCK, Syncer},
+    naming::unavailable,
     record_key,
 };
 use coalescer_support::blocking;

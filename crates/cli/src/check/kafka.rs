@@ -31,11 +31,12 @@ mod built {
 
     use futures::executor::block_on;
 
-    use super::*;
     use coalescer_kafka::{
         Group, JournalPartition, JournalTopic, Reader, Shape, Topic, needs_person,
     };
     use coalescer_model::ErrorKind;
+
+    use super::*;
 
     pub fn advise(error: &Error) -> String {
         match error.kind() {

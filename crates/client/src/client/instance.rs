@@ -2,10 +2,7 @@
 
 use std::time::Duration;
 
-use coalescer_model::{
-    Result,
-    config::{self},
-};
+use coalescer_model::{Result, config};
 use tokio::time::Instant;
 
 use super::{

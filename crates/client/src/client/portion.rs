@@ -23,7 +23,7 @@ pub struct Open {
     pub(super) place: usize,
     /// In its portion.
     pub(super) bytes: Range<usize>,
-    /// A hash. Two records that portion one merely wait for each other.
+    /// A hash. Two records that share one merely wait for each other.
     pub(super) record: u64,
     /// Its caller can have sent it before.
     pub(super) has_id: bool,

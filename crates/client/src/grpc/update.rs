@@ -3,10 +3,9 @@
 use std::time::Duration;
 
 use coalescer_engine::{Ack, Receipt};
-use coalescer_model::Append;
 use coalescer_model::{
-    Bound, Edge, Error, Lifetime, Limit, Millis, Name, Number, Op, Path, Rejection, Reply, Result,
-    Side, Update, no_other, timestamp,
+    Append, Bound, Edge, Error, Lifetime, Limit, Millis, Name, Number, Op, Path, Rejection, Reply,
+    Result, Side, Update, no_other, timestamp,
 };
 
 use super::{
@@ -202,8 +201,9 @@ pub fn to_result(result: pb::Result) -> Result<Receipt> {
 mod tests {
     use prost::Message;
 
-    use super::*;
     use coalescer_model::Value;
+
+    use super::*;
 
     fn carried(update: &Update) -> Update {
         to_update(pb::Update::decode(&from_update(update).encode_to_vec()[..]).unwrap()).unwrap()

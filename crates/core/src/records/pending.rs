@@ -205,9 +205,7 @@ impl Pending {
     pub fn is_idle(&self) -> bool {
         !self.has_open() && self.underway().is_none()
     }
-}
 
-impl Pending {
     /// All that is pending for the record, as one entry.
     pub fn carried(&self, now: Millis) -> Entry<'_> {
         let flush = self.underway().map(|underway| CarriedFlush {

@@ -1,7 +1,8 @@
 //! A rejected flush: it is cancelled, then divided into dead letters and parts to send again.
 
 use coalescer_model::{
-    Division, Flush, Millis, Patch, Rejection, Reply, config::OnReject, sink::FENCE_HORIZON,
+    Division, Flush, Millis, Patch, Rejection, Reply, config::OnReject, no_other,
+    sink::FENCE_HORIZON,
 };
 
 use super::{
@@ -27,6 +28,7 @@ impl Settling<'_> {
     }
 
     /// The rejected flush can no longer apply. The table decides how much of it is lost.
+    #[deny(clippy::wildcard_enum_match_arm)]
     pub fn divide(&mut self, slot: Slot, now: Now) {
         let Some((flush, why)) = self.records[slot].underway().and_then(|it| it.rejected.clone())
         else {
@@ -37,7 +39,8 @@ impl Settling<'_> {
             OnReject::Record => {
                 Division { dead: vec![(flush.patch().clone(), why)], parts: Vec::new() }
             }
-            _ => flush.patch().divide(why),
+            OnReject::Field => flush.patch().divide(why),
+            _ => no_other(),
         };
         self.bury(slot, division, on_reject == OnReject::Record, now);
     }

@@ -1,6 +1,8 @@
 //! What each of the store's answers to a flush leads to.
 
-use coalescer_model::{Answer, Conflict, Flush, Millis, Outcome, Rejection, config::OnMissing};
+use coalescer_model::{
+    Answer, Conflict, Flush, Millis, Outcome, Rejection, config::OnMissing, no_other,
+};
 
 use super::advance::Settling;
 use crate::{
@@ -62,6 +64,7 @@ impl Settling<'_> {
     }
 
     #[inline]
+    #[deny(clippy::wildcard_enum_match_arm)]
     fn settle_one(&mut self, slot: Slot, outcome: Outcome, sent_at: Millis, now: Now) {
         let Some(underway) = self.records[slot].underway_mut() else { return };
         let is_cancel = underway.rejected.is_some();
@@ -101,18 +104,19 @@ impl Settling<'_> {
                 let wait = self.widen(slot).max(SHORTEST_BUSY_PAUSE);
                 self.schedule.back_off(slot, wait, now.steady);
             }
-            // In doubt, which is the safe reading of any other answer too.
-            _ => {
+            Outcome::InDoubt(_) => {
                 self.totals.in_doubt += 1;
                 underway.doubt_since.get_or_insert(sent_at);
                 // A quick retry behind a write that timed out makes the record busier still.
                 let wait = self.widen(slot);
                 self.fail(slot, wait, now);
             }
+            _ => no_other(),
         }
     }
 
     /// The record is missing. Those who asked are told no, and the table decides on the rest.
+    #[deny(clippy::wildcard_enum_match_arm)]
     fn missed(&mut self, slot: Slot, answer: Answer, now: Now) {
         let Some(underway) = self.records[slot].underway() else { return };
         let (flush, updates) = (underway.original().clone(), underway.updates);
@@ -120,7 +124,8 @@ impl Settling<'_> {
             OnMissing::Skip => None,
             OnMissing::DeadLetter => Some(""),
             OnMissing::Create => Some(", and only the store may generate its key"),
-            _ => Some(", and the table is no plain tally; set on_missing"),
+            OnMissing::Unset => Some(", and the table is no plain tally; set on_missing"),
+            _ => no_other(),
         };
         if let Some(why) = why_not_made {
             let why = Rejection::new(format_args!("{}{why}", Answer::NO_ROW));

@@ -51,7 +51,9 @@ fn catch_up(snapshot: &mut Snapshot, flush: &Flush, settings: &Settings, now: No
     }
     snapshot.fence.insert(flush, Answer::default());
     let creates = settings.rules(&flush.record().table).on_missing.may_create();
-    flush.patch().is_empty() || lay(snapshot, flush.patch(), creates, now.wall).is_ok()
+    // Only the application can bring such a row back, and no flush would tell of that.
+    let is_gone = !creates && flush.patch().delete && !snapshot.is_missing();
+    flush.patch().is_empty() || !is_gone && lay(snapshot, flush.patch(), creates, now.wall).is_ok()
 }
 
 impl SharedReads {

@@ -2,14 +2,15 @@
 
 use std::{sync::Arc, thread};
 
-use super::cache::Reads;
 use coalescer_core::{Core, journal::Log};
 use coalescer_model::{Error, Result};
 use coalescer_support::{blocking, clock::random};
 use parking_lot::Mutex;
 use tokio::{sync::watch::Sender, task::JoinHandle};
 
-use super::{Engine, Host, Progress, driver, journal, read, restored::Restored, watch};
+use super::{
+    Engine, Host, Progress, cache::Reads, driver, journal, read, restored::Restored, watch,
+};
 use crate::hotkeys::Detection;
 
 /// An engine with its thread and its tasks. Dropping it stops them.
@@ -109,7 +110,6 @@ async fn recover<L: Log>(host: Arc<Host>, mut log: L) -> Result<(Core, L)> {
 mod tests {
     use std::time::Duration;
 
-    use super::*;
     use coalescer_core::{
         Submission, Terms,
         journal::{Entry, Group, Scan},
@@ -117,6 +117,8 @@ mod tests {
     use coalescer_model::bytes::{Input, Stored};
     use coalescer_model::{Config, ErrorKind, Update};
     use coalescer_sql::sqlite::SqliteSink;
+
+    use super::*;
 
     /// A log that is not in files. It panics at an entry that holds the word.
     #[derive(Clone, Default)]

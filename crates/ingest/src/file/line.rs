@@ -1,6 +1,6 @@
 //! Where in a file something stands, and why reading stops there.
 
-use std::io::{self};
+use std::io;
 
 use coalescer_model::Error;
 

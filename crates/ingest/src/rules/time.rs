@@ -201,8 +201,9 @@ fn since_1970(text: &str) -> Option<Timestamp> {
 
 #[cfg(test)]
 mod tests {
-    use super::*;
     use coalescer_model::ErrorKind;
+
+    use super::*;
 
     #[test]
     fn each_spelling_gives_its_instant() {

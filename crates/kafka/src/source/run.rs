@@ -26,9 +26,7 @@ impl Source {
         self.group.run(|number, release| self.clone().follow(number, release), stop).await?;
         self.refusal.borrow().clone().map_or(Ok(()), Err)
     }
-}
 
-impl Source {
     /// After any error it starts again from the position in the journal.
     async fn follow(self: Arc<Self>, number: u32, mut release: Release) {
         let mut progress = partition::Progress::new(&self, number);

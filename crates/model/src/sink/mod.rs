@@ -43,8 +43,8 @@ pub trait Sink: Send + Sync + 'static {
     /// Only a set may be newer than the fence, since adding and removing its members again changes nothing.
     async fn read(&self, record: &RecordId, writers: &[u64]) -> Result<Snapshot>;
 
-    /// The sink that this one is laid around, if it is. Each method below, but for
-    /// [`read_any`](Self::read_any), then goes to that sink unless this one has its own.
+    /// The sink that this one is laid around, if it is. Each documented method below then goes to
+    /// that sink unless this one has its own, but for [`read_any`](Self::read_any), which goes to `read`.
     fn inner(&self) -> Option<&dyn Sink> {
         None
     }

@@ -106,9 +106,7 @@ impl Redis {
             Vec::from_iter(updates.iter().map(|it| raw_record(&self.shapes.name(&it.record))));
         in_time(front, ask::<()>(&front.backend, Request::Settle(keys))).await
     }
-}
 
-impl Redis {
     /// Refuses what Redis would not queue in a transaction. Without Redis, `EXEC` will tell.
     pub async fn vet(&self, front: &Front, command: &Command, is_admin: bool) -> Result<(), Reply> {
         if crate::op::read(command, 0).is_some() {

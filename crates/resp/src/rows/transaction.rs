@@ -6,7 +6,6 @@
 
 use std::time::Duration;
 
-use super::keys::no_row;
 use coalescer_engine::{Read, Request, Respond, Terms, Unsynced};
 use coalescer_model::{
     Error, ErrorKind, Millis, Patch, Premise, Result, Text, Update, Value,
@@ -16,7 +15,9 @@ use coalescer_model::{
 use coalescer_support::clock::wall_clock;
 use tokio::time::{Instant, sleep, timeout_at};
 
-use super::{commands::writes, draft::Draft, found::Found, reliance::Reliance, server};
+use super::{
+    commands::writes, draft::Draft, found::Found, keys::no_row, reliance::Reliance, server,
+};
 use crate::{
     front::Front,
     gate::{Hold, Side},

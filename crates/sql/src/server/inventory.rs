@@ -1,13 +1,12 @@
 //! Lists the keys of the default table, a page at a time.
 
-use super::Pages;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use coalescer_model::{
     Key, RecordId, Result,
     sink::{Inventory, async_trait, inventory::PAGE},
 };
 
-use super::{Dialect, Purpose, ServerSink, Session, dialect::RowKey};
+use super::{Dialect, Pages, Purpose, ServerSink, Session, dialect::RowKey};
 
 fn record([key, table, kind]: &RowKey) -> Option<RecordId> {
     let key = match &**kind {

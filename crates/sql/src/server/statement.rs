@@ -1,4 +1,4 @@
-//! What one statement does to which rows.
+//! One try at a batch, and the statements that it runs.
 
 use coalescer_model::{Flush, Value};
 
