@@ -191,3 +191,31 @@ async fn a_child_row_waits_for_its_parent_in_another_shard() {
     assert!(likes[..50].iter().all(Result::is_ok), "{likes:?}");
     assert_eq!(likes[50].as_ref().unwrap_err().kind(), ErrorKind::Rejected);
 }
+
+#[test(flavor = "multi_thread")]
+#[ignore = "needs Kafka"]
+async fn the_history_outlives_a_takeover_and_still_finds_the_guilty() {
+    let (kafka, (_store, sink)) = (broker(), store());
+    let mut cluster = Cluster::start(&kafka.url("history"), 2, &format!("{sink}\nwindow = '1h'"));
+    let client = through(&cluster, 0);
+    client.write_batch((0..24).map(|key| Update::new(key).set("title", "text"))).await;
+    client.flush().await.unwrap();
+    let update = |n: i64| incr(n % 24, n).incr(if n / 24 == 500 { "title" } else { "other" }, 1);
+    assert!(client.write_batch((0..24_000).map(update)).await.iter().all(Result::is_ok));
+    cluster.0[1].service.kill();
+    until("a flush", async || client.flush().await.is_ok()).await;
+    assert_eq!(client.dead_letters(0, 100).await.unwrap().len(), 24);
+    assert_eq!(client.get(5).await.unwrap().unwrap().int("other"), Some(999));
+
+    let listed = cluster.0[0].service.run(&["history"], "");
+    let lines = Vec::from_iter(listed.out.lines().map(json));
+    assert!(lines.is_sorted_by_key(|line| line["time"].as_str()), "{}", listed.err);
+    let amounts = |state: &str| {
+        let lines = lines.iter().filter(|line| line["state"] == state);
+        let mut all = Vec::from_iter(lines.filter_map(|line| line["update"]["incr"]["n"].as_i64()));
+        all.sort_unstable();
+        all
+    };
+    assert!(amounts("rejected").into_iter().eq(12_000..12_024));
+    assert!(amounts("stored").into_iter().eq((0..12_000).chain(12_024..24_000)));
+}

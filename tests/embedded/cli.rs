@@ -51,7 +51,8 @@ fn keys_of_every_kind_are_kept_apart_and_ordered() {
 fn dead_letters_are_listed_retried_and_dropped() {
     let data = tempfile::tempdir().unwrap();
     load(data.path(), r#"{"key":"k","set":{"a":"text","b":"text"}}"#);
-    let loaded = load(data.path(), r#"{"key":"k","incr":{"a":1,"b":2,"c":3}}"#);
+    let line = |(field, by): (&str, i64)| format!("{}\n", json!({"key": "k", "incr": {field: by}}));
+    let loaded = load(data.path(), [("a", 1), ("b", 2), ("c", 3)].map(line).concat());
     assert_eq!((loaded.status, &json(&loaded.out)["dead_letters"]), (1, &json!(2)));
     assert!(loaded.err.starts_with(
         r#"dead letter 1: record "k" of table "records": field "a": expected a number"#

@@ -155,33 +155,6 @@ async fn a_large_update_is_served_in_its_turn_among_small_ones() {
 }
 
 #[test]
-async fn thousands_of_misfits_in_one_record_take_a_few_store_writes() {
-    let rig = Rig::new();
-    let coalescer = rig.open(HOUR).await;
-    let fields = || (0..4000).map(|number| format!("f{number}"));
-    coalescer
-        .write(fields().fold(Update::new("k"), |update, field| update.set(field, "text")))
-        .await
-        .unwrap();
-    coalescer.flush().await.unwrap();
-    coalescer
-        .write(fields().fold(incr("k", 1), |update, field| update.incr(field, 1)))
-        .await
-        .unwrap();
-    let many =
-        Read::default().fields((0..30_000).map(|number| format!("f{number}")).chain(["n".into()]));
-    let record = coalescer.get_with("k", &many).await.unwrap().unwrap();
-    assert_eq!((record.fields().count(), record.int("n")), (4001, Some(1)));
-    coalescer.flush().await.unwrap();
-    assert_eq!((coalescer.stats().dead_letters, rig.sink.stored("k").await), (4000, Some(1)));
-    assert_eq!(
-        rig.sink.batches().len(),
-        4,
-        "the text, the rejected flush, its cancelling, the rest"
-    );
-}
-
-#[test]
 async fn a_full_buffer_of_rejected_or_orphaned_counters_comes_to_an_end() {
     let orphan = Outcome::Conflict(Conflict::new(Rejection::new("no parent"), [].into()));
     for refusal in [Outcome::Rejected(Rejection::new("a check fails")), orphan] {

@@ -215,7 +215,7 @@ async fn padding_is_neither_damage_nor_a_torn_write_in_any_segment() {
 }
 
 #[test]
-async fn a_run_of_increments_is_one_entry_and_replays_exactly_even_past_i64() {
+async fn a_run_of_increments_takes_a_byte_each_and_replays_exactly_even_past_i64() {
     let rig = Rig::new();
     let coalescer = rig.open(HOUR).await;
     let swings = [i64::MIN, i64::MAX, i64::MAX, i64::MAX, i64::MIN, 3];
@@ -226,7 +226,7 @@ async fn a_run_of_increments_is_one_entry_and_replays_exactly_even_past_i64() {
     assert!(coalescer.write_batch(updates).await.iter().all(Result::is_ok));
     let [segment] = &rig.segments()[..] else { panic!("expected one segment") };
     let bytes = fs::read(segment).unwrap();
-    assert!(bytes.iter().filter(|&&byte| byte != 0).count() < 1000);
+    assert!(bytes.iter().filter(|&&byte| byte != 0).count() < 11_000);
     drop(coalescer);
     restore(&rig, segment, &bytes);
     let coalescer = rig.open(HOUR).await;

@@ -1,39 +1,27 @@
-//! Rejections and dead letters.
+//! Dead letters.
 
-use coalescer::{
-    Ack, ErrorKind, RecordId, Update,
-    config::OnReject,
-    sink::{Outcome, Rejection},
-};
+use coalescer::{Ack, ErrorKind, Update};
 use serde_json::json;
 
 use crate::common::{faulty::*, *};
 
 #[test]
-async fn the_table_decides_how_much_a_rejection_takes() {
+async fn a_letter_outlives_restarts_until_it_is_retried_or_dropped() {
     let rig = Rig::new();
-    let builder =
-        || rig.builder(ms(1)).table("whole", |table| table.on_reject = Some(OnReject::Record));
-    let coalescer = builder().open().await.unwrap().with_ack(Ack::Stored);
-    for (table, good_lands) in [("parts", true), ("whole", false)] {
-        let record = RecordId::new(table, "k");
-        coalescer.write(Update::new(&record).set("n", "text")).await.unwrap();
-        let results =
-            coalescer.write_batch([incr(&record, 2), Update::new(&record).incr("good", 1)]).await;
-        assert_eq!(results[0].as_ref().unwrap_err().kind(), ErrorKind::Rejected);
-        assert_eq!(results[1].is_ok(), good_lands);
-        assert_eq!(fields(&coalescer, &record).await.get("good").is_some(), good_lands);
+    let coalescer = rig.open(ms(1)).await.with_ack(Ack::Stored);
+    for key in ["dropped", "retried"] {
+        coalescer.write(Update::new(key).set("n", "text")).await.unwrap();
+        assert_eq!(coalescer.write(incr(key, 2)).await.unwrap_err().kind(), ErrorKind::Rejected);
     }
     drop(coalescer);
 
-    let coalescer = builder().open().await.unwrap();
+    let coalescer = rig.open(ms(1)).await;
     let mut letter = json(&coalescer.dead_letters(0, 1)[0].to_json());
     letter["time"].take().as_str().unwrap().parse::<coalescer::Timestamp>().unwrap();
-    let expected = json!({"id": 1, "time": null, "table": "parts", "key": "k", "field": "n",
+    let expected = json!({"id": 1, "time": null, "table": "records", "key": "dropped", "field": "n",
         "patch": {"ops": [{"path": ["n"], "incr": 2}]}, "reason": "field \"n\": expected a number, found text"});
     assert_eq!(letter, expected);
-    let whole = RecordId::new("whole", "k");
-    coalescer.write(Update::new(&whole).set("n", 40)).await.unwrap();
+    coalescer.write(Update::new("retried").set("n", 40)).await.unwrap();
     coalescer.retry_dead_letters(&[2]).await.unwrap();
     assert_eq!(
         coalescer.drop_dead_letters(&[2, 1]).await.unwrap_err().to_string(),
@@ -41,42 +29,9 @@ async fn the_table_decides_how_much_a_rejection_takes() {
     );
     drop(coalescer);
 
-    let coalescer = builder().open().await.unwrap();
+    let coalescer = rig.open(ms(1)).await;
     assert_eq!(coalescer.dead_letters(0, 10), []);
-    assert_eq!(fields(&coalescer, &whole).await, json!({"n": 42, "good": 1}));
-}
-
-#[test]
-async fn a_rejection_that_names_no_field_is_narrowed_down_removals_first() {
-    let rig = Rig::new();
-    let coalescer = rig.open(HOUR).await;
-    rig.sink.inject(|flush| {
-        flush
-            .patch()
-            .to_string()
-            .contains("f13")
-            .then(|| Fault::Answer(Outcome::Rejected(Rejection::new("too big"))))
-    });
-    let update =
-        (0..40).fold(Update::new("k").unset("old"), |update, n| update.incr(format!("f{n}"), 1));
-    coalescer.write(update).await.unwrap();
-    coalescer.flush().await.unwrap();
-    let sent = rig.sink.batches().concat();
-    assert_eq!(sent[1].cancels(), Some(sent[0].id()));
-    assert_eq!(sent[2].patch().to_string(), r#"{"ops":[{"path":["old"],"unset":true}]}"#);
-    assert!(sent.len() < 25 && sent.is_sorted_by_key(|flush| flush.id()));
-    assert_eq!(
-        rig.sink.inner.write(&sent[..1]).await,
-        [Outcome::Applied],
-        "a late copy is fenced off"
-    );
-    let stored = fields(&coalescer, "k").await;
-    assert_eq!(
-        (stored.as_object().unwrap().len(), &stored["f12"], &stored["f13"]),
-        (39, &json!(1), &json!(null))
-    );
-    let letters = coalescer.dead_letters(0, 10);
-    assert_eq!(Vec::from_iter(letters.iter().map(|letter| letter.field.as_deref())), [Some("f13")]);
+    assert_eq!(fields(&coalescer, "retried").await, json!({"n": 42}));
 }
 
 #[test]

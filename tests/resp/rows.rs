@@ -168,3 +168,27 @@ async fn postgres_rows_take_commands_in_their_columns_types() {
     assert_eq!((rows.get(0), rows.get(1)), (r#"(7,11,0.30,0.5,43,t,"{5,x}",hi)"#, "(ann,12:30,4)"));
     assert_eq!(front.metric("dead_letters_made_total"), 0.0);
 }
+
+#[test]
+fn only_the_sender_of_a_bad_command_hears_of_it() {
+    let directory = scratch();
+    let path = directory.path().join("shop.db");
+    let schema =
+        "CREATE TABLE items (id TEXT PRIMARY KEY, likes INT, stock INT CHECK (stock >= 0));
+        INSERT INTO items VALUES ('a', 0, 0)";
+    rusqlite::Connection::open(&path).unwrap().execute_batch(schema).unwrap();
+    let table = "[tables.items]\nkey = ['id']\non_missing = 'skip'";
+    let front = Front::start(&format!("sink = 'sqlite://{}'\n{table}", path.display()));
+    let talk = |command: &str| {
+        let mut talk = front.talk();
+        Vec::from_iter((0..20).map(|_| talk.run(command)))
+    };
+    thread::scope(|scope| {
+        let likers =
+            Vec::from_iter((0..20).map(|_| scope.spawn(|| talk("HINCRBY items:a likes 1"))));
+        assert!(talk("HINCRBY items:a stock -1").iter().all(|reply| reply.contains("CHECK")));
+        let replies = likers.into_iter().flat_map(|liker| liker.join().unwrap());
+        let counts = BTreeSet::from_iter(replies.map(|reply| reply.parse::<i64>().unwrap()));
+        assert!(counts.into_iter().eq(1..=400));
+    });
+}

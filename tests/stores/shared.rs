@@ -40,6 +40,7 @@ pub fn fresh(name: &str) -> String {
 
 pub async fn conforms(url: &str) {
     coalescer::conformance::check(&*coalescer::sink::connect(&config(url, "").0).unwrap()).await;
+    rejects_only_the_guilty(url).await;
 }
 
 /// Loads the access log with the real command, under keys of its own, and reads every record back.
@@ -215,4 +216,16 @@ pub fn benches(url: &str) {
         );
     }
     assert_eq!(std::fs::read_dir(data.path()).unwrap().count(), 0);
+}
+
+/// Twenty good updates share a window with one that the store rejects.
+async fn rejects_only_the_guilty(url: &str) {
+    let ((coalescer, _data), key) = (open(url, "").await, fresh("guilty"));
+    coalescer.write(Update::new(&*key).set("title", "text")).await.unwrap();
+    let mut updates = vec![incr(&*key, 1); 20];
+    updates.insert(7, incr(&*key, 100).incr("title", 1));
+    let results = coalescer.write_batch(updates).await;
+    let refused = (0..results.len()).filter(|&place| results[place].is_err());
+    assert_eq!((Vec::from_iter(refused), coalescer.stats().dead_letters), (vec![7], 1));
+    assert_eq!(fields(&coalescer, &*key).await, serde_json::json!({"title": "text", "n": 20}));
 }

@@ -67,7 +67,7 @@ impl Through {
             .iter()
             .copied()
             .map(|it| Update::new(self.direct.record(it)).incr(FIELD, 1));
-        self.target.write_from(None, updates).await
+        self.target.write_from(None, "bench", updates).await
     }
 
     async fn run(

@@ -11,7 +11,7 @@ use bytesize::ByteSize;
 use clap::{Parser, Subcommand, builder::BoolishValueParser};
 use coalescer_model::{Config, RecordId, Result, config::Answers};
 
-use crate::{flag::set, letters::Letters, source::Source};
+use crate::{flag::set, history::History, letters::Letters, source::Source};
 
 /// Journals updates, merges them per record, and stores each exactly once.
 #[derive(Parser)]
@@ -47,6 +47,8 @@ pub enum Command {
     /// List, retry, mend or drop what the store refused for good
     #[command(subcommand)]
     DeadLetters(Letters),
+    /// Print the recent updates, who sent each, and what became of it
+    History(History),
     /// Check or salvage the journal
     #[command(subcommand)]
     Journal(Journal),

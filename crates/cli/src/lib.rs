@@ -9,6 +9,7 @@ mod args;
 mod bench;
 mod check;
 mod flag;
+mod history;
 mod letters;
 mod load;
 mod loads;
@@ -73,6 +74,7 @@ async fn run(args: Args) -> Result<Success> {
         Command::Dump => records::dump(config?).await,
         Command::Flush => records::flush(config?).await,
         Command::DeadLetters(command) => letters::run(config?, command).await,
+        Command::History(flags) => history::run(config?, flags).await,
         Command::Journal(command) => repair::run(&config?, command),
         Command::Check(flags) => check::command::run(config, flags).await,
         Command::Serve(flags) => serve::run(config?, flags).await,

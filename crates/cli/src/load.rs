@@ -389,7 +389,8 @@ impl Load {
         let mut outcome = Ok(());
         while !waiting.is_empty() && outcome.is_ok() {
             let updates = &mut waiting.iter().map(|(_, update)| update.clone());
-            let results = self.target.write_from(position.as_ref().map(|it| &it.0), updates).await;
+            let origin = position.as_ref().map(|it| &it.0);
+            let results = self.target.write_from(origin, &self.name, updates).await;
             // With a sound journal, the cap on dead letters can make single records unavailable.
             // A position would pass such a line for good.
             let is_sound = position.is_none()

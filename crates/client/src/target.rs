@@ -71,17 +71,20 @@ impl Target {
         ask(&**self, Request::Position(producer.clone())).await
     }
 
-    /// Journals the origin's position, if there is one, in one step with the updates.
+    /// Journals the origin's position, if there is one, in one step with the updates. A service
+    /// names their caller by itself.
     pub fn write_from<'a>(
         &'a self,
         origin: Option<&'a Origin>,
+        caller: &'a str,
         updates: &'a mut (dyn Iterator<Item = Update> + Send),
     ) -> BoxFuture<'a, Vec<Result<Receipt>>> {
         Box::pin(async move {
             match self {
                 Self::Service(client) => client.write_from(origin, updates).await,
                 Self::Embedded(it) => {
-                    let terms = Terms { origin: origin.cloned(), ..Terms::default() };
+                    let (origin, caller) = (origin.cloned(), caller.into());
+                    let terms = Terms { origin, caller, ..Terms::default() };
                     it.run(it.check(updates.map(Ok), terms)).await
                 }
             }
@@ -92,7 +95,9 @@ impl Target {
     pub async fn note(&self, origin: &Origin) -> Result<bool> {
         match self {
             Self::Service(client) => client.note_position(origin).await?,
-            Self::Embedded(_) => drop(self.write_from(Some(origin), &mut std::iter::empty()).await),
+            Self::Embedded(_) => {
+                drop(self.write_from(Some(origin), "", &mut std::iter::empty()).await)
+            }
         }
         let kept = self.position(&origin.producer).await?;
         Ok(kept.is_some_and(|(floor, _)| floor >= origin.floor))

@@ -99,12 +99,9 @@ fn merging_is_associative_and_the_parts_of_a_patch_add_up_to_it() {
         }
         let (mut at_once, mut in_parts) = (Record::default(), Record::default());
         whole.apply(&mut at_once, now).unwrap();
-        let coalescer_model::Division { dead, parts } =
-            whole.divide(coalescer_model::Rejection::new("no field"));
-        parts
-            .iter()
-            .chain(dead.iter().map(|(patch, _)| patch))
-            .for_each(|part| drop(part.apply(&mut in_parts, now).unwrap()));
+        for part in whole.steps().into_iter().flat_map(Patch::by_field) {
+            part.apply(&mut in_parts, now).unwrap();
+        }
         assert_eq!((&at_once, &in_parts), (&expected, &expected), "seed {seed}");
     }
 }

@@ -4,13 +4,15 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use coalescer_model::{DeadLetter, Error, RecordId, Result, Text, route::MOST_SHARDS};
 
-use crate::{budgets::Divided, records::Slot};
+use crate::{budgets::Divided, division::Tag, records::Slot};
 
 pub struct Letters {
     cap: Divided,
     by_id: BTreeMap<u64, DeadLetter>,
     by_record: BTreeSet<(RecordId, u64)>,
     bytes_by_table: BTreeMap<Text, u64>,
+    /// The letters that are known to be one update.
+    senders: BTreeMap<u64, Option<Tag>>,
     /// By table, the records whose rejected flush has found no room here.
     held: BTreeMap<Text, Vec<Slot>>,
     /// Ids are never used twice, so that a stale command cannot hit another letter.
@@ -28,6 +30,7 @@ impl Letters {
             by_id: BTreeMap::new(),
             by_record: BTreeSet::new(),
             bytes_by_table: BTreeMap::new(),
+            senders: BTreeMap::new(),
             held: BTreeMap::new(),
             last_id: 0,
             shard,
@@ -79,7 +82,19 @@ impl Letters {
             left => self.bytes_by_table.insert(table.clone(), left),
         };
         self.by_record.remove(&(letter.record.clone(), id));
+        self.senders.remove(&id);
         Some(letter)
+    }
+
+    pub fn set_sender(&mut self, id: u64, tag: Option<Tag>) {
+        if self.by_id.contains_key(&id) {
+            self.senders.insert(id, tag);
+        }
+    }
+
+    /// The tag of the letter's update, if it is known to be one.
+    pub fn sender(&self, id: u64) -> Option<Option<Tag>> {
+        self.senders.get(&id).copied()
     }
 
     fn changed(&mut self) {

@@ -19,9 +19,11 @@ mod batch;
 mod budgets;
 pub mod cache;
 mod copies;
+mod division;
 mod duplicates;
 pub mod facts;
 mod groups;
+pub mod history;
 pub mod journal;
 mod latch;
 mod letters;
@@ -51,7 +53,11 @@ pub use self::{
     records::{Claim, RecordHash},
     settings::Settings,
     stats::Stats,
-    steps::{read::Capture, replay::Replayed, view::View},
+    steps::{
+        read::{Capture, Unsure},
+        replay::Replayed,
+        view::View,
+    },
     submission::{Submission, Terms},
     time::{Micros, Now, micros},
     whole::Core,

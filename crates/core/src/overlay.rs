@@ -7,41 +7,68 @@ use std::{borrow::Cow, sync::Arc};
 
 use coalescer_model::{Fence, Flush, FlushId, Millis, Patch, Rejection, sink::Snapshot};
 
-use crate::records::{Open, Pending, Ticket};
+use crate::{
+    division::{Division, Kind},
+    records::{Open, Pending, Ticket},
+};
 
-/// A patch that the store may have applied or not.
-pub enum Layer {
-    /// With the flush that cancels it, if it was rejected.
-    Sealed(Flush, Option<FlushId>),
-    /// What is left of a rejected flush, and has not been sent yet.
-    Part(Patch),
-    /// With the ticket that tells under which id it is sealed later.
-    Open(Open, Option<Arc<Ticket>>),
+/// Updates that the store may have applied or not.
+pub(crate) enum Layer {
+    Sealed {
+        flush: Flush,
+        /// The flush that cancels it, if it was rejected.
+        cancel: Option<FlushId>,
+        is_single: bool,
+        division: Option<Division>,
+    },
+    Open {
+        open: Open,
+        is_single: bool,
+        /// It tells under which id the patch is sealed later.
+        ticket: Option<Arc<Ticket>>,
+    },
 }
 
 impl Layer {
-    /// All that the record has pending, oldest first. It copies none but the parts.
-    pub(crate) fn all_of(pending: &Pending, ticket: Option<Arc<Ticket>>) -> Vec<Self> {
-        let mut layers = Vec::new();
-        if let Some(underway) = pending.underway() {
-            let cancel = underway.rejected.is_some().then(|| underway.flush.id());
-            layers.push(Self::Sealed(underway.original().clone(), cancel));
-            layers.extend(underway.parts.iter().rev().cloned().map(Self::Part));
-        }
-        layers.extend(pending.has_open().then(|| Self::Open(pending.open.clone(), ticket)));
-        layers
+    pub fn landed(flush: Flush) -> Self {
+        Self::Sealed { flush, cancel: None, is_single: false, division: None }
     }
 
-    /// Its patch, unless a record that was read with this fence has it already.
-    pub fn beyond(&self, fence: &Fence) -> Option<Cow<'_, Patch>> {
+    /// All that the record has pending, oldest first. It copies no patch.
+    pub fn all_of(pending: &Pending, ticket: Option<Arc<Ticket>>) -> Vec<Self> {
+        let sealed = pending.underway().map(|underway| Self::Sealed {
+            flush: underway.original().clone(),
+            cancel: underway.rejected.is_some().then(|| underway.flush.id()),
+            is_single: underway.makeup.updates() == 1,
+            division: underway.division.as_deref().cloned(),
+        });
+        let is_single = pending.open_makeup.updates() == 1;
+        let open = || Self::Open { open: pending.open.clone(), is_single, ticket };
+        sealed.into_iter().chain(pending.has_open().then(open)).collect()
+    }
+
+    /// Its patches, but for those that a record which was read with this fence has already. Each
+    /// comes with whether it is one update.
+    pub fn beyond(&self, fence: &Fence) -> Vec<(Cow<'_, Patch>, bool)> {
         let covers = |id: Option<&FlushId>| id.is_some_and(|&id| fence.covers(id));
         match self {
-            // Cancelling puts the rejected flush's id in the fence, without its patch.
-            Self::Sealed(flush, cancel) => (!fence.covers(flush.id()) || covers(cancel.as_ref()))
-                .then(|| Cow::Borrowed(flush.patch())),
-            Self::Part(patch) => Some(Cow::Borrowed(patch)),
-            Self::Open(open, ticket) => {
-                (!covers(ticket.as_ref().and_then(|it| it.sealed_as.get()))).then(|| open.patch())
+            Self::Sealed { flush, cancel, is_single, division } => {
+                // Cancelling puts the rejected flush's id in the fence, without its patch.
+                let lacks_it = !fence.covers(flush.id()) || covers(cancel.as_ref());
+                let Some(division) = division else {
+                    return Vec::from_iter(
+                        lacks_it.then(|| (Cow::Borrowed(flush.patch()), *is_single)),
+                    );
+                };
+                let pieces = if lacks_it { division.left() } else { division.unsent() };
+                let pieces = pieces.iter();
+                pieces
+                    .map(|it| (Cow::Borrowed(&it.patch), matches!(it.kind, Kind::Update(_))))
+                    .collect()
+            }
+            Self::Open { open, is_single, ticket } => {
+                let lacks_it = !covers(ticket.as_ref().and_then(|it| it.sealed_as.get()));
+                Vec::from_iter(lacks_it.then(|| (open.patch(), *is_single)))
             }
         }
     }

@@ -2,7 +2,10 @@
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
-use coalescer_model::config::{Config, OnMissing, OnReject, Table};
+use coalescer_model::{
+    Millis,
+    config::{Config, OnMissing, OnReject, Table},
+};
 use parking_lot::Mutex;
 
 use crate::{
@@ -29,7 +32,7 @@ impl Rules {
             window,
             max_window: micros(table.max_window.unwrap_or(config.max_window)).max(window),
             eager: table.eager.unwrap_or(config.eager),
-            on_reject: table.on_reject(),
+            on_reject: table.on_reject.unwrap_or(OnReject::Field),
             on_missing: table.on_missing,
         }
     }
@@ -56,6 +59,7 @@ pub struct Settings {
     pub max_record: u64,
     pub flush_size: u64,
     pub max_journal: u64,
+    pub history: Millis,
     pub max_staged: u64,
     pub max_letters: u64,
     pub max_copies: u64,
@@ -87,6 +91,7 @@ impl Settings {
             max_record,
             flush_size: config.flush_size.min(max_record / 2),
             max_journal: config.max_journal,
+            history: config.history.as_millis().try_into().unwrap_or(Millis::MAX),
             max_staged: (max_memory / 16).clamp(4096, 8 << 20),
             max_letters: config.max_dead_letters.min(max_memory / 4),
             max_copies: config.max_copies,

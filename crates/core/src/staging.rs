@@ -84,6 +84,10 @@ impl Staging {
         has_room
     }
 
+    pub fn want_checkpoint(&mut self) {
+        self.is_wanted = true;
+    }
+
     /// Asks for a checkpoint if it would be quick, so that little is left on disk.
     pub fn tidy(&mut self, live: u64) {
         self.is_wanted |= live < QUICK_BYTES && live < self.journal_bytes;

@@ -10,14 +10,17 @@ use hashbrown::HashTable;
 
 use crate::{
     CallKey, Origin, Receipt, Waiter,
+    division::Tag,
     duplicates::hash_id,
-    journal::{Entry, GroupNumber, IdHash},
+    journal::{Entry, GroupNumber, IdHash, Updates},
     latch::Latch,
     records::{Claim, RecordHash},
 };
 
 /// A call with more items than this gets room for all of its updates at once.
 const FEW: usize = 16;
+/// Each folded increment takes room in the journal that no cap has counted.
+const MOST_FOLDED: u32 = 1024;
 
 /// What holds for all updates of a call.
 #[derive(Clone, Default)]
@@ -32,6 +35,8 @@ pub struct Terms {
     pub are_letters: bool,
     pub origin: Option<Origin>,
     pub key: Option<CallKey>,
+    /// Who the history says has sent it.
+    pub caller: Text,
 }
 
 /// An update that waits to be judged, or several increments of one counter folded into one.
@@ -46,6 +51,8 @@ pub struct Item {
     pub identity: Option<Box<Identity>>,
     /// Its journal entries, in the submission's bytes.
     entries: Range<usize>,
+    /// The last increment that was folded into it.
+    last_folded: u32,
 }
 
 /// What an update is remembered and answered by.
@@ -53,6 +60,8 @@ pub struct Item {
 pub struct Identity {
     /// Its id's hash, under each spelling of its key.
     pub ids: [Option<IdHash>; 2],
+    /// By which its sender learns that it is a dead letter.
+    pub tag: Tag,
     /// For a question that the store is to answer.
     pub asker: Option<Asker>,
     /// One that is answered from a local copy, whereupon the update is a plain one.
@@ -64,6 +73,8 @@ struct Folded {
     index: usize,
     leader: usize,
     by: i64,
+    /// The one before it, if that is not the leader.
+    previous: u32,
 }
 
 pub struct Submission {
@@ -93,9 +104,26 @@ impl Item {
     }
 
     #[inline]
+    pub fn tag(&self) -> Option<Tag> {
+        Some(self.identity.as_ref()?.tag)
+    }
+
+    #[inline]
     pub fn ids(&self) -> impl Iterator<Item = IdHash> {
         self.identity.iter().flat_map(|identity| identity.ids).flatten()
     }
+}
+
+/// The amounts of an item's increments, in order.
+#[inline]
+fn unfolded(item: &Item, mut sum: i64, folded: &[Folded], amounts: &mut Vec<i64>) {
+    amounts.resize(item.updates as usize, 0);
+    let mut place = item.last_folded;
+    for amount in amounts[1..].iter_mut().rev() {
+        let Folded { by, previous, .. } = folded[place as usize];
+        (*amount, sum, place) = (by, sum.wrapping_sub(by), previous);
+    }
+    amounts[0] = sum;
 }
 
 impl Submission {
@@ -126,7 +154,7 @@ impl Submission {
         let index = self.results.len();
         self.results.push(Ok(Receipt::default()));
         let Some(hash) = self.fold(update, index) else { return };
-        let identity = (update.id.is_some() || update.patch.asks())
+        let identity = (update.id.is_some() || update.patch.asks() || self.terms.wants_stored)
             .then(|| self.identify(update, alias, index, asks_locally));
         if self.waiting.len() == self.waiting.capacity() {
             self.waiting.reserve_exact(self.results.capacity() - index);
@@ -140,6 +168,7 @@ impl Submission {
             weight,
             identity,
             entries: 0..0,
+            last_folded: 0,
         });
     }
 
@@ -172,10 +201,12 @@ impl Submission {
             earlier = last_items.find(hash.spread(), is_own).map(|&(place, _)| place);
         }
         let earlier = earlier.map(|place| &mut waiting[place]);
-        let Some(item) = earlier.filter(|item| item.identity.is_none()) else { return Some(hash) };
+        let has_room = |item: &&mut Item| item.identity.is_none() && item.updates < MOST_FOLDED;
+        let Some(item) = earlier.filter(has_room) else { return Some(hash) };
         let Some(by) = item.update.add_count(update) else { return Some(hash) };
         item.updates += 1;
-        folded.push(Folded { index, leader: item.index, by });
+        let previous = std::mem::replace(&mut item.last_folded, folded.len() as u32);
+        folded.push(Folded { index, leader: item.index, by, previous });
         None
     }
 
@@ -187,24 +218,22 @@ impl Submission {
         asks_locally: bool,
     ) -> Box<Identity> {
         let question = asks_locally.then(|| update.patch.take_questions().pop()).flatten();
-        // A resend needs the answer, and the store's answers are kept by id.
         let numbered = |origin: &Origin| {
             Text::from(format!("\0{}\0{}", origin.producer, origin.sequences[index]))
         };
-        let id = update
-            .id
-            .take()
-            .or_else(|| self.terms.origin.as_ref().filter(|_| !asks_locally).map(numbered));
+        let name = update.id.clone().or_else(|| self.terms.origin.as_ref().map(numbered));
         let mut hash =
-            |record: Option<&RecordId>| Some(hash_id(record?, id.as_ref()?, &mut self.bytes));
-        let ids = [hash(Some(&update.record)), hash(alias.as_ref())];
-        let asker =
-            update.patch.asks().then(|| ids[0].unwrap_or_else(|| fastrand::u128(..).to_le_bytes()));
-        if let Some(asker) = asker {
-            update.pose(asker);
+            |record: Option<&RecordId>| Some(hash_id(record?, name.as_ref()?, &mut self.bytes));
+        let hashes = [hash(Some(&update.record)), hash(alias.as_ref())];
+        let tag = hashes[0].unwrap_or_else(|| fastrand::u128(..).to_le_bytes());
+        let asker = update.patch.asks().then_some(tag);
+        // A resend needs the answer, and the store's answers are kept by id.
+        if asker.is_some() {
+            update.pose(tag);
+            update.id = name;
         }
-        update.id = id;
-        Box::new(Identity { ids, asker, question })
+        let ids = if update.id.is_some() { hashes } else { [None; 2] };
+        Box::new(Identity { ids, tag, asker, question })
     }
 
     /// Fixes the deadlines as of acceptance at `now`, and encodes the journal's entries.
@@ -216,6 +245,7 @@ impl Submission {
         }
         self.bytes.clear();
         self.bytes.reserve(48 * self.waiting.len());
+        let mut amounts = Vec::new();
         for item in &mut self.waiting {
             if item.update.lifetime.is_some() {
                 item.update.resolve(now);
@@ -224,7 +254,19 @@ impl Submission {
             for Update { record, patch, .. } in
                 item.update.pieces().filter(|it| !it.patch.is_empty())
             {
-                Entry::Update(Cow::Borrowed(record), Cow::Borrowed(patch)).put(&mut self.bytes);
+                let (record, whole) = (Cow::Borrowed(record), Cow::Borrowed(patch));
+                // A question holds its tag already.
+                match (patch.as_count(), item.tag().filter(|_| !patch.asks())) {
+                    (Some((field, sum)), _) if item.updates > 1 => {
+                        unfolded(item, sum, &self.folded, &mut amounts);
+                        let counts = Updates::Counts(Cow::Borrowed(field), Cow::Borrowed(&amounts));
+                        Entry::Updates(record, counts).put(&mut self.bytes)
+                    }
+                    (_, None) => Entry::Update(record, whole).put(&mut self.bytes),
+                    (_, tag) => {
+                        Entry::Updates(record, Updates::One(whole, tag)).put(&mut self.bytes)
+                    }
+                }
             }
             item.entries = start..self.bytes.len();
         }
@@ -241,7 +283,7 @@ impl Submission {
             return;
         }
         let leaders = self.waiting.len();
-        for Folded { index, leader, by } in std::mem::take(&mut self.folded) {
+        for Folded { index, leader, by, .. } in std::mem::take(&mut self.folded) {
             let Ok(place) =
                 self.waiting[..leaders].binary_search_by_key(&leader, |item| item.index)
             else {
@@ -304,7 +346,7 @@ impl Submission {
 
 // As they travel between instances.
 layouts! {
-    struct Terms { is_atomic, waits_whole, is_buffered, wants_stored, are_letters, origin, key }
+    struct Terms { is_atomic, waits_whole, is_buffered, wants_stored, are_letters, origin, key, caller }
     struct Origin { producer, sequences, age, floor, position }
     struct CallKey { name, content }
 }

@@ -1,6 +1,6 @@
 //! Owns the parts, and lends each step the ones that it uses.
 
-use std::{collections::BTreeSet, sync::Arc, time::Duration};
+use std::{borrow::Cow, collections::BTreeSet, sync::Arc, time::Duration};
 
 use coalescer_model::{Error, Outcome, Patch, RecordId, Result, sink::Sink};
 
@@ -10,7 +10,8 @@ use crate::{
     copies::Copies,
     duplicates::Duplicates,
     groups::LetterGroup,
-    journal::{Log, Store},
+    history::{Kept, Recall, Recalled},
+    journal::{Log, Store, Updates},
     letters::Letters,
     records::{Phase, RecordHash, Records, Slot, Ticket},
     refusals::Refusals,
@@ -47,6 +48,7 @@ pub struct Core {
     copies: Copies,
     duplicates: Duplicates,
     letters: Letters,
+    history: Kept,
     schedule: Schedule,
     writers: Writers,
     staging: Staging,
@@ -85,6 +87,7 @@ impl Core {
             copies: Copies::new(&settings),
             duplicates: Duplicates::new(&settings),
             letters: Letters::new(settings.max_letters, settings.log.shard),
+            history: Kept::new(&settings),
             schedule: Schedule::new(&settings, seed),
             writers: Writers::new(seed >> 1),
             staging: Staging::new(&settings),
@@ -174,6 +177,15 @@ impl Core {
         self.settling().settle(batch, outcomes, latency, now);
     }
 
+    /// What rejected flushes need of the history. Run it without the lock, and give it to `recalled`.
+    pub fn recall(&mut self) -> Option<Recall> {
+        self.settling().recall()
+    }
+
+    pub fn recalled(&mut self, recall: &Recall, found: Result<Recalled>, now: Now) {
+        self.settling().recalled(recall, found, now);
+    }
+
     /// Ends every window now. Give what it returns to [`View::is_settled`].
     pub fn hurry(&mut self) -> Micros {
         hurry(&mut self.budgets, &mut self.schedule)
@@ -227,7 +239,9 @@ impl Core {
         let target = target.map_err(|refusal| refusal.error)?;
         self.drop_letter(id, now)?;
         if !patch.is_empty() {
-            self.admission().merging().accept(&target, record, patch, 1, now);
+            self.staging.tail.set_caller(&format!("dead letter {id}").into());
+            let update = Updates::One(Cow::Owned(patch), None);
+            self.admission().merging().accept(&target, record, update, now);
         }
         Ok(())
     }
@@ -237,6 +251,10 @@ impl Core {
         if self.budgets.wants_hurry() {
             self.hurry();
         }
+        if self.staging.tail.has_events && self.history.wants_checkpoint(now) {
+            self.staging.want_checkpoint();
+        }
+        self.journaling().trim_history(now);
         self.duplicates.expire(4096, now)
     }
 
@@ -294,7 +312,7 @@ impl Core {
     #[inline]
     pub fn view(&self) -> View<'_> {
         lend!(self => View: settings, records, shares, budgets, copies, duplicates, letters,
-            schedule, writers, staging, totals, refusals; mut)
+            history, schedule, writers, staging, totals, refusals; mut)
     }
 
     #[inline]
@@ -304,8 +322,8 @@ impl Core {
 
     #[inline]
     pub fn journaling(&mut self) -> Journaling<'_> {
-        lend!(self => Journaling: settings, records, duplicates, letters, writers;
-            mut budgets, staging, sleepers)
+        lend!(self => Journaling: settings, records, duplicates, letters, writers, schedule;
+            mut history, budgets, staging, sleepers)
     }
 
     #[inline]
@@ -329,12 +347,12 @@ impl Core {
     #[inline]
     fn settling(&mut self) -> Settling<'_> {
         lend!(self => Settling: settings, sink;
-            mut records, budgets, copies, duplicates, letters, schedule, writers, staging, totals)
+            mut records, budgets, copies, duplicates, letters, history, schedule, writers, staging, totals)
     }
 
     #[inline]
     fn replay(&mut self) -> Replay<'_> {
         lend!(self => Replay: sink;
-            mut records, shares, budgets, duplicates, letters, schedule, writers, staging, totals)
+            mut records, shares, budgets, duplicates, letters, history, schedule, writers, staging, totals)
     }
 }

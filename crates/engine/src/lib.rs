@@ -10,6 +10,7 @@ extern crate coalescer_deadline;
 mod connect;
 pub mod diagnosis;
 mod handle;
+pub mod history;
 pub mod hotkeys;
 pub mod journal;
 pub mod layout;

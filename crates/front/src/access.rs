@@ -1,6 +1,9 @@
 //! Who may call what.
 
-use std::{net::IpAddr, sync::Arc};
+use std::{
+    net::{IpAddr, SocketAddr},
+    sync::Arc,
+};
 
 use axum::{
     extract::{Request, State},
@@ -10,7 +13,7 @@ use axum::{
 };
 use base64::prelude::{BASE64_STANDARD, Engine};
 use coalescer_model::{
-    Error, Result,
+    Error, Result, Text,
     config::{Secret, Service},
 };
 use subtle::ConstantTimeEq;
@@ -23,19 +26,37 @@ pub enum Role {
     Admin,
 }
 
+/// Who the history says has sent a request: its token's name, or else its address.
+#[derive(Clone, Default)]
+pub struct Caller(pub Text);
+
+impl Caller {
+    pub fn at(address: SocketAddr) -> Self {
+        Self(address.ip().to_canonical().to_string().into())
+    }
+}
+
 pub struct Access {
     tokens: Vec<(Secret, Role)>,
+    names: Vec<(Secret, Text)>,
     /// Nothing but the address keeps strangers out.
     trusts_loopback: bool,
 }
 
 pub fn validate(settings: &Service) -> Result<()> {
-    let Access { tokens, .. } = Access::new(settings);
+    let Access { tokens, names, .. } = Access::new(settings);
     if tokens.iter().any(|(token, _)| {
         token.expose().is_empty() || !token.expose().bytes().all(|byte| byte.is_ascii_graphic())
     }) {
         return Err(Error::config(
             "service: a token is one or more printable ASCII characters, without spaces",
+        ));
+    }
+    let is_plain = |c: char| c.is_alphanumeric() || "-_.".contains(c);
+    if names.iter().any(|(_, name)| !(1..=64).contains(&name.len()) || !name.chars().all(is_plain))
+    {
+        return Err(Error::config(
+            "service: in `NAME: TOKEN`, the name is up to 64 letters, digits, `-`, `_` or `.`",
         ));
     }
     let exposed = [settings.listen, settings.http]
@@ -68,14 +89,30 @@ impl Access {
             (&settings.monitor_tokens, Role::Monitor),
             (&settings.admin_tokens, Role::Admin),
         ];
-        let tokens = Vec::from_iter(
-            lists
-                .into_iter()
-                .flat_map(|(list, role)| list.iter().map(move |token| (token.clone(), role))),
-        );
+        let (mut tokens, mut names) = (Vec::new(), Vec::new());
+        for (list, role) in lists {
+            for (name, token) in list.iter().map(Secret::named) {
+                names.extend(name.map(|name| (token.clone(), name.into())));
+                tokens.push((token, role));
+            }
+        }
         let trusts_loopback =
             tokens.is_empty() && settings.tls.cert.is_none() && !settings.allow_unauthenticated;
-        Self { tokens, trusts_loopback }
+        Self { tokens, names, trusts_loopback }
+    }
+
+    pub fn name_of(&self, given: &[u8]) -> Option<Caller> {
+        let is_it = |(token, _): &&(Secret, _)| token.expose().as_bytes().ct_eq(given).into();
+        self.names.iter().rfind(is_it).map(|(_, name)| Caller(name.clone()))
+    }
+
+    /// For a request that is allowed.
+    pub fn name_caller(&self, mut request: Request) -> Request {
+        let token = (!self.names.is_empty()).then(|| token(request.headers())).flatten();
+        if let Some(caller) = token.and_then(|token| self.name_of(&token)) {
+            request.extensions_mut().insert(caller);
+        }
+        request
     }
 
     /// Whether everyone may do everything.
@@ -141,7 +178,7 @@ pub async fn guard_grpc(
         _ => &[],
     };
     match access.allows(request.headers(), roles) {
-        Some(true) => next.run(request).await,
+        Some(true) => next.run(access.name_caller(request)).await,
         Some(false) => Status::permission_denied("this token may not make this call").into_http(),
         None => Status::unauthenticated("a valid bearer token is required").into_http(),
     }

@@ -30,7 +30,7 @@ use tokio::{
 };
 use tower::ServiceExt;
 
-use crate::Stopping;
+use crate::{Stopping, access::Caller};
 
 /// How long the last answers get to leave, once the coalescer has stopped.
 const LAST_ANSWERS: Duration = Duration::from_secs(1);
@@ -177,13 +177,16 @@ fn within(time: Duration, mut body: Incoming) -> Body {
 impl Site {
     async fn attend(self: Arc<Self>, socket: TcpStream) {
         let activity = Arc::<Activity>::default();
-        let Some(tls) = self.tls.clone() else { return self.converse(socket, activity).await };
+        let caller = socket.peer_addr().map(Caller::at).unwrap_or_default();
+        let Some(tls) = self.tls.clone() else {
+            return self.converse(socket, caller, activity).await;
+        };
         let handshake = tokio::select! {
             handshake = tokio_rustls::TlsAcceptor::from(tls).accept(socket) => handshake,
             () = self.is_unwanted(&activity) => return,
         };
         match handshake {
-            Ok(socket) => self.converse(socket, activity).await,
+            Ok(socket) => self.converse(socket, caller, activity).await,
             Err(error) => tracing::debug!(%error, "a TLS handshake failed"),
         }
     }
@@ -191,6 +194,7 @@ impl Site {
     async fn converse(
         self: Arc<Self>,
         socket: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
+        caller: Caller,
         activity: Arc<Activity>,
     ) {
         let (site, calls, patience) = (self.clone(), activity.clone(), self.idle_timeout);
@@ -203,7 +207,8 @@ impl Site {
             } else {
                 patience
             };
-            let request = request.map(|body| within(patience, body));
+            let mut request = request.map(|body| within(patience, body));
+            request.extensions_mut().insert(caller.clone());
             (site.routes)(&request).oneshot(request).map_ok(|response| {
                 response.map(|body| {
                     body.map_err(move |error| {

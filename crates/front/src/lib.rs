@@ -1,5 +1,9 @@
 //! What the front ends share: connections, tokens, and the way to a record's owner.
 
+#[cfg(test)]
+#[macro_use]
+extern crate coalescer_deadline;
+
 pub mod access;
 pub mod backend;
 pub mod cluster;

@@ -5,7 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use coalescer_engine::journal::shared::{Header, Partition, Records};
+use coalescer_engine::journal::shared::{self, Header, Partition, Readers, Records};
 use coalescer_front::cluster::Stall;
 use coalescer_model::Result;
 use rdkafka::{
@@ -14,7 +14,7 @@ use rdkafka::{
     producer::{BaseRecord, DeliveryResult, ProducerContext, ThreadedProducer},
 };
 
-use crate::{Detached, JournalTopic, Reader, TIMEOUT, Trouble, code, needs_person};
+use crate::{Detached, JournalTopic, Reader, TIMEOUT, Topic, Trouble, code, needs_person};
 
 struct Reports(Trouble, mpsc::Sender<KafkaResult<u64>>);
 
@@ -97,23 +97,14 @@ impl Partition for JournalPartition {
         report.map_err(refused).and_then(known)
     }
 
-    fn read(&mut self, from: Option<u64>, last: u64, visit: Records<'_>) -> Result<()> {
-        let reader = Reader::new(&self.journal.topic, self.number.into())?;
-        // librdkafka would pause for half a second before it looked the oldest offset up.
-        reader.start(Some(from.map_or_else(|| reader.span().map(|span| span.0), Ok)?))?;
-        let mut heard = Instant::now();
-        while heard.elapsed() < 2 * TIMEOUT {
-            let Some(record) = reader.next(Duration::from_millis(100))? else { continue };
-            if record.offset() > last {
-                return Err(self.journal.topic.failed("another instance has taken the shard over"));
-            }
-            visit(record.offset(), record.bytes())?;
-            if record.offset() == last {
-                return Ok(());
-            }
-            heard = Instant::now();
-        }
-        Err(self.journal.topic.failed("the journal cannot be read"))
+    fn readers(&self) -> Readers {
+        let (topic, number) = (self.journal.topic.clone(), self.number.into());
+        Arc::new(move || {
+            Ok(Box::new(JournalReader {
+                reader: Reader::new(&topic, number)?,
+                topic: topic.clone(),
+            }))
+        })
     }
 
     fn delete_before(&mut self, offset: u64) {
@@ -122,5 +113,29 @@ impl Partition for JournalPartition {
 
     fn largest_record(&self) -> usize {
         self.journal.largest_record
+    }
+}
+
+struct JournalReader {
+    topic: Topic,
+    reader: Reader,
+}
+
+impl shared::Reader for JournalReader {
+    fn read(&mut self, from: u64, last: u64, visit: Records<'_>) -> Result<()> {
+        let Self { topic, reader } = self;
+        reader.start(Some(from.max(reader.span()?.0)))?;
+        let mut heard = Instant::now();
+        while heard.elapsed() < 2 * TIMEOUT {
+            let Some(record) = reader.next(Duration::from_millis(100))? else { continue };
+            if record.offset() > last {
+                return Err(topic.failed("another instance has taken the shard over"));
+            }
+            if visit(record.offset(), record.bytes())?.is_break() || record.offset() == last {
+                return Ok(());
+            }
+            heard = Instant::now();
+        }
+        Err(topic.failed("the journal cannot be read"))
     }
 }

@@ -1,4 +1,4 @@
-//! Deletes the records that checkpoints have made needless. Nothing else bounds the topic.
+//! Deletes the records that neither a takeover nor the history needs. Nothing else bounds the topic.
 
 use std::collections::BTreeMap;
 

@@ -62,7 +62,6 @@ pub use self::{
     answer::Answer,
     change::{Change, Entries},
     config::Config,
-    divide::Division,
     error::{Error, ErrorKind, Result},
     expectation::Expectation,
     fence::{Fence, Mark},

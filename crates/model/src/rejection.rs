@@ -14,19 +14,16 @@ pub struct Rejection(Box<Details>);
 struct Details {
     path: Vec<Name>,
     cause: String,
-    /// Other fields that are known to be at fault too.
-    #[serde(skip)]
-    others: Vec<Rejection>,
     /// The update is sound, and the store's operator can lift the refusal, as with a grant.
     #[serde(skip)]
     is_temporary: bool,
 }
 
 impl Rejection {
-    /// A rejection with no place. The coalescer narrows it down by sending the patch in parts.
+    /// A rejection with no place. The coalescer finds the update at fault by itself.
     pub fn new(cause: impl fmt::Display) -> Self {
         let (path, cause) = (Vec::new(), cause.to_string());
-        Self(Box::new(Details { path, cause, others: Vec::new(), is_temporary: false }))
+        Self(Box::new(Details { path, cause, is_temporary: false }))
     }
 
     /// A refusal at admission that the caller should try again.
@@ -56,14 +53,6 @@ impl Rejection {
     #[doc(hidden)]
     pub fn cause(&self) -> &str {
         &self.0.cause
-    }
-
-    pub(crate) fn set_others(&mut self, others: Vec<Self>) {
-        self.0.others = others;
-    }
-
-    pub(crate) fn take_others(&mut self) -> Vec<Self> {
-        std::mem::take(&mut self.0.others)
     }
 
     pub(crate) fn too_deep() -> Self {

@@ -1,17 +1,14 @@
 //! One connection's client.
 
-use coalescer_engine::Unsynced;
-
 use crate::{
-    front::Front,
+    front::{Front, Sender},
     wire::{Flow, Gone, Wire},
 };
 
 /// One connection's client.
 pub struct Client {
     pub wire: Wire,
-    /// No reply may leave before these updates are durable.
-    pub unsynced: Unsynced,
+    pub sender: Sender,
     pub is_admin: bool,
 }
 
@@ -19,7 +16,7 @@ impl Client {
     /// It comes before any use of the socket. If it fails, the client sees what a crash would show.
     pub async fn sync(&mut self, front: &Front) -> Flow {
         let Some(coalescer) = front.backend.alone() else { return Ok(()) };
-        coalescer.sync(&mut self.unsynced).await.map_err(|_| Gone)
+        coalescer.sync(&mut self.sender.unsynced).await.map_err(|_| Gone)
     }
 
     pub async fn make_room(&mut self, front: &Front) -> Flow {

@@ -8,6 +8,7 @@ use coalescer_model::ErrorKind;
 use futures::future::join_all;
 
 use crate::{
+    client::Client,
     front::Front,
     merge,
     redis::{self, frame_end},
@@ -26,7 +27,7 @@ const LARGE_REPLIES: usize = 16;
 /// steps it looked at.
 pub async fn forward(
     (front, cluster): (&Front, &Cluster),
-    is_resp3: bool,
+    client: &mut Client,
     steps: &mut [Step],
 ) -> Flow<usize> {
     let mut pipelines = BTreeMap::<u16, (Vec<usize>, Vec<u8>)>::new();
@@ -48,7 +49,7 @@ pub async fn forward(
             // It is read from here, once all before it is done.
             _ if spans => break,
             Some(shard) => {
-                let version = if is_resp3 { RESP3 } else { 2 };
+                let version = if client.wire.is_resp3 { RESP3 } else { 2 };
                 let (places, bytes) = pipelines.entry(shard).or_insert((Vec::new(), vec![version]));
                 places.push(place);
                 large += usize::from(!merge::begins(step, front.layout()));
@@ -58,7 +59,10 @@ pub async fn forward(
         }
         taken = place + 1;
     }
-    let run = async |(shard, (places, bytes))| (places, cluster.commands(shard, bytes).await);
+    let caller = &client.sender.caller.0;
+    let run = async |(shard, (places, bytes))| {
+        (places, cluster.commands(shard, caller.clone(), bytes).await)
+    };
     for (places, replies) in join_all(pipelines.into_iter().map(run)).await {
         let mut rest = match &replies {
             Ok(bytes) => &bytes[..],

@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use coalescer_engine::{Ack, Coalescer, Receipt, Room, Terms, Unsynced};
 use coalescer_front::{
-    access::Access,
+    access::{Access, Caller},
     backend::{Admitted, Backend, Order},
 };
 use coalescer_model::{
@@ -37,6 +37,13 @@ pub struct Front {
     pub has_typed_keys: bool,
     /// How long a raw key's updates gather.
     pub window: Millis,
+}
+
+/// A client, as its writes know it.
+pub struct Sender {
+    pub caller: Caller,
+    /// No reply may leave before these updates are durable.
+    pub unsynced: Unsynced,
 }
 
 impl Front {
@@ -126,15 +133,15 @@ impl Front {
         self.backend.intake().sink.prepare(&mut record.clone(), &mut patch.clone()).is_ok()
     }
 
-    /// The hold ends once the updates are accepted. The results may be told once `unsynced` is synced.
+    /// The hold ends once the updates are accepted. The results may be told once the sender's are synced.
     pub async fn write(
         &self,
         updates: Vec<Result<Update>>,
         terms: Terms,
         hold: Option<Hold<'_>>,
-        unsynced: &mut Unsynced,
+        Sender { caller, unsynced }: &mut Sender,
     ) -> Vec<Result<Receipt>> {
-        let count = updates.len();
+        let (count, terms) = (updates.len(), Terms { caller: caller.0.clone(), ..terms });
         let checked =
             self.backend.check(updates, terms, (Ack::Durable, self.config().service.max_wait));
         let admitted = checked.admit(&mut Order::default()).await;

@@ -57,7 +57,7 @@ pub async fn write(front: &Front, client: &mut Client, steps: &mut [Step]) -> us
                     updates.into_iter().map(Ok).collect(),
                     Terms::default(),
                     None,
-                    &mut client.unsynced,
+                    &mut client.sender,
                 )
                 .await
         }

@@ -32,7 +32,7 @@ use std::sync::Arc;
 use coalescer_engine::{Builder, Room};
 use coalescer_front::{
     Stopping,
-    access::Access,
+    access::{Access, Caller},
     backend::Backend,
     connections::{GREETING, Listener},
 };
@@ -125,6 +125,7 @@ async fn attend(
     stopping: Stopping,
 ) {
     let Ok(address) = socket.local_addr() else { return };
+    let caller = socket.peer_addr().map(Caller::at).unwrap_or_default();
     let socket: Box<dyn Socket> = match tls {
         None => Box::new(socket),
         Some(tls) => {
@@ -137,7 +138,7 @@ async fn attend(
     let _connected = front.meters.connected();
     session::converse(
         &front,
-        Wire::new(socket, &front.requests, &front.replies),
+        (Wire::new(socket, &front.requests, &front.replies), caller),
         address,
         stopping,
         false,

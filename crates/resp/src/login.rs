@@ -15,7 +15,7 @@ const DEFAULT_USER: &[u8] = b"default";
 
 pub struct Login<'a> {
     user: Option<&'a [u8]>,
-    password: &'a [u8],
+    pub password: &'a [u8],
 }
 
 /// Whether a client may do everything without a login.

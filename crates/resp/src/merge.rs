@@ -234,13 +234,13 @@ impl Merging<'_> {
             let barrier = redis.make_way_for_asks(front, &keys).await;
             return Some(match barrier {
                 Ok(_barrier) => {
-                    front.write(updates, Terms::default(), None, &mut self.client.unsynced).await
+                    front.write(updates, Terms::default(), None, &mut self.client.sender).await
                 }
                 Err(error) => vec![Err(error); runs.len()],
             });
         }
         let hold = front.gate.enter(&keys, false, side).await?;
         let terms = Terms { is_atomic: self.is_atomic, ..Terms::default() };
-        Some(front.write(updates, terms, Some(hold), &mut self.client.unsynced).await)
+        Some(front.write(updates, terms, Some(hold), &mut self.client.sender).await)
     }
 }

@@ -2,7 +2,9 @@
 
 use std::{future::poll_fn, net::SocketAddr, pin::pin, sync::Arc};
 
-use coalescer_front::{Stopping, backend::Backend, cluster::Commands, connections::GREETING};
+use coalescer_front::{
+    Stopping, access::Caller, backend::Backend, cluster::Commands, connections::GREETING,
+};
 use futures::{FutureExt, future::OptionFuture};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
@@ -12,7 +14,7 @@ use tokio::{
 use crate::{
     client::Client,
     forward::RESP3,
-    front::Front,
+    front::{Front, Sender},
     json, login,
     merge::{self, Permit},
     redis::{Upstream, is_scripting},
@@ -50,6 +52,8 @@ struct Session<'a> {
     client: Client,
     behind: Behind<'a>,
     address: SocketAddr,
+    /// Who the client is, unless its token has a name.
+    unnamed: Caller,
     /// Until it has logged in: by when it must.
     login_deadline: Option<Instant>,
     transaction: Option<Transaction>,
@@ -61,17 +65,19 @@ struct Session<'a> {
 /// A pipeline that `is_forwarded` comes from a client that has logged in elsewhere.
 pub async fn converse(
     front: &Front,
-    wire: Wire,
+    (wire, caller): (Wire, Caller),
     address: SocketAddr,
     stopping: Stopping,
     is_forwarded: bool,
 ) {
-    let client = Client { wire, unsynced: Default::default(), is_admin: false };
+    let sender = Sender { caller: caller.clone(), unsynced: Default::default() };
+    let client = Client { wire, sender, is_admin: false };
     let mut session = Session {
         front,
         client,
         behind: Behind::Rows(Rows::default()),
         address,
+        unnamed: caller,
         login_deadline: None,
         transaction: None,
         skips_one: false,
@@ -287,6 +293,8 @@ impl Session<'_> {
                 Ok(is_admin) => (self.client.is_admin, self.login_deadline) = (is_admin, None),
                 Err(refusal) => return Ok(Some(refusal)),
             }
+            let named = self.front.access.name_of(login.password);
+            self.client.sender.caller = named.unwrap_or_else(|| self.unnamed.clone());
         }
         let is_resp3 = hello.is_resp3.unwrap_or(self.client.wire.is_resp3);
         Ok(match &mut self.behind {
@@ -385,8 +393,7 @@ impl Session<'_> {
             ) = (&front.backend, &mut *behind, matches!(first, Step::Write(_)))
             {
                 let taken =
-                    Box::pin(crate::forward::forward((front, cluster), client.wire.is_resp3, rest))
-                        .await?;
+                    Box::pin(crate::forward::forward((front, cluster), client, rest)).await?;
                 let now;
                 (now, rest) = rest.split_at_mut(taken.max(1));
                 rows.answer(front, client, now).await?;
@@ -426,7 +433,7 @@ impl Session<'_> {
 /// Runs a forwarded pipeline as a client of the shard's engine alone.
 pub fn runner(front: &Arc<Front>, address: std::net::SocketAddr, ended: Stopping) -> Commands {
     let front = Arc::downgrade(front);
-    Box::new(move |shard, bytes| {
+    Box::new(move |shard, caller, bytes| {
         let (front, ended) = (front.upgrade(), ended.clone());
         async move {
             let Some(front) = front.map(|it| it.on(Backend::Alone(shard))) else {
@@ -440,7 +447,7 @@ pub fn runner(front: &Arc<Front>, address: std::net::SocketAddr, ended: Stopping
                 to.write_all(bytes.get(1..).unwrap_or_default()).await?;
                 to.write_all(b"QUIT\r\n").await
             };
-            let session = converse(&front, wire, address, ended, true);
+            let session = converse(&front, (wire, Caller(caller)), address, ended, true);
             let _ = tokio::join!(session, send, from.read_to_end(&mut replies));
             replies
         }

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, io, ops::Range, path::PathBuf, sync::Arc};
 
-use coalescer_engine::journal::{Disk, Source};
+use coalescer_engine::journal::{Disk, Files, Source};
 use fastrand::Rng;
 use parking_lot::Mutex;
 
@@ -89,7 +89,7 @@ fn apply(names: &mut BTreeMap<String, usize>, change: &[(String, Option<usize>)]
     }
 }
 
-impl Disk for SimulatedDisk {
+impl Files for SimulatedDisk {
     fn list(&self) -> io::Result<Vec<String>> {
         let mut state = self.0.lock();
         state.attempt().map(|()| state.names.keys().cloned().collect())
@@ -98,7 +98,18 @@ impl Disk for SimulatedDisk {
     fn open(&self, name: &str) -> io::Result<Box<dyn Source>> {
         let mut state = self.0.lock();
         state.attempt()?;
-        Ok(Box::new(io::Cursor::new(state.files[state.names[name]].bytes.clone())))
+        let file = *state.names.get(name).ok_or(io::ErrorKind::NotFound)?;
+        Ok(Box::new(io::Cursor::new(state.files[file].bytes.clone())))
+    }
+
+    fn path(&self, name: &str) -> PathBuf {
+        name.into()
+    }
+}
+
+impl Disk for SimulatedDisk {
+    fn files(&self) -> Arc<dyn Files> {
+        Arc::new(self.clone())
     }
 
     fn create(&mut self, name: &str) -> io::Result<()> {
@@ -150,7 +161,7 @@ impl Disk for SimulatedDisk {
         Ok(())
     }
 
-    fn path(&self, name: &str) -> PathBuf {
-        name.into()
+    fn free_bytes(&self) -> io::Result<u64> {
+        Ok(if self.0.lock().is_full { 0 } else { u64::MAX })
     }
 }

@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use coalescer_core::{
     Batch, Core, LocalCopy, Micros, Now, Settings, Submission, Terms,
-    journal::{Group, GroupNumber, Log},
+    history::Recall,
+    journal::{Group, GroupNumber, History, Log},
 };
 use coalescer_engine::{Intake, hotkeys::Detection, journal::Segments, layout::Layouts};
 use coalescer_model::{Config, Error, RecordId, Result, Update, sink::Snapshot};
@@ -32,6 +33,8 @@ pub struct Instance {
     pub alarm: Micros,
     /// A planted fault: a change wakes nobody.
     pub loses_wakes: bool,
+    pub history: Arc<dyn History>,
+    recall: Option<Recall>,
     /// The reads for local copies, each with what the store has given by now.
     reads: Vec<(RecordId, Vec<u64>, Option<Result<Snapshot>>)>,
 }
@@ -52,6 +55,8 @@ impl Instance {
             intake: Intake::new(config, Arc::new(Layout), Layouts::new(config)?)?,
             synced: core.view().staged(),
             core,
+            history: log.history(),
+            recall: None,
             log: Box::new(log),
             group: None,
             is_journal_awake: true,
@@ -153,21 +158,26 @@ impl Instance {
         if outcome == Ok(true) {
             self.synced = group.position;
             if group.ends_checkpoint {
-                outcome = self.log.reclaim().map(|()| true);
+                outcome = self.log.reclaim(group.replaces_events).map(|()| true);
             }
         }
-        let size = self.log.size();
-        self.with(|core| core.journaling().written(&outcome, size));
+        let usage = self.log.usage();
+        self.with(|core| core.journaling().written(&group, &outcome, usage));
         Some((outcome, group.ends_checkpoint))
     }
 
     /// One step of the driver.
     pub fn poll(&mut self, now: Now) -> Option<Batch> {
+        if let Some(recall) = self.recall.take() {
+            let found = recall.run(&*self.history);
+            self.with(|core| core.recalled(&recall, found, now));
+            self.alarm = 0;
+        }
         if now.steady < self.alarm {
             return None;
         }
         let (batch, alarm) = self.core.poll(now);
-        self.alarm = alarm;
+        (self.alarm, self.recall) = (alarm, self.core.recall());
         self.with(|_| batch)
     }
 

@@ -11,6 +11,7 @@ mod callers;
 mod deposed;
 mod disk;
 mod fixture;
+mod history;
 mod instance;
 mod isolation;
 mod model;
@@ -63,6 +64,8 @@ fn each_missing_safeguard_is_caught() {
         CopyFence,
         ClaimCheck,
         OwnerCheck,
+        HistoryOrder,
+        History,
     ] {
         let mut caught = (0..300).filter(|&seed| World::new(seed, Some(sabotage)).run().is_err());
         assert!(caught.nth(2).is_some(), "{sabotage:?} was caught in under 3 of 300 runs");

@@ -15,7 +15,7 @@ use fastrand::Rng;
 
 use crate::{
     sabotage::Verdict,
-    store::{CHILD, PARENT, POISON, Store},
+    store::{CAP, CHECKED, CHILD, PARENT, POISON, Store},
 };
 
 /// Records of this table get every operation, and the store rejects none of it.
@@ -34,7 +34,8 @@ const TTL: Millis = 3_600_000;
 /// The key of a child whose parent never comes.
 const ORPHAN: i64 = -1;
 const STOCK: &str = "stock";
-const COUNTERS: [&str; 3] = ["a", POISON, "z"];
+/// An update that adds this to the poison adds 1 to `z`, and the two must stay together.
+const TIED: i64 = 1_000_000;
 
 #[derive(Clone, Debug)]
 pub struct Request {
@@ -75,18 +76,18 @@ impl Request {
     pub fn new(rng: &mut Rng, keys: i64, model: &Model) -> Self {
         let count = |field| (field, Operation::Incr(Value::Int(1)));
         let mut key = rng.i64(0..keys).into();
-        let (table, script) = match rng.u8(..20) {
+        let (table, script) = match rng.u8(..24) {
             0..7 => (MIXED, mixed(rng)),
-            16.. => (LOCAL, mixed(rng)),
+            16..20 => (LOCAL, mixed(rng)),
             7..11 => {
-                let counters = Vec::from_iter(
-                    COUNTERS.into_iter().filter(|&name| name == "a" || rng.u8(..4) == 0),
-                );
-                (
-                    if rng.bool() { BY_FIELD } else { BY_RECORD },
-                    script(counters.into_iter().map(count)),
-                )
+                let counters = match rng.u8(..8) {
+                    0 => vec![count(POISON)],
+                    1 => vec![(POISON, Operation::Incr(TIED.into())), count("z")],
+                    _ => vec![count("a")],
+                };
+                (if rng.bool() { BY_FIELD } else { BY_RECORD }, script(counters))
             }
+            20.. => (CHECKED, script([("a", Operation::Incr(rng.i64(1..9).into()))])),
             11 => {
                 let members = Vec::from_iter((0..3).map(|_| rng.i64(0..9).into()));
                 let change =
@@ -155,6 +156,8 @@ pub struct Model {
     pub accepted: Vec<Request>,
     /// An update that is resent after a crash, and may or may not have survived it.
     pub in_doubt: Option<Request>,
+    /// The records that have had a dead letter without history.
+    pub untraced: BTreeSet<RecordId>,
 }
 
 impl Model {
@@ -275,15 +278,32 @@ impl Model {
     pub fn check_stored(&self, number: u64, store: &Store) -> Verdict {
         let index = self.place(number).unwrap();
         let record = &self.accepted[index].record;
-        let is_right = ![MIXED, LOCAL].contains(&&*record.table)
-            || self.states(record, index + 1).contains(&store.snapshot(record).record);
+        let is_right = match &*record.table {
+            MIXED | LOCAL => {
+                self.states(record, index + 1).contains(&store.snapshot(record).record)
+            }
+            CHECKED if !self.untraced.contains(record) => self.passed(record).contains(&number),
+            _ => true,
+        };
         is_right.then_some(()).ok_or_else(|| format!("{:?} is not stored", self.accepted[index]))
     }
 
     pub fn may_be_rejected(&self, number: u64) -> bool {
         let Request { record, script, .. } = &self.accepted[self.place(number).unwrap()];
         let has_poison = script.operations.iter().any(|(path, _)| path[0] == POISON.into());
-        has_poison || &*record.table == BY_RECORD || record.key == ORPHAN.into()
+        let is_over = &*record.table == CHECKED && !self.passed(record).contains(&number);
+        has_poison || is_over || self.untraced.contains(record) || record.key == ORPHAN.into()
+    }
+
+    /// The updates of a checked record that the store would take one by one.
+    fn passed(&self, record: &RecordId) -> Vec<u64> {
+        let mut stored = Record::default();
+        let passes = |request: &&Request| {
+            let after = request.script.run(&stored, 0).unwrap();
+            (after.int("a") <= Some(CAP)).then(|| stored = after).is_some()
+        };
+        let all = self.accepted.iter().filter(|it| it.record == *record && !it.is_void);
+        all.filter(passes).map(|request| request.number).collect()
     }
 
     pub fn check(&self, store: &Store, letters: &[DeadLetter], layouts: &Layouts) -> Verdict {
@@ -298,10 +318,25 @@ impl Model {
         let records: BTreeSet<_> = self.accepted.iter().map(|request| &request.record).collect();
         let mut found: BTreeMap<_, _> =
             records.into_iter().map(|record| (record, stored(record))).collect();
+        for (&record, found) in found.iter().filter(|(it, _)| &*it.table == CHECKED) {
+            let passed = self.passed(record);
+            let passed = self.accepted.iter().filter(|it| passed.contains(&it.number));
+            let expected =
+                passed.fold(Record::default(), |it, next| next.script.run(&it, 0).unwrap());
+            if *found != expected && !self.untraced.contains(record) {
+                return Err(format!("{record}: found {found:?}, but one by one {expected:?}"));
+            }
+        }
         for DeadLetter { record, patch, .. } in letters {
-            let is_fair = &*record.table == BY_RECORD
-                || record.key == ORPHAN.into()
-                || patch.fields.iter().all(|(name, _)| *name == POISON.into());
+            let mut lost = Record::default();
+            patch.apply(&mut lost, timestamp(0)).unwrap();
+            let [poison, z] = [POISON, "z"].map(|field| lost.int(field).unwrap_or(0));
+            let is_alone = lost.get("a").is_none() && [1, TIED].contains(&poison);
+            let is_fair = poison / TIED == z
+                && (is_alone
+                    || &*record.table == CHECKED
+                    || record.key == ORPHAN.into()
+                    || self.untraced.contains(record));
             if !is_fair
                 || found
                     .get_mut(record)

@@ -100,13 +100,14 @@ impl Reads {
             Stage::Read(snapshot) => Some(std::mem::take(snapshot)),
         };
         let Read { record, capture, accepted_before, .. } = self.own.swap_remove(chosen);
-        let Some(found) = snapshot.and_then(|snapshot| capture.overlay(snapshot, 0)) else {
+        let Some(found) = snapshot.and_then(|snapshot| capture.overlay(snapshot, 0).ok()) else {
             return Ok(());
         };
         let is_it = |state: &Record| {
             if &*record.table == MIXED { *state == found } else { state.get("a") == found.get("a") }
         };
-        let is_right = model.states(&record, accepted_before).iter().any(is_it);
+        let is_right = model.untraced.contains(&record)
+            || model.states(&record, accepted_before).iter().any(is_it);
         is_right.then_some(()).ok_or_else(|| format!("a read of {record} gave {found:?}"))
     }
 

@@ -1,5 +1,15 @@
 //! Planted bugs, and what a run says of itself.
 
+use std::sync::Arc;
+
+use coalescer_core::journal::{
+    Entry, Group, Groups, History, Log, Offset, Properties, Scan, Usage, Visitor,
+};
+use coalescer_model::{
+    Result,
+    bytes::{Input, Stored},
+};
+
 pub type Verdict = Result<(), String>;
 
 /// A safeguard taken away, to show that the simulation notices.
@@ -19,4 +29,63 @@ pub enum Sabotage {
     ClaimCheck,
     /// An owner answers from memory where it has nothing to journal.
     OwnerCheck,
+    /// The history gives neighbouring groups in the wrong order.
+    HistoryOrder,
+    /// A checkpoint leaves no history.
+    History,
+}
+
+/// A log with the planted bug, if that is one of a log's.
+pub struct Sabotaged<L>(pub L, pub Option<Sabotage>);
+
+impl<L: Log> Log for Sabotaged<L> {
+    fn properties(&self) -> Properties {
+        if self.1 == Some(Sabotage::OwnerCheck) {
+            Properties::default()
+        } else {
+            self.0.properties()
+        }
+    }
+
+    fn replay(&mut self, visit: Visitor<'_>) -> Result<Scan> {
+        self.0.replay(visit)
+    }
+
+    fn write(&mut self, group: &mut Group) -> Result<bool> {
+        self.0.write(group)
+    }
+
+    fn reclaim(&mut self, has_events: bool) -> Result<()> {
+        self.0.reclaim(has_events && self.1 != Some(Sabotage::History))
+    }
+
+    fn usage(&self) -> Usage {
+        self.0.usage()
+    }
+
+    fn history(&self) -> Arc<dyn History> {
+        match self.1 {
+            Some(Sabotage::HistoryOrder) => Arc::new(Swapped(self.0.history())),
+            _ => self.0.history(),
+        }
+    }
+}
+
+/// Gives each group that holds no seal after the next such.
+struct Swapped(Arc<dyn History>);
+
+impl History for Swapped {
+    fn read(&self, from: Offset, visit: Groups<'_>) -> Result<()> {
+        let mut held = None::<Vec<u8>>;
+        self.0.read(from, &mut |offset, group| {
+            let mut input = Input::new(group);
+            let mut entries = std::iter::from_fn(|| Entry::take(&mut input).ok());
+            let order = match (entries.any(|it| matches!(it, Entry::Seal(..))), held.take()) {
+                (true, held) => [held, Some(group.into())],
+                (false, held @ Some(_)) => [Some(group.into()), held],
+                (false, None) => [held.replace(group.into()), None],
+            };
+            order.iter().flatten().try_for_each(|group| visit(offset, group))
+        })
+    }
 }

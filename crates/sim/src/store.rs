@@ -11,6 +11,9 @@ use fastrand::Rng;
 
 /// The store refuses this field while it is `picky`.
 pub const POISON: &str = "poison";
+/// The store refuses to take `a` past `CAP` in this table, so an update's fate depends on the order.
+pub const CHECKED: &str = "checked";
+pub const CAP: i64 = 20;
 /// A child needs the parent that has its key.
 pub const CHILD: &str = "child";
 pub const PARENT: &str = "parent";
@@ -67,11 +70,15 @@ impl Store {
                 tables.into_iter().collect(),
             ));
         }
-        match flush
-            .patch()
-            .apply(self.records.entry(flush.record().clone()).or_default(), timestamp(self.now))
-        {
-            Ok(answer) => self.fence.insert(flush, answer),
+        let mut record = self.records.get(flush.record()).cloned().unwrap_or_default();
+        match flush.patch().apply(&mut record, timestamp(self.now)) {
+            Ok(_) if &**table == CHECKED && record.int("a") > Some(CAP) => {
+                Outcome::Rejected(Rejection::new("over the cap"))
+            }
+            Ok(answer) => {
+                self.records.insert(flush.record().clone(), record);
+                self.fence.insert(flush, answer)
+            }
             Err(why) => Outcome::Rejected(why),
         }
     }

@@ -2,8 +2,7 @@
 
 use std::sync::Arc;
 
-use coalescer_core::journal::{Group, Log, Scan, Visitor};
-use coalescer_engine::journal::shared::{Partition, Records};
+use coalescer_engine::journal::shared::{Partition, Reader, Readers, Records};
 use coalescer_model::{Error, Result};
 use parking_lot::Mutex;
 
@@ -23,19 +22,22 @@ struct State {
 pub struct SimulatedTopic {
     state: Arc<Mutex<State>>,
     luck: Arc<Mutex<Option<SimulatedDisk>>>,
+    /// The offsets of its last two records.
+    appended: Arc<Mutex<[u64; 2]>>,
     largest_record: usize,
     sabotage: Option<Sabotage>,
 }
 
 impl SimulatedTopic {
     pub fn new(largest_record: usize, sabotage: Option<Sabotage>) -> Self {
-        Self { state: Arc::default(), luck: Arc::default(), largest_record, sabotage }
+        let (state, luck, appended) = Default::default();
+        Self { state, luck, appended, largest_record, sabotage }
     }
 
     /// The earlier connection meets no more faults, so that its instance can do its worst.
     pub fn connect(&mut self, luck: &SimulatedDisk) -> Self {
         *std::mem::replace(&mut self.luck, Arc::new(Mutex::new(Some(luck.clone())))).lock() = None;
-        self.clone()
+        Self { appended: Arc::new(Mutex::new([u64::MAX - 1; 2])), ..self.clone() }
     }
 
     /// Any failure ends the instance, as it ends a shard's engine.
@@ -67,21 +69,14 @@ impl Partition for SimulatedTopic {
         }
         outcome?;
         state.records.push(record.into());
-        Ok(state.first + state.records.len() as u64 - 1)
+        let mut appended = self.appended.lock();
+        *appended = [appended[1], state.first + state.records.len() as u64 - 1];
+        Ok(appended[1])
     }
 
-    fn read(&mut self, from: Option<u64>, last: u64, visit: Records<'_>) -> Result<()> {
-        if from.is_some() && self.sabotage == Some(Sabotage::ClaimCheck) {
-            return Ok(());
-        }
-        self.attempt()?;
-        let state = self.state.lock();
-        let from = from.unwrap_or(state.first);
-        if from < state.first {
-            return Err(Error::unavailable("out of range"));
-        }
-        (from..=last)
-            .try_for_each(|offset| visit(offset, &state.records[(offset - state.first) as usize]))
+    fn readers(&self) -> Readers {
+        let this = self.clone();
+        Arc::new(move || Ok(Box::new(this.clone())))
     }
 
     fn delete_before(&mut self, offset: u64) {
@@ -97,23 +92,24 @@ impl Partition for SimulatedTopic {
     }
 }
 
-/// A log that does not tell its engine that it can be taken over.
-pub struct Unaware<L>(pub L);
-
-impl<L: Log> Log for Unaware<L> {
-    fn replay(&mut self, visit: Visitor<'_>) -> Result<Scan> {
-        self.0.replay(visit)
-    }
-
-    fn write(&mut self, group: &mut Group) -> Result<bool> {
-        self.0.write(group)
-    }
-
-    fn reclaim(&mut self) -> Result<()> {
-        self.0.reclaim()
-    }
-
-    fn size(&self) -> u64 {
-        self.0.size()
+impl Reader for SimulatedTopic {
+    fn read(&mut self, from: u64, last: u64, visit: Records<'_>) -> Result<()> {
+        let state = self.state.lock();
+        let record = |offset| &state.records[(offset - state.first) as usize];
+        // Only the look for a claim starts right behind a reader's own last record.
+        let is_check = *self.appended.lock() == [from.wrapping_sub(1), last];
+        if is_check && self.sabotage == Some(Sabotage::ClaimCheck) {
+            return Ok(());
+        }
+        self.attempt()?;
+        if last < state.first {
+            return Err(Error::unavailable("out of range"));
+        }
+        for offset in from.max(state.first)..=last {
+            if visit(offset, record(offset))?.is_break() {
+                break;
+            }
+        }
+        Ok(())
     }
 }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use coalescer_core::{Batch, Micros, Now};
-use coalescer_engine::journal::shared::Shared;
+use coalescer_engine::journal::{Segments, shared::Shared};
 use coalescer_model::{
     Config, DeadLetter, Millis, Outcome, RecordId,
     config::{Answers, OnReject},
@@ -14,12 +14,13 @@ use crate::{
     callers::{Callers, Manner},
     deposed::Deposed,
     disk::SimulatedDisk,
+    history::check_listing,
     instance::{Instance, at},
     model::{BY_RECORD, LOCAL, MEMBERS, MIXED, Model, Request, SPLIT},
     reads::Reads,
-    sabotage::{Sabotage, Verdict},
-    store::{PARENT, Store},
-    topic::{SimulatedTopic, Unaware},
+    sabotage::{Sabotage, Sabotaged, Verdict},
+    store::{CHECKED, PARENT, Store},
+    topic::SimulatedTopic,
 };
 
 /// A resend that is younger than this must be recognised.
@@ -50,6 +51,9 @@ pub struct World {
     sabotage: Option<Sabotage>,
     /// A disk that refuses to remove files can be over its cap until the next checkpoint.
     disk_is_suspect: bool,
+    /// In one run of four, the journal is large, and its disk fails only by losing power.
+    keeps_history: bool,
+    last_letter: u64,
 }
 
 fn config(rng: &mut Rng) -> Config {
@@ -59,6 +63,7 @@ fn config(rng: &mut Rng) -> Config {
     config.eager = rng.u8(..4) == 0;
     config.max_memory = 8192 << rng.u8(..5);
     config.max_journal = 65536 << rng.u8(..4);
+    config.history = [Duration::ZERO, Duration::MAX][rng.usize(..2)];
     config.max_ids = rng.u32(20..200);
     config.max_batch = rng.u32(1..6) << rng.u8(..3);
     config.max_in_flight = rng.u32(1..5);
@@ -83,12 +88,11 @@ fn start(
     let mut instance = match topic {
         Some(topic) => {
             let log = Shared::new(topic.connect(disk), 7, 12);
-            match sabotage {
-                Some(Sabotage::OwnerCheck) => Instance::on(Unaware(log), config, seed, now)?,
-                _ => Instance::on(log, config, seed, now)?,
-            }
+            Instance::on(Sabotaged(log, sabotage), config, seed, now)?
         }
-        None => Instance::start(disk, config, seed, now)?,
+        None => {
+            Instance::on(Sabotaged(Segments::new(disk.clone(), seed), sabotage), config, seed, now)?
+        }
     };
     instance.loses_wakes = sabotage == Some(Sabotage::Wakes);
     Ok(instance)
@@ -97,7 +101,10 @@ fn start(
 impl World {
     pub fn new(seed: u64, sabotage: Option<Sabotage>) -> Self {
         let mut rng = Rng::with_seed(seed);
-        let config = config(&mut rng);
+        let (mut config, keeps_history) = (config(&mut rng), seed.is_multiple_of(4));
+        if keeps_history {
+            config.max_journal = 1 << 28;
+        }
         let disk = SimulatedDisk::default();
         disk.0.lock().rng = rng.fork();
         let largest_record = [100, 1000, 1 << 19][seed as usize / 3 % 3];
@@ -131,6 +138,8 @@ impl World {
             batches: Vec::new(),
             sabotage,
             disk_is_suspect: false,
+            keeps_history,
+            last_letter: 0,
         }
     }
 
@@ -167,6 +176,10 @@ impl World {
             if self.disk.0.lock().is_dead() {
                 self.restart()?;
             }
+            if self.rng.u8(..32) == 0 {
+                self.instance.with(|core| core.tick(now));
+            }
+            self.note_letters()?;
             self.check_bounds()?;
         }
         self.converge()
@@ -221,6 +234,7 @@ impl World {
         if let Some(letter) = self
             .rng
             .choice(Vec::from_iter(self.instance.core.view().letters().after(0).take(10)))
+            .filter(|letter| &*letter.record.table != CHECKED)
             .cloned()
         {
             let _ = self
@@ -286,6 +300,7 @@ impl World {
             // An owner that is merely paused is taken over with its journal in order.
             0 if self.topic.is_some() => disk.dies_after = Some(0),
             0..3 => disk.dies_after = Some(self.rng.u32(..12)),
+            3 | 4 if self.keeps_history => {}
             3 => disk.fails_one_in = Some(self.rng.u32(2..30)),
             4 => disk.is_full = true,
             5..9 => (disk.is_full, disk.fails_one_in) = (false, None),
@@ -313,7 +328,7 @@ impl World {
         self.store.late.extend(unanswered.flat_map(|batch| batch.flushes.clone()));
         let next = loop {
             let mut disk = self.disk.0.lock();
-            if self.rng.u8(..3) > 0 {
+            if self.rng.u8(..3) > 0 || self.keeps_history {
                 disk.lose_power();
             }
             (disk.is_full, disk.fails_one_in) = (false, None);
@@ -332,7 +347,7 @@ impl World {
         if self.topic.is_some() {
             self.deposed.add(last, batches);
         }
-        self.callers = Callers::default();
+        (self.callers, self.last_letter) = Default::default();
         self.reads = Reads::new(&self.config);
         let earlier = &self.instance.core.view().earlier_writers();
         if (0..3).any(|shard| earlier.are_behind(&self.store.fence, shard)) {
@@ -344,6 +359,20 @@ impl World {
             self.send(vec![request], Manner::PLAIN)?;
         }
         self.model.in_doubt = None;
+        Ok(())
+    }
+
+    /// A rejection may do without its history only where that can be gone.
+    fn note_letters(&mut self) -> Verdict {
+        let letters = self.instance.core.view().letters();
+        for letter in letters.after(self.last_letter) {
+            self.last_letter = letter.id;
+            if letters.sender(letter.id).is_none() && self.keeps_history {
+                return Err(format!("{letter:?} was made without its history"));
+            } else if letters.sender(letter.id).is_none() {
+                self.model.untraced.insert(letter.record.clone());
+            }
+        }
         Ok(())
     }
 
@@ -387,6 +416,7 @@ impl World {
             };
             self.journal()?;
             self.flush();
+            self.note_letters()?;
             self.read_copy()?;
             self.go_on(false)?;
         }
@@ -407,6 +437,10 @@ impl World {
         self.store.now = self.now().wall;
         for flush in std::mem::take(&mut self.store.late) {
             self.store.apply(&flush, &mut self.rng);
+        }
+        if self.keeps_history && !self.config.history.is_zero() {
+            (0..100).try_for_each(|_| self.journal())?;
+            check_listing(&*self.instance.history, &self.store)?;
         }
         self.model.check(&self.store, &letters, &self.instance.intake.layouts)
     }

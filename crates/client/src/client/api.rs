@@ -7,7 +7,7 @@ use coalescer_engine::{Ack, Api, Read, Receipt, Request, Respond, Response, Stat
 use coalescer_model::{Record, RecordId, Result, Update};
 
 use super::Client;
-use crate::grpc::{pb, report};
+use crate::grpc::{history, pb, report};
 
 #[async_trait]
 impl Respond for Client {
@@ -52,6 +52,11 @@ impl Respond for Client {
                 let request = || pb::DropDeadLettersRequest { ids: ids.clone() };
                 self.ask_one(|mut it| async move { it.drop_dead_letters(request()).await }).await?;
                 Response::Done(())
+            }
+            Request::History(query) => {
+                let request = || history::from_query(query);
+                let page = self.ask_one(|mut it| async move { it.list_history(request()).await });
+                history::to_page(page.await?)?.into()
             }
             // The furthest, since a reader goes on only once every instance has taken its portion.
             Request::Position(producer) => {

@@ -2,6 +2,7 @@
 
 pub mod codec;
 pub mod error;
+pub mod history;
 pub mod limits;
 pub mod report;
 pub mod request;

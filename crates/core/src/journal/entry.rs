@@ -1,12 +1,18 @@
 //! What the journal says. The entries of a group take effect together or not at all.
 //!
-//! `layout.rs` gives their bytes.
+//! The `layouts!` block gives their bytes.
 
 use std::{borrow::Cow, collections::BTreeMap};
 
 use coalescer_model::{
-    DeadLetter, FlushId, Millis, Patch, Ranges, RecordId, Rejection, Reply, Text, layouts,
+    Asker, DeadLetter, FlushId, Millis, Name, Patch, Ranges, RecordId, Rejection, Reply, Text,
+    layouts,
 };
+
+use crate::division::{Division, Makeup, Progress, Stretch, Tag};
+
+/// A place between two groups of a log. A later place is a larger number.
+pub type Offset = u64;
 
 /// 128 bits of a hash of a record and an update's id.
 pub type IdHash = [u8; 16];
@@ -29,6 +35,9 @@ pub enum Entry<'a> {
     Settled(Cow<'a, RecordId>, FlushId),
     /// All that is pending for a record. It supersedes every earlier entry about it.
     Carry(Box<Carried<'a>>),
+    /// The same up to version 2: the record, its open patch, its flush, and the parts that follow
+    /// that, last first.
+    OldCarry(RecordId, Box<(Patch, Option<(CarriedFlush<'a>, Vec<Patch>)>)>),
     Letter(Cow<'a, DeadLetter>),
     LetterGone(u64),
     /// Adds to a producer's accepted sequence numbers. Those below `floor` are forgotten.
@@ -52,6 +61,99 @@ pub enum Entry<'a> {
     Replies(Text, Vec<(u64, Reply)>),
     /// How far a producer has read its input.
     Position(Text, Text),
+    /// Like `Update`, where the history needs more than the patch.
+    Updates(Cow<'a, RecordId>, Updates<'a>),
+    /// Who has sent the updates that follow in this group.
+    Caller(Text),
+    /// The record's flush is now this one, and its division has come this far.
+    Step(Cow<'a, RecordId>, Box<CarriedFlush<'a>>, Option<Progress>),
+    /// These updates of the record's flush are not known to be stored.
+    Unstored(Cow<'a, RecordId>, Stretch, Fate),
+    /// These questions of the record's flush were told no.
+    Denied(Cow<'a, RecordId>, Vec<Asker>),
+    /// The dead letter is one update.
+    Sender(u64, Option<Tag>),
+    /// The history before the checkpoint that ends in this group.
+    Spans(Vec<Span>),
+}
+
+#[derive(Debug)]
+pub enum Updates<'a> {
+    One(Cow<'a, Patch>, Option<Tag>),
+    /// Increments of one counter, whose sum was merged.
+    Counts(Cow<'a, Name>, Cow<'a, [i64]>),
+    /// Those of an atomic batch, which merged with each other first.
+    Atomic(Vec<(Cow<'a, Patch>, Option<Tag>)>),
+}
+
+impl Updates<'_> {
+    pub fn count(&self) -> u32 {
+        match self {
+            Self::One(..) => 1,
+            Self::Counts(_, amounts) => amounts.len() as u32,
+            Self::Atomic(all) => all.len() as u32,
+        }
+    }
+
+    /// Each by itself, in order.
+    pub fn each(&self, mut visit: impl FnMut(&Patch, Option<Tag>)) {
+        match self {
+            Self::One(patch, tag) => visit(patch, tag.or(patch.askers().next())),
+            Self::Counts(field, amounts) => {
+                amounts.iter().for_each(|&by| visit(&Patch::counting(Name::clone(field), by), None))
+            }
+            Self::Atomic(all) => all.iter().for_each(|(patch, tag)| visit(patch, *tag)),
+        }
+    }
+
+    /// What went into the record's open patch at this time.
+    #[inline]
+    pub fn merged(self, now: Millis) -> (Patch, Makeup) {
+        let count = self.count();
+        let patch = match self {
+            Self::One(patch, _) => patch.into_owned(),
+            Self::Counts(field, amounts) => {
+                let sum = amounts.iter().copied().fold(0, i64::wrapping_add);
+                Patch::counting(field.into_owned(), sum)
+            }
+            Self::Atomic(all) => {
+                let (mut merged, mut makeup) = (Patch::default(), Makeup::default());
+                for (patch, _) in all {
+                    makeup = makeup.and(Makeup::of(&patch, 1));
+                    merged.merge(patch.into_owned(), now);
+                }
+                return (merged, makeup);
+            }
+        };
+        let makeup = Makeup::of(&patch, count);
+        (patch, makeup)
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Fate {
+    Rejected,
+    /// Their row does not exist.
+    Missing,
+    /// A dead letter holds some of them, or they were in doubt for too long.
+    Unknown,
+}
+
+/// What the log holds between two checkpoints.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Span {
+    pub end: Offset,
+    pub until: Millis,
+    pub bytes: u64,
+}
+
+impl Entry<'_> {
+    /// Whether it tells of an update, so that the history needs it.
+    #[inline]
+    pub fn is_event(&self) -> bool {
+        matches!(self, Self::Update(..) | Self::Updates(..) | Self::Seal(..) | Self::Settled(..))
+            || matches!(self, Self::Unstored(..) | Self::Denied(..))
+    }
 }
 
 /// The flush ids that one start has given out.
@@ -67,7 +169,9 @@ pub struct Run {
 pub struct Carried<'a> {
     pub record: Cow<'a, RecordId>,
     pub open: Cow<'a, Patch>,
-    pub flush: Option<CarriedFlush<'a>>,
+    pub open_makeup: Makeup,
+    pub flush: Option<(CarriedFlush<'a>, Makeup)>,
+    pub division: Option<Division>,
 }
 
 #[derive(Debug)]
@@ -78,8 +182,6 @@ pub struct CarriedFlush<'a> {
     pub doubt_since: Millis,
     /// Why it was rejected, and the id of the flush that cancels it.
     pub rejected: Option<(Rejection, FlushId)>,
-    /// The parts of a divided patch that follow it, last first.
-    pub parts: Cow<'a, [Patch]>,
 }
 
 /// Where pending updates are meant to go.
@@ -96,7 +198,7 @@ layouts! {
         2 => Id(hash, second),
         3 => Seal(record, id),
         4 => Settled(record, id),
-        5 => Carry(carried),
+        5 => OldCarry(record, rest),
         6 => Letter(letter),
         7 => LetterGone(id),
         8 => Sequences { producer, floor, accepted, seen },
@@ -106,9 +208,20 @@ layouts! {
         12 => Runs(runs),
         13 => Replies(producer, replies),
         14 => Position(producer, position),
+        15 => Carry(carried),
+        16 => Updates(record, updates),
+        17 => Caller(caller),
+        18 => Step(record, flush, progress),
+        19 => Unstored(record, stretch, fate),
+        20 => Denied(record, askers),
+        21 => Sender(letter, tag),
+        22 => Spans(spans),
     }
-    struct Carried<'_> { record, open, flush }
-    struct CarriedFlush<'_> { id, patch, doubt_since, rejected, parts }
+    enum Updates<'_> { 0 => One(patch, tag), 1 => Counts(field, amounts), 2 => Atomic(all), }
+    enum Fate { 0 => Rejected, 1 => Missing, 2 => Unknown, }
+    struct Span { end, until, bytes }
+    struct Carried<'_> { record, open, open_makeup, flush, division }
+    struct CarriedFlush<'_> { id, patch, doubt_since, rejected }
     struct Run { writer, sequences }
     struct Store { name, mappings }
 }

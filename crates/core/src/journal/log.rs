@@ -1,10 +1,10 @@
 //! Where groups of entries are kept.
 
-use std::{fmt, path::PathBuf, time::Duration};
+use std::{fmt, ops::ControlFlow, path::PathBuf, sync::Arc, time::Duration};
 
 use coalescer_model::Result;
 
-use super::{Entry, Group};
+use super::{Entry, Group, Offset};
 
 /// Takes the next entry, or `None` at a gap.
 pub type Visitor<'a> = &'a mut dyn FnMut(Option<Entry<'static>>);
@@ -25,6 +25,8 @@ pub struct Properties {
     pub can_be_taken_over: bool,
     /// Which share of all records it holds, where other logs hold the rest.
     pub shard: Option<u16>,
+    /// How many such logs share `max_journal` for their history.
+    pub shards: u16,
     /// A group of this many bytes gains little from more callers, so it is written at once.
     pub large_group: usize,
     /// How long a group waits for each caller of the last, where a write is dear whatever its size.
@@ -36,6 +38,7 @@ impl Default for Properties {
         Self {
             can_be_taken_over: false,
             shard: None,
+            shards: 1,
             large_group: 16 << 10,
             linger_per_caller: Duration::ZERO,
         }
@@ -50,7 +53,7 @@ pub trait Log: Send + 'static {
         Properties::default()
     }
 
-    /// Visits every entry that can be read, in order. It changes nothing.
+    /// Visits the entries from a complete checkpoint on, in order. It changes nothing.
     fn replay(&mut self, visit: Visitor<'_>) -> Result<Scan>;
 
     /// Writes a group, and says whether it and all before it are now durable.
@@ -58,11 +61,32 @@ pub trait Log: Send + 'static {
     /// The first group [opens a base](super::Opens::Base), and so does the first after an error.
     fn write(&mut self, group: &mut Group) -> Result<bool>;
 
-    /// Discards what came before the checkpoint that has just become durable.
-    fn reclaim(&mut self) -> Result<()>;
+    /// Makes history of what came before the checkpoint that has just become durable. Unless that
+    /// `has_events`, it may go at once.
+    fn reclaim(&mut self, has_events: bool) -> Result<()>;
 
-    /// What counts against `max_journal`.
-    fn size(&self) -> u64;
+    fn usage(&self) -> Usage;
+
+    fn history(&self) -> Arc<dyn History>;
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Usage {
+    /// Without the history.
+    pub bytes: u64,
+    /// What is left on its disk.
+    pub free: u64,
+    /// After the last group that is durable.
+    pub end: Offset,
+}
+
+/// Takes the offset before a group, and its entries.
+pub type Groups<'a> = &'a mut dyn FnMut(Offset, &[u8]) -> ControlFlow<()>;
+
+/// Reads a log's groups, old and new, while it is being written.
+pub trait History: Send + Sync {
+    /// Visits those after an offset in order, and passes over what is gone. It blocks.
+    fn read(&self, from: Offset, visit: Groups<'_>) -> Result<()>;
 }
 
 /// A stretch of the journal that cannot be read.

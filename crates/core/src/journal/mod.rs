@@ -8,7 +8,7 @@ mod log;
 mod tail;
 
 pub use self::{
-    entry::{Carried, CarriedFlush, Entry, IdHash, Run, Store},
-    log::{Gap, Log, Properties, Scan, Visitor},
+    entry::{Carried, CarriedFlush, Entry, Fate, IdHash, Offset, Run, Span, Store, Updates},
+    log::{Gap, Groups, History, Log, Properties, Scan, Usage, Visitor},
     tail::{Group, GroupNumber, Opens, Tail},
 };

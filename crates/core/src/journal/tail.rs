@@ -1,8 +1,8 @@
 //! The entries that wait for the next write.
 
-use coalescer_model::{Millis, bytes::Stored};
+use coalescer_model::{Millis, Text, bytes::Stored};
 
-use super::Entry;
+use super::{Entry, Offset};
 
 /// Counts groups. An entry is durable once the log has synced its position.
 pub type GroupNumber = u64;
@@ -16,13 +16,17 @@ pub enum Opens {
     Base,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct Group {
     /// [`HEADER`](Self::HEADER) bytes that the log may fill, then entries.
     pub bytes: Vec<u8>,
     pub position: GroupNumber,
     pub opens: Option<Opens>,
     pub ends_checkpoint: bool,
+    /// Whether what the checkpoint replaces tells of updates.
+    pub replaces_events: bool,
+    /// The history before this is to go first.
+    pub discards: Offset,
 }
 
 impl Group {
@@ -35,19 +39,40 @@ pub struct Tail {
     taken: GroupNumber,
     clock: Millis,
     pub seals: u64,
+    /// Who is being admitted, and whom this group has named last.
+    caller: Text,
+    named: Text,
+    is_unnamed: bool,
+    /// Whether the log tells of updates since its last checkpoint began.
+    pub has_events: bool,
 }
 
 impl Tail {
     #[inline]
     pub fn push(&mut self, now: Millis, entry: &Entry<'_>) {
         self.keep_time(now);
+        self.has_events |= entry.is_event();
         entry.put(&mut self.bytes);
     }
 
-    /// Stages entries that are encoded already.
+    /// Says whose updates are staged from here on.
+    #[inline]
+    pub fn set_caller(&mut self, caller: &Text) {
+        if self.caller != *caller {
+            self.caller = caller.clone();
+        }
+        self.is_unnamed = self.named != *caller;
+    }
+
+    /// Stages updates that are encoded already.
     #[inline]
     pub fn extend(&mut self, now: Millis, entries: &[u8]) {
         self.keep_time(now);
+        if std::mem::take(&mut self.is_unnamed) {
+            self.named = self.caller.clone();
+            Entry::Caller(self.caller.clone()).put(&mut self.bytes);
+        }
+        self.has_events = true;
         self.bytes.extend_from_slice(entries);
     }
 
@@ -85,6 +110,7 @@ impl Tail {
         spare.shrink_to(1 << 20);
         self.taken += 1;
         let bytes = std::mem::replace(&mut self.bytes, spare);
-        Group { bytes, position: self.taken, opens: None, ends_checkpoint: false }
+        self.named = Text::default();
+        Group { bytes, position: self.taken, ..Group::default() }
     }
 }

@@ -15,9 +15,10 @@ use coalescer_model::{Asker, Name, RecordId};
 use hashbrown::HashTable;
 
 use self::pages::Pages;
+use crate::division::Tag;
 pub use open::Open;
 pub use pending::{Conflicted, Pending, Phase, Underway};
-pub use ticket::{Claim, Ticket, fields, rejected};
+pub use ticket::{Claim, Loss, Ticket, fields, rejected};
 
 /// Where a pending record lies in the table. It stays the same until the record is removed.
 pub type Slot = u32;
@@ -101,9 +102,10 @@ impl Records {
         slot: Option<Slot>,
         index: usize,
         fields: Option<Vec<Name>>,
+        tag: Option<Tag>,
         asker: Option<Asker>,
     ) -> Option<Claim> {
-        Some(Claim { index, fields: fields?, ticket: self[slot?].open_ticket()?, asker })
+        Some(Claim { index, fields: fields?, ticket: self[slot?].open_ticket()?, tag, asker })
     }
 
     /// No slot in use is this high.

@@ -7,6 +7,7 @@ use coalescer_model::{Flush, Millis, Patch, RecordId, Rejection};
 use super::{Open, RecordHash, Ticket};
 use crate::{
     Micros,
+    division::{Division, Makeup, Stretch},
     journal::{Carried, CarriedFlush, Entry},
     shares::Share,
 };
@@ -28,7 +29,7 @@ pub struct Pending {
     pub share: Share,
     pub open: Open,
     pub open_weight: u32,
-    pub open_updates: u32,
+    pub open_makeup: Makeup,
     /// When the first of the open updates was accepted.
     pub since: Micros,
     /// When their window ends.
@@ -51,10 +52,11 @@ pub struct Underway {
     pub flush: Flush,
     /// Set while `flush` is the empty one that cancels this rejected one.
     pub rejected: Option<(Flush, Rejection)>,
-    /// The parts of a divided patch that follow `flush`, last first.
-    pub parts: Vec<Patch>,
+    /// Once the sealed patch is rejected. `flush` then holds some of its pieces.
+    pub division: Option<Box<Division>>,
     pub since: Micros,
-    pub updates: u32,
+    /// Of the sealed patch.
+    pub makeup: Makeup,
     pub weight: u64,
     /// Since when `flush` may have been applied unbeknown to us.
     pub doubt_since: Option<Millis>,
@@ -78,9 +80,9 @@ impl Underway {
         Self {
             flush,
             rejected: None,
-            parts: Vec::new(),
+            division: None,
             since,
-            updates: 0,
+            makeup: Makeup::default(),
             weight: 0,
             doubt_since: None,
             failures: 0,
@@ -101,10 +103,27 @@ impl Underway {
     }
 
     pub fn weigh(&self) -> u64 {
-        let parts = self.parts.iter().map(|part| size_of::<Patch>() + part.weight());
         Self::overhead(self.flush.record())
             + Open::weight_of(self.original().patch())
-            + parts.sum::<usize>() as u64
+            + self.division.as_ref().map_or(0, |it| it.weight())
+    }
+
+    /// The updates that the flush holds.
+    #[inline]
+    pub fn stretch(&self) -> Stretch {
+        match &self.division {
+            Some(division) => division.stretch(division.sent().len()),
+            None => Stretch { later: 0, updates: self.makeup.updates() },
+        }
+    }
+
+    pub fn carried(&self, now: Millis) -> CarriedFlush<'_> {
+        CarriedFlush {
+            id: self.original().id(),
+            patch: Cow::Borrowed(self.original().patch()),
+            doubt_since: self.doubt_since.unwrap_or(now),
+            rejected: self.rejected.as_ref().map(|(_, why)| (why.clone(), self.flush.id())),
+        }
     }
 }
 
@@ -117,7 +136,7 @@ impl Pending {
             share,
             open: Open::Empty,
             open_weight: 0,
-            open_updates: 0,
+            open_makeup: Makeup::default(),
             since: 0,
             due: 0,
             phase: Phase::Gathering,
@@ -137,12 +156,12 @@ impl Pending {
         !self.open.is_empty()
     }
 
-    /// Merges this many updates, and returns the record's growth in weight.
+    /// Merges updates, and returns the record's growth in weight.
     #[inline]
-    pub fn merge(&mut self, patch: Patch, updates: u32, now: Millis) -> i64 {
+    pub fn merge(&mut self, patch: Patch, makeup: Makeup, now: Millis) -> i64 {
         let before = i64::from(self.open_weight);
         self.open_weight = (before + self.open.merge(patch, now)).clamp(0, u32::MAX.into()) as u32;
-        self.open_updates = self.open_updates.saturating_add(updates);
+        self.open_makeup = self.open_makeup.and(makeup);
         i64::from(self.open_weight) - before
     }
 
@@ -157,7 +176,7 @@ impl Pending {
         }
         let overhead = Underway::overhead(&self.id);
         extra.underway = Some(Underway {
-            updates: std::mem::take(&mut self.open_updates),
+            makeup: std::mem::take(&mut self.open_makeup),
             weight: overhead + u64::from(std::mem::take(&mut self.open_weight)),
             ticket,
             ..Underway::new(flush, self.since)
@@ -208,14 +227,12 @@ impl Pending {
 
     /// All that is pending for the record, as one entry.
     pub fn carried(&self, now: Millis) -> Entry<'_> {
-        let flush = self.underway().map(|underway| CarriedFlush {
-            id: underway.original().id(),
-            patch: Cow::Borrowed(underway.original().patch()),
-            doubt_since: underway.doubt_since.unwrap_or(now),
-            rejected: underway.rejected.as_ref().map(|(_, why)| (why.clone(), underway.flush.id())),
-            parts: Cow::Borrowed(&underway.parts),
-        });
-        let (record, open) = (Cow::Borrowed(&self.id), self.open.patch());
-        Entry::Carry(Box::new(Carried { record, open, flush }))
+        Entry::Carry(Box::new(Carried {
+            record: Cow::Borrowed(&self.id),
+            open: self.open.patch(),
+            open_makeup: self.open_makeup,
+            flush: self.underway().map(|it| (it.carried(now), it.makeup)),
+            division: self.underway().and_then(|it| it.division.as_deref().cloned()),
+        }))
     }
 }

@@ -13,7 +13,7 @@ use std::{
 use coalescer_model::{Asker, DeadLetter, Error, ErrorKind, FlushId, Name, Patch, Reply, Result};
 use parking_lot::Mutex;
 
-use crate::{journal::GroupNumber, latch::Latch};
+use crate::{division::Tag, journal::GroupNumber, latch::Latch};
 
 #[derive(Default)]
 pub struct Ticket {
@@ -28,11 +28,22 @@ pub struct Ticket {
 #[derive(Default)]
 struct Fate {
     ended_at: GroupNumber,
-    /// The fields of each dead letter, or `None` for one that took everything.
+    /// The updates that are dead letters by themselves.
+    rejected: BTreeMap<Tag, Error>,
+    /// The fields of each other dead letter, or `None` for one that took everything.
     losses: Vec<(Option<Vec<Name>>, Error)>,
     replies: BTreeMap<Asker, Reply>,
     /// The record was missing, so no field has changed.
     is_missing: bool,
+}
+
+/// Whose changes a dead letter holds.
+#[derive(Clone, Copy)]
+pub enum Loss {
+    Update(Option<Tag>),
+    /// All updates' changes to its fields.
+    Fields,
+    Everything,
 }
 
 impl Ticket {
@@ -44,13 +55,17 @@ impl Ticket {
         self.version.fetch_add(1, Ordering::SeqCst);
     }
 
-    pub fn lose(&self, letter: &DeadLetter, everything: bool) {
-        // Those who asked learn of it from their replies.
-        if !everything && letter.patch.asks() {
-            return;
+    pub fn lose(&self, letter: &DeadLetter, loss: Loss) {
+        let (mut fate, error) = (self.fate.lock(), rejected(letter));
+        match loss {
+            Loss::Update(tag) => fate.rejected.extend(tag.map(|tag| (tag, error))),
+            // Those who asked learn of it from their replies.
+            Loss::Fields if letter.patch.asks() => {}
+            Loss::Fields if !letter.patch.delete => {
+                fate.losses.push((Some(fields(&letter.patch)), error))
+            }
+            Loss::Fields | Loss::Everything => fate.losses.push((None, error)),
         }
-        let lost = (!everything).then(|| fields(&letter.patch));
-        self.fate.lock().losses.push((lost, rejected(letter)));
     }
 
     /// A reply is given once the patch has ended.
@@ -91,6 +106,7 @@ pub struct Claim {
     pub ticket: Arc<Ticket>,
     /// The fields that it changes, sorted.
     pub fields: Vec<Name>,
+    pub tag: Option<Tag>,
     pub asker: Option<Asker>,
 }
 
@@ -105,9 +121,10 @@ impl Claim {
             _ => lost.iter().any(|name| self.fields.binary_search(name).is_ok()),
         };
         let loss = fate.losses.iter().find(|(lost, _)| lost.as_ref().is_none_or(concerns));
-        let outcome = match (self.asker, loss) {
+        let own = self.tag.and_then(|tag| fate.rejected.get(&tag));
+        let outcome = match (self.asker, own.or(loss.map(|(_, error)| error))) {
             (Some(asker), _) => Ok(fate.replies.get(&asker).cloned()),
-            (None, Some((_, error))) => Err(error.clone()),
+            (None, Some(error)) => Err(error.clone()),
             (None, None) if fate.is_missing && !self.fields.is_empty() => {
                 Ok(Some(Reply { is_missing: true, ..Reply::default() }))
             }

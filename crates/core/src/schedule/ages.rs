@@ -121,6 +121,10 @@ impl Ages {
         self.aside[why as usize].oldest()
     }
 
+    pub fn oldest_of_all(&self) -> Option<Micros> {
+        self.oldest().into_iter().chain(self.oldest_aside(Aside::Letters)).min()
+    }
+
     /// The oldest of all that will be settled without an operator's dropping dead letters.
     pub fn oldest(&self) -> Option<Micros> {
         self.moving

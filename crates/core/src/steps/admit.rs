@@ -1,6 +1,6 @@
 //! Admission: an update is accepted whole, skipped as a duplicate, refused, or held back by a cap.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{borrow::Cow, collections::BTreeMap, sync::Arc};
 
 use coalescer_model::{ErrorKind, Patch, Rejection, Result, Update, sink::Sink};
 
@@ -16,7 +16,9 @@ use super::{
 use crate::{
     budgets::{Budgets, Cap},
     copies::Copies,
+    division::Makeup,
     duplicates::Duplicates,
+    journal::Updates,
     letters::{Letters, at_cap},
     receipt::Receipt,
     records::{self, RecordHash, Records},
@@ -57,6 +59,7 @@ impl Admission<'_> {
             .and_then(|()| self.caps().check_producer(origin))
             .and_then(|()| Ok(self.resends().check_key(submission)?))
             .err();
+        self.staging.tail.set_caller(&submission.terms.caller);
         if !has_new_numbers {
             submission.unfold(now.wall);
         }
@@ -154,26 +157,22 @@ impl Admission<'_> {
 
         self.staging.tail.extend(pass.now.wall, submission.entries(item));
         self.resends().note_accepted(item, pass);
+        let tag = item.tag();
         for (part, target) in
             item.update.parts.iter_mut().flat_map(|parts| parts.iter_mut()).zip(targets)
         {
             let fields = submission.terms.wants_stored.then(|| records::fields(&part.patch));
-            let slot = self.merging().merge(
-                &target,
-                &part.record,
-                std::mem::take(&mut part.patch),
-                1,
-                pass.now,
-            );
-            submission.claims.extend(self.records.claim(slot, item.index, fields, None));
+            let (makeup, patch) = (Makeup::of(&part.patch, 1), std::mem::take(&mut part.patch));
+            let slot = self.merging().merge(&target, &part.record, patch, makeup, pass.now);
+            submission.claims.extend(self.records.claim(slot, item.index, fields, tag, None));
         }
         let asker = item.identity.as_ref().and_then(|identity| identity.asker);
         let Update { record, patch, .. } = &mut item.update;
         let fields =
             (submission.terms.wants_stored || asker.is_some()).then(|| records::fields(patch));
-        let slot =
-            self.merging().merge(&target, record, std::mem::take(patch), item.updates, pass.now);
-        submission.claims.extend(self.records.claim(slot, item.index, fields, asker));
+        let makeup = Makeup::of(patch, item.updates);
+        let slot = self.merging().merge(&target, record, std::mem::take(patch), makeup, pass.now);
+        submission.claims.extend(self.records.claim(slot, item.index, fields, tag, asker));
         Ok(())
     }
 
@@ -207,7 +206,7 @@ impl Admission<'_> {
         let record = &item.update.record;
         let target = self.caps().check_record(record, item.hash, &first, 0, pass)?;
         self.caps().check_room([&target].into_iter(), 0, pass)?;
-        self.merging().accept(&target, record, first, 0, pass.now);
+        self.merging().accept(&target, record, Updates::One(Cow::Owned(first), None), pass.now);
         Ok(())
     }
 

@@ -12,10 +12,12 @@ use super::common::forget;
 use crate::{
     budgets::Budgets,
     copies::Copies,
+    division::Stretch,
     duplicates::Duplicates,
-    journal::Entry,
+    history::Kept,
+    journal::{Entry, Fate},
     letters::Letters,
-    records::{Conflicted, Records, Slot, Underway},
+    records::{Records, Slot, Underway},
     schedule::Schedule,
     settings::Settings,
     staging::Staging,
@@ -32,6 +34,7 @@ pub struct Settling<'a> {
     pub(crate) copies: &'a mut Copies,
     pub(crate) duplicates: &'a mut Duplicates,
     pub(crate) letters: &'a mut Letters,
+    pub(crate) history: &'a mut Kept,
     pub(crate) schedule: &'a mut Schedule,
     pub(crate) writers: &'a mut Writers,
     pub(crate) staging: &'a mut Staging,
@@ -39,10 +42,10 @@ pub struct Settling<'a> {
 }
 
 impl Settling<'_> {
-    /// The current flush is over. Goes on to the next part of its patch, or to the open one.
+    /// The current flush is over. Goes on to the next pieces of its patch, or to the open one.
     #[inline]
     pub fn advance(&mut self, slot: Slot, was_rejected: bool, now: Now) {
-        if self.send_next_part(slot, now) {
+        if self.send_next_pieces(slot, now) {
             return;
         }
         let pending = &mut self.records[slot];
@@ -86,38 +89,58 @@ impl Settling<'_> {
                 self.staging.tail.push(now.wall, &Entry::Reply(asker, Cow::Borrowed(reply)));
             }
         }
+        let denied = replies.iter().filter(|(_, it)| it.is_denial() && !it.is_missing);
+        let denied = Vec::from_iter(denied.map(|(&asker, _)| asker));
+        if !denied.is_empty() {
+            let record = Cow::Borrowed(&self.records[slot].id);
+            self.staging.tail.push(now.wall, &Entry::Denied(record, denied));
+        }
         if let Some(ticket) = self.records[slot].underway().and_then(|it| it.ticket.as_ref()) {
             ticket.reply(replies);
         }
     }
 
-    /// Seals the next part of a divided patch, and says whether there was one.
+    /// Tells the history.
+    pub fn note_unstored(&mut self, slot: Slot, stretch: Stretch, fate: Fate, now: Now) {
+        let record = Cow::Borrowed(&self.records[slot].id);
+        self.staging.tail.push(now.wall, &Entry::Unstored(record, stretch, fate));
+    }
+
+    /// Seals the next pieces of a divided patch, and says whether there were any.
     #[inline]
-    fn send_next_part(&mut self, slot: Slot, now: Now) -> bool {
+    fn send_next_pieces(&mut self, slot: Slot, now: Now) -> bool {
         let Some(underway) = self.records[slot].underway_mut() else { return false };
-        let Some(part) = underway.parts.pop() else { return false };
+        let next =
+            underway.division.as_mut().and_then(|it| it.next_patch(self.settings.flush_size));
+        let Some(patch) = next else { return false };
         let record = underway.flush.record().clone();
-        underway.flush = Flush::new(self.writers.next_id(self.sink.shard(&record)), record, part);
-        underway.rejected = None;
-        underway.doubt_since = None;
-        underway.conflict = Conflicted::No;
-        underway.updates = 0;
+        let id = self.writers.next_id(self.sink.shard(&record));
+        let releases = self.writers.take_answered(id.writer);
+        underway.flush = Flush::releasing(id, record, patch, None, releases);
+        (underway.rejected, underway.doubt_since, underway.failures) = (None, None, 0);
         self.revised(slot, now);
         true
     }
 
-    /// Journals a rejection's step as the record's whole state, and sends what is next at once.
+    /// Journals the flush that a rejection has led to, and sends it at once.
     pub fn revised(&mut self, slot: Slot, now: Now) {
+        self.weigh_again(slot);
         let pending = &mut self.records[slot];
-        let share = pending.share;
-        let Some(underway) = pending.underway_mut() else { return };
-        let weight = underway.weigh();
-        self.budgets
-            .charge(share, weight as i64 - std::mem::replace(&mut underway.weight, weight) as i64);
-        underway.ticket.iter().for_each(|ticket| ticket.revise());
         self.schedule.resend(pending, slot);
-        self.staging.tail.push(now.wall, &pending.carried(now.wall));
+        let Some(underway) = pending.underway() else { return };
+        underway.ticket.iter().for_each(|ticket| ticket.revise());
+        let (record, flush) = (Cow::Borrowed(&pending.id), underway.carried(now.wall).into());
+        let progress = underway.division.as_ref().map(|it| it.progress);
+        self.staging.tail.push(now.wall, &Entry::Step(record, flush, progress));
         self.staging.tail.seals += 1;
         self.staging.tail.mark(now.wall);
+    }
+
+    pub fn weigh_again(&mut self, slot: Slot) {
+        let share = self.records[slot].share;
+        let Some(underway) = self.records[slot].underway_mut() else { return };
+        let weight = underway.weigh();
+        let before = std::mem::replace(&mut underway.weight, weight);
+        self.budgets.charge(share, weight as i64 - before as i64);
     }
 }

@@ -1,7 +1,10 @@
 //! Admission of a batch whole or not at all. It is merged by itself first, so that all is checked
 //! before anything is changed.
 
-use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::{
+    borrow::Cow,
+    collections::{BTreeMap, BTreeSet, HashSet},
+};
 
 use coalescer_model::{Error, Patch, RecordId, Reply, Result, Update};
 
@@ -13,6 +16,8 @@ use super::{
 };
 use crate::{
     copies::LocalCopy,
+    division::Tag,
+    journal::Updates,
     records::{self, RecordHash},
     submission::{Item, Submission},
     time::Now,
@@ -21,7 +26,7 @@ use crate::{
 /// A batch's updates to one record.
 struct Merged {
     patch: Patch,
-    updates: u32,
+    updates: Vec<(Cow<'static, Patch>, Option<Tag>)>,
     first_index: usize,
 }
 
@@ -104,10 +109,8 @@ impl Admission<'_> {
         }
         self.caps().check_room(targets.iter(), plan.new_ids, pass)?;
 
-        for ((record, Merged { patch, updates, .. }), target) in
-            plan.records.into_iter().zip(targets)
-        {
-            self.merging().accept(&target, &record, patch, updates, pass.now);
+        for ((record, Merged { updates, .. }), target) in plan.records.into_iter().zip(targets) {
+            self.merging().accept(&target, &record, Updates::Atomic(updates), pass.now);
         }
         for (item, duplicate) in
             std::mem::take(&mut submission.waiting).into_iter().zip(plan.duplicates)
@@ -133,6 +136,7 @@ impl Admission<'_> {
                     slot,
                     item.index,
                     Some(records::fields(patch)),
+                    item.tag(),
                     None,
                 ));
             }
@@ -228,19 +232,27 @@ impl Plan {
                 return Ok(());
             }
             if let Some(first) = first {
-                self.merge(record, &first, item.index, now)?;
+                self.merge(record, &first, (item.index, None), now)?;
             }
         }
         let mut pieces = item.update.pieces().filter(|it| !it.patch.is_empty());
-        pieces.try_for_each(|piece| self.merge(&piece.record, &piece.patch, item.index, now))
+        pieces.try_for_each(|piece| {
+            self.merge(&piece.record, &piece.patch, (item.index, item.tag()), now)
+        })
     }
 
-    fn merge(&mut self, record: &RecordId, patch: &Patch, index: usize, now: Now) -> Result<()> {
-        let empty = Merged { patch: Patch::default(), updates: 0, first_index: index };
+    fn merge(
+        &mut self,
+        record: &RecordId,
+        patch: &Patch,
+        (index, tag): (usize, Option<Tag>),
+        now: Now,
+    ) -> Result<()> {
+        let empty = Merged { patch: Patch::default(), updates: Vec::new(), first_index: index };
         let merged = self.records.entry(record.clone()).or_insert(empty);
         merged.patch.accepts(patch, now.wall)?;
         merged.patch.merge(patch.clone(), now.wall);
-        merged.updates += 1;
+        merged.updates.push((Cow::Owned(patch.clone()), tag));
         self.copies.get_mut(record).into_iter().for_each(|copy| copy.apply(patch, now.wall));
         Ok(())
     }

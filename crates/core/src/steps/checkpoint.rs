@@ -11,9 +11,11 @@ use super::common::live_bytes;
 use crate::{
     budgets::{Budgets, Cap},
     duplicates::Duplicates,
-    journal::{Entry, Group, GroupNumber, Log},
+    history::Kept,
+    journal::{Entry, Group, GroupNumber, Log, Usage},
     letters::Letters,
     records::Records,
+    schedule::Schedule,
     settings::Settings,
     sleepers::Sleepers,
     staging::{Cursor, Staging},
@@ -30,6 +32,8 @@ pub struct Journaling<'a> {
     pub(crate) duplicates: &'a Duplicates,
     pub(crate) letters: &'a Letters,
     pub(crate) writers: &'a Writers,
+    pub(crate) schedule: &'a Schedule,
+    pub(crate) history: &'a mut Kept,
     pub(crate) budgets: &'a mut Budgets,
     pub(crate) staging: &'a mut Staging,
     pub(crate) sleepers: &'a mut Sleepers,
@@ -97,13 +101,35 @@ impl Journaling<'_> {
             self.begin_checkpoint(now);
         }
         let ends_checkpoint = self.continue_checkpoint(now);
+        self.trim_history(now);
+        let mut replaces_events = false;
+        if ends_checkpoint {
+            let spans;
+            (spans, replaces_events) = self.history.end_checkpoint();
+            self.staging.tail.push(now.wall, &Entry::Spans(spans));
+        }
         self.ease_journal();
-        Some(Group { opens, ends_checkpoint, ..self.staging.take(spare)? })
+        let (group, discards) = (self.staging.take(spare)?, self.history.discarded());
+        Some(Group { opens, ends_checkpoint, replaces_events, discards, ..group })
     }
 
-    /// Takes the log's word on the last group, and its size.
-    pub fn written(&mut self, outcome: &Result<bool>, journal_bytes: u64) {
-        self.staging.written(outcome, journal_bytes);
+    /// The log discards with its next group, so this makes sure of one.
+    pub(crate) fn trim_history(&mut self, now: Now) {
+        let bytes = self.staging.journal_bytes() + self.staging.tail.len() as u64;
+        let has_trimmed = self.history.trim(bytes, || self.schedule.ages.oldest_of_all(), now);
+        if has_trimmed && self.staging.tail.is_empty() {
+            self.mark(now);
+        }
+    }
+
+    /// Takes the log's word on the last group.
+    pub fn written(&mut self, group: &Group, outcome: &Result<bool>, usage: Usage) {
+        self.staging.written(outcome, usage.bytes);
+        let ages = &self.schedule.ages;
+        self.history.written(usage, ages.next(), || ages.oldest_of_all());
+        if group.ends_checkpoint && outcome.is_ok() {
+            self.history.checkpoint_written();
+        }
         self.ease_journal();
         if outcome.is_err() {
             self.budgets.line.call_all();
@@ -122,15 +148,22 @@ impl Journaling<'_> {
     pub fn write_base(&mut self, log: &mut dyn Log, now: Now) -> Result<()> {
         while let Some(mut group) = self.take_group(Vec::new(), now) {
             if log.write(&mut group)? {
+                if group.ends_checkpoint {
+                    log.reclaim(group.replaces_events)?;
+                }
+                self.written(&group, &Ok(true), log.usage());
                 break;
             }
         }
-        log.reclaim()?;
-        self.written(&Ok(true), log.size());
         Ok(())
     }
 
     fn begin_checkpoint(&mut self, now: Now) {
+        // What is staged goes into the new segment.
+        let tail = &mut self.staging.tail;
+        let has_staged = tail.has_events && !tail.is_empty();
+        let has_events = std::mem::replace(&mut tail.has_events, has_staged);
+        self.history.begin_checkpoint(self.staging.journal_bytes(), has_events, now);
         let store = Cow::Borrowed(&self.settings.store);
         self.staging
             .tail
@@ -186,6 +219,9 @@ impl Journaling<'_> {
         } else if let Some(letter) = self.letters.after(cursor.after_letter).next() {
             cursor.after_letter = letter.id;
             tail.push(now.wall, &Entry::Letter(Cow::Borrowed(letter)));
+            if let Some(tag) = self.letters.sender(letter.id) {
+                tail.push(now.wall, &Entry::Sender(letter.id, tag));
+            }
         } else {
             return false;
         }

@@ -5,7 +5,8 @@ use std::borrow::Cow;
 use coalescer_model::{DeadLetter, Patch, RecordId, Rejection, Result, timestamp};
 
 use crate::{
-    budgets::Budgets, journal::Entry, letters::Letters, staging::Staging, stats::Stats, time::Now,
+    budgets::Budgets, division::Tag, journal::Entry, letters::Letters, staging::Staging,
+    stats::Stats, time::Now,
 };
 
 pub fn letter(id: u64, record: &RecordId, patch: Patch, why: &Rejection, now: Now) -> DeadLetter {
@@ -27,6 +28,11 @@ impl Lettering<'_> {
         self.letters.insert(letter);
         self.budgets.set_letters(self.letters.weight());
         self.totals.dead_letters_made += 1;
+    }
+
+    pub fn note_sender(&mut self, id: u64, tag: Option<Tag>, now: Now) {
+        self.staging.tail.push(now.wall, &Entry::Sender(id, tag));
+        self.letters.set_sender(id, tag);
     }
 
     /// For a patch that belongs to no flush, and has nowhere else to wait.

@@ -2,13 +2,14 @@
 
 use std::borrow::Cow;
 
-use coalescer_model::{Patch, RecordId};
+use coalescer_model::{Patch, RecordId, bytes::Stored};
 
 use super::pass::Target;
 use crate::{
     budgets::Budgets,
     copies::Copies,
-    journal::Entry,
+    division::Makeup,
+    journal::{Entry, Updates},
     records::{Pending, Phase, Records, Slot},
     schedule::Schedule,
     settings::Settings,
@@ -32,18 +33,15 @@ pub struct Merging<'a> {
 }
 
 impl Merging<'_> {
-    /// Stages a patch that has passed every check, and merges it.
-    pub fn accept(
-        &mut self,
-        target: &Target,
-        record: &RecordId,
-        patch: Patch,
-        updates: u32,
-        now: Now,
-    ) {
-        let entry = Entry::Update(Cow::Borrowed(record), Cow::Borrowed(&patch));
-        self.staging.tail.push(now.wall, &entry);
-        self.merge(target, record, patch, updates, now);
+    /// Stages updates that have passed every check, and merges them.
+    pub fn accept(&mut self, target: &Target, record: &RecordId, updates: Updates<'_>, now: Now) {
+        let (entry, mut bytes) = (Entry::Updates(Cow::Borrowed(record), updates), Vec::new());
+        entry.put(&mut bytes);
+        self.staging.tail.extend(now.wall, &bytes);
+        if let Entry::Updates(_, updates) = entry {
+            let (patch, makeup) = updates.merged(now.wall);
+            self.merge(target, record, patch, makeup, now);
+        }
     }
 
     /// Merges a patch that has passed every check and is staged, and sets its record's timer.
@@ -53,7 +51,7 @@ impl Merging<'_> {
         target: &Target,
         record: &RecordId,
         patch: Patch,
-        updates: u32,
+        makeup: Makeup,
         now: Now,
     ) -> Option<Slot> {
         if patch.is_empty() {
@@ -79,7 +77,7 @@ impl Merging<'_> {
                 pending.due = end - end % (window / WINDOW_GRAINS).clamp(1, LARGEST_GRAIN);
             }
         }
-        let growth = pending.merge(patch, updates, now.wall);
+        let growth = pending.merge(patch, makeup, now.wall);
         if growth != 0 {
             self.budgets.charge(pending.share, growth);
         }

@@ -6,8 +6,7 @@
 use std::{borrow::Cow, sync::Arc};
 
 use coalescer_model::{
-    Error, ErrorKind, Fence, Millis, Name, Question, Record, RecordId, Result,
-    config::OnReject,
+    Error, ErrorKind, Fence, Millis, Name, Question, Record, RecordId, Rejection, Result,
     sink::{Sink, Snapshot},
 };
 
@@ -35,37 +34,41 @@ pub struct Capture {
     rules: Rules,
 }
 
+/// Why the record cannot be told from a capture.
+pub enum Unsure {
+    /// A rejection got in between, so the read must start over.
+    Revised,
+    /// Merged updates do not fit the record, and only the flush finds out which of them do.
+    Misfit(Rejection),
+}
+
 impl Capture {
     /// Copies the open patch, which writers would otherwise have to do under the lock.
     pub fn detach(&mut self) {
-        if let Some(Layer::Open(Open::Patch(patch), _)) = self.layers.last_mut() {
+        if let Some(Layer::Open { open: Open::Patch(patch), .. }) = self.layers.last_mut() {
             Arc::make_mut(patch);
         }
     }
 
-    /// The record as it will be, or `None` if a rejection got in between and the read must start over.
-    pub fn overlay(self, mut snapshot: Snapshot, now: Millis) -> Option<Record> {
+    /// The record as it will be.
+    pub fn overlay(self, mut snapshot: Snapshot, now: Millis) -> Result<Record, Unsure> {
         if self.versions.iter().any(|(ticket, version)| ticket.version() != *version) {
-            return None;
+            return Err(Unsure::Revised);
         }
         snapshot.record.expire(now);
         let creates = self.rules.on_missing.may_create();
-        // Last first.
-        let mut patches =
-            Vec::from_iter(self.layers.iter().rev().filter_map(|it| it.beyond(&snapshot.fence)));
-        while let Some(mut patch) = patches.pop() {
+        let patches = Vec::from_iter(self.layers.iter().flat_map(|it| it.beyond(&snapshot.fence)));
+        for (mut patch, is_single) in patches {
             if self.skips_questions {
                 patch = Cow::Owned(patch.into_owned().unasked().unwrap_or_default());
             }
-            // What does not fit will be a dead letter, so it is left out here too.
-            if let (Err(mut why), OnReject::Field) =
-                (lay(&mut snapshot, &patch, creates, now), self.rules.on_reject)
-            {
-                patch.find_other_faults(&snapshot.record, &mut why);
-                patches.extend(patch.divide(why).parts.into_iter().rev().map(Cow::Owned));
+            // An update that does not fit will be a dead letter, so it is left out here too.
+            match lay(&mut snapshot, &patch, creates, now) {
+                Err(why) if !is_single => return Err(Unsure::Misfit(why)),
+                _ => {}
             }
         }
-        Some(snapshot.record)
+        Ok(snapshot.record)
     }
 }
 
@@ -136,13 +139,15 @@ impl<'a> Reading<'a> {
         now: Now,
     ) -> Option<Name> {
         let Read { started, landed, .. } = self.copies.cache.end_read(record)?;
-        let mut layers = Vec::from_iter(landed?.into_iter().map(|it| Layer::Sealed(it, None)));
+        let mut layers = Vec::from_iter(landed?.into_iter().map(Layer::landed));
         let (mut copy, fence) =
             read.map_err(|error| self.copies.fail(record, error, now.steady)).ok()?;
         if let Some(slot) = self.records.find(record) {
             layers.extend(Layer::all_of(&self.records[slot], None));
         }
-        layers.iter().filter_map(|it| it.beyond(&fence)).for_each(|it| copy.apply(&it, now.wall));
+        for (patch, _) in layers.iter().flat_map(|it| it.beyond(&fence)) {
+            copy.apply(&patch, now.wall);
+        }
         let changed = self.copies.install(record, copy, started, now);
         self.totals.outside_changes += u64::from(changed.is_some());
         changed

@@ -4,6 +4,7 @@
 //! settled or superseded by the time its checkpoint ends.
 
 use std::{
+    borrow::Cow,
     collections::{BTreeMap, BTreeSet},
     sync::Arc,
 };
@@ -15,8 +16,10 @@ use coalescer_model::{
 use super::{common::share_of, letter::Lettering, view::View};
 use crate::{
     budgets::Budgets,
+    division::{Division, Makeup, Piece, Stretch, Whole},
     duplicates::Duplicates,
-    journal::{Carried, Entry, IdHash, Log, Scan, Store},
+    history::Kept,
+    journal::{Carried, CarriedFlush, Entry, IdHash, Log, Scan, Store, Updates},
     letters::Letters,
     records::{Open, Pending, Phase, RecordHash, Records, Slot, Underway},
     schedule::{Aside, Schedule},
@@ -91,6 +94,7 @@ pub struct Replay<'a> {
     pub(crate) budgets: &'a mut Budgets,
     pub(crate) duplicates: &'a mut Duplicates,
     pub(crate) letters: &'a mut Letters,
+    pub(crate) history: &'a mut Kept,
     pub(crate) schedule: &'a mut Schedule,
     pub(crate) writers: &'a mut Writers,
     pub(crate) staging: &'a mut Staging,
@@ -137,6 +141,7 @@ impl Replay<'_> {
         self.duplicates.expire(usize::MAX, now);
         self.budgets.set_letters(self.letters.weight());
         self.staging.written(&Ok(false), scan.bytes);
+        self.history.read(log.usage());
         (0..self.records.end()).for_each(|slot| self.resume(slot, now));
         let why = Rejection::new("a gap in the journal hides whether this was stored already");
         for (record, patches) in suspects {
@@ -204,6 +209,7 @@ impl Reader<'_, '_> {
     }
 
     fn entry(&mut self, entry: Entry<'static>) {
+        self.parts.staging.tail.has_events |= entry.is_event();
         match entry {
             Entry::Clock { now, seals } => {
                 if std::mem::take(&mut self.follows_gap) && seals != self.parts.staging.tail.seals {
@@ -212,17 +218,9 @@ impl Reader<'_, '_> {
                 (self.clock, self.parts.staging.tail.seals) = (now, seals);
             }
             Entry::Update(record, patch) => {
-                let slot = self.slot(record.into_owned());
-                let pending = &mut self.parts.records[slot];
-                // Only with part of the history missing can an accepted update fail to merge.
-                let open = pending.open.patch();
-                let is_held_back = self.has_gap && open.holds_back(&patch, self.clock);
-                if !is_held_back && open.accepts(&patch, self.clock).is_ok() {
-                    pending.merge(patch.into_owned(), 1, self.clock);
-                } else {
-                    self.suspects.entry(pending.id.clone()).or_default().push(patch.into_owned());
-                }
+                self.merge(record.into_owned(), Updates::One(patch, None))
             }
+            Entry::Updates(record, updates) => self.merge(record.into_owned(), updates),
             Entry::Seal(record, id) => {
                 self.parts.staging.tail.seals += 1;
                 if self.suspects.contains_key(&*record) {
@@ -248,6 +246,17 @@ impl Reader<'_, '_> {
                 }
             }
             Entry::Carry(carried) => self.carry(*carried),
+            Entry::OldCarry(record, rest) => self.carry(from_old(record, rest.0, rest.1)),
+            Entry::Step(record, flush, progress) => {
+                let slot = self.slot(record.into_owned());
+                let (makeup, mut division) = self.parts.records[slot]
+                    .take_underway()
+                    .map_or_else(Default::default, |it| (it.makeup, it.division));
+                division.iter_mut().zip(progress).for_each(|(it, now)| it.progress = now);
+                self.set_flush(slot, *flush, makeup, division);
+            }
+            Entry::Sender(letter, tag) => self.parts.letters.set_sender(letter, tag),
+            Entry::Spans(spans) => self.parts.history.restore(spans),
             Entry::Id(hash, second) => self.ids.push((hash, second, self.replies.len())),
             Entry::Reply(hash, reply) => self.replies.push((hash, reply.into_owned())),
             Entry::Letter(letter) => self.parts.letters.insert(letter.into_owned()),
@@ -266,26 +275,52 @@ impl Reader<'_, '_> {
             Entry::Position(producer, position) => {
                 self.parts.duplicates.producers.keep_position(&producer, position)
             }
-            Entry::CheckpointEnd => {}
+            Entry::CheckpointEnd | Entry::Caller(_) | Entry::Unstored(..) | Entry::Denied(..) => {}
+        }
+    }
+
+    #[inline]
+    fn merge(&mut self, record: RecordId, updates: Updates<'_>) {
+        let (slot, (patch, makeup)) = (self.slot(record), updates.merged(self.clock));
+        let pending = &mut self.parts.records[slot];
+        // Only with part of the history missing can an accepted update fail to merge.
+        let open = pending.open.patch();
+        let is_held_back = self.has_gap && open.holds_back(&patch, self.clock);
+        if !is_held_back && open.accepts(&patch, self.clock).is_ok() {
+            pending.merge(patch, makeup, self.clock);
+        } else {
+            self.suspects.entry(pending.id.clone()).or_default().push(patch);
         }
     }
 
     fn carry(&mut self, carried: Carried<'static>) {
-        self.suspects.remove(&*carried.record);
-        let slot = self.slot(carried.record.into_owned());
+        let Carried { record, open, open_makeup, flush, division } = carried;
+        self.suspects.remove(&*record);
+        let slot = self.slot(record.into_owned());
         let pending = &mut self.parts.records[slot];
-        pending.open = carried.open.into_owned().into();
-        pending.open_updates = pending.has_open().into();
+        (pending.open, pending.open_makeup) = (open.into_owned().into(), open_makeup);
         pending.take_underway();
-        let Some(carried) = carried.flush else { return };
+        if let Some((flush, makeup)) = flush {
+            self.set_flush(slot, flush, makeup, division.map(Box::new));
+        }
+    }
+
+    fn set_flush(
+        &mut self,
+        slot: Slot,
+        carried: CarriedFlush<'_>,
+        makeup: Makeup,
+        division: Option<Box<Division>>,
+    ) {
+        let pending = &mut self.parts.records[slot];
         let flush = Flush::new(carried.id, pending.id.clone(), carried.patch.into_owned());
         let (flush, rejected) = match carried.rejected {
             Some((why, id)) => (Flush::cancelling(id, &flush), Some((flush, why))),
             None => (flush, None),
         };
         self.parts.writers.earlier.note(flush.id());
-        let (parts, doubt_since) = (carried.parts.into_owned(), Some(carried.doubt_since));
-        pending.set_underway(Underway { rejected, parts, doubt_since, ..Underway::new(flush, 0) });
+        let (doubt_since, new) = (Some(carried.doubt_since), Underway::new(flush, 0));
+        pending.set_underway(Underway { rejected, makeup, division, doubt_since, ..new });
     }
 
     fn suspect_all(&mut self) {
@@ -295,13 +330,37 @@ impl Reader<'_, '_> {
                 continue;
             }
             let pending = &mut self.parts.records[slot];
-            let parts = pending.underway_mut().map(|underway| std::mem::take(&mut underway.parts));
-            pending.open_updates = 0;
+            let division = pending.underway_mut().and_then(|underway| underway.division.take());
+            let unsent = division.iter().flat_map(|it| it.unsent()).map(|it| it.patch.clone());
+            pending.open_makeup = Makeup::default();
             let open =
                 pending.has_open().then(|| std::mem::take(&mut pending.open)).map(Open::into_patch);
-            for patch in parts.into_iter().flatten().rev().chain(open) {
+            for patch in unsent.chain(open) {
                 self.suspects.entry(pending.id.clone()).or_default().push(patch);
             }
         }
+    }
+}
+
+fn from_old(
+    record: RecordId,
+    open: Patch,
+    underway: Option<(CarriedFlush<'static>, Vec<Patch>)>,
+) -> Carried<'static> {
+    let divide = |(flush, parts): &(CarriedFlush<'_>, Vec<Patch>)| {
+        let patches = [&*flush.patch].into_iter().chain(parts.iter().rev());
+        let pieces =
+            patches.map(|it| Piece::untraced(it.clone(), Stretch { later: 0, updates: 0 }));
+        Division::new(Whole { id: flush.id, digest: 0 }, pieces.collect(), 1)
+    };
+    Carried {
+        record: Cow::Owned(record),
+        open_makeup: Makeup::uncounted(&open),
+        open: Cow::Owned(open),
+        division: underway.as_ref().filter(|(_, parts)| !parts.is_empty()).map(divide),
+        flush: underway.map(|(flush, _)| {
+            let makeup = Makeup::uncounted(&flush.patch);
+            (flush, makeup)
+        }),
     }
 }

@@ -2,10 +2,11 @@
 
 use std::borrow::Cow;
 
-use coalescer_model::{Error, Millis, Patch, Ranges, Reply, Result, Update};
+use coalescer_model::{DeadLetter, Error, Millis, Patch, Ranges, Reply, Result, Update};
 
 use super::pass::Pass;
 use crate::{
+    division::Tag,
     duplicates::{Duplicates, second},
     journal::{Entry, IdHash},
     letters::Letters,
@@ -185,9 +186,10 @@ impl Resends<'_> {
                 submission.terms.origin.as_ref().map(|origin| origin.age.as_millis() as Millis);
             let sent = age.filter(|&age| age > 0).map(|age| now.wall - age - TRAVEL);
             let since = born.or(sent).unwrap_or(Millis::MIN);
+            let own = (item.index, id.or(item.tag()));
             item.update
                 .pieces()
-                .try_for_each(|piece| self.follow(piece, item.index, submission, since))?;
+                .try_for_each(|piece| self.follow(piece, own, submission, since))?;
         }
         Ok(receipt)
     }
@@ -196,23 +198,25 @@ impl Resends<'_> {
     fn follow(
         &mut self,
         update: &Update,
-        index: usize,
+        (index, tag): (usize, Option<Tag>),
         submission: &mut Submission,
         since: Millis,
     ) -> Result<()> {
         let fields = records::fields(&update.patch);
-        let may_hold_it =
-            |patch: &Patch| fields.iter().any(|name| patch.fields.get(name).is_some());
-        let mut letters = self.letters.of(&update.record);
-        if let Some(letter) =
-            letters.find(|it| it.time.as_millisecond() >= since && may_hold_it(&it.patch))
-        {
+        let may_hold_it = |letter: &&DeadLetter| match self.letters.sender(letter.id) {
+            Some(sender) => sender == tag,
+            None => {
+                letter.time.as_millisecond() >= since
+                    && fields.iter().any(|name| letter.patch.fields.get(name).is_some())
+            }
+        };
+        if let Some(letter) = self.letters.of(&update.record).find(may_hold_it) {
             return Err(records::rejected(letter));
         }
         if let Some(slot) = self.records.find(&update.record) {
             let pending = &mut self.records[slot];
             let tickets = [pending.underway_ticket(), pending.open_ticket()].into_iter().flatten();
-            let claim = |ticket| Claim { index, ticket, fields: fields.clone(), asker: None };
+            let claim = |ticket| Claim { index, ticket, fields: fields.clone(), tag, asker: None };
             submission.claims.extend(tickets.map(claim));
         }
         Ok(())
@@ -227,14 +231,16 @@ impl Resends<'_> {
             pending.open_ticket()
         } else {
             let underway = pending.underway()?;
+            let mut unsent = underway.division.iter().flat_map(|it| it.unsent());
             let is_underway =
-                holds_it(underway.original().patch()) || underway.parts.iter().any(holds_it);
+                holds_it(underway.original().patch()) || unsent.any(|it| holds_it(&it.patch));
             pending.underway_ticket().filter(|_| is_underway)
         };
         Some(Claim {
             index: item.index,
             ticket: ticket?,
             fields: records::fields(&item.update.patch),
+            tag: Some(asker),
             asker: Some(asker),
         })
     }

@@ -68,7 +68,8 @@ impl Sealing<'_> {
                     self.seal(slot, now);
                 }
                 let Some(underway) = self.records[slot].underway() else { continue };
-                let Underway { since, updates, weight, .. } = *underway;
+                let Underway { since, weight, .. } = *underway;
+                let updates = underway.stretch().updates;
                 flushes.push(underway.flush.clone());
                 sendings.push(Sending { slot, lane, since, updates, weight });
             }

@@ -7,7 +7,8 @@ use coalescer_model::{
 use super::advance::Settling;
 use crate::{
     batch::{Batch, HUGE_BYTES},
-    records::{Conflicted, RecordHash, Slot},
+    journal::Fate,
+    records::{Conflicted, Loss, RecordHash, Slot},
     schedule::{Aside, Parked, Tally, Track},
     time::{Micros, Now},
 };
@@ -119,7 +120,7 @@ impl Settling<'_> {
     #[deny(clippy::wildcard_enum_match_arm)]
     fn missed(&mut self, slot: Slot, answer: Answer, now: Now) {
         let Some(underway) = self.records[slot].underway() else { return };
-        let (flush, updates) = (underway.original().clone(), underway.updates);
+        let (flush, stretch) = (underway.original().clone(), underway.stretch());
         let why_not_made = match self.settings.rules(&flush.record().table).on_missing {
             OnMissing::Skip => None,
             OnMissing::DeadLetter => Some(""),
@@ -129,10 +130,8 @@ impl Settling<'_> {
         };
         if let Some(why) = why_not_made {
             let why = Rejection::new(format_args!("{}{why}", Answer::NO_ROW));
-            let with_reason = |patch| (patch, why.clone());
-            let dead = flush.patch().unanswered().into_iter().map(with_reason).collect();
             // The fence gives the same answer when the flush is sent again.
-            if !self.keep_letters(slot, dead, false, now) {
+            if !self.keep_letters(slot, flush.patch().unanswered(), &why, Loss::Fields, now) {
                 return self.hold_for_letters(slot);
             }
         }
@@ -140,7 +139,8 @@ impl Settling<'_> {
         self.copies.cache.discard(flush.record());
         let ticket = self.records[slot].underway().and_then(|it| it.ticket.as_ref());
         ticket.into_iter().for_each(|ticket| ticket.miss());
-        self.totals.missing_rows += u64::from(updates.max(1));
+        self.totals.missing_rows += u64::from(stretch.updates.max(1));
+        self.note_unstored(slot, stretch, Fate::Missing, now);
         self.stored(slot, Some(answer), false, now);
     }
 
@@ -151,8 +151,10 @@ impl Settling<'_> {
             self.reply(slot, flush.patch().replies(&answer), now);
             self.writers.answered(flush.id(), self.sink.shard(flush.record()));
         }
-        if let Some(underway) = self.records[slot].underway() {
-            self.copies.cache.landed(underway.original());
+        if let Some(underway) = self.records[slot].underway_mut() {
+            let flush = underway.rejected.as_ref().map_or(&underway.flush, |(flush, _)| flush);
+            self.copies.cache.landed(flush);
+            underway.division.iter_mut().for_each(|division| division.stored(flush.patch()));
         }
         self.totals.store_writes += 1;
         self.set_widened(slot, self.records[slot].widened.saturating_sub(1));

@@ -2,14 +2,15 @@
 
 use std::time::Duration;
 
-use coalescer_model::{Error, RecordId, Result, Text};
+use coalescer_model::{Error, Millis, RecordId, Result, Text};
 
 use crate::{
     budgets::Budgets,
     copies::Copies,
     duplicates::{Duplicates, Origin},
     facts::{Backlog, Facts, Refused},
-    journal::GroupNumber,
+    history::Kept,
+    journal::{GroupNumber, Offset},
     letters::Letters,
     records::{Pending, Records},
     refusals::Refusals,
@@ -30,6 +31,7 @@ pub struct View<'a> {
     pub(crate) copies: &'a Copies,
     pub(crate) duplicates: &'a Duplicates,
     pub(crate) letters: &'a Letters,
+    pub(crate) history: &'a Kept,
     pub(crate) schedule: &'a Schedule,
     pub(crate) writers: &'a Writers,
     pub(crate) staging: &'a Staging,
@@ -57,6 +59,11 @@ impl<'a> View<'a> {
         self.staging.tail.position()
     }
 
+    /// In the history, before all that was accepted at this time or later.
+    pub fn offset_at(&self, time: Millis) -> Offset {
+        self.history.offset_at(time)
+    }
+
     /// The writers of earlier starts, until the store has been asked about them.
     pub fn earlier_writers(&self) -> &'a Earlier {
         &self.writers.earlier
@@ -64,8 +71,7 @@ impl<'a> View<'a> {
 
     /// Without what the runtime counts: reads, and hot and large records.
     pub fn stats(&self, now: Now) -> Stats {
-        let ages = &self.schedule.ages;
-        let oldest = ages.oldest().into_iter().chain(ages.oldest_aside(Aside::Letters)).min();
+        let oldest = self.schedule.ages.oldest_of_all();
         let mut stats = Stats {
             copy_bytes: self.copies.cache.weight(),
             dead_letters: self.letters.len() as u64,

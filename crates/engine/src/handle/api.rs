@@ -102,6 +102,7 @@ impl Respond for Coalescer {
             Request::DropLetters(ids) => self.drop_dead_letters(&ids).await?.into(),
             Request::Position(producer) => self.engine().position(&producer).await?.into(),
             Request::Settle(records) => self.engine().settle(&records).await?.into(),
+            Request::History(query) => self.engine().history_page(query).await?.into(),
         })
     }
 }

@@ -84,7 +84,10 @@ fn read(data: &Path) -> Result<(Report, (Core, Replayed), Segments)> {
     }
     let mut log = Segments::new(Directory::lock(data)?, random()?);
     let now = Clock::start().now();
-    let settings = Settings::new(&Config::default(), NoStore.name());
+    // Without the user's settings, it cannot tell which history is to go.
+    let mut config = Config::default();
+    (config.history, config.max_journal) = (std::time::Duration::MAX, u64::MAX);
+    let settings = Settings::new(&config, NoStore.name());
     let (core, replayed) = Core::recover(&mut log, settings, Arc::new(NoStore), random()?, now)?;
     let (stats, scan) = (core.view().stats(now), &replayed.scan);
     let report = Report {

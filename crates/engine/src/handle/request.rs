@@ -10,7 +10,10 @@ use coalescer_core::Stats;
 use coalescer_model::{DeadLetter, Error, Record, RecordId, Result, Text, layouts};
 
 use super::mend::Mend;
-use crate::hotkeys::Top;
+use crate::{
+    history::{Page, Query},
+    hotkeys::Top,
+};
 
 /// How to read.
 #[derive(Clone, Debug, Default)]
@@ -53,10 +56,11 @@ pub enum Request {
     Position(Text),
     /// Stores what these records have pending.
     Settle(Vec<RecordId>),
+    History(Query),
 }
 
 // Instances of two releases may run side by side, so a tag keeps its meaning for good. Between
-// instances, 0 and 10 are writes, and 11 is spent.
+// instances, 13 and 14 are writes, and 0, 10 and 11 are spent.
 layouts! {
     enum Request {
         1 => Get(record, how),
@@ -69,6 +73,7 @@ layouts! {
         8 => Position(producer),
         9 => Settle(records),
         12 => MendLetters(ids, mend),
+        15 => History(query),
     }
     struct Read { is_fresh, fields }
 }
@@ -109,6 +114,7 @@ responses! {
     Top(Top),
     Letters(Vec<DeadLetter>),
     Position(Option<(u64, Text)>),
+    History(Page),
 }
 
 /// Whatever answers requests.

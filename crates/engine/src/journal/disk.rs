@@ -4,6 +4,7 @@ use std::{
     fs::{self, File, TryLockError},
     io::{self, Read, Seek, Write},
     path::{Path, PathBuf},
+    sync::Arc,
 };
 
 use coalescer_model::{Error, ErrorKind, Result};
@@ -12,10 +13,17 @@ use coalescer_support::private;
 pub trait Source: Read + Seek {}
 impl<T: Read + Seek> Source for T {}
 
-/// One flat directory, with one file open for appending.
-pub trait Disk: Send + 'static {
+/// One flat directory, as any thread may read it.
+pub trait Files: Send + Sync + 'static {
     fn list(&self) -> io::Result<Vec<String>>;
     fn open(&self, name: &str) -> io::Result<Box<dyn Source>>;
+    /// Where a file is, for messages.
+    fn path(&self, name: &str) -> PathBuf;
+}
+
+/// The same for its writer, with one file open for appending.
+pub trait Disk: Send + 'static {
+    fn files(&self) -> Arc<dyn Files>;
     /// Makes an empty file, which is the one appended to from now on.
     fn create(&mut self, name: &str) -> io::Result<()>;
     fn append(&mut self, bytes: &[u8]) -> io::Result<()>;
@@ -23,8 +31,25 @@ pub trait Disk: Send + 'static {
     fn rename(&mut self, from: &str, to: &str) -> io::Result<()>;
     fn remove(&mut self, name: &str) -> io::Result<()>;
     fn sync_directory(&mut self) -> io::Result<()>;
-    /// Where a file is, for messages.
-    fn path(&self, name: &str) -> PathBuf;
+    fn free_bytes(&self) -> io::Result<u64>;
+}
+
+/// A real directory, which another process may be writing.
+pub struct Folder(pub PathBuf);
+
+impl Files for Folder {
+    fn list(&self) -> io::Result<Vec<String>> {
+        let name = |entry: fs::DirEntry| entry.file_name().to_string_lossy().into_owned();
+        fs::read_dir(&self.0)?.map(|entry| entry.map(name)).collect()
+    }
+
+    fn open(&self, name: &str) -> io::Result<Box<dyn Source>> {
+        Ok(Box::new(io::BufReader::with_capacity(1 << 16, File::open(self.path(name))?)))
+    }
+
+    fn path(&self, name: &str) -> PathBuf {
+        self.0.join(name)
+    }
 }
 
 /// A real directory, locked for as long as this lives.
@@ -123,18 +148,13 @@ fn create_durably(path: &Path) -> io::Result<()> {
 }
 
 impl Disk for Directory {
-    fn list(&self) -> io::Result<Vec<String>> {
-        let name = |entry: fs::DirEntry| entry.file_name().to_string_lossy().into_owned();
-        fs::read_dir(&self.path)?.map(|entry| entry.map(name)).collect()
-    }
-
-    fn open(&self, name: &str) -> io::Result<Box<dyn Source>> {
-        Ok(Box::new(io::BufReader::with_capacity(1 << 16, File::open(self.path(name))?)))
+    fn files(&self) -> Arc<dyn Files> {
+        Arc::new(Folder(self.path.clone()))
     }
 
     fn create(&mut self, name: &str) -> io::Result<()> {
         self.file = None;
-        let file = private::file().write(true).truncate(true).open(self.path(name))?;
+        let file = private::file().write(true).truncate(true).open(self.path.join(name))?;
         self.file = Some(Padded { file, len: 0, padded_len: 0 });
         Ok(())
     }
@@ -149,18 +169,18 @@ impl Disk for Directory {
     }
 
     fn rename(&mut self, from: &str, to: &str) -> io::Result<()> {
-        fs::rename(self.path(from), self.path(to))
+        fs::rename(self.path.join(from), self.path.join(to))
     }
 
     fn remove(&mut self, name: &str) -> io::Result<()> {
-        fs::remove_file(self.path(name))
+        fs::remove_file(self.path.join(name))
     }
 
     fn sync_directory(&mut self) -> io::Result<()> {
         File::open(&self.path)?.sync_all()
     }
 
-    fn path(&self, name: &str) -> PathBuf {
-        self.path.join(name)
+    fn free_bytes(&self) -> io::Result<u64> {
+        fs4::available_space(&self.path)
     }
 }

@@ -1,28 +1,56 @@
 //! The bytes of a segment: its header, then groups. Numbers are little-endian.
 
-use coalescer_core::journal::Group;
+use coalescer_core::journal::{Group, Offset};
 use xxhash_rust::xxh3::xxh3_64_with_seed as checksum;
 
 const MAGIC: &[u8; 8] = b"COALESCE";
 /// Each version only adds to the one before, so all are read alike.
-pub const VERSION: u64 = 2;
+pub const VERSION: u64 = 3;
+/// Earlier versions do not say which updates were not stored.
+pub const FIRST_WITH_HISTORY: u64 = 3;
 pub const SEGMENT_HEADER: usize = 48;
 pub const GROUP_HEADER: usize = Group::HEADER;
 /// A segment has this name until it is safe to read.
 pub const DRAFT: &str = "draft.tmp";
 
+/// An offset is a segment's number, and in this many bits a place in it.
+const PLACE_BITS: u32 = 40;
+/// No segment is this long.
+pub const SEGMENT_END: u64 = (1 << PLACE_BITS) - 1;
+
+pub fn offset(number: u64, place: u64) -> Offset {
+    number << PLACE_BITS | place
+}
+
+pub fn number_and_place(offset: Offset) -> (u64, u64) {
+    (offset >> PLACE_BITS, offset & SEGMENT_END)
+}
+
 pub fn segment_name(number: u64) -> String {
     format!("{number:016}.log")
 }
 
-/// The numbers of the segments among these files, in order.
-pub fn segment_numbers(names: &[String]) -> Vec<u64> {
+/// Of a segment that a checkpoint has replaced.
+pub fn history_name(number: u64) -> String {
+    format!("{number:016}.history")
+}
+
+/// The numbers of the files that have such a name, in order.
+pub fn numbers(names: &[String], name_of: fn(u64) -> String) -> Vec<u64> {
     let number = |name: &String| {
-        name.strip_suffix(".log")?.parse().ok().filter(|&number| segment_name(number) == *name)
+        name.split_once('.')?.0.parse().ok().filter(|&number| name_of(number) == *name)
     };
     let mut numbers: Vec<u64> = names.iter().filter_map(number).collect();
     numbers.sort_unstable();
     numbers
+}
+
+/// Of segments and history alike.
+pub fn all_numbers(names: &[String]) -> Vec<u64> {
+    let mut all = [history_name, segment_name].map(|name_of| numbers(names, name_of)).concat();
+    all.sort_unstable();
+    all.dedup();
+    all
 }
 
 fn words<const N: usize>(bytes: &[u8]) -> [u64; N] {
@@ -32,6 +60,7 @@ fn words<const N: usize>(bytes: &[u8]) -> [u64; N] {
 
 #[derive(Clone, Copy, Debug)]
 pub struct SegmentHeader {
+    pub version: u64,
     /// Seeds the checksums, so that neither users' bytes nor stale blocks can pass for a group.
     pub salt: u64,
     /// The length of the segment before, or 0 if this one needs none before it.
@@ -45,33 +74,24 @@ pub enum BadHeader {
 
 impl SegmentHeader {
     pub fn encode(&self, number: u64) -> Vec<u8> {
-        self.encode_as(VERSION, number)
-    }
-
-    fn encode_as(&self, version: u64, number: u64) -> Vec<u8> {
-        let fields = [version, number, self.salt, self.previous_len].map(u64::to_le_bytes);
+        let fields = [self.version, number, self.salt, self.previous_len].map(u64::to_le_bytes);
         let mut bytes = [MAGIC, fields.as_flattened()].concat();
         bytes.extend(checksum(&bytes, 0).to_le_bytes());
         bytes
     }
 
     pub fn decode(bytes: &[u8], number: u64) -> Result<Self, BadHeader> {
-        let [_, version, ..] = words::<2>(bytes);
-        let header = Self::guess(bytes);
+        let header @ Self { version, .. } = Self::guess(bytes);
         if bytes.starts_with(MAGIC) && bytes.len() >= 16 && !(1..=VERSION).contains(&version) {
             return Err(BadHeader::Version(version));
         }
-        if header.encode_as(version, number) == bytes {
-            Ok(header)
-        } else {
-            Err(BadHeader::Damaged)
-        }
+        if header.encode(number) == bytes { Ok(header) } else { Err(BadHeader::Damaged) }
     }
 
     /// What the bytes say, unchecked.
     pub fn guess(bytes: &[u8]) -> Self {
-        let [_, _, _, salt, previous_len] = words(bytes);
-        Self { salt, previous_len }
+        let [_, version, _, salt, previous_len] = words(bytes);
+        Self { version, salt, previous_len }
     }
 }
 

@@ -1,15 +1,17 @@
 //! The two logs: segments in local files, and a partition that another instance can take over.
 //!
 //! Each segment opens with a checkpoint of all that is pending, written a little at a time among
-//! new entries. Then the older segments go.
+//! new entries. Then the older segments are history, which no start reads.
 
 mod disk;
 mod format;
+mod past;
 mod reader;
 mod segments;
 pub mod shared;
 
 pub use self::{
-    disk::{Directory, Disk, Source},
+    disk::{Directory, Disk, Files, Folder, Source},
+    past::Past,
     segments::Segments,
 };

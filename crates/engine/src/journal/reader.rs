@@ -21,7 +21,7 @@ use coalescer_model::{
 };
 
 use super::{
-    disk::{Disk, Source},
+    disk::{Files, Source},
     format::{self, BadHeader, GROUP_HEADER, GroupHeader, SEGMENT_HEADER, SegmentHeader},
 };
 
@@ -41,16 +41,17 @@ struct Reader<'a> {
     checkpoint_ended: bool,
 }
 
+pub(super) fn failed(path: &std::path::Path, error: io::Error) -> Error {
+    Error::unavailable(format_args!("cannot read {}: {error}", path.display())).caused_by(error)
+}
+
 /// Visits every entry that can be read, in order. It changes nothing.
-pub fn scan(disk: &dyn Disk, visit: Visitor<'_>) -> Result<Scan> {
-    let failed = |path: &PathBuf, error: io::Error| {
-        Error::unavailable(format_args!("cannot read {}: {error}", path.display())).caused_by(error)
-    };
+pub fn scan(disk: &dyn Files, visit: Visitor<'_>) -> Result<Scan> {
     let names = disk.list().map_err(|error| failed(&disk.path(""), error))?;
     let mut reader =
         Reader { visit, scan: Scan::default(), checkpoint_begun: false, checkpoint_ended: false };
     let mut segments = Vec::new();
-    for number in format::segment_numbers(&names) {
+    for number in format::numbers(&names, format::segment_name) {
         let path = disk.path(&format::segment_name(number));
         let segment = open(disk, number).map_err(|error| failed(&path, error))??;
         reader.scan.bytes += segment.len;
@@ -86,7 +87,7 @@ pub fn scan(disk: &dyn Disk, visit: Visitor<'_>) -> Result<Scan> {
     Ok(reader.scan)
 }
 
-fn open(disk: &dyn Disk, number: u64) -> io::Result<Result<Segment>> {
+fn open(disk: &dyn Files, number: u64) -> io::Result<Result<Segment>> {
     let name = format::segment_name(number);
     let (mut file, path) = (disk.open(&name)?, disk.path(&name));
     let len = file.seek(SeekFrom::End(0))?;
@@ -101,7 +102,7 @@ fn open(disk: &dyn Disk, number: u64) -> io::Result<Result<Segment>> {
     Ok(Ok(Segment { number, path, file, len, header, header_is_sound }))
 }
 
-fn unknown_format(path: &std::path::Path, version: u64) -> Error {
+pub(super) fn unknown_format(path: &std::path::Path, version: u64) -> Error {
     let (path, known) = (path.display(), format::VERSION);
     let message = format!(
         "{path} has format version {version}, and this release reads up to version {known}; \
@@ -118,9 +119,21 @@ fn newer(path: &std::path::Path, offset: u64) -> Error {
     ))
 }
 
-fn read_up_to(file: &mut impl Read, len: u64, bytes: &mut Vec<u8>) -> io::Result<()> {
+pub(super) fn read_up_to(file: &mut impl Read, len: u64, bytes: &mut Vec<u8>) -> io::Result<()> {
     bytes.clear();
     file.take(len).read_to_end(bytes).map(drop)
+}
+
+/// Reads the entries of the group at which the file stands, and says whether they are sound.
+pub(super) fn read_group(
+    file: &mut impl Read,
+    salt: u64,
+    offset: u64,
+    bytes: &mut Vec<u8>,
+) -> io::Result<bool> {
+    read_up_to(file, GROUP_HEADER as u64, bytes)?;
+    let Some(header) = GroupHeader::decode(bytes, salt, offset) else { return Ok(false) };
+    read_up_to(file, header.len, bytes).map(|()| header.matches(bytes, salt))
 }
 
 impl Reader<'_> {
@@ -136,22 +149,21 @@ impl Reader<'_> {
         let (salt, mut offset, mut bytes) =
             (segment.header.salt, SEGMENT_HEADER as u64, Vec::new());
         while offset < segment.len {
-            read_up_to(&mut segment.file, GROUP_HEADER as u64, &mut bytes)?;
-            if let Some(header) = GroupHeader::decode(&bytes, salt, offset) {
-                read_up_to(&mut segment.file, header.len, &mut bytes)?;
-                if header.matches(&bytes, salt) {
-                    match self.entries(&bytes) {
-                        Ok(()) => {}
-                        Err(Unreadable::UnknownTag) => {
-                            return Ok(Err(newer(&segment.path, offset)));
-                        }
-                        Err(Unreadable::Malformed) => {
-                            self.gap(segment, offset, header.len, "a group holds a malformed entry")
-                        }
+            if read_group(&mut segment.file, salt, offset, &mut bytes)? {
+                match self.entries(&bytes) {
+                    Ok(()) => {}
+                    Err(Unreadable::UnknownTag) => {
+                        return Ok(Err(newer(&segment.path, offset)));
                     }
-                    offset += (GROUP_HEADER + bytes.len()) as u64;
-                    continue;
+                    Err(Unreadable::Malformed) => self.gap(
+                        segment,
+                        offset,
+                        bytes.len() as u64,
+                        "a group holds a malformed entry",
+                    ),
                 }
+                offset += (GROUP_HEADER + bytes.len()) as u64;
+                continue;
             }
             let next = next_header(segment, offset + 1)?;
             let end = next.unwrap_or(segment.len);

@@ -1,18 +1,23 @@
-//! The log in local files: writes groups, starts segments and removes old ones.
+//! The log in local files: writes groups, starts segments and sets old ones aside.
 
-use std::io;
+use std::{io, sync::Arc};
 
-use coalescer_core::journal::{Group, Log, Opens, Scan, Visitor};
+use coalescer_core::journal::{Group, History, Log, Offset, Opens, Scan, Usage, Visitor};
 use coalescer_model::{Error, Result};
 
 use super::{
-    disk::Disk,
-    format::{self, DRAFT, GROUP_HEADER, GroupHeader, SEGMENT_HEADER, SegmentHeader},
+    disk::{Disk, Files},
+    format::{self, DRAFT, GROUP_HEADER, GroupHeader, SEGMENT_HEADER, SegmentHeader, VERSION},
+    past::Past,
     reader,
 };
 
+/// The room on the disk is looked up again after this many bytes, or groups of 256.
+const LOOK_EVERY: u64 = 256 << 10;
+
 pub struct Segments {
     disk: Box<dyn Disk>,
+    files: Arc<dyn Files>,
     salts: fastrand::Rng,
     number: u64,
     salt: u64,
@@ -21,41 +26,59 @@ pub struct Segments {
     is_draft: bool,
     /// Bytes in the segments before this one.
     older_bytes: u64,
-    /// Old segments are set aside under another name, and not removed.
+    /// Old segments are damaged, and are set aside for good.
     keeps_old: bool,
+    end: Offset,
+    discarded: Offset,
+    free: u64,
+    unlooked: u64,
 }
 
 impl Log for Segments {
     fn replay(&mut self, visit: Visitor<'_>) -> Result<Scan> {
-        reader::scan(&*self.disk, visit).inspect(|scan| self.older_bytes = scan.bytes)
+        let scan = reader::scan(&*self.files, visit)?;
+        let last = self.last_number().map_err(|it| reader::failed(&self.files.path(""), it))?;
+        (self.older_bytes, self.end) = (scan.bytes, format::offset(last, format::SEGMENT_END));
+        self.look_at_disk();
+        Ok(scan)
     }
 
     fn write(&mut self, group: &mut Group) -> Result<bool> {
-        self.try_write(group).map_err(|error| {
+        let written = self.try_write(group);
+        self.unlooked += group.bytes.len().max(256) as u64;
+        if written.is_err() || self.unlooked > LOOK_EVERY {
+            self.look_at_disk();
+        }
+        written.map_err(|error| {
             if self.is_draft && self.disk.remove(DRAFT).is_ok() {
                 self.len = 0;
             }
-            let path = self.disk.path("");
+            let path = self.files.path("");
             let what = format!("cannot write the journal in {}", path.display());
             Error::unavailable(format_args!("{what}: {error}")).caused_by(error)
         })
     }
 
-    fn reclaim(&mut self) -> Result<()> {
-        self.remove_old().map_err(|error| {
+    fn reclaim(&mut self, has_events: bool) -> Result<()> {
+        self.set_old_aside(has_events).map_err(|error| {
             Error::unavailable(format_args!("cannot remove an old journal segment: {error}"))
                 .caused_by(error)
         })
     }
 
-    fn size(&self) -> u64 {
-        self.older_bytes + self.len
+    fn usage(&self) -> Usage {
+        Usage { bytes: self.older_bytes + self.len, free: self.free, end: self.end }
+    }
+
+    fn history(&self) -> Arc<dyn History> {
+        Arc::new(Past(self.files.clone()))
     }
 }
 
 impl Segments {
     pub fn new(disk: impl Disk, seed: u64) -> Self {
         Self {
+            files: disk.files(),
             disk: Box::new(disk),
             salts: fastrand::Rng::with_seed(seed),
             number: 0,
@@ -64,6 +87,10 @@ impl Segments {
             is_draft: false,
             older_bytes: 0,
             keeps_old: false,
+            end: 0,
+            discarded: 0,
+            free: u64::MAX,
+            unlooked: 0,
         }
     }
 
@@ -71,7 +98,35 @@ impl Segments {
         Self { keeps_old: true, ..self }
     }
 
+    /// Some file systems do not tell.
+    fn look_at_disk(&mut self) {
+        (self.free, self.unlooked) = (self.disk.free_bytes().unwrap_or(u64::MAX), 0);
+    }
+
+    fn last_number(&self) -> io::Result<u64> {
+        Ok(format::all_numbers(&self.files.list()?).pop().unwrap_or(0))
+    }
+
+    fn is_discarded(&self, number: u64) -> bool {
+        number <= format::number_and_place(self.discarded).0
+    }
+
+    fn discard(&mut self, before: Offset) -> io::Result<()> {
+        let last = format::number_and_place(before).0;
+        let numbers = format::numbers(&self.files.list()?, format::history_name);
+        for number in numbers.into_iter().filter(|&number| number <= last) {
+            self.disk.remove(&format::history_name(number))?;
+        }
+        self.disk.sync_directory()?;
+        self.discarded = before;
+        self.look_at_disk();
+        Ok(())
+    }
+
     fn try_write(&mut self, group: &mut Group) -> io::Result<bool> {
+        if group.discards > self.discarded {
+            self.discard(group.discards)?;
+        }
         if let Some(opens) = group.opens {
             self.open_segment(opens)?;
         }
@@ -88,6 +143,7 @@ impl Segments {
         if self.is_draft {
             self.publish()?;
         }
+        self.end = format::offset(self.number, self.len);
         Ok(true)
     }
 
@@ -97,9 +153,10 @@ impl Segments {
             self.older_bytes += self.len;
         }
         (self.is_draft, self.len, self.salt) = (true, SEGMENT_HEADER as u64, self.salts.u64(..));
-        self.number = 1 + format::segment_numbers(&self.disk.list()?).pop().unwrap_or(0);
+        self.number = 1 + self.last_number()?;
         self.disk.create(DRAFT)?;
-        self.disk.append(&SegmentHeader { salt: self.salt, previous_len }.encode(self.number))?;
+        let header = SegmentHeader { version: VERSION, salt: self.salt, previous_len };
+        self.disk.append(&header.encode(self.number))?;
         if opens == Opens::Next {
             self.disk.sync()?;
             self.publish()?;
@@ -113,13 +170,18 @@ impl Segments {
         self.disk.sync_directory()
     }
 
-    fn remove_old(&mut self) -> io::Result<()> {
-        for number in format::segment_numbers(&self.disk.list()?) {
+    fn set_old_aside(&mut self, has_events: bool) -> io::Result<()> {
+        let numbers = format::numbers(&self.files.list()?, format::segment_name);
+        // After a crash between a base and this, the replay has not seen what lies before that.
+        let (current, has_events) = (self.number, has_events || numbers.len() > 2);
+        for number in numbers.into_iter().filter(|&number| number < current) {
             let name = format::segment_name(number);
-            match (number < self.number, self.keeps_old) {
-                (false, _) => break,
-                (true, true) => self.disk.rename(&name, &format!("{name}.damaged"))?,
-                (true, false) => self.disk.remove(&name)?,
+            if self.keeps_old {
+                self.disk.rename(&name, &format!("{name}.damaged"))?;
+            } else if has_events && !self.is_discarded(number) {
+                self.disk.rename(&name, &format::history_name(number))?;
+            } else {
+                self.disk.remove(&name)?;
             }
             // Oldest first and one at a time, so that power loss cannot leave a hole.
             self.disk.sync_directory()?;

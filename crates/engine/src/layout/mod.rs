@@ -20,6 +20,8 @@ use coalescer_model::{
 };
 use coalescer_support::compress;
 
+pub(crate) use self::split::{is_part, own_parts};
+
 use self::noted::{Entries, Entry};
 
 const MOST_PARTS: u16 = 4096;

@@ -2,12 +2,13 @@
 
 use std::{panic::AssertUnwindSafe, sync::Arc, time::Instant};
 
-use coalescer_core::{Batch, Micros, micros};
+use coalescer_core::{Batch, Micros, history::Recall, micros};
 use coalescer_model::{ErrorKind, Flush, Outcome, sink::failed};
+use coalescer_support::blocking;
 use futures::FutureExt;
 use tokio::task::JoinSet;
 
-use super::{Engine, Host, Vital, host::from_store};
+use super::{Engine, Host, Vital};
 
 const LONGEST_SLEEP: Micros = 3_600_000_000;
 
@@ -16,10 +17,14 @@ pub(super) async fn run(vital: Vital) {
     let engine = &vital.0;
     let mut calls = JoinSet::new();
     loop {
-        let ((batch, alarm), now) = engine.with(|core, now| (core.poll(now), now));
+        let ((batch, alarm), wanted, now) =
+            engine.with(|core, now| (core.poll(now), core.recall(), now));
         engine.settled.notify_waiters();
         if let Some(batch) = batch {
             calls.spawn(send(engine.clone(), batch));
+        }
+        if let Some(wanted) = wanted {
+            calls.spawn(recall(engine.clone(), wanted.into()));
         }
         let ended = if alarm <= now.steady {
             tokio::task::yield_now().await;
@@ -37,6 +42,16 @@ pub(super) async fn run(vital: Vital) {
             return;
         }
     }
+}
+
+async fn recall(engine: Arc<Engine>, recall: Arc<Recall>) {
+    let (search, history) = (recall.clone(), engine.history.clone());
+    let found = blocking(move || search.run(&*history)).await;
+    if let Err(error) = &found {
+        tracing::warn!(%error, "cannot read the history for a rejected flush");
+    }
+    engine.with(|core, now| core.recalled(&recall, found, now));
+    engine.settled.notify_waiters();
 }
 
 /// Keeps a call that is aborted from passing for one that hangs.
@@ -65,16 +80,6 @@ async fn send(engine: Arc<Engine>, batch: Batch) {
         Err(error) => return engine.fail(error),
     };
     let latency = started.elapsed();
-    for (flush, outcome) in batch.flushes.iter().zip(&mut outcomes) {
-        // One read tells what would otherwise take a rejection for each field.
-        if let Outcome::Rejected(why) = outcome
-            && flush.patch().is_wide()
-            && why.field().is_some()
-            && let Ok(snapshot) = from_store(host, flush.record(), &[], true).await
-        {
-            flush.patch().find_other_faults(&snapshot.record, why);
-        }
-    }
     if engine.log.shard.is_some() {
         wait_for_neighbours(host, &batch, &mut outcomes);
     }

@@ -85,11 +85,11 @@ fn announce(
             progress.fault = None;
         });
         if group.ends_checkpoint {
-            outcome = log.reclaim().map(|()| true);
+            outcome = log.reclaim(group.replaces_events).map(|()| true);
         }
     }
-    let size = log.size();
-    engine.locked(|core| core.journaling().written(&outcome, size));
+    let usage = log.usage();
+    engine.locked(|core| core.journaling().written(group, &outcome, usage));
     if let Err(error) = &outcome {
         if engine.progress.borrow().fault.is_none() {
             tracing::error!(%error, "writes are refused until the journal can be written again");

@@ -20,7 +20,7 @@ use std::sync::{
 use coalescer_core::{
     Core, Now, Stats,
     facts::Facts,
-    journal::{GroupNumber, Properties},
+    journal::{GroupNumber, History, Properties},
 };
 use coalescer_model::{Error, ErrorKind, Result, Text};
 use parking_lot::{Condvar, Mutex};
@@ -57,6 +57,7 @@ pub struct Engine {
     reads: Reads,
     restored: Restored,
     log: Properties,
+    history: Arc<dyn History>,
     published: Published,
     twins: OnceLock<Twins>,
     pub detection: Detection,

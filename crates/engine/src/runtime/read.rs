@@ -2,9 +2,9 @@
 
 use std::sync::{Arc, atomic::Ordering::Relaxed};
 
-use coalescer_core::{LocalCopy, Micros};
-use coalescer_model::{Record, RecordId, Result, sink::Snapshot};
-use coalescer_support::clock::wall_clock;
+use coalescer_core::{LocalCopy, Micros, Unsure, journal::Properties};
+use coalescer_model::{Error, Millis, Record, RecordId, Rejection, Result, sink::Snapshot};
+use coalescer_support::{blocking, clock::wall_clock};
 use futures::{StreamExt, stream};
 use tokio::sync::watch::Sender;
 
@@ -13,6 +13,7 @@ use super::{
     cache::{Ended, Lookup},
     host::from_store,
 };
+use crate::history::{PAGE_BYTES, Page, Query};
 
 /// Store reads that one round of refreshes has under way.
 const REFRESHES_AT_ONCE: usize = 16;
@@ -43,12 +44,38 @@ impl Engine {
             if self.log.can_be_taken_over {
                 self.journaled().await?;
             }
-            if let Some(record) =
-                snapshot.and_then(|snapshot| capture.overlay(snapshot, wall_clock()))
-            {
-                return Ok(record);
+            match snapshot.map(|snapshot| capture.overlay(snapshot, wall_clock())) {
+                Some(Ok(record)) => return Ok(record),
+                Some(Err(Unsure::Misfit(why))) => {
+                    return Box::pin(self.read_settled(id, why)).await;
+                }
+                Some(Err(Unsure::Revised)) | None => {}
             }
         }
+    }
+
+    /// The stored record, once the store has judged all that is pending for it now.
+    async fn read_settled(&self, id: &RecordId, misfit: Rejection) -> Result<Record> {
+        let settled = self.settle(std::slice::from_ref(id));
+        tokio::time::timeout(self.host.config.store_timeout, settled).await.map_err(|_| {
+            Error::unavailable(format_args!(
+                "the store has yet to tell which pending updates fit the record: {misfit}"
+            ))
+        })??;
+        self.reads.store_reads.fetch_add(1, Relaxed);
+        let mut record = from_store(&self.host, id, &[], true).await?.record;
+        record.expire(wall_clock());
+        Ok(record)
+    }
+
+    /// A page of the history, which holds all that was acknowledged before the call.
+    pub async fn history_page(&self, query: Query) -> Result<Page> {
+        // What became of the latest updates may still be on its way to the log.
+        let _ = self.journaled().await;
+        let start = self.locked(|core| core.view().offset_at(query.since.unwrap_or(Millis::MIN)));
+        let (history, Properties { shard, shards, .. }) = (self.history.clone(), self.log);
+        let (place, bytes) = ((shard.unwrap_or(0), start), PAGE_BYTES / usize::from(shards));
+        blocking(move || query.page(&*history, place, bytes)).await
     }
 
     /// `None` if the read must start over.

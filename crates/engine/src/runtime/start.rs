@@ -49,6 +49,7 @@ impl Running {
             reads: Reads::new(&host.config.reads),
             restored,
             log: log.properties(),
+            history: log.history(),
             published: Default::default(),
             twins: Default::default(),
             detection: Detection::new(&host.config.monitor),
@@ -112,7 +113,7 @@ mod tests {
 
     use coalescer_core::{
         Submission, Terms,
-        journal::{Entry, Group, Scan},
+        journal::{Entry, Group, Groups, History, Scan, Usage},
     };
     use coalescer_model::bytes::{Input, Stored};
     use coalescer_model::{Config, ErrorKind, Update};
@@ -139,12 +140,22 @@ mod tests {
             Ok(true)
         }
 
-        fn reclaim(&mut self) -> Result<()> {
+        fn reclaim(&mut self, _: bool) -> Result<()> {
             Ok(())
         }
 
-        fn size(&self) -> u64 {
-            0
+        fn usage(&self) -> Usage {
+            Usage { bytes: 0, free: u64::MAX, end: 0 }
+        }
+
+        fn history(&self) -> Arc<dyn History> {
+            Arc::new(self.clone())
+        }
+    }
+
+    impl History for Remote {
+        fn read(&self, _: u64, _: Groups<'_>) -> Result<()> {
+            Ok(())
         }
     }
 

@@ -6,7 +6,7 @@ use std::{
 };
 
 use async_trait::async_trait;
-use coalescer_engine::{Request, Respond, Response, Stats, hotkeys::Top};
+use coalescer_engine::{Request, Respond, Response, Stats, history::Page, hotkeys::Top};
 use coalescer_model::{DeadLetter, Error, ErrorKind, Result, Text, route::MOST_SHARDS};
 use futures::future::{join_all, try_join_all};
 use tokio::time::{Instant, sleep};
@@ -45,6 +45,10 @@ impl Respond for Cluster {
                 let all = self.ask_all(&request).await?.into_iter().map(TryInto::try_into);
                 let all = all.collect::<Result<Vec<Option<(u64, Text)>>>>()?;
                 Ok(all.into_iter().max().flatten().into())
+            }
+            Request::History(_) => {
+                let pages = self.ask_all(&request).await?.into_iter().map(Page::try_from);
+                Ok(Page::join(pages.collect::<Result<_>>()?).into())
             }
             Request::Settle(records) => {
                 self.ask_each(records, |record| self.shard_of(record), Request::Settle).await
@@ -136,9 +140,9 @@ impl Cluster {
     }
 
     /// Gives the replies to a pipeline of Redis commands whose keys lie in one shard.
-    pub async fn commands(&self, shard: u16, bytes: Vec<u8>) -> Result<Vec<u8>> {
+    pub async fn commands(&self, shard: u16, caller: Text, bytes: Vec<u8>) -> Result<Vec<u8>> {
         let patience = self.host.config.service.max_wait;
-        let pending = self.admit(shard, Message::Commands(bytes), patience).await?;
+        let pending = self.admit(shard, Message::Commands(caller, bytes), patience).await?;
         match pending.await.map_err(doubt)?? {
             Answered::Replies(replies) => Ok(replies),
             _ => Err(misfit()),

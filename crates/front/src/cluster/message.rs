@@ -7,7 +7,7 @@ use std::time::Duration;
 use coalescer_client::grpc::report;
 use coalescer_engine::{Ack, Receipt, Request, Response, Terms};
 use coalescer_model::{
-    Error, ErrorKind, Result, Update,
+    Error, ErrorKind, Result, Text, Update,
     bytes::{Decoded, Input, Stored, Unreadable},
     forms,
 };
@@ -24,8 +24,8 @@ pub enum Message {
         ack: Ack,
         max_wait: Duration,
     },
-    /// A pipeline of Redis commands.
-    Commands(Vec<u8>),
+    /// A caller, and its pipeline of Redis commands.
+    Commands(Text, Vec<u8>),
     Request(Request),
 }
 
@@ -67,18 +67,25 @@ fn message<M: prost::Message + Default>(input: &mut Input<'_>) -> Decoded<M> {
 forms! {
     [] Message: |message, out| match message {
         Message::Write { updates, terms, ack, max_wait } => {
-            tagged(0, updates, out);
+            tagged(13, updates, out);
             terms.put(out);
             (*ack, *max_wait).put(out)
         }
-        Message::Commands(bytes) => tagged(10, bytes, out),
+        Message::Commands(caller, bytes) => {
+            tagged(14, caller, out);
+            bytes.put(out)
+        }
         Message::Request(request) => request.put(out),
     }, |input| Ok(match input.bytes.first() {
-        Some(0) => {
-            let ((_, updates), (terms, (ack, max_wait))): ((u8, _), _) = Stored::take(input)?;
+        Some(13) => {
+            let ((_, updates), (terms, (ack, max_wait))): ((u8, Vec<_>), (Terms, _)) =
+                Stored::take(input)?;
+            if terms.origin.as_ref().is_some_and(|it| it.sequences.len() != updates.len()) {
+                return Err(Unreadable::Malformed);
+            }
             Message::Write { updates, terms, ack, max_wait }
         }
-        Some(10) => Message::Commands(<(u8, _)>::take(input)?.1),
+        Some(14) => <(u8, (_, _))>::take(input).map(|(_, it)| Message::Commands(it.0, it.1))?,
         _ => Message::Request(Stored::take(input)?),
     });
     [] Answered: |answered, out| match answered {
@@ -90,6 +97,7 @@ forms! {
         Answered::Response(Response::Letters(it)) => tagged(5, it, out),
         Answered::Response(Response::Position(it)) => tagged(6, it, out),
         Answered::Replies(it) => tagged(7, it, out),
+        Answered::Response(Response::History(it)) => tagged(8, it, out),
     }, |input| Ok(Answered::Response(match u8::take(input)? {
         0 => Response::Done(()),
         1 => return Stored::take(input).map(Answered::Results),
@@ -99,6 +107,7 @@ forms! {
         5 => Response::Letters(Stored::take(input)?),
         6 => Response::Position(Stored::take(input)?),
         7 => return Stored::take(input).map(Answered::Replies),
+        8 => Response::History(Stored::take(input)?),
         _ => return Err(Unreadable::UnknownTag),
     }));
 }
@@ -111,4 +120,23 @@ pub fn encode(content: &impl Stored) -> Vec<u8> {
 
 pub fn decode<T: Stored>(bytes: &[u8]) -> Option<T> {
     T::take(&mut Input::new(bytes)).ok()
+}
+
+#[cfg(test)]
+mod tests {
+    use coalescer_engine::Origin;
+
+    use super::*;
+
+    #[test]
+    fn a_write_needs_a_number_for_each_update() {
+        let arrives = |sequences: Vec<u64>| {
+            let origin = Some(Origin { sequences, ..Origin::default() });
+            let (updates, terms) = (vec![Update::new(1); 2], Terms { origin, ..Terms::default() });
+            let write =
+                Message::Write { updates, terms, ack: Ack::Durable, max_wait: Duration::ZERO };
+            decode::<Message>(&encode(&write)).is_some()
+        };
+        assert_eq!([vec![1], vec![1, 2]].map(arrives), [false, true]);
+    }
 }

@@ -16,7 +16,7 @@ use std::{
 
 use coalescer_engine::{Coalescer, Host, Intake, Respond, Room};
 use coalescer_model::{
-    Error, ErrorKind, RecordId, Result,
+    Error, ErrorKind, RecordId, Result, Text,
     route::{self, Owners},
 };
 use futures::{FutureExt, future::BoxFuture};
@@ -41,8 +41,9 @@ pub const RETRY: Duration = Duration::from_millis(25);
 /// Without a lookup for this long, the instance is taken to be cut off from Kafka.
 const SILENCE: Duration = Duration::from_secs(15);
 
-/// Runs a pipeline of Redis commands on a shard, and gives the replies.
-pub type Commands = Box<dyn Fn(Coalescer, Vec<u8>) -> BoxFuture<'static, Vec<u8>> + Send + Sync>;
+/// Runs a caller's pipeline of Redis commands on a shard, and gives the replies.
+pub type Commands =
+    Box<dyn Fn(Coalescer, Text, Vec<u8>) -> BoxFuture<'static, Vec<u8>> + Send + Sync>;
 
 /// Whoever hands the shards out keeps `shards` and `owners` up to date.
 pub struct Cluster {
@@ -166,9 +167,9 @@ impl Cluster {
                 let admitted = shard.admit(shard.check(updates.into_iter().map(Ok), terms)).await;
                 async move { Ok(Answered::Results(shard.acknowledge(admitted).await)) }.boxed()
             }
-            Message::Commands(bytes) => match self.commands.get() {
+            Message::Commands(caller, bytes) => match self.commands.get() {
                 Some(run) => {
-                    run(shard, bytes).map(|replies| Ok(Answered::Replies(replies))).boxed()
+                    run(shard, caller, bytes).map(|replies| Ok(Answered::Replies(replies))).boxed()
                 }
                 None => {
                     let why = "the key's owner does not speak the Redis protocol; give it --resp";

@@ -131,7 +131,7 @@ fn narrowed(terms: &Terms, places: &[usize]) -> Terms {
         position: all.position.clone(),
         ..*all
     });
-    Terms { origin, ..*terms }
+    Terms { origin, caller: terms.caller.clone(), ..*terms }
 }
 
 /// An engine that has closed is no reason to leave this instance: its shard is moving.

@@ -96,7 +96,8 @@ impl Source {
         origin: Origin,
         are_letters: bool,
     ) -> Checked {
-        let terms = Terms { origin: Some(origin), are_letters, ..Terms::default() };
+        let caller = format!("kafka:{}", self.topic.name).into();
+        let terms = Terms { origin: Some(origin), are_letters, caller, ..Terms::default() };
         self.backend.check(updates, terms, (Ack::Durable, TRY))
     }
 }

@@ -76,6 +76,9 @@ pub struct Config {
     /// Bytes of disk for the journal.
     #[serde(deserialize_with = "bytes")]
     pub max_journal: u64,
+    /// How long the journal keeps updates, as far as `max_journal` and the disk have room.
+    #[serde(with = "humantime_serde")]
+    pub history: Duration,
     /// Bytes of memory for dead letters. Near it, those who would make more are refused.
     #[serde(deserialize_with = "bytes")]
     pub max_dead_letters: u64,
@@ -139,6 +142,7 @@ impl Default for Config {
             max_record_memory: 32 << 20,
             flush_size: 1 << 20,
             max_journal: 1 << 30,
+            history: Duration::from_secs(3600),
             max_dead_letters: 32 << 20,
             id_horizon: Duration::from_secs(600),
             max_ids: 2_000_000,

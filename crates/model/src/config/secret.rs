@@ -16,6 +16,13 @@ impl Secret {
         &self.0
     }
 
+    /// The name and the token of a service's `NAME: TOKEN`. A token has no spaces of its own.
+    #[doc(hidden)]
+    pub fn named(&self) -> (Option<&str>, Self) {
+        let split = self.0.split_once(": ");
+        split.map_or((None, self.clone()), |(name, token)| (Some(name), token.into()))
+    }
+
     /// Whether text that should hold none seems to: a URL with a login, `password=…` and its
     /// like, or a private key itself.
     #[doc(hidden)]

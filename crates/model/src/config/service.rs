@@ -67,7 +67,7 @@ pub struct Service {
     pub journal: Option<String>,
     /// `kafka://HOST:PORT,…/TOPIC`: reads updates from that topic, or events if there are rules.
     pub source: Option<String>,
-    /// Bearer tokens that may write and read records.
+    /// Bearer tokens that may write and read records. `NAME: TOKEN` names one in the history.
     pub write_tokens: Vec<Secret>,
     /// Bearer tokens that may do everything.
     pub admin_tokens: Vec<Secret>,
@@ -104,7 +104,7 @@ impl Service {
     /// Instances trust each other as a client of the service would.
     pub fn as_peer(&self, client: &Client) -> Client {
         let mut settings = client.clone();
-        settings.token = settings.token.or(self.admin_tokens.first().cloned());
+        settings.token = settings.token.or(self.admin_tokens.first().map(|it| it.named().1));
         if settings.tls == Tls::default() && self.tls.ca.is_some() {
             settings.tls = self.tls.clone();
         }

@@ -21,7 +21,7 @@ pub struct Table {
     /// Who answers limits, takes and `returning`.
     #[serde(skip_serializing)]
     pub answers: Option<Answers>,
-    /// How much of a rejected patch becomes a dead letter.
+    /// How much of a rejected patch becomes a dead letter once its history is gone.
     #[serde(skip_serializing)]
     pub on_reject: Option<OnReject>,
     /// What becomes of an update to a record that the store does not have.
@@ -84,14 +84,14 @@ pub enum Answers {
     Local,
 }
 
-/// How much of a rejected patch becomes a dead letter.
+/// How much of a rejected patch becomes a dead letter, where the history no longer has its updates.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum OnReject {
-    /// Only the fields at fault. The default.
+    /// Only the fields at fault, unless an update has changed several. The default.
     Field,
-    /// All of it. The default for mapped SQL tables.
+    /// All of it.
     Record,
 }
 
@@ -164,10 +164,5 @@ impl Table {
     /// The settings that decide where data goes, or `None` if all are at their defaults.
     pub fn mapping(&self) -> Option<String> {
         serde_json::to_string(self).ok().filter(|mapping| mapping != "{}")
-    }
-
-    pub fn on_reject(&self) -> OnReject {
-        let default = if self.key.is_empty() { OnReject::Field } else { OnReject::Record };
-        self.on_reject.unwrap_or(default)
     }
 }

@@ -11,7 +11,7 @@ mod write;
 
 pub use count::{check_values, count_values};
 pub(crate) use node::Node;
-pub use patch::update_to_string;
+pub use patch::{AsSent, update_to_string};
 pub use update::{from_members, update};
 pub use write::{Json, to_string};
 

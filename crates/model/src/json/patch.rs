@@ -33,25 +33,103 @@ pub fn update_to_string(mut update: crate::Update, now: crate::Millis) -> String
 
 struct PathOp<'a>(Vec<Json<'a, Name>>, Op<'a>);
 
+impl Op<'_> {
+    fn name(&self) -> &'static str {
+        match self {
+            Self::Set(_) => "set",
+            Self::SetIfAbsent(_) => "set_if_absent",
+            Self::Unset => "unset",
+            Self::Incr(_) => "incr",
+            Self::Min(_) => "min",
+            Self::Max(_) => "max",
+            Self::Append(_) => "append",
+            Self::Add(_) => "add",
+            Self::Remove(_) => "remove",
+        }
+    }
+}
+
+/// Its operand.
+impl Serialize for Op<'_> {
+    fn serialize<S: Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
+        match self {
+            Self::Set(value) | Self::SetIfAbsent(value) => Json(*value).serialize(out),
+            Self::Unset => out.serialize_bool(true),
+            Self::Incr(by) | Self::Min(by) | Self::Max(by) => Json(by).serialize(out),
+            Self::Append(append) => Json(*append).serialize(out),
+            Self::Add(names) | Self::Remove(names) => {
+                out.collect_seq(names.iter().copied().map(Json))
+            }
+        }
+    }
+}
+
 impl Serialize for PathOp<'_> {
     fn serialize<S: Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
         let mut map = out.serialize_map(None)?;
         map.serialize_entry("path", &self.0)?;
-        match &self.1 {
-            Op::Set(value) => map.serialize_entry("set", &Json(*value)),
-            Op::SetIfAbsent(value) => map.serialize_entry("set_if_absent", &Json(*value)),
-            Op::Unset => map.serialize_entry("unset", &true),
-            Op::Incr(number) => map.serialize_entry("incr", &Json(number)),
-            Op::Min(number) => map.serialize_entry("min", &Json(number)),
-            Op::Max(number) => map.serialize_entry("max", &Json(number)),
-            Op::Append(append) => map.serialize_entry("append", &Json(*append)),
-            Op::Add(names) | Op::Remove(names) => map.serialize_entry(
-                if matches!(self.1, Op::Add(_)) { "add" } else { "remove" },
-                &names.iter().copied().map(Json).collect::<Vec<_>>(),
-            ),
-        }?;
+        map.serialize_entry(self.1.name(), &self.1)?;
         map.end()
     }
+}
+
+/// One accepted update, in the form that a caller would send.
+pub struct AsSent<'a> {
+    pub record: &'a RecordId,
+    pub id: Option<&'a str>,
+    pub patch: &'a Patch,
+    pub accepted: crate::Millis,
+}
+
+impl Serialize for AsSent<'_> {
+    fn serialize<S: Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
+        let question = self.patch.questions().first();
+        let patch = question.map_or(self.patch, |it| &it.change);
+        let (mut members, mut unset, mut ops) =
+            (BTreeMap::<_, BTreeMap<_, _>>::new(), Vec::new(), Vec::new());
+        patch.each_op(|path, op| match (path, op) {
+            ([field], Op::Unset) => unset.push(field.to_text()),
+            ([field], op) => _ = members.entry(op.name()).or_default().insert(field.to_text(), op),
+            (_, op) => ops.push(PathOp(path.iter().copied().map(Json).collect(), op)),
+        });
+        let mut map = out.serialize_map(None)?;
+        map.serialize_entry("table", &self.record.table)?;
+        map.serialize_entry("key", &Json(&self.record.key))?;
+        self.id.iter().try_for_each(|id| map.serialize_entry("id", id))?;
+        if patch.delete {
+            map.serialize_entry("delete", &true)?;
+        }
+        members.iter().try_for_each(|(name, fields)| map.serialize_entry(name, fields))?;
+        if !unset.is_empty() {
+            map.serialize_entry("unset", &unset)?;
+        }
+        if !ops.is_empty() {
+            map.serialize_entry("ops", &ops)?;
+        }
+        match patch.expiry {
+            Expiry::Never if !patch.delete => map.serialize_entry("ttl", &())?,
+            Expiry::Keep | Expiry::Never => {}
+            Expiry::At(at) => map.serialize_entry("expire_at", &timestamp(at).to_string())?,
+            Expiry::IfNone(at) => {
+                let millis = at.saturating_sub(self.accepted).max(1);
+                map.serialize_entry("ttl_if_none", &(millis as f64 / 1000.0))?
+            }
+        }
+        if let Some(question) = question.filter(|it| !it.limits.is_empty()) {
+            map.serialize_entry("limit", &limits(question))?;
+        }
+        map.end()
+    }
+}
+
+type Limits<'a> = BTreeMap<Text, BTreeMap<&'static str, Json<'a, Edge>>>;
+
+fn limits(question: &Question) -> Limits<'_> {
+    let mut all = Limits::new();
+    for Limit { field, side, edge } in &question.limits {
+        all.entry(field.to_text()).or_default().insert(side.name(), Json(edge));
+    }
+    all
 }
 
 /// A patch's operations, among which an update with limits stands as a whole.
@@ -59,14 +137,8 @@ impl Serialize for PathOp<'_> {
 #[serde(untagged)]
 enum Step<'a> {
     Plain(PathOp<'a>),
-    Take {
-        path: [Json<'a, Name>; 1],
-        take: serde_json::Value,
-    },
-    Limited {
-        limit: BTreeMap<Text, BTreeMap<&'static str, Json<'a, Edge>>>,
-        update: Json<'a, Patch>,
-    },
+    Take { path: [Json<'a, Name>; 1], take: serde_json::Value },
+    Limited { limit: Limits<'a>, update: Json<'a, Patch> },
 }
 
 impl<'a> Step<'a> {
@@ -75,11 +147,7 @@ impl<'a> Step<'a> {
             let take = serde_json::to_value(Json(&amount)).unwrap_or_default();
             return Self::Take { path: [Json(field)], take };
         }
-        let mut limit = BTreeMap::<_, BTreeMap<_, _>>::new();
-        for Limit { field, side, edge } in &question.limits {
-            limit.entry(field.to_text()).or_default().insert(side.name(), Json(edge));
-        }
-        Self::Limited { limit, update: Json(&question.change) }
+        Self::Limited { limit: limits(question), update: Json(&question.change) }
     }
 }
 

@@ -57,6 +57,6 @@ impl Rows {
         if keys.len() > MOST_KEYS {
             return Err(Reply::error("coalescer: a command or a transaction can have 1,000 keys"));
         }
-        transaction::run(front, commands, &keys, &mut self.name, &mut client.unsynced).await
+        transaction::run(front, commands, &keys, &mut self.name, &mut client.sender).await
     }
 }

@@ -6,7 +6,7 @@
 
 use std::time::Duration;
 
-use coalescer_engine::{Read, Request, Respond, Terms, Unsynced};
+use coalescer_engine::{Read, Request, Respond, Terms};
 use coalescer_model::{
     Error, ErrorKind, Millis, Patch, Premise, Result, Text, Update, Value,
     config::{OnMissing, Table},
@@ -19,7 +19,7 @@ use super::{
     commands::writes, draft::Draft, found::Found, keys::no_row, reliance::Reliance, server,
 };
 use crate::{
-    front::Front,
+    front::{Front, Sender},
     gate::{Hold, Side},
     meters::Way,
     reply::Reply,
@@ -44,7 +44,7 @@ pub async fn run(
     commands: &[Command],
     keys: &[&[u8]],
     name: &mut Option<Vec<u8>>,
-    unsynced: &mut Unsynced,
+    sender: &mut Sender,
 ) -> Result<Vec<Reply>, Reply> {
     let deadline = Instant::now() + front.patience();
     let hold = match writes(commands) || keys.len() > 1 {
@@ -53,7 +53,7 @@ pub async fn run(
     };
     let found = keys.iter().map(|key| Found::new(front, key)).collect();
     let mut transaction = Transaction { front, commands, found, now: wall_clock(), deadline };
-    transaction.run(hold, name, unsynced).await.map_err(|error| {
+    transaction.run(hold, name, sender).await.map_err(|error| {
         match transaction.found.iter().any(|found| found.is_written) {
             true => Reply::error(format_args!("coalescer: only some keys were changed: {error}")),
             false => error.into(),
@@ -66,7 +66,7 @@ impl Transaction<'_> {
         &mut self,
         hold: Option<Hold<'_>>,
         name: &mut Option<Vec<u8>>,
-        unsynced: &mut Unsynced,
+        sender: &mut Sender,
     ) -> Result<Vec<Reply>> {
         let (front, first_name) = (self.front, name.clone());
         let is_judged = writes(self.commands) && self.found.iter().any(|found| !found.is_local);
@@ -81,9 +81,9 @@ impl Transaction<'_> {
             } else if updates.is_empty() {
                 break (replies, false);
             } else if !is_judged {
-                self.write_locally(updates, hold, unsynced).await?;
+                self.write_locally(updates, hold, sender).await?;
                 break (replies, true);
-            } else if self.write_to_store(updates, unsynced).await? {
+            } else if self.write_to_store(updates, sender).await? {
                 // The store has told the numbers as they were.
                 break (self.draft(&first_name, name).0, true);
             }
@@ -152,15 +152,14 @@ impl Transaction<'_> {
         &self,
         updates: Vec<(usize, Update)>,
         hold: Option<Hold<'_>>,
-        unsynced: &mut Unsynced,
+        sender: &mut Sender,
     ) -> Result<()> {
         let ask = |(place, mut update): (usize, Update)| {
             self.ask_if_missing(&self.found[place], &mut update.patch);
             Ok(update)
         };
         let terms = Terms { is_atomic: true, ..Terms::default() };
-        let results =
-            self.front.write(updates.into_iter().map(ask).collect(), terms, hold, unsynced);
+        let results = self.front.write(updates.into_iter().map(ask).collect(), terms, hold, sender);
         for result in results.await {
             if result?.missing() {
                 return Err(no_row());
@@ -181,7 +180,7 @@ impl Transaction<'_> {
     async fn write_to_store(
         &mut self,
         mut updates: Vec<(usize, Update)>,
-        unsynced: &mut Unsynced,
+        sender: &mut Sender,
     ) -> Result<bool> {
         updates.retain(|(place, _)| !self.found[*place].is_written);
         updates.sort_by_key(|(place, _)| *place);
@@ -201,7 +200,7 @@ impl Transaction<'_> {
             whole.push(Ok(Update::of(found.id.clone(), patch)));
         }
         let terms = Terms { waits_whole: true, ..Terms::default() };
-        let results = self.front.write(whole, terms, None, unsynced).await;
+        let results = self.front.write(whole, terms, None, sender).await;
         let mut outcome = Ok(true);
         for ((place, needs_row), result) in sent.into_iter().zip(results) {
             match result {

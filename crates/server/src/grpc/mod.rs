@@ -12,13 +12,14 @@ use coalescer_client::grpc::{
     DESCRIPTORS, SERVICE_NAME,
     codec::Raw,
     error::to_status,
+    history::{from_page, to_query},
     limits::{Shape, decode},
     pb,
     report::{from_letter, from_stats, from_top, to_mend},
     status::from_instance,
 };
 use coalescer_engine::{Request as Call, ask};
-use coalescer_front::Stopping;
+use coalescer_front::{Stopping, access::Caller};
 use coalescer_model::{DeadLetter, Error, Result};
 use prost::{Message, bytes::Bytes};
 use tonic::{Request, Response, codec::CompressionEncoding::Gzip, server::Grpc, service::Routes};
@@ -73,6 +74,7 @@ pub fn routes(
         "RetryDeadLetters",
         "MendDeadLetters",
         "DropDeadLetters",
+        "ListHistory",
     ];
     let add = |routes: Router, name| {
         let api = api.clone();
@@ -110,6 +112,7 @@ impl Api {
     ) -> axum::response::Response {
         let Bounded { settings, requests, .. } = &*self.bounded;
         let max_message = settings.max_message as usize;
+        let caller: Caller = request.extensions().get().cloned().unwrap_or_default();
         let request = request.map(|body| incoming::reserving(body, requests.clone(), max_message));
         let mut grpc =
             Grpc::new(Raw).accept_compressed(Gzip).max_decoding_message_size(max_message);
@@ -119,7 +122,7 @@ impl Api {
                 std::future::ready(
                     self.writes
                         .clone()
-                        .stream(request.into_inner(), deadline)
+                        .stream(request.into_inner(), caller.clone(), deadline)
                         .map(Response::new)
                         .map_err(to_status),
                 )
@@ -127,7 +130,9 @@ impl Api {
             grpc.streaming(service_fn(stream), request).await
         } else {
             grpc.unary(
-                service_fn(|request| async { self.call(name, request).await.map_err(to_status) }),
+                service_fn(|request| async {
+                    self.call(name, &caller, request).await.map_err(to_status)
+                }),
                 request,
             )
             .await
@@ -135,7 +140,12 @@ impl Api {
         get::send_pieces(response.map(Body::new))
     }
 
-    async fn call(&self, name: &str, request: Request<Bytes>) -> Result<Response<Vec<u8>>> {
+    async fn call(
+        &self,
+        name: &str,
+        caller: &Caller,
+        request: Request<Bytes>,
+    ) -> Result<Response<Vec<u8>>> {
         let (deadline, bytes) = (deadline(&request), request.into_inner());
         let ids =
             || decode::<pb::RetryDeadLettersRequest>(Shape::Ids, &bytes).map(|request| request.ids);
@@ -143,7 +153,7 @@ impl Api {
         // A message without fields is no bytes.
         let empty = |()| Vec::new();
         let reply = match name {
-            "Write" => self.writes.batch(bytes, deadline).await?,
+            "Write" => self.writes.batch(bytes, caller, deadline).await?,
             "Get" => return get::get(backend, replies, bytes).await,
             "Flush" => ask(backend, Call::Flush).await.map(empty)?,
             "GetPosition" => {
@@ -183,6 +193,10 @@ impl Api {
                 ask(backend, Call::MendLetters(ids, mend)).await.map(empty)?
             }
             "DropDeadLetters" => ask(backend, Call::DropLetters(ids()?)).await.map(empty)?,
+            "ListHistory" => {
+                let query = to_query(Message::decode(bytes).map_err(Error::invalid)?)?;
+                from_page(ask(backend, Call::History(query)).await?).encode_to_vec()
+            }
             _ => return Err(Error::invalid("there is no such call")),
         };
         Ok(Response::new(reply))

@@ -15,6 +15,7 @@ use coalescer_client::grpc::{
 use coalescer_engine::{Origin, Terms};
 use coalescer_front::{
     Stopping,
+    access::Caller,
     backend::{Backend, Checked, Order},
 };
 use coalescer_model::{Error, Result, config::Service};
@@ -75,7 +76,12 @@ impl Writes {
     }
 
     /// `left` is the time until the caller's deadline.
-    fn check(&self, request: Request<'_>, left: Option<Duration>) -> Result<Checked> {
+    fn check(
+        &self,
+        request: Request<'_>,
+        caller: &Caller,
+        left: Option<Duration>,
+    ) -> Result<Checked> {
         let Request { header, sequences, updates } = request;
         // The answer has to arrive before the deadline.
         let allowed =
@@ -86,15 +92,21 @@ impl Writes {
             .transpose()?
             .map_or(allowed, |asked| asked.min(allowed));
         let origin = origin(header.producer, sequences)?;
-        let terms = Terms { is_atomic: header.atomic, origin, ..Terms::default() };
+        let (is_atomic, caller) = (header.atomic, caller.0.clone());
+        let terms = Terms { is_atomic, origin, caller, ..Terms::default() };
         let updates = updates.into_iter().map(Sent::into_update);
         Ok(self.backend.check(updates, terms, (to_ack(header.ack)?, max_wait)))
     }
 
-    pub async fn batch(&self, bytes: Bytes, deadline: Option<Duration>) -> Result<Vec<u8>> {
+    pub async fn batch(
+        &self,
+        bytes: Bytes,
+        caller: &Caller,
+        deadline: Option<Duration>,
+    ) -> Result<Vec<u8>> {
         let request = read_request(&bytes)?;
         let request_id = request.header.request_id;
-        let checked = self.check(request, deadline)?;
+        let checked = self.check(request, caller, deadline)?;
         drop(bytes);
         let results = checked.run().await;
         // The call itself fails if it did nothing and can be sent again, which gRPC's own retries need.
@@ -111,6 +123,7 @@ impl Writes {
     pub fn stream(
         self: Arc<Self>,
         requests: Streaming<Bytes>,
+        caller: Caller,
         deadline: Option<Duration>,
     ) -> Result<BoxStream<'static, Result<Vec<u8>, Status>>> {
         if self.stopping.has_begun() {
@@ -123,6 +136,7 @@ impl Writes {
             (requests, Order::default(), 0),
             move |(mut requests, mut order, last_count): (_, _, usize)| {
                 let (this, window, noted) = (self.clone(), window.clone(), noted.clone());
+                let caller = caller.clone();
                 async move {
                     // Otherwise no response leaves while requests keep coming, and the client idles.
                     if last_count >= LARGE_REQUEST {
@@ -140,7 +154,7 @@ impl Writes {
                     let left = deadline.map(|deadline| {
                         deadline.saturating_sub(opened.elapsed()).min(this.max_wait)
                     });
-                    let checked = this.check(request, left);
+                    let checked = this.check(request, &caller, left);
                     drop(bytes);
                     let admitted = match checked {
                         Ok(checked) => Ok(checked.admit(&mut order).await),

@@ -14,9 +14,12 @@ use axum::{
     middleware::{Next, from_fn_with_state},
     routing::{MethodRouter, get, post},
 };
-use coalescer_engine::{Read, Request as Call, ask, find};
+use coalescer_engine::{
+    Read, Request as Call, ask, find,
+    history::{Cursor, Line, Page, Query, parse_time},
+};
 use coalescer_front::access::{Access, Role};
-use coalescer_model::{DeadLetter, Error};
+use coalescer_model::{DeadLetter, Error, Text};
 use serde::Deserialize;
 
 use self::{
@@ -43,6 +46,7 @@ pub fn routes(api: &Arc<Bounded>, access: &Arc<Access>) -> Router {
         .route("/v1/dead-letters", only(&[], get(letters)))
         .route("/v1/dead-letters/retry", only(&[], post(retry_letters)))
         .route("/v1/dead-letters/drop", only(&[], post(drop_letters)))
+        .route("/v1/history", only(&[], get(history)))
         .route("/v1/openapi.json", get(description))
         .fallback(no_call)
         .method_not_allowed_fallback(no_method)
@@ -63,7 +67,7 @@ async fn guard(
         );
     }
     match access.allows(request.headers(), roles) {
-        Some(true) => Ok(next.run(request).await),
+        Some(true) => Ok(next.run(access.name_caller(request)).await),
         Some(false) => denied(StatusCode::FORBIDDEN, "this token may not make this call"),
         None => denied(StatusCode::UNAUTHORIZED, "a valid bearer token is required"),
     }
@@ -128,6 +132,33 @@ async fn letters(api: Api, uri: Uri) -> Reply {
         let letters: Vec<DeadLetter> = ask(&api.backend, Call::Letters { after, limit }).await?;
         let letters = Vec::from_iter(letters.iter().map(|letter| letter.to_json()));
         Ok(format!(r#"{{"dead_letters":[{}]}}"#, letters.join(",")))
+    };
+    reserved(&api, list).await
+}
+
+async fn history(api: Api, uri: Uri) -> Reply {
+    #[derive(Default, Deserialize)]
+    #[serde(default, deny_unknown_fields)]
+    struct Options {
+        table: Option<Text>,
+        key: Option<Text>,
+        since: Option<String>,
+        until: Option<String>,
+        caller: Option<Text>,
+        undo: bool,
+        after: String,
+    }
+    let Options { table, key, since, until, caller, undo, after } = options(&uri)?;
+    let time = |text: Option<String>, name| {
+        text.as_deref().map(parse_time).transpose().map_err(|why| why.context(name))
+    };
+    let (since, until) = (time(since, "since")?, time(until, "until")?);
+    let query = Query { table, key, since, until, caller, undo, after: Cursor::parse(&after)? };
+    let list = || async {
+        let Page { lines, next, reached } = ask(&api.backend, Call::History(query.clone())).await?;
+        let lines = Vec::from_iter(lines.iter().map(Line::to_json)).join(",");
+        let next = reached.map(|_| format!(r#","next":"{}""#, next.spell())).unwrap_or_default();
+        Ok(format!(r#"{{"history":[{lines}]{next}}}"#))
     };
     reserved(&api, list).await
 }

@@ -5,6 +5,7 @@ use std::{collections::BTreeMap, time::Duration};
 use axum::{extract::Request, http::StatusCode};
 use coalescer_client::grpc::limits::MAX_UPDATES;
 use coalescer_engine::{Ack, CallKey, Receipt, Terms};
+use coalescer_front::access::Caller;
 use coalescer_ingest::frames::Frames;
 use coalescer_model::{Error, ErrorKind, Result, Update, Value, json::Json, limits};
 use serde::{Deserialize, Serialize};
@@ -38,6 +39,7 @@ pub async fn write(api: Api, request: Request) -> Reply {
         return Err(Error::invalid(why).into());
     }
 
+    let Caller(caller) = request.extensions().get().cloned().unwrap_or_default();
     let body = body::read(&api, request).await?;
     let key = name.map(|name| {
         let name = xxh3_128(name.as_bytes()).to_le_bytes();
@@ -50,7 +52,7 @@ pub async fn write(api: Api, request: Request) -> Reply {
     if let Some((&line, Err(error))) = lines.iter().zip(&updates).find(is_invalid) {
         return Err(at(line, error));
     }
-    let terms = Terms { is_atomic: atomic, waits_whole: true, key, ..Terms::default() };
+    let terms = Terms { is_atomic: atomic, waits_whole: true, key, caller, ..Terms::default() };
     let checked = api.backend.check(updates, terms, (ack, max_wait));
     drop(body);
     let results = checked.run().await;

@@ -28,7 +28,7 @@ impl Others {
     pub fn new(Config { service, client, .. }: &Config) -> Self {
         let mut settings = service.as_peer(client);
         let own = service.monitor_tokens.first().or(service.admin_tokens.first());
-        settings.token = own.cloned().or(settings.token);
+        settings.token = own.map(|it| it.named().1).or(settings.token);
         let secure = service.instances.iter().filter(|it| it.starts_with("https://"));
         let secure = secure.map(|it| route::split(it).1.into()).collect();
         Self { settings, secure, scheme: service.scheme(), known: Mutex::default() }

@@ -1,0 +1,12 @@
+//! The updates that the journal still holds: how long they stay, and the two ways to read them.
+
+mod kept;
+mod listing;
+mod recall;
+
+pub(crate) use self::kept::Kept;
+pub(crate) use self::recall::Wanted;
+pub use self::{
+    listing::{Event, Filter, Listing, Position, State},
+    recall::{Recall, Recalled},
+};

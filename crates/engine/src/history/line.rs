@@ -1,0 +1,91 @@
+//! One update of the history as text, with the update that reverses it.
+
+use coalescer_core::history::{Event, Position, State};
+use coalescer_model::{
+    Expiry, Key, Millis, Op, Patch, Path, RecordId, Text, Update, json::AsSent, layouts, timestamp,
+};
+
+use crate::layout::{is_part, own_parts};
+
+#[derive(Debug, Default)]
+pub struct Line {
+    pub time: Millis,
+    pub caller: Text,
+    pub state: Text,
+    /// As JSON.
+    pub update: String,
+    /// The update that reverses its increments, if that was asked for and it has stored any.
+    pub undo: Option<String>,
+    /// That was asked for, and it has done something that `undo` does not reverse, or may have.
+    pub is_irreversible: bool,
+    pub position: Position,
+}
+
+impl Line {
+    pub(super) fn new(event: Event, shard: u16, wants_undo: bool) -> Self {
+        let Event { position, time, ref patch, state, .. } = event;
+        let key = match own_parts(&event.record.key) {
+            [key] => key.clone(),
+            parts => Key::Composite(parts.into()),
+        };
+        let key = if is_part(&event.record.key) { key } else { event.record.key.clone() };
+        let record = &RecordId::new(event.record.table, key);
+        let json = |id: Option<&str>, patch: &Patch| {
+            serde_json::to_string(&AsSent { record, id, patch, accepted: time }).unwrap_or_default()
+        };
+        let (mut undo, mut is_irreversible) = (None, false);
+        if wants_undo && state == State::Stored {
+            let (reverse, is_whole) = reverse(record, patch);
+            let id = format!("undo-{shard}-{time:x}-{:x}-{:x}", position.group, position.update);
+            undo = (!reverse.is_empty()).then(|| json(Some(&id), &reverse));
+            is_irreversible = !is_whole;
+        }
+        is_irreversible |= wants_undo && matches!(state, State::Pending | State::Unknown);
+        let state = Text::fixed(match state {
+            State::Pending => "pending",
+            State::Stored => "stored",
+            State::Denied => "denied",
+            State::Rejected => "rejected",
+            State::Missing => "missing",
+            State::Unknown => "unknown",
+        });
+        let (caller, update) = (event.caller, json(None, patch));
+        Self { time, caller, state, update, undo, is_irreversible, position }
+    }
+
+    pub fn to_json(&self) -> String {
+        let Self { time, caller, state, update, undo, is_irreversible, .. } = self;
+        let (time, caller) = (timestamp(*time), serde_json::Value::from(&**caller));
+        let undo = undo.as_ref().map(|undo| format!(r#","undo":{undo}"#)).unwrap_or_default();
+        let rest = if *is_irreversible { r#","irreversible":true"# } else { "" };
+        format!(
+            r#"{{"time":"{time:.3}","caller":{caller},"state":"{state}","update":{update}{undo}{rest}}}"#
+        )
+    }
+}
+
+/// The opposite of its increments, and whether those are all that it did.
+fn reverse(record: &RecordId, patch: &Patch) -> (Patch, bool) {
+    // Keys of the Redis port, and Redis's parts of split fields, have no name that `load` takes.
+    if record.table.starts_with('(') || is_part(&record.key) {
+        return (Patch::default(), false);
+    }
+    let patch = patch.questions().first().map_or(patch, |question| &question.change);
+    let (mut reverse, mut is_whole) =
+        (Update::new(0), !patch.delete && patch.expiry == Expiry::Keep);
+    patch.each_op(|path, op| {
+        let by = if let Op::Incr(by) = op { by.negated().to_value().ok() } else { None };
+        match Path::from_names(path.iter().copied().cloned()).zip(by) {
+            Some((path, by)) => {
+                reverse = std::mem::replace(&mut reverse, Update::new(0)).incr(path, by)
+            }
+            None => is_whole = false,
+        }
+    });
+    (reverse.patch, is_whole)
+}
+
+// As it travels between instances.
+layouts! {
+    struct Line { time, caller, state, update, undo, is_irreversible, position }
+}
