@@ -178,6 +178,20 @@ impl Postgres {
         postgres
     }
 
+    /// A standby that follows it.
+    pub fn standby(&self) -> Self {
+        let directory = tempfile::tempdir_in("/var/tmp").unwrap();
+        Self::hand_over(directory.path());
+        let mut backup = postgres_program("pg_basebackup", directory.path());
+        let status =
+            backup.args(["-R", "--no-sync", "--checkpoint=fast", "-d", &self.url()]).status();
+        assert!(status.unwrap().success());
+        let mut standby =
+            Self { process: None, port: free_port(), settings: Vec::new(), directory };
+        standby.restart();
+        standby
+    }
+
     /// Makes a file the server's own.
     pub fn hand_over(path: &Path) {
         if is_root() {

@@ -37,5 +37,6 @@ mod redis_replicas;
 mod redis_sentinel;
 mod redis_start;
 mod sender;
+mod setback;
 mod shared;
 mod sled;

@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use coalescer_model::{RecordId, Text};
+use coalescer_model::{Millis, RecordId, Text};
 
-use crate::Stats;
+use crate::{Micros, Stats};
 
 /// One process at one moment, with all of its shards.
 #[derive(Clone, Debug, Default)]
@@ -29,6 +29,55 @@ pub struct Facts {
     /// Why rejected flushes wait, if the dead letters have no room for them.
     pub letters_blockage: Option<String>,
     pub stoppages: Vec<Stoppage>,
+    /// With how long ago the last of it was.
+    pub setback: Option<(Setback, Duration)>,
+}
+
+/// What the store has lost lately, and what became of that. It counts flushes.
+#[derive(Clone, Debug, Default)]
+pub struct Setback {
+    pub at: Micros,
+    pub is_over: bool,
+    /// When the first and the last that the history has had been stored.
+    pub span: Option<(Millis, Millis)>,
+    pub repeated: u64,
+    pub letters: u64,
+    /// Neither repeated nor dead letters.
+    pub gone: u64,
+    /// Why some were not repeated.
+    pub doubt: Option<&'static str>,
+    /// A server has lost whole fences without a restart.
+    pub is_wiped: bool,
+}
+
+impl Setback {
+    pub fn needs_person(&self) -> bool {
+        self.letters + self.gone > 0
+    }
+
+    /// It shows for an hour if it needs a person, and else for five minutes.
+    pub fn is_recent(&self, now: Micros) -> bool {
+        now < self.at + 60_000_000 * if self.needs_person() { 60 } else { 5 }
+    }
+
+    pub fn note_span(&mut self, more: Option<(Millis, Millis)>) {
+        self.span = self.span.into_iter().chain(more).reduce(|a, b| (a.0.min(b.0), a.1.max(b.1)));
+    }
+
+    /// Adds another shard's.
+    pub fn join(mut self, other: &Self) -> Self {
+        self.note_span(other.span);
+        Self {
+            at: self.at.max(other.at),
+            is_over: self.is_over && other.is_over,
+            span: self.span,
+            repeated: self.repeated + other.repeated,
+            letters: self.letters + other.letters,
+            gone: self.gone + other.gone,
+            doubt: self.doubt.or(other.doubt),
+            is_wiped: self.is_wiped || other.is_wiped,
+        }
+    }
 }
 
 /// Work beside the engine that stands still, such as serving shards or reading a source.

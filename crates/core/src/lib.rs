@@ -22,6 +22,7 @@ mod copies;
 mod division;
 mod duplicates;
 pub mod facts;
+pub mod fences;
 mod groups;
 pub mod history;
 pub mod journal;

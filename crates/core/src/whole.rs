@@ -9,6 +9,7 @@ use crate::{
     budgets::{Budgets, Waiter},
     copies::Copies,
     duplicates::Duplicates,
+    fences::Fences,
     groups::LetterGroup,
     history::{Kept, Recall, Recalled},
     journal::{Log, Store, Updates},
@@ -32,6 +33,7 @@ use crate::{
         replay::{Replay, Replayed},
         seal::Sealing,
         view::View,
+        witness::Witnessing,
     },
     submission::Submission,
     time::{Micros, Now},
@@ -49,6 +51,7 @@ pub struct Core {
     duplicates: Duplicates,
     letters: Letters,
     history: Kept,
+    fences: Fences,
     schedule: Schedule,
     writers: Writers,
     staging: Staging,
@@ -88,6 +91,7 @@ impl Core {
             duplicates: Duplicates::new(&settings),
             letters: Letters::new(settings.max_letters, settings.log.shard),
             history: Kept::new(&settings),
+            fences: Fences::new(&settings, now),
             schedule: Schedule::new(&settings, seed),
             writers: Writers::new(seed >> 1),
             staging: Staging::new(&settings),
@@ -255,6 +259,7 @@ impl Core {
             self.staging.want_checkpoint();
         }
         self.journaling().trim_history(now);
+        self.fences.expire(now);
         self.duplicates.expire(4096, now)
     }
 
@@ -312,7 +317,7 @@ impl Core {
     #[inline]
     pub fn view(&self) -> View<'_> {
         lend!(self => View: settings, records, shares, budgets, copies, duplicates, letters,
-            history, schedule, writers, staging, totals, refusals; mut)
+            history, fences, schedule, writers, staging, totals, refusals; mut)
     }
 
     #[inline]
@@ -322,19 +327,23 @@ impl Core {
 
     #[inline]
     pub fn journaling(&mut self) -> Journaling<'_> {
-        lend!(self => Journaling: settings, records, duplicates, letters, writers, schedule;
+        lend!(self => Journaling: settings, records, duplicates, letters, writers, fences, schedule;
             mut history, budgets, staging, sleepers)
+    }
+
+    pub fn witnessing(&mut self) -> Witnessing<'_> {
+        lend!(self => Witnessing: settings, history; mut fences, letters, budgets, staging, totals)
     }
 
     #[inline]
     fn admission(&mut self) -> Admission<'_> {
-        lend!(self => Admission: settings, sink, writers;
+        lend!(self => Admission: settings, sink, writers, fences;
             mut records, shares, budgets, copies, duplicates, letters, schedule, staging, totals)
     }
 
     #[inline]
     fn caps(&mut self) -> Caps<'_> {
-        lend!(self => Caps: settings, sink, records, letters, writers;
+        lend!(self => Caps: settings, sink, records, letters, writers, fences;
             mut shares, budgets, duplicates, schedule, staging)
     }
 
@@ -347,12 +356,14 @@ impl Core {
     #[inline]
     fn settling(&mut self) -> Settling<'_> {
         lend!(self => Settling: settings, sink;
-            mut records, budgets, copies, duplicates, letters, history, schedule, writers, staging, totals)
+            mut records, budgets, copies, duplicates, letters, history, fences,
+            schedule, writers, staging, totals)
     }
 
     #[inline]
     fn replay(&mut self) -> Replay<'_> {
-        lend!(self => Replay: sink;
-            mut records, shares, budgets, duplicates, letters, history, schedule, writers, staging, totals)
+        lend!(self => Replay: settings, sink;
+            mut records, shares, budgets, duplicates, letters, history, fences,
+            schedule, writers, staging, totals)
     }
 }

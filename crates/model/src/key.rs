@@ -133,3 +133,13 @@ impl fmt::Display for RecordId {
         write!(f, "record {} of table {:?}", self.key, self.table)
     }
 }
+
+/// Holds the keys of the Redis port in front of Redis, which clients also change directly.
+pub const RAW_TABLE: &str = "(redis)";
+
+impl RecordId {
+    #[doc(hidden)]
+    pub fn is_raw(&self) -> bool {
+        &*self.table == RAW_TABLE
+    }
+}

@@ -8,7 +8,7 @@ use crate::{Patch, RecordId, Text, value::stored_time};
 /// The table of the dead letters that hold an event of a topic, and no change to a record.
 pub const UNREADABLE: &str = "(source)";
 
-/// The part of a patch that the store refused for good. It is kept until retried or dropped.
+/// What the store refused for good, or has lost. It is kept until retried or dropped.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct DeadLetter {

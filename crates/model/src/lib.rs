@@ -66,7 +66,7 @@ pub use self::{
     expectation::Expectation,
     fence::{Fence, Mark},
     flush::{Conflict, Flush, FlushId, Outcome},
-    key::{Key, RecordId},
+    key::{Key, RAW_TABLE, RecordId},
     letter::{DeadLetter, UNREADABLE},
     limit::{Bound, Edge, Limit, Side, infinity},
     name::{Name, Path, Text},

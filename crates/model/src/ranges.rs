@@ -39,6 +39,32 @@ impl Ranges {
         self.0.drain(..self.0.partition_point(|&(_, last)| last < floor));
     }
 
+    pub fn add(&mut self, more: &Self) {
+        more.0.iter().for_each(|&(first, last)| self.insert(first, last));
+    }
+
+    pub fn without(&self, others: &Self) -> Self {
+        let mut left = Vec::new();
+        for &(first, last) in &self.0 {
+            let mut next = Some(first);
+            let cuts = &others.0[others.0.partition_point(|&(_, end)| end < first)..];
+            for &(start, end) in cuts.iter().take_while(|&&(start, _)| start <= last) {
+                left.extend(next.filter(|&next| next < start).map(|next| (next, start - 1)));
+                next = end.checked_add(1);
+            }
+            left.extend(next.filter(|&next| next <= last).map(|next| (next, last)));
+        }
+        Self(left)
+    }
+
+    pub fn count(&self) -> u64 {
+        self.0.iter().map(|(first, last)| last - first + 1).sum()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
     pub fn as_slice(&self) -> &[(u64, u64)] {
         &self.0
     }
@@ -80,6 +106,10 @@ mod tests {
             ranges.insert(first, last);
             plain.extend(first..=last);
             assert!((0..110).all(|n| ranges.contains(n) == plain.contains(&n)));
+            let cut = Ranges(vec![(10, 20), (50, first.max(50))]);
+            let left = ranges.without(&cut);
+            assert!((0..110).all(|n| left.contains(n) == (plain.contains(&n) && !cut.contains(n))));
+            assert_eq!(ranges.count(), plain.len() as u64);
             assert_eq!(Ranges::parse(&ranges.to_string()).as_ref(), Some(&ranges));
         }
         ranges.insert(0, u64::MAX);

@@ -150,9 +150,15 @@ impl Patch {
 
     /// The patch without the updates that have limits, whose callers were told of a rejection.
     #[doc(hidden)]
-    pub fn unasked(mut self) -> Result<Self, Rejection> {
+    pub fn unasked(self) -> Result<Self, Rejection> {
+        self.granting(|question| !question.is_conditional())
+    }
+
+    /// The plain patch that it is, if just these of its questions apply.
+    #[doc(hidden)]
+    pub fn granting(mut self, applies: impl Fn(&Question) -> bool) -> Result<Self, Rejection> {
         for question in self.take_questions() {
-            if !question.is_conditional() {
+            if applies(&question) {
                 self.follow_with(question.change)?;
             }
             self.follow_with(question.after)?;

@@ -9,7 +9,7 @@ use coalescer_model::{
 };
 use parking_lot::Mutex;
 
-pub const RAW_TABLE: &str = "(redis)";
+pub use coalescer_model::RAW_TABLE;
 pub const SLOTS: u16 = 16384;
 const FENCE: &str = "coalescer:fence:";
 const MOST_COPIES: u16 = 64;

@@ -23,8 +23,11 @@ mod script;
 mod sentinel;
 mod snapshot;
 mod value;
+mod vet;
 mod wait;
 mod write;
+
+use std::time::Duration;
 
 use coalescer_model::{
     Config, Flush, Name, Op, Outcome, Patch, RecordId, Rejection, Result,
@@ -33,8 +36,18 @@ use coalescer_model::{
 };
 use redis::ServerError;
 
-use self::{keys::Shapes, known::Copies, node::Node, nodes::Nodes, replicas::Replicas, wait::Wait};
+use self::{
+    keys::Shapes,
+    known::Copies,
+    node::{Lane, Node},
+    nodes::Nodes,
+    replicas::Replicas,
+    wait::Wait,
+};
 use crate::keys::RAW_TABLE;
+
+/// A master that is silent for longer may have been replaced.
+const LOOK_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub struct RedisSink {
     nodes: Nodes,
@@ -154,6 +167,25 @@ impl Sink for RedisSink {
 
     fn inventory(&self) -> Option<&dyn coalescer_model::sink::Inventory> {
         Some(self)
+    }
+
+    fn is_witnessed(&self) -> bool {
+        true
+    }
+
+    async fn show_servers(&self) {
+        if self.nodes.refresh().await.is_err() {
+            return;
+        }
+        let show = async |(_, node): (u16, std::sync::Arc<Node>)| {
+            let nothing = redis::pipe();
+            let shown =
+                tokio::time::timeout(LOOK_TIMEOUT, self.nodes.send(&node, Lane::Reads, &nothing));
+            if !matches!(shown.await, Ok(Ok(errors)) if errors.is_empty()) {
+                self.nodes.suspect_slots();
+            }
+        };
+        futures::future::join_all(self.nodes.masters().into_iter().map(show)).await;
     }
 
     fn node(&self, record: &RecordId) -> u64 {

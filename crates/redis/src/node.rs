@@ -1,8 +1,17 @@
 //! One server: the connections to it, and what it must be before anything is sent.
 
-use std::{error::Error as _, fmt, io, sync::Arc, time::Duration};
+use std::{
+    error::Error as _,
+    fmt, io,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::SeqCst},
+    },
+    time::Duration,
+};
 
 use coalescer_model::{Error, ErrorKind, Result, config::Tls};
+use coalescer_support::witness;
 use parking_lot::Mutex;
 use redis::{
     AsyncConnectionConfig, Client, ClientTlsConfig, ConnectionAddr, IntoConnectionInfo, Pipeline,
@@ -11,7 +20,10 @@ use redis::{
 };
 use tokio::sync::OnceCell;
 
-use crate::{reply, script};
+use crate::{
+    reply, script,
+    vet::{Identity, Stop},
+};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 /// After these, the name may lead to another server, or the login or the scripts must be renewed.
@@ -69,12 +81,18 @@ impl Failure {
 }
 
 /// All who need a connection at one time share one attempt, and its failure too.
-type Attempt = OnceCell<Result<MultiplexedConnection>>;
+#[derive(Default)]
+struct Attempt {
+    connection: OnceCell<Result<MultiplexedConnection>>,
+    identity: Identity,
+}
 
 pub struct Node {
     pub host: Host,
     /// Held while the server works on a read that stops it for long.
     pub large_read: Arc<tokio::sync::Mutex<()>>,
+    /// Rises when it gets slots, whose fences it must then show.
+    pub gains: AtomicU64,
     client: Client,
     access: Access,
     /// By lane, the connection that all share, or else those that are idle.
@@ -95,11 +113,22 @@ impl Node {
             }
         };
         let client = client.map_err(|error| Error::config(format_args!("sink: {error}")))?;
-        Ok(Self { host, large_read: Arc::default(), client, access, lanes: Default::default() })
+        let (large_read, gains, lanes) = Default::default();
+        Ok(Self { host, large_read, gains, client, access, lanes })
     }
 
     /// Gives a reply for each command.
     pub async fn send(&self, lane: Lane, commands: &Pipeline) -> Result<Vec<Value>, Failure> {
+        self.send_as(lane, commands, None).await
+    }
+
+    /// For a master that `holds` these slots, the engine's witness is asked first.
+    pub async fn send_as(
+        &self,
+        lane: Lane,
+        commands: &Pipeline,
+        holds: Option<&(dyn Fn(u16) -> bool + Sync)>,
+    ) -> Result<Vec<Value>, Failure> {
         let connections = &self.lanes[lane as usize];
         let attempt = {
             let mut connections = connections.lock();
@@ -107,10 +136,26 @@ impl Node {
             connections.extend((lane != Lane::Waits).then(|| attempt.clone()));
             attempt
         };
-        let replies = match attempt.get_or_init(|| self.connect_for(lane)).await.clone() {
+        let replies = match attempt.connection.get_or_init(|| self.connect_for(lane)).await.clone()
+        {
             Ok(mut connection) => {
-                let replies = connection.send_packed_commands(commands, 0, commands.len()).await;
-                replies.map_err(Failure::Unanswered)
+                let mut vetted = Ok(());
+                if let Some(holds) = holds.filter(|_| witness::is_present()) {
+                    let (view, is_cluster) =
+                        (self.gains.load(SeqCst), self.access.mode == Mode::Cluster);
+                    vetted = attempt.identity.vet(&mut connection, (view, holds), is_cluster).await;
+                }
+                match vetted {
+                    Ok(()) if commands.is_empty() => Ok(Vec::new()),
+                    Ok(()) => (connection.send_packed_commands(commands, 0, commands.len()).await)
+                        .map_err(Failure::Unanswered),
+                    Err(Stop::Refused(error)) => return Err(Failure::Unsent(error)),
+                    // The commands would have met the same.
+                    Err(Stop::Server(error)) => {
+                        Ok(vec![Value::ServerError(error); commands.len().max(1)])
+                    }
+                    Err(Stop::Connection(error)) => Err(Failure::Unanswered(error)),
+                }
             }
             Err(error) => Err(Failure::Unsent(error)),
         };

@@ -17,11 +17,11 @@ use coalescer_support::address::Address;
 use futures::{StreamExt, stream::FuturesUnordered};
 use parking_lot::RwLock;
 use percent_encoding::percent_decode_str;
-use redis::{RedisConnectionInfo, Value};
+use redis::{Pipeline, RedisConnectionInfo, Value};
 
 use crate::{
     keys::SLOTS,
-    node::{Access, Host, Mode, Node, certificates},
+    node::{Access, Failure, Host, Lane, Mode, Node, certificates},
     reply,
     sentinel::Sentinels,
 };
@@ -167,10 +167,24 @@ impl Nodes {
         let owners = self.owners.get(slots).unwrap_or_default();
         if owners.iter().any(|owner| owner.load(SeqCst) != place) {
             // Twice, so that neither number from before the end stands for the new owners.
-            self.version.fetch_add(1, SeqCst);
+            let node = self.at(place);
+            let count = || [&self.version, &node.gains].map(|it| it.fetch_add(1, SeqCst));
+            count();
             owners.iter().for_each(|owner| owner.store(place, SeqCst));
-            self.version.fetch_add(1, SeqCst);
+            count();
         }
+    }
+
+    /// Sends to a master, once it has shown that it lacks no flush of its slots.
+    pub async fn send(
+        &self,
+        node: &Node,
+        lane: Lane,
+        commands: &Pipeline,
+    ) -> Result<Vec<Value>, Failure> {
+        let place = self.all.read().iter().position(|it| std::ptr::eq(&**it, node));
+        let holds = |slot| Some(usize::from(self.owner(slot))) == place;
+        node.send_as(lane, commands, (lane != Lane::Replica).then_some(&holds)).await
     }
 
     /// Each with one of its slots.

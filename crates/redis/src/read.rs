@@ -200,7 +200,7 @@ impl RedisSink {
     }
 
     pub(super) async fn run(&self, node: &Node, lane: Lane, call: Cmd) -> Result<Value, Stop> {
-        let sent = node.send(lane, redis::pipe().add_command(call)).await;
+        let sent = self.nodes.send(node, lane, redis::pipe().add_command(call)).await;
         self.judge(node, lane, sent).await
     }
 

@@ -141,7 +141,7 @@ impl RedisSink {
             pipeline.add_command(wait.command());
             lane = Lane::Waits;
         }
-        let mut replies = match node.send(lane, &pipeline).await {
+        let mut replies = match self.nodes.send(&node, lane, &pipeline).await {
             Ok(replies) => replies,
             Err(failure) => {
                 let is_unsent = matches!(failure, Failure::Unsent(_));

@@ -134,6 +134,10 @@ impl Instance {
         Ok(())
     }
 
+    pub fn repeat_reads(&mut self) {
+        self.reads.iter_mut().for_each(|(_, _, read)| *read = None);
+    }
+
     pub fn write(&mut self, update: Update, now: Now) -> Submission {
         let mut submission = self.check([update], Terms::default(), now);
         self.offer(&mut submission, false, now);

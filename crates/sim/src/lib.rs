@@ -17,6 +17,7 @@ mod isolation;
 mod model;
 mod reads;
 mod sabotage;
+mod setback;
 mod store;
 mod topic;
 mod turns;
@@ -66,6 +67,7 @@ fn each_missing_safeguard_is_caught() {
         OwnerCheck,
         HistoryOrder,
         History,
+        RepeatOrder,
     ] {
         let mut caught = (0..300).filter(|&seed| World::new(seed, Some(sabotage)).run().is_err());
         assert!(caught.nth(2).is_some(), "{sabotage:?} was caught in under 3 of 300 runs");

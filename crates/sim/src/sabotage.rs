@@ -33,6 +33,8 @@ pub enum Sabotage {
     HistoryOrder,
     /// A checkpoint leaves no history.
     History,
+    /// Lost flushes are stored again last first.
+    RepeatOrder,
 }
 
 /// A log with the planted bug, if that is one of a log's.

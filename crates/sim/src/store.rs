@@ -18,7 +18,7 @@ pub const CAP: i64 = 20;
 pub const CHILD: &str = "child";
 pub const PARENT: &str = "parent";
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Store {
     pub records: BTreeMap<RecordId, Record>,
     pub fence: Fence,
@@ -28,9 +28,13 @@ pub struct Store {
     pub is_down: bool,
     pub is_picky: bool,
     pub always_busy: Option<RecordId>,
+    /// A parent that was in doubt comes after the repeats, which a real child would not survive.
+    pub is_repairing: bool,
     pub ignores_fence: bool,
     pub names_no_parent: bool,
     pub now: Millis,
+    /// Rises whenever it goes back.
+    pub server: u64,
 }
 
 impl Store {
@@ -56,14 +60,15 @@ impl Store {
         if let Some(outcome) = self.fence.check(flush).filter(|_| !self.ignores_fence) {
             return outcome;
         }
-        if self.is_picky && flush.patch().fields.get(&POISON.into()).is_some() {
+        if self.is_picky && !self.is_repairing && flush.patch().fields.get(&POISON.into()).is_some()
+        {
             let why = Rejection::new("picky");
             return Outcome::Rejected(if rng.bool() { why.at(POISON) } else { why });
         }
         let RecordId { table, key, .. } = flush.record();
         let has_parent =
             || self.records.get(&RecordId::new(PARENT, key)).is_some_and(|it| !it.is_empty());
-        if &**table == CHILD && flush.cancels().is_none() && !has_parent() {
+        if &**table == CHILD && !self.is_repairing && flush.cancels().is_none() && !has_parent() {
             let tables = Some(PARENT.into()).filter(|_| !self.names_no_parent);
             return Outcome::Conflict(Conflict::new(
                 Rejection::new("no parent"),
@@ -103,6 +108,10 @@ impl Sink for Layout {
 
     async fn read(&self, _: &RecordId, _: &[u64]) -> Result<Snapshot> {
         Err(Error::closed())
+    }
+
+    fn is_witnessed(&self) -> bool {
+        true
     }
 
     fn node(&self, record: &RecordId) -> u64 {

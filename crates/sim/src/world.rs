@@ -19,6 +19,7 @@ use crate::{
     model::{BY_RECORD, LOCAL, MEMBERS, MIXED, Model, Request, SPLIT},
     reads::Reads,
     sabotage::{Sabotage, Sabotaged, Verdict},
+    setback::{repair, vet},
     store::{CHECKED, PARENT, Store},
     topic::SimulatedTopic,
 };
@@ -54,6 +55,8 @@ pub struct World {
     /// In one run of four, the journal is large, and its disk fails only by losing power.
     keeps_history: bool,
     last_letter: u64,
+    /// What a replica has, and since when.
+    replica: Option<(Store, Now)>,
 }
 
 fn config(rng: &mut Rng) -> Config {
@@ -140,6 +143,7 @@ impl World {
             disk_is_suspect: false,
             keeps_history,
             last_letter: 0,
+            replica: None,
         }
     }
 
@@ -178,6 +182,9 @@ impl World {
             }
             if self.rng.u8(..32) == 0 {
                 self.instance.with(|core| core.tick(now));
+            }
+            if self.keeps_history && !self.config.history.is_zero() && self.rng.u8(..100) == 0 {
+                self.go_back()?;
             }
             self.note_letters()?;
             self.check_bounds()?;
@@ -359,6 +366,41 @@ impl World {
             self.send(vec![request], Manner::PLAIN)?;
         }
         self.model.in_doubt = None;
+        Ok(())
+    }
+
+    /// A replica is made, or the last one is promoted. The instance may crash during the repair.
+    fn go_back(&mut self) -> Verdict {
+        let now = self.now();
+        let is_recent = |(_, at): &(_, Now)| {
+            now.wall.abs_diff(at.wall) < 100_000 && now.steady < at.steady + 100_000_000
+        };
+        let Some((replica, _)) = self.replica.take().filter(is_recent) else {
+            self.replica = Some((self.store.clone(), now));
+            return Ok(());
+        };
+        (self.store.records, self.store.fence) = (replica.records, replica.fence);
+        self.store.server += 1;
+        // As for calls that have used a server which has been replaced since.
+        for answer in self.batches.iter_mut().flat_map(|(_, answers)| answers).flatten() {
+            *answer = Outcome::InDoubt("replaced".into());
+        }
+        self.disk.0.lock().dies_after = None;
+        while !vet(&mut self.instance, &self.store, now) {
+            while self.instance.synced < self.instance.core.view().staged() {
+                self.journal()?;
+            }
+            let how = (self.rng.usize(1..40), self.sabotage == Some(Sabotage::RepeatOrder));
+            repair(&mut self.instance, &mut self.store, how, now)?;
+            if self.rng.u8(..4) == 0 {
+                self.restart()?;
+                self.disk.0.lock().dies_after = None;
+            }
+        }
+        // Whatever is still on its way goes to the old server, or is turned away by the witness.
+        (self.store.late, self.deposed) = Default::default();
+        self.reads = Reads::new(&self.config);
+        self.instance.repeat_reads();
         Ok(())
     }
 

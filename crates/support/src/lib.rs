@@ -10,5 +10,6 @@ pub mod scratch;
 mod tasks;
 #[cfg(feature = "net")]
 pub mod tls;
+pub mod witness;
 
 pub use self::tasks::{Relearning, blocking};

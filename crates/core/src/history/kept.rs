@@ -94,6 +94,11 @@ impl Kept {
         self.spans.iter().take_while(|span| span.until < time).last().map_or(0, |span| span.end)
     }
 
+    /// Where each span begins, and then the journal itself.
+    pub fn starts(&self) -> Vec<Offset> {
+        [0].into_iter().chain(self.spans.iter().map(|span| span.end)).collect()
+    }
+
     pub fn begin_checkpoint(&mut self, journal_bytes: u64, has_events: bool, now: Now) {
         let span = Span { end: self.end, until: now.wall, bytes: journal_bytes };
         self.replaced = (span, self.replaced.1 || has_events);

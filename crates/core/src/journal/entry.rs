@@ -75,6 +75,15 @@ pub enum Entry<'a> {
     Sender(u64, Option<Tag>),
     /// The history before the checkpoint that ends in this group.
     Spans(Vec<Span>),
+    /// The store has confirmed these flushes.
+    Fenced(Vec<Confirmed>),
+    /// All that the store is known to have, in place of what earlier entries say, and the servers
+    /// that had it.
+    Expected(Vec<Confirmed>, Vec<u64>),
+    /// These flushes are lost for good, so the fence is to lack them.
+    Unfenced(BTreeMap<u64, Ranges>),
+    /// This server had all that was expected.
+    Vetted(u64),
 }
 
 #[derive(Debug)]
@@ -139,6 +148,16 @@ pub enum Fate {
     Unknown,
 }
 
+/// Flushes of one writer that are in the store.
+#[derive(Clone, Debug)]
+pub struct Confirmed {
+    pub writer: u64,
+    pub shard: u16,
+    pub sequences: Ranges,
+    /// When the last of them was.
+    pub last: Millis,
+}
+
 /// What the log holds between two checkpoints.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Span {
@@ -152,7 +171,7 @@ impl Entry<'_> {
     #[inline]
     pub fn is_event(&self) -> bool {
         matches!(self, Self::Update(..) | Self::Updates(..) | Self::Seal(..) | Self::Settled(..))
-            || matches!(self, Self::Unstored(..) | Self::Denied(..))
+            || matches!(self, Self::Unstored(..) | Self::Denied(..) | Self::Fenced(_))
     }
 }
 
@@ -216,9 +235,14 @@ layouts! {
         20 => Denied(record, askers),
         21 => Sender(letter, tag),
         22 => Spans(spans),
+        23 => Fenced(confirmed),
+        24 => Expected(confirmed, servers),
+        25 => Unfenced(lost),
+        26 => Vetted(server),
     }
     enum Updates<'_> { 0 => One(patch, tag), 1 => Counts(field, amounts), 2 => Atomic(all), }
     enum Fate { 0 => Rejected, 1 => Missing, 2 => Unknown, }
+    struct Confirmed { writer, shard, sequences, last }
     struct Span { end, until, bytes }
     struct Carried<'_> { record, open, open_makeup, flush, division }
     struct CarriedFlush<'_> { id, patch, doubt_since, rejected }

@@ -8,7 +8,9 @@ mod log;
 mod tail;
 
 pub use self::{
-    entry::{Carried, CarriedFlush, Entry, Fate, IdHash, Offset, Run, Span, Store, Updates},
+    entry::{
+        Carried, CarriedFlush, Confirmed, Entry, Fate, IdHash, Offset, Run, Span, Store, Updates,
+    },
     log::{Gap, Groups, History, Log, Properties, Scan, Usage, Visitor},
     tail::{Group, GroupNumber, Opens, Tail},
 };

@@ -18,6 +18,7 @@ use crate::{
     copies::Copies,
     division::Makeup,
     duplicates::Duplicates,
+    fences::Fences,
     journal::Updates,
     letters::{Letters, at_cap},
     receipt::Receipt,
@@ -36,6 +37,7 @@ pub struct Admission<'a> {
     pub(crate) settings: &'a Settings,
     pub(crate) sink: &'a Arc<dyn Sink>,
     pub(crate) writers: &'a Writers,
+    pub(crate) fences: &'a Fences,
     pub(crate) records: &'a mut Records,
     pub(crate) shares: &'a mut Shares,
     pub(crate) budgets: &'a mut Budgets,
@@ -226,7 +228,7 @@ impl Admission<'_> {
 
     #[inline]
     pub(super) fn caps(&mut self) -> Caps<'_> {
-        lend!(self => Caps: settings, sink, records, letters, writers;
+        lend!(self => Caps: settings, sink, records, letters, writers, fences;
             mut shares, budgets, duplicates, schedule, staging)
     }
 

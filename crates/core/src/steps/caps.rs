@@ -11,6 +11,7 @@ use super::{
 use crate::{
     budgets::{Budgets, Cap, Ledger},
     duplicates::{Duplicates, Origin},
+    fences::Fences,
     letters::Letters,
     records::{Open, Pending, RecordHash, Records, Slot},
     schedule::Schedule,
@@ -50,6 +51,7 @@ pub struct Caps<'a> {
     pub(crate) records: &'a Records,
     pub(crate) letters: &'a Letters,
     pub(crate) writers: &'a Writers,
+    pub(crate) fences: &'a Fences,
     pub(crate) shares: &'a mut Shares,
     pub(crate) budgets: &'a mut Budgets,
     pub(crate) duplicates: &'a mut Duplicates,
@@ -186,7 +188,10 @@ impl Caps<'_> {
         if self.staging.is_behind() {
             return Err(full("the disk is behind", wait));
         }
-        if !self.staging.make_room(bytes, live_bytes(self.budgets, self.duplicates, self.writers)) {
+        if !self
+            .staging
+            .make_room(bytes, live_bytes(self.budgets, self.duplicates, self.writers, self.fences))
+        {
             hurry(self.budgets, self.schedule);
         } else if is_called || !self.budgets.line.has_queue(Cap::Journal) {
             return Ok(());
@@ -196,7 +201,7 @@ impl Caps<'_> {
 
     /// Calls the waiting writers that fit now.
     pub fn call_waiters(&mut self) {
-        let live = live_bytes(self.budgets, self.duplicates, self.writers);
+        let live = live_bytes(self.budgets, self.duplicates, self.writers, self.fences);
         let mut unmet = None;
         self.budgets.call(|ledger, cap, bytes, ahead| match cap {
             Cap::Memory { share, .. } => {

@@ -11,6 +11,7 @@ use super::common::live_bytes;
 use crate::{
     budgets::{Budgets, Cap},
     duplicates::Duplicates,
+    fences::Fences,
     history::Kept,
     journal::{Entry, Group, GroupNumber, Log, Usage},
     letters::Letters,
@@ -32,6 +33,7 @@ pub struct Journaling<'a> {
     pub(crate) duplicates: &'a Duplicates,
     pub(crate) letters: &'a Letters,
     pub(crate) writers: &'a Writers,
+    pub(crate) fences: &'a Fences,
     pub(crate) schedule: &'a Schedule,
     pub(crate) history: &'a mut Kept,
     pub(crate) budgets: &'a mut Budgets,
@@ -42,7 +44,7 @@ pub struct Journaling<'a> {
 impl Journaling<'_> {
     #[inline]
     fn live_bytes(&self) -> u64 {
-        live_bytes(self.budgets, self.duplicates, self.writers)
+        live_bytes(self.budgets, self.duplicates, self.writers, self.fences)
     }
 
     #[inline]
@@ -169,6 +171,9 @@ impl Journaling<'_> {
             .tail
             .push(now.wall, &Entry::CheckpointBegin { store, last_letter: self.letters.last_id() });
         self.staging.tail.push(now.wall, &Entry::Runs(self.writers.runs()));
+        if let Some((expected, servers)) = self.fences.carried() {
+            self.staging.tail.push(now.wall, &Entry::Expected(expected, servers));
+        }
         self.staging.begin_checkpoint(Cursor {
             slots: 0..self.records.end(),
             ids: 0..self.duplicates.ids.end(),

@@ -5,6 +5,7 @@ use coalescer_model::{RecordId, sink::Sink};
 use crate::{
     budgets::Budgets,
     duplicates::Duplicates,
+    fences::Fences,
     records::{Pending, Records, Slot},
     schedule::Schedule,
     shares::{Share, Shares},
@@ -21,8 +22,13 @@ pub fn hurry(budgets: &mut Budgets, schedule: &mut Schedule) -> Micros {
 
 /// No less than a checkpoint would take.
 #[inline]
-pub fn live_bytes(budgets: &Budgets, duplicates: &Duplicates, writers: &Writers) -> u64 {
-    budgets.memory() + duplicates.journal_bytes() + writers.journal_bytes()
+pub fn live_bytes(
+    budgets: &Budgets,
+    duplicates: &Duplicates,
+    writers: &Writers,
+    fences: &Fences,
+) -> u64 {
+    budgets.memory() + duplicates.journal_bytes() + writers.journal_bytes() + fences.journal_bytes()
 }
 
 #[inline]

@@ -18,11 +18,13 @@ use crate::{
     budgets::Budgets,
     division::{Division, Makeup, Piece, Stretch, Whole},
     duplicates::Duplicates,
+    fences::Fences,
     history::Kept,
     journal::{Carried, CarriedFlush, Entry, IdHash, Log, Scan, Store, Updates},
     letters::Letters,
     records::{Open, Pending, Phase, RecordHash, Records, Slot, Underway},
     schedule::{Aside, Schedule},
+    settings::Settings,
     shares::Shares,
     staging::Staging,
     stats::Stats,
@@ -88,6 +90,7 @@ impl Replayed {
 }
 
 pub struct Replay<'a> {
+    pub(crate) settings: &'a Settings,
     pub(crate) sink: &'a Arc<dyn Sink>,
     pub(crate) records: &'a mut Records,
     pub(crate) shares: &'a mut Shares,
@@ -95,6 +98,7 @@ pub struct Replay<'a> {
     pub(crate) duplicates: &'a mut Duplicates,
     pub(crate) letters: &'a mut Letters,
     pub(crate) history: &'a mut Kept,
+    pub(crate) fences: &'a mut Fences,
     pub(crate) schedule: &'a mut Schedule,
     pub(crate) writers: &'a mut Writers,
     pub(crate) staging: &'a mut Staging,
@@ -142,6 +146,7 @@ impl Replay<'_> {
         self.budgets.set_letters(self.letters.weight());
         self.staging.written(&Ok(false), scan.bytes);
         self.history.read(log.usage());
+        self.fences.expire(now);
         (0..self.records.end()).for_each(|slot| self.resume(slot, now));
         let why = Rejection::new("a gap in the journal hides whether this was stored already");
         for (record, patches) in suspects {
@@ -150,6 +155,10 @@ impl Replay<'_> {
         // With nothing pending there is nothing to repeat, and a gap hides how far the writers came.
         if self.totals.pending_records == 0 || !scan.gaps.is_empty() {
             self.writers.earlier = Earlier::default();
+        }
+        // Another store has none of the flushes, and has lost none.
+        if !scan.gaps.is_empty() || store.as_ref().is_none_or(|it| *it != self.settings.store) {
+            *self.fences = Fences::new(self.settings, now);
         }
         Ok(Replayed { scan, store })
     }
@@ -256,6 +265,10 @@ impl Reader<'_, '_> {
                 self.set_flush(slot, *flush, makeup, division);
             }
             Entry::Sender(letter, tag) => self.parts.letters.set_sender(letter, tag),
+            Entry::Fenced(confirmed) => self.parts.fences.confirm(&confirmed),
+            Entry::Expected(confirmed, servers) => self.parts.fences.restore(confirmed, servers),
+            Entry::Unfenced(lost) => self.parts.fences.forget(&lost),
+            Entry::Vetted(server) => self.parts.fences.restore_server(server),
             Entry::Spans(spans) => self.parts.history.restore(spans),
             Entry::Id(hash, second) => self.ids.push((hash, second, self.replies.len())),
             Entry::Reply(hash, reply) => self.replies.push((hash, reply.into_owned())),
@@ -266,6 +279,7 @@ impl Reader<'_, '_> {
             }
             Entry::CheckpointBegin { store, last_letter } => {
                 self.store = Some(store.into_owned());
+                self.parts.fences.restore(Vec::new(), Vec::new());
                 self.parts.letters.skip_ids_to(last_letter);
             }
             Entry::Runs(runs) => self.parts.writers.earlier = Earlier::new(runs),

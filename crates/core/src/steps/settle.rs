@@ -1,13 +1,16 @@
 //! What each of the store's answers to a flush leads to.
 
+use std::collections::BTreeMap;
+
 use coalescer_model::{
-    Answer, Conflict, Flush, Millis, Outcome, Rejection, config::OnMissing, no_other,
+    Answer, Conflict, Flush, FlushId, Millis, Outcome, Ranges, Rejection, config::OnMissing,
+    no_other,
 };
 
 use super::advance::Settling;
 use crate::{
     batch::{Batch, HUGE_BYTES},
-    journal::Fate,
+    journal::{Confirmed, Entry, Fate},
     records::{Conflicted, Loss, RecordHash, Slot},
     schedule::{Aside, Parked, Tally, Track},
     time::{Micros, Now},
@@ -47,12 +50,38 @@ impl Settling<'_> {
             since,
             now.steady,
         );
+        if self.sink.is_witnessed() {
+            self.note_fenced(&batch.flushes, &outcomes, now);
+        }
         self.records.warm(batch.sendings.iter().map(|sending| sending.slot));
         for ((sending, flush), outcome) in batch.sendings.iter().zip(&batch.flushes).zip(outcomes) {
             self.note_size(flush, batch.call.lanes[sending.lane].0.track);
             self.settle_one(sending.slot, outcome, batch.sealed_at, now);
         }
         self.schedule.lanes.tidy(&batch.call, |share| self.budgets.sealed(share) > 0);
+    }
+
+    /// Remembers what the store's fences hold from now on.
+    fn note_fenced(&mut self, flushes: &[Flush], outcomes: &[Outcome], now: Now) {
+        let mut all = BTreeMap::new();
+        for (flush, outcome) in flushes.iter().zip(outcomes).filter(|(_, it)| it.is_stored()) {
+            let own = (*outcome != Outcome::TooLate).then(|| flush.id());
+            for FlushId { writer, sequence } in flush.cancels().into_iter().chain(own) {
+                let shard = || self.sink.shard(flush.record());
+                let new = || Confirmed {
+                    writer,
+                    shard: shard(),
+                    sequences: Ranges::default(),
+                    last: now.wall,
+                };
+                all.entry(writer).or_insert_with(new).sequences.insert(sequence, sequence);
+            }
+        }
+        if !all.is_empty() {
+            let all = Vec::from_iter(all.into_values());
+            self.fences.confirm(&all);
+            self.staging.tail.push(now.wall, &Entry::Fenced(all));
+        }
     }
 
     #[inline]

@@ -9,6 +9,7 @@ use crate::{
     copies::Copies,
     duplicates::{Duplicates, Origin},
     facts::{Backlog, Facts, Refused},
+    fences::Fences,
     history::Kept,
     journal::{GroupNumber, Offset},
     letters::Letters,
@@ -32,6 +33,7 @@ pub struct View<'a> {
     pub(crate) duplicates: &'a Duplicates,
     pub(crate) letters: &'a Letters,
     pub(crate) history: &'a Kept,
+    pub(crate) fences: &'a Fences,
     pub(crate) schedule: &'a Schedule,
     pub(crate) writers: &'a Writers,
     pub(crate) staging: &'a Staging,
@@ -112,6 +114,11 @@ impl<'a> View<'a> {
             let age = u64::try_from(now.wall - oldest.time.as_millisecond()).unwrap_or(0);
             facts.oldest_letter = facts.oldest_letter.max(Duration::from_millis(age));
         }
+        if let Some(own) = self.fences.setback.as_ref().filter(|it| it.is_recent(now.steady)) {
+            let all = facts.setback.take().map_or_else(|| own.clone(), |(all, _)| all.join(own));
+            let ago = Duration::from_micros(now.steady.saturating_sub(all.at));
+            facts.setback = Some((all, ago));
+        }
         if let Some(why) = self.letters.blockage() {
             facts.letters_blockage = Some(why.to_string());
         }
@@ -132,7 +139,7 @@ impl<'a> View<'a> {
     pub fn is_settled(&self, hurry: Micros) -> Result<bool, Error> {
         let ages = &self.schedule.ages;
         let is_earlier = |oldest: Option<Micros>| oldest.is_some_and(|oldest| oldest < hurry);
-        if is_earlier(ages.oldest()) {
+        if is_earlier(ages.oldest()) || !self.fences.losses.is_empty() {
             return Ok(false);
         }
         self.letters

@@ -5,6 +5,7 @@
 
 mod log;
 mod rules;
+mod setback;
 mod signs;
 #[cfg(test)]
 mod tests;
@@ -48,6 +49,7 @@ pub mod condition {
     pub const JOURNAL_GROWING: &str = "journal_growing";
     pub const JOURNAL_AT_RISK: &str = "journal_at_risk";
     pub const STORE_UNAVAILABLE: &str = "store_unavailable";
+    pub const STORE_WENT_BACK: &str = "store_went_back";
     pub const KEY_BUSY: &str = "key_busy";
     pub const FALLING_BEHIND: &str = "falling_behind";
     pub const CATCHING_UP: &str = "catching_up";
@@ -59,13 +61,14 @@ pub mod condition {
     pub const KEEPING_UP: &str = "keeping_up";
 
     /// Those that an instance can say of itself.
-    pub const ALL: [&str; 15] = [
+    pub const ALL: [&str; 16] = [
         JOURNAL_FAILING,
         SHARD_UNSERVED,
         SOURCE_STOPPED,
         JOURNAL_GROWING,
         JOURNAL_AT_RISK,
         STORE_UNAVAILABLE,
+        STORE_WENT_BACK,
         KEY_BUSY,
         FALLING_BEHIND,
         CATCHING_UP,

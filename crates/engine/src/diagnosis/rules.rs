@@ -35,7 +35,7 @@ pub fn diagnose(facts: &Facts) -> Vec<Verdict> {
     if all.is_empty() {
         all.push(calm(facts));
     }
-    all.extend(invalid(facts).into_iter().chain(letters(facts)));
+    all.extend(invalid(facts).into_iter().chain(letters(facts)).chain(went_back(facts)));
     all.sort_by_key(|verdict| verdict.level);
     all
 }
@@ -320,6 +320,13 @@ fn invalid(facts: &Facts) -> Option<Verdict> {
     let next = "Mend the program that sends them. They were not accepted, and are kept nowhere.";
     let verdict = Verdict::new(UPDATES_REFUSED, Level::Warning, what, next);
     Some(Verdict { lasted: refusals.lasted, ..verdict })
+}
+
+fn went_back(facts: &Facts) -> Option<Verdict> {
+    let (setback, lasted) = facts.setback.as_ref()?;
+    let level = if setback.needs_person() { Level::Critical } else { Level::Warning };
+    let (what, next) = super::setback::describe(setback);
+    Some(Verdict { lasted: *lasted, ..Verdict::new(STORE_WENT_BACK, level, what, next) })
 }
 
 fn letters(facts: &Facts) -> Option<Verdict> {

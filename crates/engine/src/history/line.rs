@@ -67,7 +67,7 @@ impl Line {
 /// The opposite of its increments, and whether those are all that it did.
 fn reverse(record: &RecordId, patch: &Patch) -> (Patch, bool) {
     // Keys of the Redis port, and Redis's parts of split fields, have no name that `load` takes.
-    if record.table.starts_with('(') || is_part(&record.key) {
+    if record.is_raw() || is_part(&record.key) {
         return (Patch::default(), false);
     }
     let patch = patch.questions().first().map_or(patch, |question| &question.change);

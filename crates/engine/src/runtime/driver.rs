@@ -2,13 +2,13 @@
 
 use std::{panic::AssertUnwindSafe, sync::Arc, time::Instant};
 
-use coalescer_core::{Batch, Micros, history::Recall, micros};
+use coalescer_core::{Batch, Micros, fences::Purpose, history::Recall, micros};
 use coalescer_model::{ErrorKind, Flush, Outcome, sink::failed};
 use coalescer_support::blocking;
 use futures::FutureExt;
 use tokio::task::JoinSet;
 
-use super::{Engine, Host, Vital};
+use super::{Engine, Host, Vital, witness::Witness};
 
 const LONGEST_SLEEP: Micros = 3_600_000_000;
 
@@ -73,8 +73,12 @@ async fn send(engine: Arc<Engine>, batch: Batch) {
         engine.progress.subscribe().wait_for(|progress| progress.synced >= batch.position).await;
     host.signs.lock().send(number, now());
     let started = Instant::now();
+    let asks = batch.flushes.iter().any(|flush| flush.patch().asks());
+    let witness = Witness::new(&engine, if asks { Purpose::Answers } else { Purpose::Plain });
     let mut outcomes = match engine.restored.check(host, &engine.restored.unchecked(&batch)).await {
-        Ok(()) if engine.failure().is_none() => write(host, &batch.flushes).await,
+        Ok(()) if engine.failure().is_none() => {
+            write_witnessed(host, &batch.flushes, &witness).await
+        }
         Ok(()) => return,
         Err(error) if error.kind() == ErrorKind::Unavailable => failed(&error, &batch.flushes),
         Err(error) => return engine.fail(error),
@@ -91,6 +95,10 @@ async fn send(engine: Arc<Engine>, batch: Batch) {
     engine.forget_twins(&batch.flushes);
     engine.with(|core, now| {
         engine.restored.forget_if_checked(core);
+        if witness.is_outdated(core) {
+            let doubt = Outcome::InDoubt("the store's server has changed meanwhile".into());
+            outcomes.iter_mut().filter(|it| it.is_stored()).for_each(|it| *it = doubt.clone());
+        }
         core.settle(&batch, outcomes, micros(latency), now);
     });
     engine.settled.notify_waiters();
@@ -109,8 +117,21 @@ fn wait_for_neighbours(host: &Host, batch: &Batch, outcomes: &mut [Outcome]) {
     }
 }
 
+async fn write_witnessed(host: &Host, flushes: &[Flush], witness: &Witness) -> Vec<Outcome> {
+    let since = tokio::time::Instant::now();
+    loop {
+        let outcomes = witness.watch(write(host, flushes)).await;
+        // Another try could fail, and so hide what this one has done.
+        let has_effect =
+            outcomes.iter().any(|it| it.is_stored() || matches!(it, Outcome::InDoubt(_)));
+        if has_effect || !witness.may_try_again(since).await {
+            return outcomes;
+        }
+    }
+}
+
 /// One answer for each flush, whatever the sink does.
-async fn write(host: &Host, flushes: &[Flush]) -> Vec<Outcome> {
+pub(super) async fn write(host: &Host, flushes: &[Flush]) -> Vec<Outcome> {
     let call = AssertUnwindSafe(async { host.sink.write(flushes).await }).catch_unwind();
     let why = match tokio::time::timeout(host.config.store_timeout, call).await {
         Ok(Ok(outcomes)) if outcomes.len() == flushes.len() => return outcomes,

@@ -6,10 +6,13 @@ mod driver;
 mod host;
 mod journal;
 mod meters;
+mod others;
 mod read;
+mod repair;
 mod restored;
 mod start;
 mod watch;
+mod witness;
 mod write;
 
 use std::sync::{
@@ -45,6 +48,9 @@ pub struct Engine {
     core: Mutex<Core>,
     wake_journal: Condvar,
     wake_driver: Notify,
+    wake_repair: Notify,
+    /// Signalled when a server may be new.
+    wake_others: Notify,
     progress: Sender<Progress>,
     /// Apart from the progress, or each sync would wake all who wait for the store.
     has_stopped: Sender<bool>,

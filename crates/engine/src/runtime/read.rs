@@ -11,7 +11,6 @@ use tokio::sync::watch::Sender;
 use super::{
     Engine,
     cache::{Ended, Lookup},
-    host::from_store,
 };
 use crate::history::{PAGE_BYTES, Page, Query};
 
@@ -55,7 +54,7 @@ impl Engine {
     }
 
     /// The stored record, once the store has judged all that is pending for it now.
-    async fn read_settled(&self, id: &RecordId, misfit: Rejection) -> Result<Record> {
+    async fn read_settled(self: &Arc<Self>, id: &RecordId, misfit: Rejection) -> Result<Record> {
         let settled = self.settle(std::slice::from_ref(id));
         tokio::time::timeout(self.host.config.store_timeout, settled).await.map_err(|_| {
             Error::unavailable(format_args!(
@@ -63,7 +62,7 @@ impl Engine {
             ))
         })??;
         self.reads.store_reads.fetch_add(1, Relaxed);
-        let mut record = from_store(&self.host, id, &[], true).await?.record;
+        let mut record = self.read_store(id, &[], true).await?.record;
         record.expire(wall_clock());
         Ok(record)
     }
@@ -97,7 +96,7 @@ impl Engine {
         match lookup {
             None => {
                 self.reads.store_reads.fetch_add(1, Relaxed);
-                from_store(&self.host, id, writers, is_fresh).await.map(Some)
+                self.read_store(id, writers, is_fresh).await.map(Some)
             }
             Some(Lookup::Held(snapshot)) => {
                 let snapshot = Arc::unwrap_or_clone(snapshot);
@@ -122,7 +121,7 @@ async fn read_for_all(engine: Arc<Engine>, record: RecordId, result: Sender<Ende
     let (host, Some(cache)) = (&engine.host, &engine.reads.cache) else { return };
     engine.reads.store_reads.fetch_add(1, Relaxed);
     let writers = engine.locked(|core| core.reading().capture(&record)).writers;
-    let read = from_store(host, &record, &writers, false).await;
+    let read = engine.read_store(&record, &writers, false).await;
     let failure = read.as_ref().err().cloned();
     let weighed = read.ok().map(|snapshot| (snapshot.record.weight() as u64, snapshot));
     let weighed = weighed.map(|(weight, snapshot)| (snapshot, weight));
@@ -135,7 +134,7 @@ pub async fn read_copy(engine: Arc<Engine>, record: RecordId, writers: Vec<u64>)
     let host = &engine.host;
     engine.reads.store_reads.fetch_add(1, Relaxed);
     let creates = host.settings.rules(&record.table).on_missing.may_create();
-    let read = from_store(host, &record, &writers, true).await;
+    let read = engine.read_store(&record, &writers, true).await;
     let read = read.map(|snapshot| (LocalCopy::new(&snapshot, creates), snapshot.fence));
     let changed = engine.with(|core, now| core.reading().copy_was_read(&record, read, now));
     let period = 1 + host.clock.now().steady / WARNING_PAUSE;

@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use tokio::{sync::watch::Sender, task::JoinHandle};
 
 use super::{
-    Engine, Host, Progress, cache::Reads, driver, journal, read, restored::Restored, watch,
+    Engine, Host, Progress, cache::Reads, driver, journal, read, repair, restored::Restored, watch,
 };
 use crate::hotkeys::Detection;
 
@@ -43,6 +43,8 @@ impl Running {
             core: Mutex::new(core),
             wake_journal: Default::default(),
             wake_driver: Default::default(),
+            wake_repair: Default::default(),
+            wake_others: Default::default(),
             settled: Default::default(),
             failure: Default::default(),
             counted: Default::default(),
@@ -68,6 +70,9 @@ impl Running {
             tokio::spawn(driver::run(super::Vital(engine.clone(), "flushing task"))),
             tokio::spawn(watch::run(engine.clone())),
         ];
+        if engine.host.sink.is_witnessed() {
+            tasks.push(tokio::spawn(repair::run(super::Vital(engine.clone(), "repairing task"))));
+        }
         if engine.host.config.reads.cache > 0 {
             tasks.push(tokio::spawn(read::refresh(engine.clone())));
         }

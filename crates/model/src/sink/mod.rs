@@ -5,6 +5,7 @@ pub mod document;
 mod finding;
 pub mod inventory;
 pub mod names;
+mod server;
 pub mod snapshot;
 
 use std::time::Duration;
@@ -14,6 +15,7 @@ pub use async_trait::async_trait;
 pub use self::{
     finding::{Finding, Severity},
     inventory::Inventory,
+    server::Server,
     snapshot::Snapshot,
 };
 use crate::{Error, ErrorKind, Flush, Outcome, Patch, RecordId, Rejection, Result};
@@ -107,6 +109,20 @@ pub trait Sink: Send + Sync + 'static {
     #[doc(hidden)]
     fn inventory(&self) -> Option<&dyn Inventory> {
         None
+    }
+
+    /// Whether it shows each server to the engine's witness before it uses that.
+    #[doc(hidden)]
+    fn is_witnessed(&self) -> bool {
+        self.inner().is_some_and(Sink::is_witnessed)
+    }
+
+    /// Shows the witness each server that takes writes, and does nothing else.
+    #[doc(hidden)]
+    async fn show_servers(&self) {
+        if let Some(inner) = self.inner() {
+            inner.show_servers().await;
+        }
     }
 
     /// Whether a new record of this table starts with values of the store's own, such as the

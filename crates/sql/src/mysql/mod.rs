@@ -16,7 +16,7 @@ use std::sync::Arc;
 
 use coalescer_model::{
     Config, Fence, RecordId, Result, Value,
-    sink::{Finding, Sink, async_trait},
+    sink::{Finding, Server, Sink, async_trait},
 };
 
 use self::pool::{Lease, Pool};
@@ -83,6 +83,19 @@ impl Session for Lease {
         writers: &[i64],
     ) -> Result<(Option<Cells>, Fence)> {
         rows::read(self, table, id, writers).await
+    }
+
+    fn server(&self) -> Option<Server> {
+        Some(self.server.identity)
+    }
+
+    async fn open(&mut self) -> Result<()> {
+        self.run("BEGIN".into()).await.map(drop).map_err(failure::unavailable)
+    }
+
+    async fn fence(&mut self, writers: &[i64]) -> Result<Fence> {
+        let replies = self.run(own::read_fence(writers)).await.map_err(failure::unavailable)?;
+        replies.last().map_or(Ok(Fence::default()), own::fence)
     }
 
     async fn begin(

@@ -5,7 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use coalescer_model::{Config, Error, ErrorKind, Result};
+use coalescer_model::{Config, Error, ErrorKind, Result, sink};
 use futures::{FutureExt, future::BoxFuture};
 use mysql_async::{Conn, DriverError, Row, Value, prelude::Queryable};
 use parking_lot::Mutex;
@@ -68,6 +68,7 @@ pub struct Server {
     /// As a GRANT must name it.
     pub account: String,
     pub database: String,
+    pub identity: sink::Server,
     /// Finds this session in the process list, and no other after a restart.
     session: String,
     host: Arc<Host>,
@@ -185,7 +186,8 @@ impl Pool {
              SELECT @@time_zone WHERE @@time_zone <> @@global.time_zone;
              {SETTINGS}, wait_timeout = {};
              SELECT version(), {IS_READ_ONLY}, @@max_allowed_packet, current_user(), connection_id(),
-                 (SELECT host FROM information_schema.processlist WHERE id = connection_id())",
+                 (SELECT host FROM information_schema.processlist WHERE id = connection_id()),
+                 uuid_short() >> 24, @@hostname, @@port",
             self.patience_seconds
         );
         let replies = query(&mut connection, &sql).await.map_err(not_connected)?;
@@ -203,7 +205,8 @@ impl Pool {
         // Only `init_connect` gives a session a zone other than the server's.
         let zone = replies.get(2).and_then(|reply| reply.arrays().next());
         let row = replies.last().and_then(|reply| reply.arrays().next()).unwrap_or_default();
-        let [version, read_only, packet, account, id, client] = row;
+        // The high bits of a short uuid are the server's id and the second of its start.
+        let [version, read_only, packet, account, id, client, started, name, port] = row;
         // An administrator could write to a replica, and anyone could read old values from it.
         if is_on(&read_only) {
             return Err(Error::unavailable(READ_ONLY));
@@ -215,6 +218,7 @@ impl Pool {
             packet_bytes: packet.parse().map_err(Error::unavailable)?,
             account: format!("{}@{}", quoted(user), quoted(place)),
             database: self.servers.database.clone(),
+            identity: sink::Server::named(format!("{started} {name} {port}").as_bytes()),
             session: format!("id = {id} AND host = {}", quoted(&client)),
             host: host.clone(),
             zone: zone.map_or("@@global.time_zone".into(), |[zone]| quoted(&zone)),

@@ -19,7 +19,7 @@ use std::sync::Arc;
 
 use coalescer_model::{
     Config, Fence, Key, Patch, RecordId, Rejection, Result, Value,
-    sink::{Finding, Sink, async_trait},
+    sink::{Finding, Server, Sink, async_trait},
 };
 
 use self::pool::{Lease, Pool};
@@ -93,6 +93,18 @@ impl Session for Lease {
         writers: &[i64],
     ) -> Result<(Option<Cells>, Fence)> {
         read::read(self, table, id, writers).await
+    }
+
+    fn server(&self) -> Option<Server> {
+        *self.server.lock()
+    }
+
+    async fn open(&mut self) -> Result<()> {
+        own::open(self).await
+    }
+
+    async fn fence(&mut self, writers: &[i64]) -> Result<Fence> {
+        own::read_fence(self, own::READ_FENCE, writers).await
     }
 
     async fn begin(

@@ -2,7 +2,7 @@
 
 use coalescer_model::{
     Error, Fence, Result,
-    sink::{FENCE_KEPT_SECONDS, Finding, Severity},
+    sink::{FENCE_KEPT_SECONDS, Finding, Server, Severity},
 };
 use tokio_postgres::{Client, types::Type};
 
@@ -120,11 +120,29 @@ pub const LOCK_FENCE: &str = "INSERT INTO coalescer_fences SELECT unnest($1), ''
 const WRITE_FENCE: &str = "UPDATE coalescer_fences SET applied = v.applied
     FROM unnest($1, $2) AS v (id, applied) WHERE writer = v.id";
 
-pub async fn fence(client: &Client, sql: &str, writers: &[i64]) -> Result<Fence, Failure> {
+pub async fn read_fence(client: &Client, sql: &str, writers: &[i64]) -> Result<Fence> {
     let rows = client.query_typed(sql, &[(&writers, Type::INT8_ARRAY)]).await;
-    let rows = rows.map_err(|error| Failure::Store(unavailable(error).context("the fence")))?;
+    let rows = rows.map_err(|error| unavailable(error).context("the fence"))?;
     let marks = rows.iter().map(|row| Ok((row.try_get(0)?, row.try_get(1)?)));
-    parse_fence(marks.collect::<Result<Vec<_>, tokio_postgres::Error>>()?).map_err(Failure::Store)
+    parse_fence(marks.collect::<Result<Vec<_>, _>>().map_err(unavailable)?)
+}
+
+pub async fn fence(client: &Client, sql: &str, writers: &[i64]) -> Result<Fence, Failure> {
+    read_fence(client, sql, writers).await.map_err(Failure::Store)
+}
+
+/// Notes which server the transaction has reached.
+pub async fn identify(lease: &Lease) -> Result<(), tokio_postgres::Error> {
+    let sql = "SELECT timestamptz_send(pg_postmaster_start_time()) WHERE NOT pg_is_in_recovery()";
+    let rows = lease.query_typed(sql, &[]).await?;
+    *lease.server.lock() = rows.first().map(|row| row.try_get(0)).transpose()?.map(Server::named);
+    Ok(())
+}
+
+pub async fn open(lease: &Lease) -> Result<()> {
+    let begin = lease.opening(Purpose::Write);
+    let (begun, identified) = futures::join!(lease.batch_execute(&begin), identify(lease));
+    begun.and(identified).map_err(unavailable)
 }
 
 pub async fn commit(lease: &Lease, fence: &Fence) -> Result<()> {

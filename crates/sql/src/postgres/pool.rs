@@ -2,9 +2,10 @@
 
 use std::{ops::Deref, sync::Arc};
 
-use coalescer_model::{Config, Error, Result};
+use coalescer_model::{Config, Error, Result, sink::Server};
 use deadpool::managed::{self, Object, PoolError};
 use futures::future::{join_all, maybe_done};
+use parking_lot::Mutex;
 use tokio::time::timeout;
 use tokio_postgres::{Client, SimpleQueryMessage};
 use tokio_postgres_rustls::MakeRustlsConnect;
@@ -28,6 +29,8 @@ pub struct Lease {
     shared: Arc<Shared>,
     /// `None` only while the lease ends.
     slot: Option<Slot>,
+    /// Behind a pooler, each transaction can reach another.
+    pub server: Mutex<Option<Server>>,
 }
 
 pub struct Slot {
@@ -65,7 +68,8 @@ impl Pool {
             PoolError::Backend(error) => error,
             other => Error::unavailable(format_args!("PostgreSQL: {other}")),
         })?;
-        Ok(Lease { shared: self.shared.clone(), slot: Some(Slot { connection, turn }) })
+        let slot = Some(Slot { connection, turn });
+        Ok(Lease { shared: self.shared.clone(), slot, server: Mutex::default() })
     }
 }
 

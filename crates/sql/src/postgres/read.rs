@@ -3,7 +3,7 @@
 use coalescer_model::{Error, Fence, Patch, RecordId, Result};
 use tokio_postgres::types::Type;
 
-use super::{cells, failure::unavailable, lookup::Lookup, pool::Lease, rows::Rows};
+use super::{cells, failure::unavailable, lookup::Lookup, own::identify, pool::Lease, rows::Rows};
 use crate::server::{Cells, Purpose, Table, parse_fence};
 
 /// Leaves no transaction open, unless the connection is lost.
@@ -29,8 +29,9 @@ pub async fn read(
         parameters.len()
     );
     let begin = lease.opening(Purpose::Read);
-    let (begun, row, ended) = futures::join!(
+    let (begun, identified, row, ended) = futures::join!(
         lease.batch_execute(&begin),
+        identify(lease),
         lease.query_typed_one(&sql, &parameters),
         lease.batch_execute("COMMIT")
     );
@@ -38,7 +39,7 @@ pub async fn read(
     if row.is_err() || !schema.traits.is_partitioned {
         lease.note_wait(&row);
     }
-    let row = begun.and(row).map_err(|error| match error.code() {
+    let row = begun.and(identified).and(row).map_err(|error| match error.code() {
         Some(code) if code.code().starts_with("22") => {
             Error::invalid(unavailable(error)).context("key")
         }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use coalescer_model::{
     Error, Fence, Mark, Outcome, Patch, RecordId, Rejection, Result, Value,
-    sink::{Finding, async_trait},
+    sink::{Finding, Server, async_trait},
 };
 
 use super::{Attempt, Cells, Statement, Table, Turn};
@@ -55,6 +55,14 @@ pub trait Session: Pages + Send {
         id: &RecordId,
         writers: &[i64],
     ) -> Result<(Option<Cells>, Fence)>;
+
+    /// The one that the last `read`, `begin` or `open` has reached, unless that is a replica.
+    fn server(&self) -> Option<Server>;
+
+    /// Starts a transaction that a proxy would take to the primary.
+    async fn open(&mut self) -> Result<()>;
+
+    async fn fence(&mut self, writers: &[i64]) -> Result<Fence>;
 
     /// Starts a transaction, reads the fence, and locks the row of each key without waiting.
     async fn begin(

@@ -12,6 +12,7 @@ mod table;
 pub mod tls;
 mod transaction;
 mod turns;
+mod vet;
 mod wide;
 
 use std::sync::{
@@ -123,6 +124,7 @@ impl<D: Dialect> ServerSink<D> {
             }
             (found, _) => found?,
         };
+        vet::vet_apart(&mut session).await?;
         session.release();
         let snapshot = table.snapshot(cells, fence);
         snapshot.map_err(|why| Error::from(why).context("the stored record cannot be read"))
@@ -255,6 +257,21 @@ impl<D: Dialect> Sink for ServerSink<D> {
 
     fn inventory(&self) -> Option<&dyn coalescer_model::sink::Inventory> {
         Some(self)
+    }
+
+    fn is_witnessed(&self) -> bool {
+        true
+    }
+
+    async fn show_servers(&self) {
+        let show = async {
+            let mut session = self.connect(0, Purpose::Read).await?;
+            session.open().await?;
+            vet::vet(&mut session).await?;
+            session.undo(&Failure::Raced).await.map(|()| session.release())
+        };
+        // Writes tell of an outage.
+        let _: Result<()> = show.await;
     }
 
     fn has_defaults(&self, table: &str) -> bool {

@@ -65,6 +65,7 @@ impl<'a> Attempt<'a> {
             && !table.schema.traits.has_before_trigger;
         let (before, found) =
             session.begin(self, &inputs, if is_blind { &[] } else { &sought }).await?;
+        super::vet::vet(session).await.map_err(Failure::Store)?;
         let are_new = found.iter().all(|it| matches!(it, Found::Nothing));
         if is_large || !are_new {
             session.turn().note_rows(are_new);

@@ -9,7 +9,7 @@ use super::{
     cells,
     failure::{of_rows, unavailable},
     lookup::Lookup,
-    own::{READ_FENCE, fence},
+    own::{READ_FENCE, fence, identify},
     pool::Lease,
     rows::Rows,
 };
@@ -34,12 +34,13 @@ pub async fn begin(
     keys: &[&[Value]],
 ) -> Result<(Fence, Vec<Found>), Failure> {
     let begin = lease.opening(Purpose::Write);
-    let (begun, before, found) = futures::join!(
+    let (begun, identified, before, found) = futures::join!(
         lease.batch_execute(&begin),
+        identify(lease),
         fence(lease, READ_FENCE, &attempt.writers),
         lock(lease, attempt, inputs, keys)
     );
-    begun?;
+    begun.and(identified)?;
     Ok((before?, found?))
 }
 

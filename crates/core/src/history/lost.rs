@@ -1,0 +1,223 @@
+//! Makes the flushes that a store has lost again from the history.
+
+use std::{
+    collections::{BTreeSet, HashMap},
+    ops::ControlFlow,
+};
+
+use coalescer_model::{
+    Asker, Flush, FlushId, Millis, Patch, RecordId, Result,
+    bytes::{Input, Stored},
+};
+
+use crate::{
+    division::can_follow,
+    fences::{Flushes, LONGEST_REPAIR, Loss},
+    journal::{CarriedFlush, Entry, Fate, History, Offset, Updates},
+    records::Open,
+};
+
+/// A loss, and where its flushes lie.
+#[derive(Clone, Debug)]
+pub struct Trace {
+    pub loss: Loss,
+    /// At a checkpoint that ends before the first of them.
+    from: Offset,
+    /// When the first and the last that the history has were stored.
+    pub span: Option<(Millis, Millis)>,
+    is_complete: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Remedy {
+    Repeat,
+    /// A repeat could be wrong, for this reason.
+    Letters(&'static str),
+    /// Somebody has emptied the store, or removed the fence.
+    Nothing,
+}
+
+fn contains(flushes: &Flushes, id: FlushId) -> bool {
+    flushes.get(&id.writer).is_some_and(|it| it.contains(id.sequence))
+}
+
+fn entries(group: &[u8]) -> impl Iterator<Item = Entry<'static>> {
+    let mut input = Input::new(group);
+    std::iter::from_fn(move || Entry::take(&mut input).ok())
+}
+
+impl Trace {
+    /// Searches from the newest span back. `starts` are the spans' offsets, in order. It blocks.
+    pub fn find(loss: Loss, starts: &[Offset], history: &dyn History) -> Result<Self> {
+        let mut left = loss.flushes.clone();
+        let mut trace = Self { loss, from: 0, span: None, is_complete: false };
+        let mut end = Offset::MAX;
+        for (place, &start) in starts.iter().enumerate().rev() {
+            if left.is_empty() || trace.remedy() == Remedy::Nothing {
+                break;
+            }
+            history.read(start, &mut |offset, group| {
+                if offset >= end {
+                    return ControlFlow::Break(());
+                }
+                for entry in entries(group) {
+                    let Entry::Fenced(confirmed) = entry else { continue };
+                    for it in confirmed {
+                        let Some(lost) = left.get_mut(&it.writer) else { continue };
+                        let rest = lost.without(&it.sequences);
+                        if rest != *lost {
+                            let (first, last) = trace.span.unwrap_or((it.last, it.last));
+                            trace.span = Some((first.min(it.last), last.max(it.last)));
+                            *lost = rest;
+                        }
+                    }
+                }
+                ControlFlow::Continue(())
+            })?;
+            left.retain(|_, lost| !lost.is_empty());
+            (end, trace.from) = (start, starts[place.saturating_sub(1)]);
+        }
+        trace.is_complete = left.is_empty();
+        Ok(trace)
+    }
+
+    pub fn remedy(&self) -> Remedy {
+        let Loss { server, is_same_server, is_wiped, whole_until, .. } = self.loss;
+        let is_short = self.span.is_some_and(|(first, _)| whole_until - first < LONGEST_REPAIR);
+        Remedy::Letters(match () {
+            () if is_same_server && is_wiped => return Remedy::Nothing,
+            () if is_same_server => "its server is the same, so somebody may have restored it",
+            () if !server.is_known => "its server does not tell whether it has restarted",
+            () if server.may_evict => "it may have evicted the fence and kept the data",
+            () if !self.is_complete => "the history does not reach back to the first of them",
+            () if !is_short => "it has gone back over five minutes, which somebody may have meant",
+            () => return Remedy::Repeat,
+        })
+    }
+
+    /// Gives each lost flush in the order in which they ended, as the store applied it: without
+    /// questions, and empty if it changed nothing. It blocks.
+    pub fn flushes(
+        &self,
+        history: &dyn History,
+        visit: &mut dyn FnMut(Flush) -> ControlFlow<()>,
+    ) -> Result<()> {
+        let mut reader = Reader {
+            lost: &self.loss.flushes,
+            records: HashMap::default(),
+            time: 0,
+            seals: None,
+            has_begun_checkpoint: false,
+            is_whole: false,
+        };
+        history.read(self.from, &mut |_, group| {
+            entries(group).filter_map(|entry| reader.entry(entry)).try_for_each(&mut *visit)
+        })
+    }
+}
+
+struct Sealed {
+    id: FlushId,
+    patch: Patch,
+    cancel: Option<FlushId>,
+    denied: BTreeSet<Asker>,
+    is_missing: bool,
+}
+
+impl Sealed {
+    fn new(id: FlushId, patch: Patch, cancel: Option<FlushId>) -> Self {
+        Self { id, patch, cancel, denied: BTreeSet::new(), is_missing: false }
+    }
+
+    fn carried(flush: CarriedFlush<'_>) -> Self {
+        Self::new(flush.id, flush.patch.into_owned(), flush.rejected.map(|(_, id)| id))
+    }
+}
+
+/// Follows what each record had pending, as a replay does.
+struct Reader<'a> {
+    lost: &'a Flushes,
+    records: HashMap<RecordId, (Open, Option<Sealed>), foldhash::fast::RandomState>,
+    time: Millis,
+    seals: Option<u64>,
+    has_begun_checkpoint: bool,
+    /// A whole checkpoint has been read, and no hole since.
+    is_whole: bool,
+}
+
+impl Reader<'_> {
+    fn entry(&mut self, entry: Entry<'static>) -> Option<Flush> {
+        match entry {
+            Entry::Clock { now, seals } => {
+                if self.seals.replace(seals) != Some(seals) {
+                    self.records.clear();
+                    (self.has_begun_checkpoint, self.is_whole) = (false, false);
+                }
+                self.time = now;
+            }
+            Entry::CheckpointBegin { .. } => self.has_begun_checkpoint = true,
+            Entry::CheckpointEnd => self.is_whole = self.has_begun_checkpoint,
+            Entry::Update(record, patch) => {
+                self.merge(record.into_owned(), Updates::One(patch, None))
+            }
+            Entry::Updates(record, updates) => self.merge(record.into_owned(), updates),
+            Entry::Carry(it) => {
+                let sealed = it.flush.map(|(flush, _)| Sealed::carried(flush));
+                self.records.insert(it.record.into_owned(), (it.open.into_owned().into(), sealed));
+            }
+            Entry::Seal(record, id) => {
+                self.seals = self.seals.map(|seals| seals + 1);
+                let (open, sealed) = self.records.entry(record.into_owned()).or_default();
+                *sealed = Some(Sealed::new(id, std::mem::take(open).into_patch(), None));
+            }
+            Entry::Denied(record, askers) => self.sealed(&record)?.denied.extend(askers),
+            Entry::Unstored(record, _, Fate::Missing) => self.sealed(&record)?.is_missing = true,
+            Entry::Step(record, flush, _) => {
+                self.seals = self.seals.map(|seals| seals + 1);
+                let (id, state) =
+                    (flush.id, self.records.entry(record.clone().into_owned()).or_default());
+                let ended = state.1.replace(Sealed::carried(*flush)).filter(|it| it.id != id);
+                return self.ended(record.into_owned(), ended?);
+            }
+            Entry::Settled(record, _) => {
+                let (open, sealed) = self.records.get_mut(&*record)?;
+                let ended = sealed.take();
+                if open.is_empty() {
+                    self.records.remove(&*record);
+                }
+                return self.ended(record.into_owned(), ended?);
+            }
+            _ => {}
+        }
+        None
+    }
+
+    fn sealed(&mut self, record: &RecordId) -> Option<&mut Sealed> {
+        self.records.get_mut(record)?.1.as_mut()
+    }
+
+    fn merge(&mut self, record: RecordId, updates: Updates<'_>) {
+        let ((open, _), (patch, _)) =
+            (self.records.entry(record).or_default(), updates.merged(self.time));
+        if can_follow(&open.patch(), &patch, self.time) {
+            open.merge(patch, self.time);
+        }
+    }
+
+    fn ended(&self, record: RecordId, sealed: Sealed) -> Option<Flush> {
+        let Sealed { id, patch, cancel, denied, is_missing } = sealed;
+        if !self.is_whole || !contains(self.lost, id) {
+            return None;
+        }
+        if let Some(cancel) = cancel.filter(|&cancel| contains(self.lost, cancel)) {
+            return Some(Flush::cancelling(cancel, &Flush::new(id, record, patch)));
+        }
+        let applied = patch.granting(|question| !denied.contains(&question.asker)).ok()?;
+        let applied = match is_missing {
+            true if applied.delete => Patch::deletion(),
+            true => Patch::default(),
+            false => applied,
+        };
+        Some(Flush::new(id, record, applied))
+    }
+}

@@ -1,0 +1,265 @@
+//! A store that goes back: it restarts from a snapshot, or a replica that lags takes over.
+
+use std::sync::{
+    Arc,
+    atomic::{AtomicBool, Ordering::SeqCst},
+};
+
+use coalescer::{Builder, Coalescer, Update};
+use serde_json::json;
+use tokio::task::block_in_place;
+
+use crate::{
+    common::{replicated::*, servers::*, service::Service, *},
+    shared,
+};
+
+const BUDGET: i64 = 300;
+
+/// As it comes: it keeps only what was there at the last `SAVE`.
+fn stock_redis(args: &[&str]) -> Redis {
+    Redis::start(&[&["--appendonly", "no"], args].concat())
+}
+
+fn load(service: &Service, line: &str) {
+    assert_eq!(service.run(&["load", "-"], line).status, 0);
+    assert_eq!(service.run(&["flush"], "").status, 0);
+}
+
+/// Three `+10` are saved, and seven more are not.
+fn lose_seven(redis: &Redis) -> Service {
+    let service = Service::start(&format!("sink = '{}'", redis.url()));
+    for count in 1..=10 {
+        load(&service, r#"{"key":"k","incr":{"n":10}}"#);
+        if count == 3 {
+            redis.run::<()>("SAVE");
+        }
+    }
+    service
+}
+
+fn stored(redis: &Redis) -> Option<i64> {
+    redis.try_run(&["HGET", "k", "n"]).unwrap_or_default()
+}
+
+/// The level and the words of the verdict, once its repair is over.
+fn verdict(service: &Service) -> (String, String) {
+    let mut found = None;
+    await_that("the diagnosis tells", || {
+        let top = json(&service.run(&["top", "--json"], "").out);
+        let is_it = |it: &&serde_json::Value| it["condition"] == "store_went_back";
+        let it = top["diagnosis"].as_array().unwrap().iter().find(is_it);
+        found = it.map(|it| ["level", "what"].map(|name| it[name].as_str().unwrap().to_owned()));
+        found.as_ref().is_some_and(|[_, what]| !what.contains("so far"))
+    });
+    found.unwrap().into()
+}
+
+#[test]
+#[ignore = "needs Redis"]
+fn an_idle_instance_mends_a_redis_that_restarts_from_its_snapshot() {
+    let mut redis = stock_redis(&[]);
+    let service = lose_seven(&redis);
+    redis.restart();
+    await_that("all is there again", || stored(&redis) == Some(100));
+    load(&service, r#"{"key":"k","incr":{"n":10}}"#);
+    let (level, what) = verdict(&service);
+    assert_eq!((stored(&redis), &*level), (Some(110), "warning"));
+    assert!(what.contains("stored again: 7."), "{what}");
+}
+
+#[test]
+#[ignore = "needs Redis"]
+fn a_redis_that_went_down_with_coalescer_is_mended_before_a_read() {
+    let mut redis = stock_redis(&[]);
+    let mut service = lose_seven(&redis);
+    service.kill();
+    redis.restart();
+    let read = command::run(service.data.path(), &["get", "k", "--sink", &redis.url()]);
+    assert_eq!(json(&read.out)["fields"], json!({"n": 100}), "{read:?}");
+}
+
+#[test]
+#[ignore = "needs Redis"]
+fn a_redis_that_may_evict_or_hides_its_restart_gets_dead_letters() {
+    let evicts = ["--maxmemory", "1gb", "--maxmemory-policy", "allkeys-lru"];
+    let hides = ["--user", "default", "on", "nopass", "~*", "&*", "+@all", "-info"];
+    for (args, why) in [(&evicts[..], "evicted"), (&hides, "does not tell")] {
+        let mut redis = stock_redis(args);
+        let service = lose_seven(&redis);
+        redis.restart();
+        let (level, what) = verdict(&service);
+        assert!(
+            level == "critical" && what.contains("dead letters: 7.") && what.contains(why),
+            "{what}"
+        );
+        assert_eq!(stored(&redis), Some(30));
+        assert_eq!(service.run(&["dead-letters", "retry", "--all"], "").status, 0);
+        load(&service, r#"{"key":"k","incr":{"n":10}}"#);
+        assert_eq!(stored(&redis), Some(110));
+    }
+}
+
+#[test]
+#[ignore = "needs Redis"]
+fn nothing_is_repeated_into_a_redis_that_was_emptied_or_has_lost_only_its_fence() {
+    let redis = stock_redis(&[]);
+    let service = lose_seven(&redis);
+    redis.run::<()>(&format!(
+        "DEL {}",
+        redis.run::<Vec<String>>("KEYS coalescer:fence:*").join(" ")
+    ));
+    let (level, what) = verdict(&service);
+    assert!(level == "warning" && what.contains("Nothing is stored again"), "{what}");
+    load(&service, r#"{"key":"k","incr":{"n":10}}"#);
+    assert_eq!(stored(&redis), Some(110));
+    redis.run::<()>("FLUSHALL");
+    load(&service, r#"{"key":"k","incr":{"n":1}}"#);
+    assert_eq!((stored(&redis), &*service.run(&["dead-letters", "list"], "").out), (Some(1), ""));
+}
+
+#[test]
+#[ignore = "needs Redis"]
+fn keys_of_the_redis_port_and_flushes_without_history_are_reported_as_lost() {
+    let mut redis = stock_redis(&[]);
+    let front = resp::Front::start(&format!("sink = '{}'", redis.url()));
+    assert_eq!(front.talk().run("INCR raw"), "1");
+    load(&front.service, r#"{"key":"k","incr":{"n":10}}"#);
+    redis.restart();
+    let (level, what) = verdict(&front.service);
+    assert!(level == "critical" && what.contains("Lost for good: 1."), "{what}");
+    assert_eq!((stored(&redis), redis.run::<bool>("EXISTS raw")), (Some(10), false));
+
+    let mut service = Service::start(&format!("sink = '{}'\nhistory = '0s'", redis.url()));
+    load(&service, r#"{"key":"k","incr":{"n":10}}"#);
+    service.restart();
+    await_that("the history is gone", || service.run(&["history"], "").out.is_empty());
+    redis.restart();
+    let (level, what) = verdict(&service);
+    assert!(level == "critical" && what.contains("older than the history"), "{what}");
+}
+
+/// Charges a budget and appends to logs until it is told to stop. Gives how many charges were
+/// granted, and how many numbers were logged.
+async fn work(coalescer: Coalescer, name: String, stop: Arc<AtomicBool>) -> (i64, i64) {
+    let (mut granted, mut logged) = (0, 0);
+    while !stop.load(SeqCst) {
+        let log = Update::new(format!("{name}{}", logged % 20)).append("log", [logged]);
+        let results = coalescer.write_batch([incr("budget", 1).at_most("n", BUDGET), log]).await;
+        granted += i64::from(results[0].as_ref().unwrap().granted().unwrap());
+        logged += i64::from(results[1].is_ok());
+        tokio::time::sleep(ms(5)).await;
+    }
+    (granted, logged)
+}
+
+/// Two instances share a budget. The replica hears nothing from `lag` on, and then takes over.
+async fn survives(url: &str, lag: impl AsyncFnOnce(), fail_over: impl AsyncFnOnce()) {
+    let open = async || {
+        let (config, data) = shared::config(url, "store_timeout = '6s'");
+        (Builder::from(config).open().await.unwrap(), data)
+    };
+    let (instances, stop) = ([open().await, open().await], Arc::new(AtomicBool::new(false)));
+    let start = |place: usize| {
+        tokio::spawn(work(instances[place].0.clone(), format!("{place}-"), stop.clone()))
+    };
+    let (workers, first) = ([start(0), start(1)], &instances[0].0);
+    until("some is spent", async || count(first, "budget").await > Some(20)).await;
+    lag().await;
+    until("all is spent", async || count(first, "budget").await == Some(BUDGET)).await;
+    fail_over().await;
+    let before = instances.each_ref().map(|it| it.0.stats().store_writes);
+    for ((coalescer, _), before) in instances.iter().zip(before) {
+        until("writes go on", async || coalescer.stats().store_writes > before + 50).await;
+    }
+    stop.store(true, SeqCst);
+    let (mut all_granted, mut repeated) = (0, 0);
+    for (place, (worker, (coalescer, _))) in workers.into_iter().zip(&instances).enumerate() {
+        let (granted, logged) = worker.await.unwrap();
+        coalescer.flush().await.unwrap();
+        for log in 0..20 {
+            let expected = Vec::from_iter((log..logged).step_by(20));
+            assert_eq!(fields(coalescer, format!("{place}-{log}")).await, json!({"log": expected}));
+        }
+        assert_eq!(coalescer.dead_letters(0, 1), []);
+        all_granted += granted;
+        repeated += coalescer.host().publish().0.setback.map_or(0, |(it, _)| it.repeated);
+    }
+    assert_eq!((all_granted, count(first, "budget").await), (BUDGET, Some(BUDGET)));
+    assert!(repeated > 50, "{repeated}");
+}
+
+#[test(flavor = "multi_thread")]
+#[ignore = "needs Redis"]
+async fn redis_sentinel_promotes_a_replica_that_lags() {
+    let mut first = master(&["--appendonly", "no"]);
+    let second = replica(first.port, &["--appendonly", "no"]);
+    let sentinel = Sentinel::start(first.port, "");
+    sentinel.await_replicas(1);
+    let fail_over = async || {
+        first.kill();
+        block_in_place(|| await_that("a promotion", || sentinel.master_port() == second.port));
+    };
+    survives(&sentinel.url(), async || cut_off(&second), fail_over).await;
+}
+
+#[test(flavor = "multi_thread")]
+#[ignore = "needs Redis"]
+async fn redis_cluster_promotes_a_replica_that_lags_while_its_master_lives() {
+    let cluster = RedisCluster::start();
+    let slot = cluster.0[0].run::<usize>("CLUSTER KEYSLOT budget");
+    let replica = add_replica(&cluster, slot * 3 / 16384);
+    let fail_over = async || replica.run::<()>("CLUSTER FAILOVER TAKEOVER");
+    survives(&cluster.url(), async || cut_off(&replica), fail_over).await;
+}
+
+#[test(flavor = "multi_thread")]
+#[ignore = "needs PostgreSQL"]
+async fn postgres_promotes_a_standby_that_lags() {
+    let mut primary = Postgres::start(&[]);
+    let standby = primary.standby();
+    let session = standby.session().await;
+    let url =
+        format!("postgres://app@127.0.0.1:{},127.0.0.1:{}/postgres", primary.port, standby.port);
+    let lag = async || {
+        let has_tables = async || session.simple_query("TABLE coalescer_fences").await.is_ok();
+        until("the standby has the tables", has_tables).await;
+        session.batch_execute("ALTER SYSTEM SET primary_conninfo = ''").await.unwrap();
+        session.batch_execute("SELECT pg_reload_conf()").await.unwrap();
+    };
+    let fail_over = async || {
+        primary.kill();
+        session.batch_execute("SELECT pg_promote()").await.unwrap();
+    };
+    survives(&url, lag, fail_over).await;
+}
+
+#[test(flavor = "multi_thread")]
+#[ignore = "needs MariaDB or MySQL"]
+async fn mysql_promotes_a_replica_that_lags() {
+    let primary = mysql::Mysql::start(&["log-bin=log", "server-id=1"]);
+    let replica = mysql::Mysql::start(&["server-id=2", "read-only"]);
+    let (session, port) = (replica.session().await, primary.port);
+    let link = match replica.is_mariadb() {
+        true => format!(
+            "CHANGE MASTER TO MASTER_HOST = '127.0.0.1', MASTER_PORT = {port}, MASTER_USER = 'root'"
+        ),
+        false => format!(
+            "CHANGE REPLICATION SOURCE TO SOURCE_HOST = '127.0.0.1', SOURCE_PORT = {port}, SOURCE_USER = 'root'"
+        ),
+    };
+    session.run(&format!("{link}; START REPLICA")).await;
+    let url = format!("mysql://root@127.0.0.1:{port},127.0.0.1:{}/shop", replica.port);
+    let lag = async || {
+        let has_rows = async || {
+            session.rows("SELECT 1 FROM coalescer_fences").await.is_ok_and(|it| !it.is_empty())
+        };
+        until("the replica has a fence", has_rows).await;
+        session.run("STOP REPLICA").await;
+    };
+    let fail_over = async || {
+        drop(primary);
+        session.run("SET GLOBAL read_only = 0").await;
+    };
+    survives(&url, lag, fail_over).await;
+}
