@@ -180,6 +180,16 @@ tests:
             exp_annotations: {summary: "A shard of the cluster takes no writes."}
   - interval: 15s
     input_series:
+      - {series: 'coalescer_diagnosis{job="coalescer",condition="store_went_back"}', values: 0 0 1x20}
+    alert_rule_test:
+      - {eval_time: 15s, alertname: CoalescerStoreWentBack, exp_alerts: []}
+      - eval_time: 1m
+        alertname: CoalescerStoreWentBack
+        exp_alerts:
+          - exp_labels: {job: coalescer, condition: store_went_back, severity: critical}
+            exp_annotations: {summary: "The store has lost writes that it had confirmed."}
+  - interval: 15s
+    input_series:
       - {series: 'coalescer_diagnosis{job="coalescer",condition="journal_growing"}', values: 0 1 0x6 1x20}
     alert_rule_test:
       - {eval_time: 15s, alertname: CoalescerJournalGrowing, exp_alerts: []}

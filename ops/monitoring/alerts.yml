@@ -8,6 +8,10 @@ groups:
         expr: coalescer_diagnosis{condition="journal_failing"} == 1
         labels: {severity: critical}
         annotations: {summary: "The journal cannot be written, so writes are refused."}
+      - alert: CoalescerStoreWentBack
+        expr: coalescer_diagnosis{condition="store_went_back"} == 1
+        labels: {severity: critical}
+        annotations: {summary: "The store has lost writes that it had confirmed."}
       - alert: CoalescerJournalGrowing
         expr: coalescer_diagnosis{condition="journal_growing"} == 1
         for: 1m

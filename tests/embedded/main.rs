@@ -20,6 +20,7 @@ mod letters;
 mod limits;
 mod local_answers;
 mod missing_rows;
+mod mistakes;
 mod own_sink;
 mod reads;
 mod rejections;

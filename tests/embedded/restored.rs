@@ -62,6 +62,20 @@ async fn where_the_store_is_silent_at_the_start_it_stops_before_its_first_flush(
     assert_eq!(rig.sink.stored(7).await, Some(1));
 }
 
+#[test]
+async fn a_copy_of_a_stopped_instance_repeats_nothing() {
+    let (rig, copy) = (Rig::new(), tempfile::tempdir().unwrap());
+    rig.open(HOUR).await.write(incr("k", 5)).await.unwrap();
+    fs::create_dir(copy.path().join("journal")).unwrap();
+    for segment in rig.segments() {
+        fs::copy(&segment, copy.path().join("journal").join(segment.file_name().unwrap())).unwrap();
+    }
+    rig.open(HOUR).await.shutdown(HOUR).await.unwrap();
+    let second = Coalescer::builder(copy.path()).shared_sink(rig.sink.clone()).open().await;
+    assert!(second.unwrap_err().to_string().contains("--allow-restored"));
+    assert_eq!(rig.sink.stored("k").await, Some(5));
+}
+
 fn write_segment(data: &Path, body: &[u8]) {
     let words = |words: &[u64]| Vec::from_iter(words.iter().flat_map(|word| word.to_le_bytes()));
     let mut segment = [&b"COALESCE"[..], &words(&[2, 1, 0, 0])].concat();

@@ -45,7 +45,7 @@ mod whole;
 mod writers;
 
 pub use self::{
-    batch::Batch,
+    batch::{Batch, Sending},
     budgets::Waiter,
     copies::LocalCopy,
     duplicates::{CallKey, Origin},

@@ -22,6 +22,8 @@ pub struct Staging {
     /// Why the log is not known to be good. Only a new base clears it.
     fault: Option<Error>,
     needs_base: bool,
+    /// Nothing more may be written.
+    pub is_spoiled: bool,
     /// A checkpoint was asked for ahead of its time.
     is_wanted: bool,
     /// How far the running checkpoint has come.
@@ -47,6 +49,7 @@ impl Staging {
             journal_bytes: 0,
             fault: None,
             needs_base: true,
+            is_spoiled: false,
             is_wanted: false,
             cursor: None,
             carried_bytes: 0,
@@ -131,7 +134,7 @@ impl Staging {
     }
 
     pub fn take(&mut self, spare: Vec<u8>) -> Option<Group> {
-        let group = (!self.tail.is_empty()).then(|| self.tail.take(spare))?;
+        let group = (!self.tail.is_empty() && !self.is_spoiled).then(|| self.tail.take(spare))?;
         self.journal_bytes += group.bytes.len() as u64;
         Some(group)
     }

@@ -12,7 +12,7 @@ use crate::{
     fences::Fences,
     groups::LetterGroup,
     history::{Kept, Recall, Recalled},
-    journal::{Log, Store, Updates},
+    journal::{Entry, Log, Store, Updates},
     letters::Letters,
     records::{Phase, RecordHash, Records, Slot, Ticket},
     refusals::Refusals,
@@ -37,7 +37,7 @@ use crate::{
     },
     submission::Submission,
     time::{Micros, Now},
-    writers::{Earlier, Writers},
+    writers::Writers,
 };
 
 pub struct Core {
@@ -275,8 +275,10 @@ impl Core {
     }
 
     /// For when the store has shown that the journal is no old copy.
-    pub fn forget_earlier_writers(&mut self) {
-        self.writers.earlier = Earlier::default();
+    pub fn forget_earlier_writers(&mut self, now: Now) {
+        if !std::mem::take(&mut self.writers.earlier).is_empty() {
+            self.staging.tail.push(now.wall, &Entry::Runs(self.writers.runs()));
+        }
     }
 
     #[inline]
@@ -294,6 +296,13 @@ impl Core {
     pub fn stop(&mut self) {
         self.close(Error::closed());
         self.journaling().stop();
+    }
+
+    /// For a step that has broken off. What it has done so far never reaches the journal.
+    pub fn spoil(&mut self, why: Error) {
+        self.staging.is_spoiled = true;
+        self.close(why);
+        self.sleepers.is_stopping = true;
     }
 
     pub fn is_stopping(&self) -> bool {

@@ -101,6 +101,14 @@ impl Earlier {
         self.0.iter().map(|run| run.writer ^ u64::from(shard)).collect()
     }
 
+    /// Two ids that the last of these starts has not given out.
+    pub fn unused_ids(&self, shard: u16) -> Option<[FlushId; 2]> {
+        let run = self.0.last()?;
+        let (writer, last) =
+            (run.writer ^ u64::from(shard), run.sequences.get(&shard).unwrap_or(&0));
+        Some([1, 2].map(|more| FlushId { writer, sequence: last + more }))
+    }
+
     /// Whether the fence holds a flush that the journal does not. A seal is durable before it is
     /// sent, so such a journal is an old copy.
     pub fn are_behind(&self, fence: &Fence, shard: u16) -> bool {

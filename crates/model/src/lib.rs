@@ -29,6 +29,7 @@ mod divide;
 mod error;
 mod expectation;
 mod fence;
+mod fingerprint;
 mod flush;
 pub mod json;
 mod key;
@@ -82,7 +83,7 @@ pub use self::{
     record::Record,
     rejection::Rejection,
     spell::Op,
-    update::{Lifetime, Update},
+    update::{Fingerprint, Lifetime, Update},
     value::Value,
     walk::{Amount, ExpiryChange, Operation},
 };

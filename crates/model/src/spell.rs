@@ -14,6 +14,23 @@ pub enum Op<'a> {
     Remove(Vec<&'a Name>),
 }
 
+impl Op<'_> {
+    /// As JSON spells it.
+    pub(crate) fn name(&self) -> &'static str {
+        match self {
+            Self::Set(_) => "set",
+            Self::SetIfAbsent(_) => "set_if_absent",
+            Self::Unset => "unset",
+            Self::Incr(_) => "incr",
+            Self::Min(_) => "min",
+            Self::Max(_) => "max",
+            Self::Append(_) => "append",
+            Self::Add(_) => "add",
+            Self::Remove(_) => "remove",
+        }
+    }
+}
+
 impl Patch {
     /// Visits its own operations in order. Where a path has several, they are meant as one step.
     #[doc(hidden)]

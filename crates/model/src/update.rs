@@ -9,6 +9,9 @@ use crate::{
     Rejection, Result, Side, Text, Value, limits,
 };
 
+/// Of an update with an id. Zeros stand for one that is not known.
+pub type Fingerprint = [u8; 2];
+
 /// An expiry as callers give it, before acceptance turns it into a deadline.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Lifetime {
@@ -38,6 +41,8 @@ pub struct Update {
     pub record: RecordId,
     #[doc(hidden)]
     pub id: Option<Text>,
+    #[doc(hidden)]
+    pub fingerprint: Fingerprint,
     /// Until it is [posed](Self::pose), its changes stand beside its question, and not in it.
     #[doc(hidden)]
     pub patch: Patch,
@@ -74,6 +79,7 @@ impl Update {
         Self {
             record,
             id: None,
+            fingerprint: [0; 2],
             patch,
             lifetime: None,
             mistake: None,
@@ -96,6 +102,7 @@ impl Update {
     }
 
     /// Makes resending safe: an id that this record has accepted before is acknowledged and skipped.
+    /// Another update under that id is refused; only its times may differ.
     pub fn id(mut self, id: impl Into<Text>) -> Self {
         self.id = Some(id.into());
         self

@@ -79,7 +79,9 @@ impl Callers {
         };
         // Only a duplicate is rejected at once, and its original was accepted.
         let is_refused = |result: &coalescer_model::Result<Receipt>| {
-            result.as_ref().is_err_and(|error| error.kind() != ErrorKind::Rejected)
+            result.as_ref().is_err_and(|error| {
+                ![ErrorKind::Rejected, ErrorKind::InDoubt].contains(&error.kind())
+            })
         };
         if submission.terms.is_atomic
             && results.iter().any(is_new)
@@ -145,8 +147,7 @@ impl Callers {
                     model.check_answer(number, &Receipt::new(false, Some(reply)))?
                 }
                 Some((Ok(None), _)) if claim.asker.is_none() => stored.push(number),
-                Some((Err(error), _))
-                    if error.kind() == ErrorKind::Rejected && model.may_be_rejected(number) => {}
+                Some((Err(error), _)) if model.may_fail(number, error.kind()) => {}
                 Some((other, _)) => return Err(format!("update {number} got {other:?}")),
             }
         }

@@ -2,11 +2,21 @@
 
 use std::path::{Path, PathBuf};
 
-use coalescer_core::{Now, Origin, Receipt, Terms};
-use coalescer_engine::journal::{Directory, Segments};
-use coalescer_model::{Config, Update};
+use coalescer_core::{
+    Now, Origin, Receipt, Terms,
+    history::{Filter, Listing, Position},
+};
+use coalescer_engine::journal::{
+    Directory, Segments,
+    shared::{Partition, Shared},
+};
+use coalescer_model::{Config, Millis, RecordId, Update, timestamp};
 
-use crate::{instance::Instance, store::Store};
+use crate::{
+    instance::Instance,
+    store::{CHECKED, Store},
+    topic::SimulatedTopic,
+};
 
 const WRITTEN: Now = Now { wall: 1_800_000_000_000, steady: 0 };
 
@@ -27,6 +37,7 @@ fn drain(instance: &mut Instance, store: &mut Store, now: Now) {
     let rng = &mut fastrand::Rng::with_seed(1);
     instance.with(|core| core.hurry());
     for _ in 0..100 {
+        (0..4).for_each(|_| _ = instance.journal(now));
         if let Some(batch) = instance.poll(now) {
             let outcomes = batch.flushes.iter().map(|flush| store.apply(flush, rng)).collect();
             instance.settle(&batch, outcomes, 0, now);
@@ -99,6 +110,29 @@ fn assert_opens_whole(version: &str) {
 }
 
 #[test]
+fn ids_and_numbers_age_by_the_steady_clock_whatever_the_wall_does() {
+    let (mut instance, _data) = recover("v2", WRITTEN);
+    let mut are_known = |days: i64, seconds: u64| {
+        let now = Now { wall: WRITTEN.wall + days * 86_400_000, steady: seconds * 1_000_000 };
+        instance.with(|core| core.tick(now));
+        [(Some("a"), None), (None, Some(vec![7]))].map(|(id, sequences)| {
+            let origin = sequences.map(|sequences| Origin {
+                producer: "q".into(),
+                sequences,
+                ..Origin::default()
+            });
+            let update = id.into_iter().fold(Update::new("k").incr("n", 1), Update::id);
+            let mut submission =
+                instance.check([update], Terms { origin, ..Terms::default() }, now);
+            instance.offer(&mut submission, false, now);
+            submission.results.remove(0).unwrap().duplicate
+        })
+    };
+    let known = [(1, 0), (2, 2), (0, 4), (0, 700)].map(|(days, seconds)| are_known(days, seconds));
+    assert_eq!(known, [[false; 2], [true; 2], [true; 2], [false; 2]]);
+}
+
+#[test]
 fn a_flush_in_doubt_for_over_seven_days_is_a_dead_letter_and_never_sent() {
     let later = Now { wall: WRITTEN.wall + 7 * 86_400_000 + 1, ..WRITTEN };
     let (mut instance, _data) = recover("v1", later);
@@ -113,4 +147,36 @@ fn a_flush_in_doubt_for_over_seven_days_is_a_dead_letter_and_never_sent() {
         .unwrap();
     assert!(letter.reason.contains("may have been stored already"), "{letter:?}");
     assert_eq!(store.records[&"sealed".into()].int("n"), Some(10));
+}
+
+/// It holds a division in its middle, with a newer update behind it, and a whole history.
+fn assert_version_3_opens_whole(mut instance: Instance) {
+    let mut store = Store::default();
+    let stored = Update::from_json(r#"{"table":"checked","key":1,"incr":{"a":15}}"#).unwrap();
+    let record = store.records.entry(stored.record().clone()).or_default();
+    stored.into_patch(timestamp(0)).unwrap().apply(record, timestamp(0)).unwrap();
+    assert!(submit(&mut instance, r#"{"key":"k","incr":{"n":1},"id":"once"}"#, None).duplicate);
+    drain(&mut instance, &mut store, WRITTEN);
+    assert_eq!(store.records[&RecordId::new(CHECKED, 1)].int("a"), Some(20));
+    let letters = instance.core.view().letters().after(0).map(|it| it.patch.to_string());
+    let incr = |by| format!(r#"{{"ops":[{{"path":["a"],"incr":{by}}}]}}"#);
+    assert_eq!(Vec::from_iter(letters), [9, 7].map(incr));
+    let filter = Filter { record: &|_| true, times: 0..=Millis::MAX, caller: Some("shop") };
+    let listed = Listing::read(&*instance.history, Position::default(), &filter, usize::MAX);
+    assert_eq!(listed.unwrap().events.len(), 7);
+}
+
+#[test]
+fn version_3_opens_whole() {
+    let (instance, _data) = recover("v3", WRITTEN);
+    assert_version_3_opens_whole(instance);
+}
+
+#[test]
+fn version_2_of_the_topic_opens_whole() {
+    let lines = std::fs::read_to_string(fixture("v3", "topic.hex")).unwrap();
+    let mut topic = SimulatedTopic::new(1 << 19, None);
+    lines.lines().for_each(|line| _ = topic.append(&hex::decode(line).unwrap()).unwrap());
+    let log = Shared::new(topic, 7, 12);
+    assert_version_3_opens_whole(Instance::on(log, &Config::default(), 1, WRITTEN).unwrap());
 }

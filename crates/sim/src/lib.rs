@@ -52,24 +52,28 @@ fn a_healthy_table_does_not_notice_stuck_ones() {
     }
 }
 
-#[test]
-fn each_missing_safeguard_is_caught() {
-    use Sabotage::*;
-    for sabotage in [
-        Sync,
-        FenceCheck,
-        DurableSeal,
-        Wakes,
-        CacheNews,
-        LinkedTables,
-        CopyFence,
-        ClaimCheck,
-        OwnerCheck,
-        HistoryOrder,
-        History,
-        RepeatOrder,
-    ] {
-        let mut caught = (0..300).filter(|&seed| World::new(seed, Some(sabotage)).run().is_err());
-        assert!(caught.nth(2).is_some(), "{sabotage:?} was caught in under 3 of 300 runs");
-    }
+/// A test for each planted bug. Those of the history show only in seeds that keep all of it.
+macro_rules! planted {
+    ($($name:ident: $sabotage:ident in every $step:literal,)+) => {$(
+        #[test]
+        fn $name() {
+            let is_caught = |&seed: &u64| World::new(seed, Some(Sabotage::$sabotage)).run().is_err();
+            assert!((0..).step_by($step).take(300).filter(is_caught).nth(2).is_some());
+        }
+    )+};
+}
+
+planted! {
+    a_sync_that_does_nothing_is_caught: Sync in every 1,
+    a_fence_that_is_ignored_is_caught: FenceCheck in every 1,
+    a_send_before_its_seal_is_durable_is_caught: DurableSeal in every 1,
+    a_lost_wake_is_caught: Wakes in every 1,
+    a_cache_without_news_is_caught: CacheNews in every 1,
+    a_conflict_without_its_parent_is_caught: LinkedTables in every 1,
+    a_copy_without_its_fence_is_caught: CopyFence in every 1,
+    an_unseen_claim_is_caught: ClaimCheck in every 1,
+    an_answer_of_a_deposed_owner_is_caught: OwnerCheck in every 1,
+    a_history_out_of_order_is_caught: HistoryOrder in every 4,
+    a_history_that_goes_too_soon_is_caught: History in every 4,
+    a_repair_out_of_order_is_caught: RepeatOrder in every 4,
 }

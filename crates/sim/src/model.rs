@@ -188,10 +188,7 @@ impl Model {
                 });
             }
             // A duplicate that waits for the store hears of its original's dead letter.
-            (Err(error), _)
-                if is_known
-                    && error.kind() == ErrorKind::Rejected
-                    && self.may_be_rejected(request.number) => {}
+            (Err(error), _) if is_known && self.may_fail(request.number, error.kind()) => {}
             (Err(error), _) if !is_known && error.kind() != ErrorKind::InDoubt => {}
             (other, _) => return Err(format!("{request:?} got {other:?}")),
         }
@@ -288,7 +285,18 @@ impl Model {
         is_right.then_some(()).ok_or_else(|| format!("{:?} is not stored", self.accepted[index]))
     }
 
-    pub fn may_be_rejected(&self, number: u64) -> bool {
+    /// A numbered resend cannot tell its original from another that was rejected.
+    pub fn may_fail(&self, number: u64, kind: ErrorKind) -> bool {
+        let Request { record, uses_id, .. } = &self.accepted[self.place(number).unwrap()];
+        let is_suspect = |it: &Request| it.record == *record && self.may_be_rejected(it.number);
+        match kind {
+            ErrorKind::Rejected => self.may_be_rejected(number),
+            ErrorKind::InDoubt => !uses_id && self.accepted.iter().any(is_suspect),
+            _ => false,
+        }
+    }
+
+    fn may_be_rejected(&self, number: u64) -> bool {
         let Request { record, script, .. } = &self.accepted[self.place(number).unwrap()];
         let has_poison = script.operations.iter().any(|(path, _)| path[0] == POISON.into());
         let is_over = &*record.table == CHECKED && !self.passed(record).contains(&number);

@@ -43,7 +43,7 @@ pub struct World {
     model: Model,
     numbers: u64,
     /// The latest calls, each with the time at which it was first sent.
-    sent: Vec<(Vec<Request>, Millis)>,
+    sent: Vec<(Vec<Request>, Now)>,
     instance: Instance,
     callers: Callers,
     reads: Reads,
@@ -156,7 +156,10 @@ impl World {
         for _ in 0..self.rng.usize(300..2500) {
             self.steady += self.rng.u64(..2000);
             let now = self.now();
-            self.sent.retain(|(_, at)| now.wall < at + 1000 * RESEND_SECONDS);
+            self.sent.retain(|(_, at)| {
+                (now.wall - at.wall).max((now.steady - at.steady) as Millis / 1000)
+                    < 1000 * RESEND_SECONDS
+            });
             match self.rng.u8(..108) {
                 0..20 => self.write()?,
                 20..25 => self.go_on(true)?,
@@ -208,7 +211,7 @@ impl World {
             requests.push(Request { number: self.numbers, uses_id, ..request });
         }
         self.sent.drain(..self.sent.len().saturating_sub(10));
-        self.sent.push((requests.clone(), self.now().wall));
+        self.sent.push((requests.clone(), self.now()));
         let manner = Manner {
             is_atomic: self.rng.u8(..4) == 0,
             wants_stored: self.rng.u8(..6) == 0,

@@ -1,14 +1,17 @@
-//! The ids of recent updates, oldest first, in about 32 bytes each.
+//! The ids of recent updates, oldest first, in about 36 bytes each.
 
 use std::collections::{BTreeMap, VecDeque};
 
-use coalescer_model::{RecordId, Reply, Text, bytes::Stored};
+use coalescer_model::{Fingerprint, Millis, RecordId, Reply, Text, bytes::Stored};
 use hashbrown::HashTable;
 
-use crate::{Now, journal::IdHash};
+use crate::{
+    Now,
+    journal::{Entry, IdHash},
+};
 
 /// What an id takes in a checkpoint.
-const JOURNAL_BYTES: u64 = 22;
+const JOURNAL_BYTES: u64 = 24;
 /// No id is forgotten to make room while it is younger than this: a retry may be on its way.
 const PROTECTED_SECONDS: u32 = 30;
 
@@ -22,8 +25,30 @@ pub fn hash_id(record: &RecordId, id: &Text, scratch: &mut Vec<u8>) -> IdHash {
     hash.to_le_bytes()
 }
 
-pub fn second(now: Now) -> u32 {
-    (now.wall / 1000).clamp(0, u32::MAX.into()) as u32
+fn second(time: Millis) -> u32 {
+    (time / 1000).clamp(0, u32::MAX.into()) as u32
+}
+
+#[derive(Clone, Copy)]
+pub struct Id {
+    pub hash: IdHash,
+    /// In seconds: on the clock of ages, or on the wall's until it is restored.
+    pub born: u32,
+    pub fingerprint: Fingerprint,
+}
+
+impl Id {
+    pub fn accepted(&self, now: Now) -> Millis {
+        now.to_wall(Millis::from(self.born) * 1000)
+    }
+
+    pub fn entry(&self, now: Now) -> Entry<'static> {
+        Entry::Id(self.hash, second(self.accepted(now) + 999), self.fingerprint)
+    }
+
+    fn age(&self, now: Now) -> u32 {
+        second(now.age_clock()).saturating_sub(self.born)
+    }
 }
 
 fn bucket(hash: &IdHash) -> u64 {
@@ -34,7 +59,7 @@ fn bucket(hash: &IdHash) -> u64 {
 pub struct Ids {
     cap: usize,
     horizon_seconds: u32,
-    queue: VecDeque<(IdHash, u32)>,
+    queue: VecDeque<Id>,
     /// How many have left the queue. The index holds places counted from the very first, wrapping.
     forgotten: u64,
     index: HashTable<u32>,
@@ -85,31 +110,37 @@ impl Ids {
         is_known
     }
 
-    fn at(queue: &VecDeque<(IdHash, u32)>, forgotten: u64, place: u32) -> &IdHash {
-        &queue[place.wrapping_sub(forgotten as u32) as usize].0
+    fn at(queue: &VecDeque<Id>, forgotten: u64, place: u32) -> &IdHash {
+        &queue[place.wrapping_sub(forgotten as u32) as usize].hash
     }
 
-    pub fn born(&self, hash: &IdHash) -> Option<u32> {
+    pub fn get(&self, hash: &IdHash) -> Option<&Id> {
         let is_it = |&place: &u32| Self::at(&self.queue, self.forgotten, place) == hash;
         let place = self.index.find(bucket(hash), is_it)?;
-        Some(self.queue[place.wrapping_sub(self.forgotten as u32) as usize].1)
+        Some(&self.queue[place.wrapping_sub(self.forgotten as u32) as usize])
     }
 
     pub fn contains(&self, hash: &IdHash) -> bool {
-        self.born(hash).is_some()
+        self.get(hash).is_some()
     }
 
-    pub fn insert(&mut self, hash: IdHash, second: u32) {
-        let place = self.end() as u32;
-        self.queue.push_back((hash, second));
+    /// Gives its entry for the journal.
+    pub fn add(&mut self, hash: IdHash, fingerprint: Fingerprint, now: Now) -> Entry<'static> {
+        self.insert(Id { hash, born: second(now.age_clock()), fingerprint });
+        Entry::Id(hash, second(now.wall), fingerprint)
+    }
+
+    fn insert(&mut self, id: Id) {
+        let (place, hash) = (self.end() as u32, id.hash);
+        self.queue.push_back(id);
         let rehash = |&place: &u32| bucket(Self::at(&self.queue, self.forgotten, place));
         self.index.insert_unique(bucket(&hash), place, rehash);
     }
 
     /// Forgets the oldest id if it is more than `seconds` old.
     fn forget_oldest(&mut self, now: Now, seconds: u32) -> bool {
-        let is_old = |(_, born): &mut (IdHash, u32)| second(now).saturating_sub(*born) > seconds;
-        let Some((hash, _)) = self.queue.pop_front_if(is_old) else { return false };
+        let is_old = |id: &mut Id| id.age(now) > seconds;
+        let Some(Id { hash, .. }) = self.queue.pop_front_if(is_old) else { return false };
         if let Ok(entry) =
             self.index.find_entry(bucket(&hash), |&place| place == self.forgotten as u32)
         {
@@ -137,7 +168,7 @@ impl Ids {
 
     pub fn horizon(&self, now: Now) -> u32 {
         let oldest = self.queue.front().filter(|_| self.len() >= self.cap);
-        let age = oldest.map(|(_, born)| second(now).saturating_sub(*born).max(PROTECTED_SECONDS));
+        let age = oldest.map(|id| id.age(now).max(PROTECTED_SECONDS));
         age.unwrap_or(u32::MAX).min(self.horizon_seconds)
     }
 
@@ -147,36 +178,38 @@ impl Ids {
     }
 
     /// The first id at or after a place, with its own place.
-    pub fn from(&self, place: u64) -> Option<(u64, IdHash, u32)> {
+    pub fn from(&self, place: u64) -> Option<(u64, Id)> {
         let place = place.max(self.forgotten);
-        self.queue
-            .get((place - self.forgotten) as usize)
-            .map(|&(hash, second)| (place, hash, second))
+        self.queue.get((place - self.forgotten) as usize).map(|&id| (place, id))
     }
 
     /// Rebuilds the order of age from replayed ids, among which a checkpoint has mixed old and new.
-    /// Each comes with its second, and with how many of the replies were journaled before it.
+    /// Each comes with how many of the replies were journaled before it.
     pub fn restore(
         &mut self,
-        mut replayed: Vec<(IdHash, u32, usize)>,
+        mut replayed: Vec<(Id, usize)>,
         replies: Vec<(IdHash, Reply)>,
+        now: Now,
     ) {
-        replayed.sort_by_key(|&(hash, ..)| hash);
+        replayed.sort_by_key(|(id, _)| id.hash);
         // An id that was forgotten and then used again does not inherit the old reply. Only the
         // journal's order tells which is the later use, since the clock can go back.
         replayed.dedup_by(|later, kept| {
-            if later.0 == kept.0 && later.1 != kept.1 {
+            if later.0.hash == kept.0.hash && later.0.born != kept.0.born {
                 *kept = *later;
             }
-            later.0 == kept.0
+            later.0.hash == kept.0.hash
         });
         let is_current = |(place, (hash, _)): &(usize, (IdHash, Reply))| {
-            let id = replayed.binary_search_by_key(hash, |&(hash, ..)| hash);
-            id.is_ok_and(|id| replayed[id].2 <= *place)
+            let id = replayed.binary_search_by_key(hash, |(id, _)| id.hash);
+            id.is_ok_and(|id| replayed[id].1 <= *place)
         };
         let replies = Vec::from_iter(replies.into_iter().enumerate().filter(is_current));
-        replayed.sort_unstable_by_key(|&(_, second, _)| second);
-        replayed.into_iter().for_each(|(hash, second, _)| self.insert(hash, second));
+        replayed.sort_unstable_by_key(|(id, _)| id.born);
+        for (id, _) in replayed {
+            let born = second(now.to_age_clock(Millis::from(id.born) * 1000 + 999));
+            self.insert(Id { born, ..id });
+        }
         replies.into_iter().for_each(|(_, (hash, reply))| _ = self.keep_reply(hash, &reply));
     }
 }

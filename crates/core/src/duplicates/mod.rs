@@ -8,7 +8,7 @@ use std::time::Duration;
 use coalescer_model::Text;
 
 use crate::{Now, Settings, journal::IdHash};
-pub use ids::{Ids, hash_id, second};
+pub use ids::{Id, Ids, hash_id};
 pub use producers::Producers;
 
 /// Numbers a submission's updates, so that resending it is safe without ids.

@@ -31,6 +31,7 @@ impl Origin {
 struct Producer {
     floor: u64,
     accepted: Ranges,
+    /// On the clock of ages.
     seen: Millis,
     position: Option<Text>,
     /// What local copies told its updates, by rising number. `None` is a bare yes.
@@ -231,10 +232,10 @@ impl Producers {
     /// Goes on with a sweep, of which one begins each second. Says whether it ran out of steps.
     #[inline]
     pub fn expire(&mut self, steps: usize, now: Now) -> bool {
-        if self.by_name.is_empty() || now.wall.abs_diff(self.swept) < 1000 {
+        if self.by_name.is_empty() || now.age_clock() < self.swept + 1000 {
             return false;
         }
-        let cutoff = now.wall - 1000 * Millis::from(self.horizon_seconds);
+        let cutoff = now.age_clock() - 1000 * Millis::from(self.horizon_seconds);
         let from = self.swept_to.take().map_or(Bound::Unbounded, Bound::Included);
         let next = self.by_name.range((from.clone(), Bound::Unbounded)).nth(steps);
         self.swept_to = next.map(|(name, _)| name.clone());
@@ -246,17 +247,17 @@ impl Producers {
         let idle = self.by_name.extract_if((from, to), is_idle);
         self.weight -= idle.map(|(name, producer)| producer.weight(&name)).sum::<u64>();
         if self.swept_to.is_none() {
-            self.swept = now.wall;
+            self.swept = now.age_clock();
         }
         self.swept_to.is_some()
     }
 
     /// The first producer after this name, as a checkpoint carries it.
-    pub fn after(&self, name: Option<&Text>) -> Option<(Text, Vec<Entry<'_>>)> {
+    pub fn after(&self, name: Option<&Text>, now: Now) -> Option<(Text, Vec<Entry<'_>>)> {
         let from = name.map_or(Bound::Unbounded, Bound::Excluded);
         let (name, producer) = self.by_name.range::<Text, _>((from, Bound::Unbounded)).next()?;
         let Producer { floor, ref accepted, seen, ref replies, ref position, .. } = *producer;
-        let accepted = Cow::Borrowed(accepted);
+        let (accepted, seen) = (Cow::Borrowed(accepted), now.to_wall(seen));
         let mut entries =
             Vec::from_iter(position.clone().map(|it| Entry::Position(name.clone(), it)));
         entries.push(Entry::Sequences { producer: name.clone(), floor, accepted, seen });
@@ -280,7 +281,7 @@ mod tests {
         assert!(producers.check_position(&new).is_err());
         producers.keep_position(&name(0), Origin::ENDED.into());
         assert_eq!(producers.check_position(&new), Ok(()));
-        producers.expire(100, Now { wall: 601_000, steady: 0 });
+        producers.expire(100, Now { wall: 0, steady: 601_000_000 });
         assert_eq!([0, 1].map(|number| producers.knows(&name(number))), [false, true]);
     }
 

@@ -5,8 +5,8 @@
 use std::{borrow::Cow, collections::BTreeMap};
 
 use coalescer_model::{
-    Asker, DeadLetter, FlushId, Millis, Name, Patch, Ranges, RecordId, Rejection, Reply, Text,
-    layouts,
+    Asker, DeadLetter, Fingerprint, FlushId, Millis, Name, Patch, Ranges, RecordId, Rejection,
+    Reply, Text, layouts,
 };
 
 use crate::division::{Division, Makeup, Progress, Stretch, Tag};
@@ -27,8 +27,10 @@ pub enum Entry<'a> {
     },
     /// Merges into the record's open patch.
     Update(Cow<'a, RecordId>, Cow<'a, Patch>),
-    /// An update's id, and the second in which it was accepted.
-    Id(IdHash, u32),
+    /// An update's id, the second in which it was accepted, and the update's fingerprint.
+    Id(IdHash, u32, Fingerprint),
+    /// The same up to version 2.
+    OldId(IdHash, u32),
     /// The record's open patch becomes a flush.
     Seal(Cow<'a, RecordId>, FlushId),
     /// The flush is over.
@@ -214,7 +216,7 @@ layouts! {
     enum Entry<'_> {
         0 => Clock { now, seals },
         1 => Update(record, patch),
-        2 => Id(hash, second),
+        2 => OldId(hash, second),
         3 => Seal(record, id),
         4 => Settled(record, id),
         5 => OldCarry(record, rest),
@@ -239,6 +241,7 @@ layouts! {
         24 => Expected(confirmed, servers),
         25 => Unfenced(lost),
         26 => Vetted(server),
+        27 => Id(hash, second, fingerprint),
     }
     enum Updates<'_> { 0 => One(patch, tag), 1 => Counts(field, amounts), 2 => Atomic(all), }
     enum Fate { 0 => Rejected, 1 => Missing, 2 => Unknown, }

@@ -18,7 +18,7 @@ use self::pages::Pages;
 use crate::division::Tag;
 pub use open::Open;
 pub use pending::{Conflicted, Pending, Phase, Underway};
-pub use ticket::{Claim, Loss, Ticket, fields, rejected};
+pub use ticket::{Claim, Loss, Ticket, fields, rejected, unsure};
 
 /// Where a pending record lies in the table. It stays the same until the record is removed.
 pub type Slot = u32;
@@ -105,7 +105,8 @@ impl Records {
         tag: Option<Tag>,
         asker: Option<Asker>,
     ) -> Option<Claim> {
-        Some(Claim { index, fields: fields?, ticket: self[slot?].open_ticket()?, tag, asker })
+        let (fields, ticket) = (fields?, self[slot?].open_ticket()?);
+        Some(Claim { index, fields, ticket, tag, may_lack_tag: false, asker })
     }
 
     /// No slot in use is this high.

@@ -3,7 +3,7 @@
 //! All who follow one patch share its ticket, so a caller that gives up leaves nothing behind.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     sync::{
         Arc, OnceLock,
         atomic::{AtomicU32, Ordering},
@@ -30,6 +30,8 @@ struct Fate {
     ended_at: GroupNumber,
     /// The updates that are dead letters by themselves.
     rejected: BTreeMap<Tag, Error>,
+    /// The fields of those that have no tag.
+    untagged: BTreeSet<Vec<Name>>,
     /// The fields of each other dead letter, or `None` for one that took everything.
     losses: Vec<(Option<Vec<Name>>, Error)>,
     replies: BTreeMap<Asker, Reply>,
@@ -58,7 +60,8 @@ impl Ticket {
     pub fn lose(&self, letter: &DeadLetter, loss: Loss) {
         let (mut fate, error) = (self.fate.lock(), rejected(letter));
         match loss {
-            Loss::Update(tag) => fate.rejected.extend(tag.map(|tag| (tag, error))),
+            Loss::Update(Some(tag)) => _ = fate.rejected.insert(tag, error),
+            Loss::Update(None) => _ = fate.untagged.insert(fields(&letter.patch)),
             // Those who asked learn of it from their replies.
             Loss::Fields if letter.patch.asks() => {}
             Loss::Fields if !letter.patch.delete => {
@@ -99,6 +102,11 @@ pub fn rejected(letter: &DeadLetter) -> Error {
     Error::new(ErrorKind::Rejected, format_args!("{reason}; kept as dead letter {id}"))
 }
 
+pub fn unsure() -> Error {
+    let why = "it was accepted, and an update like it is a dead letter; see the history for which";
+    Error::new(ErrorKind::InDoubt, why)
+}
+
 /// One update's interest in a patch.
 pub struct Claim {
     /// The update's place in its batch.
@@ -107,6 +115,8 @@ pub struct Claim {
     /// The fields that it changes, sorted.
     pub fields: Vec<Name>,
     pub tag: Option<Tag>,
+    /// It is a resend, and its original has had no tag unless it waited for the store too.
+    pub may_lack_tag: bool,
     pub asker: Option<Asker>,
 }
 
@@ -125,6 +135,9 @@ impl Claim {
         let outcome = match (self.asker, own.or(loss.map(|(_, error)| error))) {
             (Some(asker), _) => Ok(fate.replies.get(&asker).cloned()),
             (None, Some(error)) => Err(error.clone()),
+            (None, None) if self.may_lack_tag && fate.untagged.contains(&self.fields) => {
+                Err(unsure())
+            }
             (None, None) if fate.is_missing && !self.fields.is_empty() => {
                 Ok(Some(Reply { is_missing: true, ..Reply::default() }))
             }

@@ -163,8 +163,8 @@ impl Admission<'_> {
                 ));
             }
             let repeated = || item.ids().find(|id| ids.contains(id)).map(Duplicate::ById);
-            let duplicate =
-                find_duplicate(self.duplicates, item, submission, pass)?.or_else(repeated);
+            let duplicate = find_duplicate(self.duplicates, item, submission, pass);
+            let duplicate = duplicate.map_err(|error| blame(item.index, error))?.or_else(repeated);
             plan.duplicates.push(duplicate);
             match duplicate {
                 None => ids.extend(item.ids()),

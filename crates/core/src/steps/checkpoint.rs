@@ -208,16 +208,14 @@ impl Journaling<'_> {
             return true;
         }
         let (ids, tail) = (&self.duplicates.ids, &mut self.staging.tail);
-        if let Some((place, hash, second)) =
-            ids.from(cursor.ids.start).filter(|id| id.0 < cursor.ids.end)
-        {
+        if let Some((place, id)) = ids.from(cursor.ids.start).filter(|id| id.0 < cursor.ids.end) {
             cursor.ids.start = place + 1;
-            tail.push(now.wall, &Entry::Id(hash, second));
-            if let Some(reply) = ids.reply(&hash) {
-                tail.push(now.wall, &Entry::Reply(hash, Cow::Borrowed(reply)));
+            tail.push(now.wall, &id.entry(now));
+            if let Some(reply) = ids.reply(&id.hash) {
+                tail.push(now.wall, &Entry::Reply(id.hash, Cow::Borrowed(reply)));
             }
         } else if let Some((name, entries)) =
-            self.duplicates.producers.after(cursor.after_producer.as_ref())
+            self.duplicates.producers.after(cursor.after_producer.as_ref(), now)
         {
             cursor.after_producer = Some(name);
             entries.iter().for_each(|entry| tail.push(now.wall, entry));

@@ -17,7 +17,7 @@ use super::{common::share_of, letter::Lettering, view::View};
 use crate::{
     budgets::Budgets,
     division::{Division, Makeup, Piece, Stretch, Whole},
-    duplicates::Duplicates,
+    duplicates::{Duplicates, Id},
     fences::Fences,
     history::Kept,
     journal::{Carried, CarriedFlush, Entry, IdHash, Log, Scan, Store, Updates},
@@ -109,8 +109,9 @@ struct Reader<'a, 'b> {
     parts: &'a mut Replay<'b>,
     store: Option<Store>,
     clock: Millis,
-    /// Each with its second, and the number of replies before it.
-    ids: Vec<(IdHash, u32, usize)>,
+    now: Now,
+    /// Each with the number of replies before it.
+    ids: Vec<(Id, usize)>,
     replies: Vec<(IdHash, Reply)>,
     follows_gap: bool,
     has_gap: bool,
@@ -126,6 +127,7 @@ impl Replay<'_> {
             parts: self,
             store: None,
             clock: 0,
+            now,
             ids: Vec::new(),
             replies: Vec::new(),
             follows_gap: false,
@@ -141,7 +143,7 @@ impl Replay<'_> {
             reader.suspect_all();
         }
         let Reader { store, ids, replies, suspects, .. } = reader;
-        self.duplicates.ids.restore(ids, replies);
+        self.duplicates.ids.restore(ids, replies, now);
         self.duplicates.expire(usize::MAX, now);
         self.budgets.set_letters(self.letters.weight());
         self.staging.written(&Ok(false), scan.bytes);
@@ -270,11 +272,15 @@ impl Reader<'_, '_> {
             Entry::Unfenced(lost) => self.parts.fences.forget(&lost),
             Entry::Vetted(server) => self.parts.fences.restore_server(server),
             Entry::Spans(spans) => self.parts.history.restore(spans),
-            Entry::Id(hash, second) => self.ids.push((hash, second, self.replies.len())),
+            Entry::Id(hash, born, fingerprint) => {
+                self.ids.push((Id { hash, born, fingerprint }, self.replies.len()))
+            }
+            Entry::OldId(hash, born) => self.entry(Entry::Id(hash, born, [0; 2])),
             Entry::Reply(hash, reply) => self.replies.push((hash, reply.into_owned())),
             Entry::Letter(letter) => self.parts.letters.insert(letter.into_owned()),
             Entry::LetterGone(id) => drop(self.parts.letters.remove(id)),
             Entry::Sequences { producer, floor, accepted, seen } => {
+                let seen = self.now.to_age_clock(seen);
                 self.parts.duplicates.producers.add(&producer, floor, &accepted, seen);
             }
             Entry::CheckpointBegin { store, last_letter } => {

@@ -6,8 +6,7 @@ use coalescer_model::{DeadLetter, Error, Millis, Patch, Ranges, Reply, Result, U
 
 use super::pass::Pass;
 use crate::{
-    division::Tag,
-    duplicates::{Duplicates, second},
+    duplicates::Duplicates,
     journal::{Entry, IdHash},
     letters::Letters,
     receipt::Receipt,
@@ -33,7 +32,7 @@ impl Duplicate {
     }
 }
 
-/// The error is for one so old that it cannot be told.
+/// The error is for another update under a known id, or one so old that it cannot be told.
 #[inline]
 pub fn find_duplicate(
     duplicates: &Duplicates,
@@ -41,8 +40,14 @@ pub fn find_duplicate(
     submission: &Submission,
     pass: &Pass,
 ) -> Result<Option<Duplicate>> {
-    if let Some(id) = item.ids().find(|id| duplicates.ids.contains(id)) {
-        return Ok(Some(Duplicate::ById(id)));
+    if let Some(known) = item.ids().find_map(|id| duplicates.ids.get(&id)) {
+        let both = [known.fingerprint, item.update.fingerprint];
+        if both[0] != both[1] && !both.contains(&[0; 2]) {
+            return Err(Error::invalid(
+                "id: this record has accepted another update under that id",
+            ));
+        }
+        return Ok(Some(Duplicate::ById(known.hash)));
     }
     let Some(origin) = submission.terms.origin.as_ref().filter(|_| !pass.has_new_numbers) else {
         return Ok(None);
@@ -66,8 +71,8 @@ impl Resends<'_> {
         pass.accepted += 1;
         self.totals.accepted += u64::from(item.updates);
         for id in item.ids() {
-            self.duplicates.ids.insert(id, second(pass.now));
-            self.staging.tail.push(pass.now.wall, &Entry::Id(id, second(pass.now)));
+            let entry = self.duplicates.ids.add(id, item.update.fingerprint, pass.now);
+            self.staging.tail.push(pass.now.wall, &entry);
         }
     }
 
@@ -110,7 +115,7 @@ impl Resends<'_> {
         // An input's floor moves only with its position.
         let is_kept_alive = origin.position.is_none() && is_open;
         if is_journaled || is_kept_alive && producers.knows(name) {
-            producers.add(name, origin.floor, &accepted, now);
+            producers.add(name, origin.floor, &accepted, pass.now.age_clock());
         }
         if !pass.told.is_empty() {
             let reply = |&index: &usize| {
@@ -137,8 +142,8 @@ impl Resends<'_> {
         let key = submission.terms.key.filter(|_| pass.accepted > 0);
         for id in key.into_iter().flat_map(|key| [key.name, key.content]) {
             if !self.duplicates.ids.contains(&id) {
-                self.duplicates.ids.insert(id, second(pass.now));
-                self.staging.tail.push(pass.now.wall, &Entry::Id(id, second(pass.now)));
+                let entry = self.duplicates.ids.add(id, [0; 2], pass.now);
+                self.staging.tail.push(pass.now.wall, &entry);
             }
         }
     }
@@ -179,17 +184,15 @@ impl Resends<'_> {
         }
         let may_be_pending = !item.update.patch.asks() && receipt.granted() != Some(false);
         if submission.terms.wants_stored && may_be_pending {
-            let born = id
-                .and_then(|id| self.duplicates.ids.born(&id))
-                .map(|second| Millis::from(second) * 1000);
+            let born =
+                id.and_then(|id| self.duplicates.ids.get(&id)).map(|it| it.accepted(now) - 1000);
             let age =
                 submission.terms.origin.as_ref().map(|origin| origin.age.as_millis() as Millis);
             let sent = age.filter(|&age| age > 0).map(|age| now.wall - age - TRAVEL);
             let since = born.or(sent).unwrap_or(Millis::MIN);
-            let own = (item.index, id.or(item.tag()));
             item.update
                 .pieces()
-                .try_for_each(|piece| self.follow(piece, own, submission, since))?;
+                .try_for_each(|it| self.follow(it, (item, id), submission, since))?;
         }
         Ok(receipt)
     }
@@ -198,10 +201,11 @@ impl Resends<'_> {
     fn follow(
         &mut self,
         update: &Update,
-        (index, tag): (usize, Option<Tag>),
+        (item, id): (&Item, Option<IdHash>),
         submission: &mut Submission,
         since: Millis,
     ) -> Result<()> {
+        let (index, tag, may_lack_tag) = (item.index, id.or(item.tag()), id.is_none());
         let fields = records::fields(&update.patch);
         let may_hold_it = |letter: &&DeadLetter| match self.letters.sender(letter.id) {
             Some(sender) => sender == tag,
@@ -213,10 +217,25 @@ impl Resends<'_> {
         if let Some(letter) = self.letters.of(&update.record).find(may_hold_it) {
             return Err(records::rejected(letter));
         }
+        let is_like_it = |letter: &DeadLetter| {
+            self.letters.sender(letter.id) == Some(None)
+                && letter.time.as_millisecond() >= since
+                && letter.patch.fields == update.patch.fields
+        };
+        if may_lack_tag && self.letters.of(&update.record).any(is_like_it) {
+            return Err(records::unsure());
+        }
         if let Some(slot) = self.records.find(&update.record) {
             let pending = &mut self.records[slot];
             let tickets = [pending.underway_ticket(), pending.open_ticket()].into_iter().flatten();
-            let claim = |ticket| Claim { index, ticket, fields: fields.clone(), tag, asker: None };
+            let claim = |ticket| Claim {
+                index,
+                ticket,
+                fields: fields.clone(),
+                tag,
+                may_lack_tag,
+                asker: None,
+            };
             submission.claims.extend(tickets.map(claim));
         }
         Ok(())
@@ -241,6 +260,7 @@ impl Resends<'_> {
             ticket: ticket?,
             fields: records::fields(&item.update.patch),
             tag: Some(asker),
+            may_lack_tag: false,
             asker: Some(asker),
         })
     }

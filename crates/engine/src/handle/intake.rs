@@ -148,6 +148,10 @@ impl Intake {
         update.check_size()?;
         self.check_table(&update.record.table)?;
         self.check_owner(&update.record)?;
+        // Before the store's spelling, which may change between an update and its resend.
+        if update.id.is_some() {
+            update.take_fingerprint();
+        }
         update.add_shows()?;
         self.layouts.lay_out(update, &*self.sink)?;
         if update.parts.is_some()

@@ -3,7 +3,7 @@
 use std::{panic::AssertUnwindSafe, sync::Arc, time::Instant};
 
 use coalescer_core::{Batch, Micros, fences::Purpose, history::Recall, micros};
-use coalescer_model::{ErrorKind, Flush, Outcome, sink::failed};
+use coalescer_model::{Error, ErrorKind, Flush, Outcome, Result, sink::failed};
 use coalescer_support::blocking;
 use futures::FutureExt;
 use tokio::task::JoinSet;
@@ -75,7 +75,7 @@ async fn send(engine: Arc<Engine>, batch: Batch) {
     let started = Instant::now();
     let asks = batch.flushes.iter().any(|flush| flush.patch().asks());
     let witness = Witness::new(&engine, if asks { Purpose::Answers } else { Purpose::Plain });
-    let mut outcomes = match engine.restored.check(host, &engine.restored.unchecked(&batch)).await {
+    let mut outcomes = match rule_out_copies(&engine, &batch).await {
         Ok(()) if engine.failure().is_none() => {
             write_witnessed(host, &batch.flushes, &witness).await
         }
@@ -94,7 +94,7 @@ async fn send(engine: Arc<Engine>, batch: Batch) {
     observe(&engine, &batch, &outcomes);
     engine.forget_twins(&batch.flushes);
     engine.with(|core, now| {
-        engine.restored.forget_if_checked(core);
+        engine.restored.forget_if_checked(core, now);
         if witness.is_outdated(core) {
             let doubt = Outcome::InDoubt("the store's server has changed meanwhile".into());
             outcomes.iter_mut().filter(|it| it.is_stored()).for_each(|it| *it = doubt.clone());
@@ -115,6 +115,25 @@ fn wait_for_neighbours(host: &Host, batch: &Batch, outcomes: &mut [Outcome]) {
             *outcome = Outcome::Busy;
         }
     }
+}
+
+/// Checks that the journal is no old copy, and sees to it that a copy of it will be told.
+async fn rule_out_copies(engine: &Engine, batch: &Batch) -> Result<()> {
+    let (host, restored) = (&engine.host, &engine.restored);
+    restored.check(host, &restored.unchecked(batch)).await?;
+    let mark = (!engine.log.can_be_taken_over).then(|| restored.mark(host, batch));
+    let Some(mark) = mark.flatten() else { return Ok(()) };
+    // Or the mark would make this journal pass for a copy after a crash.
+    engine.with(|core, now| restored.forget_if_checked(core, now));
+    engine.journaled().await.map_err(Error::unavailable)?;
+    match write(host, std::slice::from_ref(&mark)).await.pop() {
+        Some(Outcome::Unavailable(why) | Outcome::InDoubt(why)) => {
+            return Err(Error::unavailable(why));
+        }
+        Some(outcome) if outcome.is_stored() => restored.marked(&mark),
+        _ => {}
+    }
+    Ok(())
 }
 
 async fn write_witnessed(host: &Host, flushes: &[Flush], witness: &Witness) -> Vec<Outcome> {

@@ -86,7 +86,9 @@ impl Engine {
                 self.host.memory().saturating_sub(self.counted.load(Relaxed)),
             );
         }
-        let output = change(&mut core);
+        let step = Step(self, &mut core);
+        let output = change(step.1);
+        std::mem::forget(step);
         let wakes = core.wakes();
         let memory = core.view().memory();
         let counted = if is_shared { self.counted.swap(memory, Relaxed) } else { memory };
@@ -232,6 +234,18 @@ impl Drop for Engine {
     fn drop(&mut self) {
         self.host.count_memory(*self.counted.get_mut(), 0);
         self.host.wake_all();
+    }
+}
+
+/// Is dropped only in a panic under the lock, as when a user's sink is asked where a record lives.
+struct Step<'a>(&'a Engine, &'a mut Core);
+
+impl Drop for Step<'_> {
+    fn drop(&mut self) {
+        let why = "the coalescer has failed: a panic broke off a change; open it again";
+        let error = self.0.failure.get_or_init(|| Error::new(ErrorKind::Closed, why));
+        self.1.spoil(error.clone());
+        self.0.wake_journal.notify_one();
     }
 }
 

@@ -1,9 +1,12 @@
 //! Tells a journal that is an old copy, whose pending updates may have been stored since.
+//!
+//! A fence that is past the journal shows it. So that a copy of a stopped instance is told too, a
+//! start moves the last one's fence on before it stores what that has left.
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use coalescer_core::{Batch, Core, Earlier, Micros};
-use coalescer_model::{Error, ErrorKind, RecordId, Result};
+use coalescer_core::{Batch, Core, Earlier, Micros, Now, Sending};
+use coalescer_model::{Error, ErrorKind, Flush, Patch, RecordId, Result};
 use futures::future::join_all;
 
 use super::{Host, host::from_store};
@@ -13,17 +16,23 @@ pub struct Restored {
     /// What was recovered has a stamp below this.
     pub recovered_before: Micros,
     is_checked: AtomicBool,
+    /// The records that a copy would read.
+    pub sample: Vec<RecordId>,
+    /// Whether any record has been marked, and whether one of those.
+    marked: [AtomicBool; 2],
 }
 
 impl Restored {
     /// How many records are read. Some stores keep a fence for each record or shard.
-    pub const SAMPLE: usize = 16;
+    const SAMPLE: usize = 16;
 
     pub fn new(core: &Core, is_allowed: bool) -> Self {
         let earlier = core.view().earlier_writers().clone();
         Self {
             is_checked: (is_allowed || earlier.is_empty()).into(),
             earlier,
+            sample: core.view().some_records(Self::SAMPLE),
+            marked: Default::default(),
             recovered_before: core.view().next_stamp(),
         }
     }
@@ -70,9 +79,36 @@ impl Restored {
         Ok(())
     }
 
-    pub fn forget_if_checked(&self, core: &mut Core) {
+    pub fn forget_if_checked(&self, core: &mut Core, now: Now) {
         if self.is_checked.load(Relaxed) {
-            core.forget_earlier_writers();
+            core.forget_earlier_writers(now);
         }
+    }
+
+    /// An empty flush of the last start's, to go before this batch, if one is still needed.
+    ///
+    /// Its record has no flush of that start under way, which a fence of its own would take for stored.
+    pub fn mark(&self, host: &Host, batch: &Batch) -> Option<Flush> {
+        let [is_any_marked, is_sample_marked] = self.marked.each_ref().map(|it| it.load(Relaxed));
+        if is_sample_marked || self.earlier.is_empty() {
+            return None;
+        }
+        let is_recovered = |(flush, sending): &(&Flush, &Sending)| {
+            let writers = self.earlier.writers(host.sink.shard(flush.record()));
+            sending.since < self.recovered_before
+                && flush.cancels().is_none()
+                && !writers.contains(&flush.id().writer)
+        };
+        let all = batch.flushes.iter().zip(&batch.sendings);
+        let sampled =
+            all.clone().filter(|it| self.sample.contains(it.0.record())).find(is_recovered);
+        let (flush, _) = sampled.or_else(|| all.filter(|_| !is_any_marked).find(is_recovered))?;
+        let [skipped, id] = self.earlier.unused_ids(host.sink.shard(flush.record()))?;
+        Some(Flush::cancelling(id, &Flush::new(skipped, flush.record().clone(), Patch::default())))
+    }
+
+    pub fn marked(&self, mark: &Flush) {
+        self.marked[0].store(true, Relaxed);
+        self.marked[1].fetch_or(self.sample.contains(mark.record()), Relaxed);
     }
 }

@@ -27,11 +27,10 @@ impl Running {
         let restored = Restored::new(&core, host.config.allow_restored);
         // A takeover must not wait for the store. Its first flushes are checked instead.
         if !log.properties().can_be_taken_over {
-            host.check_store(restored.check(&host, &core.view().some_records(Restored::SAMPLE)))
-                .await?;
+            host.check_store(restored.check(&host, &restored.sample)).await?;
         }
         let (mut core, mut log, clock) = (core, log, host.clock);
-        restored.forget_if_checked(&mut core);
+        restored.forget_if_checked(&mut core, clock.now());
         let (core, log) = blocking(move || {
             core.journaling().write_base(&mut log, clock.now()).map(|()| (core, log))
         })

@@ -25,7 +25,7 @@ const KINDS: [ErrorKind; 12] = {
 };
 
 layouts! {
-    struct Update { record, id, patch, lifetime, mistake, is_returning, is_posed, is_local, parts }
+    struct Update { record, id, fingerprint, patch, lifetime, mistake, is_returning, is_posed, is_local, parts }
     enum Lifetime { 0 => Never, 1 => For(it), 2 => ForIfNone(it), 3 => Until(it), }
     struct Record { fields, deadline }
 }

@@ -33,22 +33,6 @@ pub fn update_to_string(mut update: crate::Update, now: crate::Millis) -> String
 
 struct PathOp<'a>(Vec<Json<'a, Name>>, Op<'a>);
 
-impl Op<'_> {
-    fn name(&self) -> &'static str {
-        match self {
-            Self::Set(_) => "set",
-            Self::SetIfAbsent(_) => "set_if_absent",
-            Self::Unset => "unset",
-            Self::Incr(_) => "incr",
-            Self::Min(_) => "min",
-            Self::Max(_) => "max",
-            Self::Append(_) => "append",
-            Self::Add(_) => "add",
-            Self::Remove(_) => "remove",
-        }
-    }
-}
-
 /// Its operand.
 impl Serialize for Op<'_> {
     fn serialize<S: Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
