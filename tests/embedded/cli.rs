@@ -25,6 +25,12 @@ fn the_sample_loads_and_prints() {
 }
 
 #[test]
+fn the_command_gives_its_own_name_with_its_version() {
+    let version = finish(&mut binary(&["--version"]), "").out;
+    assert_eq!(version, format!("coalescer {}\n", env!("CARGO_PKG_VERSION")));
+}
+
+#[test]
 fn keys_of_every_kind_are_kept_apart_and_ordered() {
     let data = tempfile::tempdir().unwrap();
     let keys = [

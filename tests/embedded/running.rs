@@ -59,7 +59,7 @@ async fn a_panic_in_the_flushing_task_fails_the_handle_and_the_probes() {
     let errors =
         [coalescer.flush().await.unwrap_err(), coalescer.write(incr("k", 1)).await.unwrap_err()];
     assert!(
-        errors.iter().all(|error| error.to_string().contains("flushing task ended")),
+        errors.iter().all(|error| error.to_string().contains("a panic broke off")),
         "{errors:?}"
     );
     for path in ["/readyz", "/healthz"] {

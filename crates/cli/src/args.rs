@@ -16,6 +16,7 @@ use crate::{flag::set, history::History, letters::Letters, source::Source};
 /// Journals updates, merges them per record, and stores each exactly once.
 #[derive(Parser)]
 #[command(
+    name = "coalescer",
     version,
     after_help = "Exit status: 0 all went well; 1 something was refused, dead-lettered or left \
                                  unstored, a check failed, or an address was busy; 2 a wrong call or configuration."

@@ -238,7 +238,7 @@ impl Division {
             {
                 break;
             }
-            weight += patch.merge(next.patch.clone(), next.time) as isize;
+            weight += patch.merge(next.patch.clone(), next.time);
             sent += 1;
         }
         self.progress.sent = sent;

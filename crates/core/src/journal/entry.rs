@@ -17,6 +17,9 @@ pub type Offset = u64;
 /// 128 bits of a hash of a record and an update's id.
 pub type IdHash = [u8; 16];
 
+/// A flush up to version 2, and the parts that follow it, last first.
+pub type OldFlush<'a> = (CarriedFlush<'a>, Vec<Patch>);
+
 #[derive(Debug)]
 pub enum Entry<'a> {
     /// The time of the entries that follow. `seals` counts the flush ids given out so far, so
@@ -37,9 +40,8 @@ pub enum Entry<'a> {
     Settled(Cow<'a, RecordId>, FlushId),
     /// All that is pending for a record. It supersedes every earlier entry about it.
     Carry(Box<Carried<'a>>),
-    /// The same up to version 2: the record, its open patch, its flush, and the parts that follow
-    /// that, last first.
-    OldCarry(RecordId, Box<(Patch, Option<(CarriedFlush<'a>, Vec<Patch>)>)>),
+    /// The same up to version 2: the record, its open patch, and its flush.
+    OldCarry(RecordId, Box<(Patch, Option<OldFlush<'a>>)>),
     Letter(Cow<'a, DeadLetter>),
     LetterGone(u64),
     /// Adds to a producer's accepted sequence numbers. Those below `floor` are forgotten.

@@ -9,7 +9,8 @@ mod tail;
 
 pub use self::{
     entry::{
-        Carried, CarriedFlush, Confirmed, Entry, Fate, IdHash, Offset, Run, Span, Store, Updates,
+        Carried, CarriedFlush, Confirmed, Entry, Fate, IdHash, Offset, OldFlush, Run, Span, Store,
+        Updates,
     },
     log::{Gap, Groups, History, Log, Properties, Scan, Usage, Visitor},
     tail::{Group, GroupNumber, Opens, Tail},

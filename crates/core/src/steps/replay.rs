@@ -20,7 +20,7 @@ use crate::{
     duplicates::{Duplicates, Id},
     fences::Fences,
     history::Kept,
-    journal::{Carried, CarriedFlush, Entry, IdHash, Log, Scan, Store, Updates},
+    journal::{Carried, CarriedFlush, Entry, IdHash, Log, OldFlush, Scan, Store, Updates},
     letters::Letters,
     records::{Open, Pending, Phase, RecordHash, Records, Slot, Underway},
     schedule::{Aside, Schedule},
@@ -365,9 +365,9 @@ impl Reader<'_, '_> {
 fn from_old(
     record: RecordId,
     open: Patch,
-    underway: Option<(CarriedFlush<'static>, Vec<Patch>)>,
+    underway: Option<OldFlush<'static>>,
 ) -> Carried<'static> {
-    let divide = |(flush, parts): &(CarriedFlush<'_>, Vec<Patch>)| {
+    let divide = |(flush, parts): &OldFlush<'_>| {
         let patches = [&*flush.patch].into_iter().chain(parts.iter().rev());
         let pieces =
             patches.map(|it| Piece::untraced(it.clone(), Stretch { later: 0, updates: 0 }));
