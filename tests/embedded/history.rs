@@ -59,6 +59,8 @@ fn each_update_is_listed_as_it_was_sent_with_its_caller_and_its_fate() {
     );
     let wrong = run(data.path(), &["history", "--since", "yesterday"]);
     assert!(wrong.status == 2 && wrong.err.contains("an age such as 10m"), "{wrong:?}");
+    let swapped = run(data.path(), &["history", "--since", "1m", "--until", "10m"]);
+    assert!(swapped.status != 0 && swapped.err.contains("later than until"), "{swapped:?}");
 }
 
 #[test]

@@ -120,6 +120,17 @@ fn nothing_is_repeated_into_a_redis_that_was_emptied_or_has_lost_only_its_fence(
 
 #[test]
 #[ignore = "needs Redis"]
+fn a_wipe_shows_beside_an_earlier_repair() {
+    let mut redis = stock_redis(&[]);
+    let service = lose_seven(&redis);
+    redis.restart();
+    assert!(!verdict(&service).1.contains("FLUSHALL"));
+    redis.run::<()>("FLUSHALL");
+    await_that("the wipe shows", || verdict(&service).1.contains("FLUSHALL"));
+}
+
+#[test]
+#[ignore = "needs Redis"]
 fn keys_of_the_redis_port_and_flushes_without_history_are_reported_as_lost() {
     let mut redis = stock_redis(&[]);
     let front = resp::Front::start(&format!("sink = '{}'", redis.url()));

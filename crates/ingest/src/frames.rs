@@ -1,6 +1,6 @@
 //! Cuts JSON into its objects: one to a line, in an array, or with indents.
 
-use std::io::{self, BufRead, Read};
+use std::io::{self, BufRead};
 
 use coalescer_model::{Error, Result, Update};
 
@@ -37,12 +37,17 @@ impl Frames {
         if self.spans_lines {
             return self.next_item(reader, bytes);
         }
-        let len = reader.take(FRAME_BYTES as u64).read_until(b'\n', bytes)?;
-        if len == FRAME_BYTES && !bytes.ends_with(b"\n") {
-            reader.skip_until(b'\n')?;
+        loop {
+            let chunk = reader.fill_buf()?;
+            let end = memchr::memchr(b'\n', chunk);
+            let len = end.map_or(chunk.len(), |end| end + 1);
+            bytes.extend_from_slice(&chunk[..len.min(FRAME_BYTES - bytes.len())]);
+            reader.consume(len);
+            if end.is_some() || len == 0 {
+                self.breaks += u64::from(!bytes.is_empty());
+                return Ok((!bytes.is_empty()).then_some(self.breaks));
+            }
         }
-        self.breaks += u64::from(len > 0);
-        Ok((len > 0).then_some(self.breaks))
     }
 
     fn next_item(

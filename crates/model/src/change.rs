@@ -192,12 +192,16 @@ impl Entries {
 
     #[inline]
     pub fn weight(&self) -> usize {
-        let entry = |(name, change): (&Name, &Change)| name.weight() + change.weight();
         match self {
             Self::None => 0,
-            Self::One(name, change) => entry((name, change)),
-            Self::Many(map) => self.overhead() + map.iter().map(entry).sum::<usize>(),
+            Self::One(name, change) => name.weight() + change.weight(),
+            Self::Many(map) => self.overhead() + Self::weigh(map),
         }
+    }
+
+    #[inline(never)]
+    fn weigh(map: &BTreeMap<Name, Change>) -> usize {
+        map.iter().map(|(name, change)| name.weight() + change.weight()).sum()
     }
 }
 

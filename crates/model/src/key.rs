@@ -29,12 +29,13 @@ impl Key {
         }
     }
 
-    fn len(&self) -> usize {
+    /// Of a key that is not composite.
+    #[inline]
+    fn part_len(&self) -> usize {
         match self {
-            Self::Int(_) => 8,
             Self::Text(text) => text.len(),
             Self::Bytes(bytes) => bytes.len(),
-            Self::Composite(parts) => parts.iter().map(Self::len).sum(),
+            Self::Int(_) | Self::Composite(_) => 8,
         }
     }
 
@@ -57,7 +58,7 @@ impl Key {
                 )));
             }
         }
-        match self.len() {
+        match self.parts().iter().map(Self::part_len).sum() {
             0..=limits::KEY_BYTES => Ok(()),
             len => Err(Error::invalid(format_args!(
                 "key: {len} bytes is over the limit of {}",
@@ -104,13 +105,24 @@ impl RecordId {
         Self { table: table.into(), key: key.into() }
     }
 
+    #[inline]
     #[doc(hidden)]
     pub fn weight(&self) -> usize {
         self.table.weight() + self.key.weight()
     }
 
+    #[inline]
     #[doc(hidden)]
     pub fn validate(&self) -> Result<()> {
+        let is_short = matches!(self.key, Key::Int(_))
+            || matches!(&self.key, Key::Text(text) if text.len() <= limits::KEY_BYTES);
+        if is_short && (1..=limits::TABLE_BYTES).contains(&self.table.len()) {
+            return Ok(());
+        }
+        self.validate_any()
+    }
+
+    fn validate_any(&self) -> Result<()> {
         if !(1..=limits::TABLE_BYTES).contains(&self.table.len()) {
             let limit = limits::TABLE_BYTES;
             return Err(Error::invalid(format_args!("table: a name has 1 to {limit} bytes")));

@@ -15,6 +15,7 @@ impl Text {
         Self(CompactString::const_new(text))
     }
 
+    #[inline]
     pub fn weight(&self) -> usize {
         if self.0.is_heap_allocated() { self.0.len() + 16 } else { 0 }
     }
@@ -66,6 +67,7 @@ impl Name {
         }
     }
 
+    #[inline]
     #[doc(hidden)]
     pub fn weight(&self) -> usize {
         match self {

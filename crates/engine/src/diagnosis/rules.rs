@@ -259,6 +259,7 @@ fn catching_up(oldest: Option<&Backlog>, facts: &Facts) -> Option<Verdict> {
         (None, Some(_)) => ("the restart".into(), facts.uptime),
         (None, None) => return None,
     };
+    let next = if oldest.is_some() { "Nothing, as long as the number falls." } else { "Nothing." };
     let left = match oldest {
         Some(oldest) => format!(
             "{} left, and the oldest has waited {}",
@@ -268,7 +269,6 @@ fn catching_up(oldest: Option<&Backlog>, facts: &Facts) -> Option<Verdict> {
         None => "no update is late any more".into(),
     };
     let what = format!("The store is catching up after {after}: {left}.");
-    let next = "Nothing, as long as the number falls.";
     Some(Verdict { lasted, ..Verdict::new(CATCHING_UP, Level::Warning, what, next) })
 }
 

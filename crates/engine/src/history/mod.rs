@@ -103,6 +103,9 @@ impl Query {
         (shard, start): (u16, Offset),
         bytes: usize,
     ) -> Result<Page> {
+        if self.since.zip(self.until).is_some_and(|(since, until)| since > until) {
+            return Err(Error::invalid("since is later than until; the greater age goes first"));
+        }
         let from = match (self.after.0.get(&shard), self.since) {
             (Some(&position), _) => position,
             (None, Some(since)) => Listing::find(history, start, since)?,

@@ -58,6 +58,9 @@ async fn mend(engine: &Arc<Engine>, loss: Loss, starts: Vec<Offset>) -> Result<(
     let history = engine.history.clone();
     let trace = blocking(move || Trace::find(loss, &starts, &*history)).await?;
     let remedy = trace.remedy();
+    // The diagnosis sums up the recent losses, and is logged only for the first.
+    let flushes: u64 = trace.loss.flushes.values().map(|lost| lost.count()).sum();
+    tracing::warn!(flushes, ?remedy, "the store has lost flushes");
     engine.with(|core, now| core.witnessing().begin(&trace, now));
     let mut done = Flushes::new();
     if remedy != Remedy::Nothing {

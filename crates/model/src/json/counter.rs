@@ -8,23 +8,25 @@ struct Line<'a>(&'a str);
 
 impl<'a> Line<'a> {
     #[inline]
-    fn skip(&mut self, mark: char) -> Option<()> {
-        self.0 = self.0.strip_prefix(mark)?.trim_start_matches(' ');
+    fn skip(&mut self, mark: u8) -> Option<()> {
+        self.0.as_bytes().first().filter(|&&first| first == mark)?;
+        let spaces = self.0.as_bytes()[1..].iter().take_while(|&&byte| byte == b' ').count();
+        self.0 = self.0.get(1 + spaces..)?;
         Some(())
     }
 
     #[inline]
     fn text(&mut self) -> Option<&'a str> {
-        let rest = self.0.strip_prefix('"')?;
-        let end = rest.bytes().position(|byte| matches!(byte, b'"' | b'\\' | ..b' '))?;
-        let (text, rest) = rest.split_at(end);
-        self.0 = rest.strip_prefix('"')?;
+        let [b'"', rest @ ..] = self.0.as_bytes() else { return None };
+        let len = rest.iter().position(|byte| matches!(byte, b'"' | b'\\' | ..b' '))?;
+        let text = self.0.get(1..1 + len).filter(|_| rest[len] == b'"')?;
+        self.0 = self.0.get(2 + len..)?;
         Some(text)
     }
 
     #[inline]
     fn name(&mut self) -> Option<&'a str> {
-        self.text().filter(|_| self.skip(':').is_some())
+        self.text().filter(|_| self.skip(b':').is_some())
     }
 
     #[inline]
@@ -32,8 +34,11 @@ impl<'a> Line<'a> {
         let end = self.0.bytes().position(|byte| !matches!(byte, b'-' | b'0'..=b'9'))?;
         let (digits, rest) = self.0.split_at(end);
         self.0 = rest;
-        let has_leading_zero = matches!(digits.as_bytes(), [b'0', _, ..] | [b'-', b'0', ..]);
-        digits.parse().ok().filter(|_| !has_leading_zero)
+        match digits.as_bytes() {
+            [digit @ b'0'..=b'9'] => Some((digit - b'0').into()),
+            [b'0', ..] | [b'-', b'0', ..] => None,
+            _ => digits.parse().ok(),
+        }
     }
 }
 
@@ -41,7 +46,7 @@ impl<'a> Line<'a> {
 pub fn read(line: &str) -> Option<Update> {
     let mut line = Line(line);
     let (mut table, mut key, mut id, mut count) = (None, None, None, None);
-    line.skip('{')?;
+    line.skip(b'{')?;
     loop {
         match line.name()? {
             "table" if table.is_none() => table = Some(line.text()?),
@@ -51,13 +56,13 @@ pub fn read(line: &str) -> Option<Update> {
             }
             "key" if key.is_none() => key = Some(Key::Int(line.integer()?)),
             "incr" if count.is_none() => {
-                line.skip('{')?;
+                line.skip(b'{')?;
                 count = Some((line.name()?, line.integer()?));
-                line.skip('}')?;
+                line.skip(b'}')?;
             }
             _ => return None,
         }
-        if line.skip(',').is_none() {
+        if line.skip(b',').is_none() {
             break;
         }
     }

@@ -8,7 +8,8 @@ use crate::{Change, Entries, Key, Name, Patch, Rejection, Value};
 /// stays as it was.
 #[inline]
 pub fn spell_as_text(patch: &mut Patch) -> Result<(), Rejection> {
-    if has_integers(&patch.fields) {
+    let is_plain = matches!(patch.as_count(), Some((Name::Text(_), _)));
+    if !is_plain && has_integers(&patch.fields) {
         patch.fields = entries(patch.fields.clone())?;
     }
     Ok(())
