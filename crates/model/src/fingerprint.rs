@@ -18,7 +18,8 @@ impl Update {
     /// Of what it changes. A caller that builds it anew may give other times and another expiry.
     #[doc(hidden)]
     pub fn take_fingerprint(&mut self) {
-        let mut bytes = vec![self.patch.delete.into()];
+        let mut bytes = Vec::with_capacity(128);
+        bytes.push(self.patch.delete.into());
         self.patch.each_op(|path, op| {
             let out = &mut bytes;
             path.iter().for_each(|name| name.put(out));
