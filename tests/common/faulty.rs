@@ -31,11 +31,13 @@ pub struct Faulty {
     pub writes: RwLock<()>,
     pub before_reads: RwLock<()>,
     pub after_reads: RwLock<()>,
+    /// Like `before_reads`, for the table `other_node` alone.
+    pub before_other_reads: RwLock<()>,
 }
 
 impl Faulty {
     pub fn new(inner: Arc<dyn Sink>) -> Arc<Self> {
-        let (writes, before_reads, after_reads) = Default::default();
+        let (writes, before_reads, after_reads, before_other_reads) = Default::default();
         Arc::new(Self {
             inner,
             plan: Mutex::new(Box::new(|_| None)),
@@ -43,6 +45,7 @@ impl Faulty {
             writes,
             before_reads,
             after_reads,
+            before_other_reads,
         })
     }
 
@@ -103,6 +106,9 @@ impl Sink for Faulty {
 
     async fn read(&self, record: &RecordId, writers: &[u64]) -> Result<Snapshot> {
         drop(self.before_reads.read().await);
+        if self.node(record) == 1 {
+            drop(self.before_other_reads.read().await);
+        }
         let snapshot = self.inner.read(record, writers).await;
         drop(self.after_reads.read().await);
         snapshot

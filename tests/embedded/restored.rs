@@ -2,7 +2,7 @@
 
 use std::{fs, path::Path};
 
-use coalescer::{Coalescer, ErrorKind, repair};
+use coalescer::{Coalescer, ErrorKind, RecordId, repair};
 use xxhash_rust::xxh3::xxh3_64_with_seed as checksum;
 
 use crate::common::{command::*, faulty::*, *};
@@ -74,6 +74,21 @@ async fn a_copy_of_a_stopped_instance_repeats_nothing() {
     let second = Coalescer::builder(copy.path()).shared_sink(rig.sink.clone()).open().await;
     assert!(second.unwrap_err().to_string().contains("--allow-restored"));
     assert_eq!(rig.sink.stored("k").await, Some(5));
+}
+
+#[test]
+async fn a_journal_does_not_pass_for_a_copy_where_two_nodes_are_asked_at_once() {
+    let (rig, other) = (Rig::new(), RecordId::new("other_node", "k"));
+    rig.open(HOUR).await.write_atomic([incr("k", 5), incr(other.clone(), 5)]).await.unwrap();
+    let silence = rig.sink.before_reads.write().await;
+    let slowness = rig.sink.before_other_reads.write().await;
+    let builder = rig.builder(ms(1)).with(|it| it.store_timeout = ms(1000));
+    let coalescer = builder.open().await.unwrap();
+    drop(silence);
+    until("one node has its record", async || rig.sink.stored("k").await == Some(5)).await;
+    drop(slowness);
+    coalescer.flush().await.unwrap();
+    assert_eq!(rig.sink.stored(other).await, Some(5));
 }
 
 fn write_segment(data: &Path, body: &[u8]) {

@@ -102,7 +102,7 @@ fn redis_flushall_is_not_undone_by_a_crash() {
     let (_redis, mut front, mut through, mut direct) = before_redis(LOCAL);
     assert_eq!(through.run("INCRBY a 5; INCR b; FLUSHALL; INCR a"), "5; 1; OK; 1");
     front.service.restart();
-    assert_eq!(front.talk().run("INCR a; GET b; DBSIZE"), "2; nil; 2");
+    assert_eq!(front.talk().run("INCR a; GET b; KEYS ?"), "2; nil; ['a']");
     assert_eq!(direct.run("GET a"), "'2'");
 }
 
@@ -122,6 +122,7 @@ fn redis_may_go_down_while_local_answers_go_on() {
     assert_starts(new.run("INCR cold"), "-TRYAGAIN");
     redis.restart();
     await_that("it is stored", || redis.try_run::<u64>(&["GET", "hot:1"]).ok() == Some(2));
+    await_that("the new server gives answers", || through.run("INCRBY probe 0") == "0");
     assert_eq!(through.run("INCR cold; GET x; EXISTS hot:2"), "2; '1'; 0");
 }
 

@@ -3,7 +3,7 @@
 //! A fence that is past the journal shows it. So that a copy of a stopped instance is told too, a
 //! start moves the last one's fence on before it stores what that has left.
 
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 use coalescer_core::{Batch, Core, Earlier, Micros, Now, Sending};
 use coalescer_model::{Error, ErrorKind, Flush, Patch, RecordId, Result};
@@ -39,7 +39,7 @@ impl Restored {
 
     /// The batch's recovered records, as far as the store must still be asked about them.
     pub fn unchecked(&self, batch: &Batch) -> Vec<RecordId> {
-        if self.is_checked.load(Relaxed) {
+        if self.is_checked.load(SeqCst) {
             return Vec::new();
         }
         let recovered = batch
@@ -53,7 +53,7 @@ impl Restored {
 
     /// The error is `Config` for an old copy, and `Unavailable` if the store told nothing.
     pub async fn check(&self, host: &Host, records: &[RecordId]) -> Result<()> {
-        if self.is_checked.load(Relaxed) || records.is_empty() {
+        if self.is_checked.load(SeqCst) || records.is_empty() {
             return Ok(());
         }
         let is_behind = async |record| {
@@ -62,7 +62,10 @@ impl Restored {
             Ok(self.earlier.are_behind(&snapshot.fence, shard))
         };
         let found: Vec<Result<bool>> = join_all(records.iter().map(is_behind)).await;
-        if found.contains(&Ok(true)) {
+        // Another batch has passed meanwhile, so what these have seen may be its mark.
+        if self.is_checked.load(SeqCst) {
+            return Ok(());
+        } else if found.contains(&Ok(true)) {
             return Err(Error::config(
                 "the store holds flushes that this journal never sent, so the data directory is a copy \
                  or was restored, and its pending updates may be stored already; remove it to drop them, \
@@ -75,12 +78,12 @@ impl Restored {
         if found.iter().all(is_silent) {
             return found.into_iter().try_for_each(|it| it.map(drop));
         }
-        self.is_checked.store(true, Relaxed);
+        self.is_checked.store(true, SeqCst);
         Ok(())
     }
 
     pub fn forget_if_checked(&self, core: &mut Core, now: Now) {
-        if self.is_checked.load(Relaxed) {
+        if self.is_checked.load(SeqCst) {
             core.forget_earlier_writers(now);
         }
     }
@@ -89,7 +92,7 @@ impl Restored {
     ///
     /// Its record has no flush of that start under way, which a fence of its own would take for stored.
     pub fn mark(&self, host: &Host, batch: &Batch) -> Option<Flush> {
-        let [is_any_marked, is_sample_marked] = self.marked.each_ref().map(|it| it.load(Relaxed));
+        let [is_any_marked, is_sample_marked] = self.marked.each_ref().map(|it| it.load(SeqCst));
         if is_sample_marked || self.earlier.is_empty() {
             return None;
         }
@@ -108,7 +111,7 @@ impl Restored {
     }
 
     pub fn marked(&self, mark: &Flush) {
-        self.marked[0].store(true, Relaxed);
-        self.marked[1].fetch_or(self.sample.contains(mark.record()), Relaxed);
+        self.marked[0].store(true, SeqCst);
+        self.marked[1].fetch_or(self.sample.contains(mark.record()), SeqCst);
     }
 }
