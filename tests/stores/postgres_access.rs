@@ -173,13 +173,15 @@ async fn of_several_hosts_the_writable_one_is_used_also_after_a_switch() {
     let url = format!("postgres://app@127.0.0.1:{first},127.0.0.1:{second}/postgres");
     let (primary, _data) = open(&format!("{url}?target_session_attrs=primary"), "").await;
     primary.write(incr("k", 1)).await.unwrap();
+    drop(primary);
     let (coalescer, _data) = open(&url, "").await;
     coalescer.write(incr("k", 1)).await.unwrap();
     set_read_only(&servers[1], "on").await;
     set_read_only(&servers[0], "off").await;
     coalescer.write(incr("k", 5)).await.unwrap();
-    for (server, total) in servers.iter().zip(["5", "2"]) {
-        let sql = "SELECT fields ->> 'n' FROM coalescer_records";
+    // The first lacks what the running instance had written to the second, so that is repeated.
+    for (server, total) in servers.iter().zip(["6", "2"]) {
+        let sql = "SELECT fields ->> 'n' FROM coalescer_records WHERE key = 'k'";
         assert_eq!(text(&server.session().await, sql).await, total);
     }
 }

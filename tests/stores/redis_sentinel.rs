@@ -23,7 +23,7 @@ async fn it_conforms_and_benches_behind_a_sentinel() {
 
 #[test(flavor = "multi_thread")]
 #[ignore = "needs Redis"]
-async fn a_failover_loses_nothing_only_where_replicas_are_waited_for() {
+async fn a_failover_loses_nothing_whether_replicas_are_waited_for_or_not() {
     let mut old = master(&[]);
     let replicas = [replica(old.port, &[]), replica(old.port, &[])];
     let sentinel = Sentinel::start(old.port, "");
@@ -43,7 +43,7 @@ async fn a_failover_loses_nothing_only_where_replicas_are_waited_for() {
     assert_ne!(sentinel.master_port(), old.port);
     traffic.check_totals().await;
     careless.write(incr("k", 100)).await.unwrap();
-    assert_eq!(count(&careless, "k").await, Some(101));
+    assert_eq!(count(&careless, "k").await, Some(111));
 }
 
 #[test(flavor = "multi_thread")]

@@ -136,8 +136,9 @@ async fn a_galera_node_that_is_not_ready_is_left_for_the_next_host() {
     until("the node is cut off", async || !is_ready().await).await;
     running.write(incr("k", 10)).await.unwrap();
     writes(&url, "").await;
-    let total = "SELECT json_extract(fields, '$.n') FROM coalescer_records";
-    assert_eq!(second.session().await.run(total).await, "12");
+    // The second lacks the 100, so they are repeated.
+    let total = "SELECT json_extract(fields, '$.n') FROM coalescer_records WHERE tbl = 'records'";
+    assert_eq!(second.session().await.run(total).await, "112");
 }
 
 async fn end_sessions(session: &Session) {
