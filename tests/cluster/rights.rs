@@ -55,7 +55,7 @@ async fn the_listed_rights_suffice_and_each_that_is_denied_is_named() {
     kafka.create("clicks", 2, &[]);
     let clicks = || kafka.produce("clicks", (0..10).map(|n| (n % 2, ONE.into())));
     let login = format!(
-        "{sink}\nservice.source = '{}'\n\
+        "{sink}\nhistory = '0s'\nservice.source = '{}'\n\
          kafka = {{ username = 'app', password = '{PASSWORD}', shards = 2 }}",
         url("clicks")
     );

@@ -36,7 +36,8 @@ async fn all_that_is_pending_moves_with_its_shard() {
     let keep = [("retention.ms", "-1"), ("max.message.bytes", "20000")];
     kafka.create("moves", 4, &keep);
     let toml = format!(
-        "{sink}\nwindow = '1h'\nanswers = 'local'\nmax_journal = '64MiB'\nflush_size = '8MiB'"
+        "{sink}\nwindow = '1h'\nanswers = 'local'\nmax_journal = '64MiB'\nflush_size = '8MiB'\n\
+         history = '0s'"
     );
     let mut cluster = Cluster::start(&kafka.url("moves"), 2, &toml);
     let client = cluster.client();
