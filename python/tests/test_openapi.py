@@ -11,7 +11,7 @@ from jsonschema import Draft202012Validator
 
 UPDATES = [
     {"key": "k", "id": "i", "delete": True, "set": {"text": "t"}, "set_if_absent": {"a": [1]}},
-    {"key": "k", "id": "i", "incr": {"n": {"$decimal": "0.5"}}, "unset": ["a"], "ttl": 60},
+    {"key": "k", "id": "j", "incr": {"n": {"$decimal": "0.5"}}, "unset": ["a"], "ttl": 60},
     {"key": 1, "min": {"a": 1.5}, "max": {"b": {"$time": "2026-01-01T00:00:00Z"}}, "ttl": None},
     {"key": ["a", {"$bytes": "AA=="}], "append": {"a": [1], "b": {"items": [], "keep_last": 1}}},
     {"key": 2, "table": "t", "add": {"a": [1]}, "remove": {"b": ["x"]}, "ttl_if_none": 1},
@@ -92,6 +92,8 @@ def test_every_call_and_every_member_is_as_described(serve, tmp_path):
     api.call("/v1/dead-letters/drop", 200, {"ids": [letter["id"]]})
     api.call("/v1/dead-letters/drop", 400, {"id": 1})
     assert api.call("/v1/dead-letters", 200) == {"dead_letters": []}
+    assert api.call("/v1/history", 200, table="records", since="1h", undo="true")["history"]
+    api.call("/v1/history", 400, since="yesterday")
     api.call("/v1/openapi.json", 200)
     assert api.seen == set(api.description["paths"])
 
