@@ -113,8 +113,8 @@ impl Fences {
     }
 
     pub fn carried(&self) -> Option<(Vec<Confirmed>, Vec<u64>)> {
-        let all = (self.expected.values().cloned().collect(), self.servers.clone().into());
-        (self.journal_bytes() > 0).then_some(all)
+        let all = || (self.expected.values().cloned().collect(), self.servers.clone().into());
+        (self.journal_bytes() > 0).then(all)
     }
 
     pub fn restore(&mut self, expected: Vec<Confirmed>, servers: Vec<u64>) {

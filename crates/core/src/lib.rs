@@ -45,7 +45,7 @@ mod whole;
 mod writers;
 
 pub use self::{
-    batch::{Batch, Sending},
+    batch::Batch,
     budgets::Waiter,
     copies::LocalCopy,
     duplicates::{CallKey, Origin},

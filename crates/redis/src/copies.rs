@@ -13,7 +13,7 @@ use tokio::time::timeout;
 
 use crate::{
     RedisSink,
-    keys::{Place, RAW_TABLE, Shape},
+    keys::{Place, Shape},
     known::{Dump, State, Way},
     node::Lane,
     read::Stop,
@@ -55,7 +55,7 @@ impl RedisSink {
 
     /// A Redis command may have changed a record under its plain name, which leaves its copies stale.
     fn forget_raw(&self, flushes: &[Flush]) {
-        for flush in flushes.iter().filter(|flush| &*flush.record().table == RAW_TABLE) {
+        for flush in flushes.iter().filter(|flush| flush.record().is_raw()) {
             let (key, mut known) = (self.shapes.name(flush.record()), self.copies.0.lock());
             if known.entries.get(&key).is_some_and(|it| !matches!(it.state, State::Writing)) {
                 known.entries.remove(&key);

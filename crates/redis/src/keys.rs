@@ -247,7 +247,7 @@ impl Shapes {
             (None, _) => &*record.table,
         };
         let start = match &record.key {
-            Key::Text(key) if start.is_empty() && &*record.table == RAW_TABLE => &**key,
+            Key::Text(key) if start.is_empty() && record.is_raw() => &**key,
             _ => start,
         };
         if start.is_empty() || start.starts_with('{') || start.starts_with("coalescer") {

@@ -44,7 +44,6 @@ use self::{
     replicas::Replicas,
     wait::Wait,
 };
-use crate::keys::RAW_TABLE;
 
 /// A master that is silent for longer may have been replaced.
 const LOOK_TIMEOUT: Duration = Duration::from_secs(1);
@@ -134,7 +133,7 @@ impl Sink for RedisSink {
 
     fn prepare(&self, record: &mut RecordId, patch: &mut Patch) -> Result<(), Rejection> {
         self.shapes.prepare(record)?;
-        if &*record.table == RAW_TABLE {
+        if record.is_raw() {
             return raw::check(patch);
         }
         names::spell_as_text(patch)?;

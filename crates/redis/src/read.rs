@@ -11,7 +11,7 @@ use tokio::time::timeout;
 
 use crate::{
     RedisSink,
-    keys::{Place, RAW_TABLE, Shape},
+    keys::{Place, Shape},
     node::{Failure, Lane, Node},
     program,
     replicas::StreamOffset,
@@ -64,7 +64,7 @@ impl RedisSink {
             least_stamp: 0,
             shape,
             writers,
-            kind: (&*record.table != RAW_TABLE).then_some(shape.kind),
+            kind: (!record.is_raw()).then_some(shape.kind),
             containers: shape.likely_containers(),
         }
     }

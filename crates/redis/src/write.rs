@@ -9,7 +9,7 @@ use redis::Value;
 
 use crate::{
     RedisSink,
-    keys::{self, Place, RAW_TABLE, Shape},
+    keys::{self, Place, Shape},
     node::{Failure, Lane, Node},
     program::{self, CHUNK, Knowledge, Program},
     raw,
@@ -69,7 +69,7 @@ impl RedisSink {
     fn job<'a>(&'a self, flush: &'a Flush) -> Job<'a> {
         let (patch, key) = (flush.patch(), self.shapes.name(flush.record()));
         let shape = self.shapes.of(&flush.record().table);
-        let kind = (&*flush.record().table != RAW_TABLE).then_some(shape.kind);
+        let kind = (!flush.record().is_raw()).then_some(shape.kind);
         let is_plain =
             flush.releases().is_empty() && keys::is_braceless(&key) && kind == Some(Kind::Hash);
         let counter = match patch.as_count() {

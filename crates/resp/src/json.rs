@@ -2,7 +2,7 @@
 
 use coalescer_engine::{Receipt, Terms};
 use coalescer_model::Update;
-use coalescer_redis::{keys::RAW_TABLE, raw};
+use coalescer_redis::raw;
 
 use crate::{
     client::Client, front::Front, meters::Way, reply::Reply, request::Command, step::Step,
@@ -18,7 +18,7 @@ pub fn read(command: &Command) -> Step {
         Err(_) => Err(Reply::error("coalescer: the update is not UTF-8")),
     };
     match update {
-        Ok(update) if &*update.record.table == RAW_TABLE => {
+        Ok(update) if update.record.is_raw() => {
             Step::Ready(coalescer_model::Error::from(raw::foreign()).into())
         }
         update => update.map_or_else(Step::Ready, |update| Step::Write(update.into())),

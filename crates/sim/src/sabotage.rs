@@ -5,10 +5,7 @@ use std::sync::Arc;
 use coalescer_core::journal::{
     Entry, Group, Groups, History, Log, Offset, Properties, Scan, Usage, Visitor,
 };
-use coalescer_model::{
-    Result,
-    bytes::{Input, Stored},
-};
+use coalescer_model::Result;
 
 pub type Verdict = Result<(), String>;
 
@@ -80,8 +77,7 @@ impl History for Swapped {
     fn read(&self, from: Offset, visit: Groups<'_>) -> Result<()> {
         let mut held = None::<Vec<u8>>;
         self.0.read(from, &mut |offset, group| {
-            let mut input = Input::new(group);
-            let mut entries = std::iter::from_fn(|| Entry::take(&mut input).ok());
+            let mut entries = Entry::all_in(group);
             let order = match (entries.any(|it| matches!(it, Entry::Seal(..))), held.take()) {
                 (true, held) => [held, Some(group.into())],
                 (false, held @ Some(_)) => [Some(group.into()), held],

@@ -8,11 +8,7 @@ use std::{
     ops::{ControlFlow, RangeInclusive},
 };
 
-use coalescer_model::{
-    Millis, Patch, RecordId, Result, Text,
-    bytes::{Input, Stored},
-    layouts,
-};
+use coalescer_model::{Millis, Patch, RecordId, Result, Text, layouts};
 
 use crate::{
     division::Stretch,
@@ -89,8 +85,8 @@ struct Reader<'a> {
 }
 
 fn first_time(group: &[u8]) -> Millis {
-    match Entry::take(&mut Input::new(group)) {
-        Ok(Entry::Clock { now, .. }) => now,
+    match Entry::all_in(group).next() {
+        Some(Entry::Clock { now, .. }) => now,
         _ => Millis::MIN,
     }
 }
@@ -151,10 +147,7 @@ impl Reader<'_> {
             return ControlFlow::Break(());
         }
         if !self.followed.is_empty() || self.time <= *self.filter.times.end() {
-            let mut input = Input::new(group);
-            while let Ok(entry) = Entry::take(&mut input) {
-                self.entry(entry);
-            }
+            Entry::all_in(group).for_each(|entry| self.entry(entry));
         }
         if self.is_filling() {
             self.listing.next = Position { group: offset, update: u64::MAX };

@@ -5,10 +5,7 @@ use std::{
     ops::ControlFlow,
 };
 
-use coalescer_model::{
-    Asker, Flush, FlushId, Millis, Patch, RecordId, Result,
-    bytes::{Input, Stored},
-};
+use coalescer_model::{Asker, Flush, FlushId, Millis, Patch, RecordId, Result};
 
 use crate::{
     division::can_follow,
@@ -41,11 +38,6 @@ fn contains(flushes: &Flushes, id: FlushId) -> bool {
     flushes.get(&id.writer).is_some_and(|it| it.contains(id.sequence))
 }
 
-fn entries(group: &[u8]) -> impl Iterator<Item = Entry<'static>> {
-    let mut input = Input::new(group);
-    std::iter::from_fn(move || Entry::take(&mut input).ok())
-}
-
 impl Trace {
     /// Searches from the newest span back. `starts` are the spans' offsets, in order. It blocks.
     pub fn find(loss: Loss, starts: &[Offset], history: &dyn History) -> Result<Self> {
@@ -60,7 +52,7 @@ impl Trace {
                 if offset >= end {
                     return ControlFlow::Break(());
                 }
-                for entry in entries(group) {
+                for entry in Entry::all_in(group) {
                     let Entry::Fenced(confirmed) = entry else { continue };
                     for it in confirmed {
                         let Some(lost) = left.get_mut(&it.writer) else { continue };
@@ -111,7 +103,7 @@ impl Trace {
             is_whole: false,
         };
         history.read(self.from, &mut |_, group| {
-            entries(group).filter_map(|entry| reader.entry(entry)).try_for_each(&mut *visit)
+            Entry::all_in(group).filter_map(|entry| reader.entry(entry)).try_for_each(&mut *visit)
         })
     }
 }

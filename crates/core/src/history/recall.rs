@@ -5,10 +5,7 @@
 
 use std::{collections::HashMap, ops::ControlFlow};
 
-use coalescer_model::{
-    FlushId, Millis, Patch, RecordId, Result,
-    bytes::{Input, Stored},
-};
+use coalescer_model::{FlushId, Millis, Patch, RecordId, Result};
 
 use crate::{
     division::{Kind, Piece, Stretch, Tag, Whole, can_follow, digest},
@@ -68,8 +65,8 @@ impl Recall {
 
 impl Search<'_> {
     fn group(&mut self, group: &[u8]) -> ControlFlow<()> {
-        let (mut input, mut time) = (Input::new(group), 0);
-        while let Ok(entry) = Entry::take(&mut input) {
+        let mut time = 0;
+        for entry in Entry::all_in(group) {
             match entry {
                 Entry::Clock { now, .. } => time = now,
                 Entry::Update(record, patch) => self.add(&record, Updates::One(patch, None), time),

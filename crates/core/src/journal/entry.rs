@@ -6,7 +6,9 @@ use std::{borrow::Cow, collections::BTreeMap};
 
 use coalescer_model::{
     Asker, DeadLetter, Fingerprint, FlushId, Millis, Name, Patch, Ranges, RecordId, Rejection,
-    Reply, Text, layouts,
+    Reply, Text,
+    bytes::{Input, Stored},
+    layouts,
 };
 
 use crate::division::{Division, Makeup, Progress, Stretch, Tag};
@@ -171,6 +173,13 @@ pub struct Span {
 }
 
 impl Entry<'_> {
+    /// Those of a group, up to the first that cannot be read.
+    #[inline]
+    pub fn all_in(group: &[u8]) -> impl Iterator<Item = Entry<'static>> {
+        let mut input = Input::new(group);
+        std::iter::from_fn(move || Entry::take(&mut input).ok())
+    }
+
     /// Whether it tells of an update, so that the history needs it.
     #[inline]
     pub fn is_event(&self) -> bool {

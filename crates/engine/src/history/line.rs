@@ -25,10 +25,10 @@ impl Line {
     pub(super) fn new(event: Event, shard: u16, wants_undo: bool) -> Self {
         let Event { position, time, ref patch, state, .. } = event;
         let key = match own_parts(&event.record.key) {
+            _ if !is_part(&event.record.key) => event.record.key,
             [key] => key.clone(),
             parts => Key::Composite(parts.into()),
         };
-        let key = if is_part(&event.record.key) { key } else { event.record.key.clone() };
         let record = &RecordId::new(event.record.table, key);
         let json = |id: Option<&str>, patch: &Patch| {
             serde_json::to_string(&AsSent { record, id, patch, accepted: time }).unwrap_or_default()

@@ -5,7 +5,7 @@
 
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
-use coalescer_core::{Batch, Core, Earlier, Micros, Now, Sending};
+use coalescer_core::{Batch, Core, Earlier, Micros, Now};
 use coalescer_model::{Error, ErrorKind, Flush, Patch, RecordId, Result};
 use futures::future::join_all;
 
@@ -37,18 +37,18 @@ impl Restored {
         }
     }
 
+    fn recovered<'a>(&self, batch: &'a Batch) -> impl Iterator<Item = &'a Flush> + Clone {
+        let all = batch.flushes.iter().zip(&batch.sendings);
+        all.filter(|(_, it)| it.since < self.recovered_before).map(|(flush, _)| flush)
+    }
+
     /// The batch's recovered records, as far as the store must still be asked about them.
     pub fn unchecked(&self, batch: &Batch) -> Vec<RecordId> {
         if self.is_checked.load(SeqCst) {
             return Vec::new();
         }
-        let recovered = batch
-            .flushes
-            .iter()
-            .zip(&batch.sendings)
-            .filter(|(_, it)| it.since < self.recovered_before);
         let step = batch.flushes.len().div_ceil(Self::SAMPLE);
-        recovered.step_by(step).map(|(flush, _)| flush.record().clone()).collect()
+        self.recovered(batch).step_by(step).map(|flush| flush.record().clone()).collect()
     }
 
     /// The error is `Config` for an old copy, and `Unavailable` if the store told nothing.
@@ -96,16 +96,13 @@ impl Restored {
         if is_sample_marked || self.earlier.is_empty() {
             return None;
         }
-        let is_recovered = |(flush, sending): &(&Flush, &Sending)| {
+        let is_free = |flush: &&Flush| {
             let writers = self.earlier.writers(host.sink.shard(flush.record()));
-            sending.since < self.recovered_before
-                && flush.cancels().is_none()
-                && !writers.contains(&flush.id().writer)
+            flush.cancels().is_none() && !writers.contains(&flush.id().writer)
         };
-        let all = batch.flushes.iter().zip(&batch.sendings);
-        let sampled =
-            all.clone().filter(|it| self.sample.contains(it.0.record())).find(is_recovered);
-        let (flush, _) = sampled.or_else(|| all.filter(|_| !is_any_marked).find(is_recovered))?;
+        let free = self.recovered(batch).filter(is_free);
+        let sampled = free.clone().find(|flush| self.sample.contains(flush.record()));
+        let flush = sampled.or_else(|| free.clone().next().filter(|_| !is_any_marked))?;
         let [skipped, id] = self.earlier.unused_ids(host.sink.shard(flush.record()))?;
         Some(Flush::cancelling(id, &Flush::new(skipped, flush.record().clone(), Patch::default())))
     }

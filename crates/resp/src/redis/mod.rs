@@ -89,7 +89,7 @@ impl Redis {
     pub fn names_table(&self, key: &[u8], config: &Config) -> bool {
         self.shapes.records_at(key).any(|record| {
             let is_default = &*record.table == RecordId::DEFAULT_TABLE;
-            let table = config.tables.get(&*record.table).filter(|_| &*record.table != RAW_TABLE);
+            let table = config.tables.get(&*record.table).filter(|_| !record.is_raw());
             table.is_some_and(|it| !is_default || it.key_template.is_some() || !key.contains(&b':'))
         })
     }
