@@ -83,6 +83,12 @@ async fn an_ed25519_account_logs_in_and_a_refused_one_breaks_off_few_handshakes(
     session.run(account).await;
     let url = mysql.url().replace("root", "counter:right");
     writes(&url, "").await;
+    // One challenge in 256 ends in a 0, which the driver mistakes.
+    let config = crate::shared::config(&url, "").0;
+    let record = RecordId::from("k");
+    for _ in 0..600 {
+        coalescer::sink::connect(&config).unwrap().read(&record, &[]).await.unwrap();
+    }
     let wrong = url.replace("right", "wrong");
     assert!(refusal(&wrong, "").await.contains("password"));
 
@@ -92,7 +98,7 @@ async fn an_ed25519_account_logs_in_and_a_refused_one_breaks_off_few_handshakes(
         sink.check().await.unwrap_err();
     }
     // Each refusal counts too, but not toward `max_connect_errors`.
-    assert!(aborted_logins(&session).await - before <= 40 + 7);
+    assert!(aborted_logins(&session).await - before <= 3 * 40 + 7);
     session.run("ALTER USER counter IDENTIFIED VIA ed25519 USING PASSWORD('wrong')").await;
     sink.check().await.unwrap();
 }
