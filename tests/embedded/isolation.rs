@@ -54,7 +54,9 @@ async fn stuck_tables_that_fill_memory_leave_room_and_a_window_for_another() {
         coalescer.write(incr(RecordId::new("slow", 0), 1)).await.unwrap();
         coalescer.write(row("stuck", -1, 1000)).await.unwrap_err();
     }
-    assert!(rig.sink.stored(RecordId::new("slow", 0)).await < Some(3), "it still merges");
+    // What `b` has added can end the windows once more.
+    let flushes = rig.sink.sizes_of_batches_with(|flush| &*flush.record().table == "slow");
+    assert!(flushes.len() <= 1, "it still merges: {flushes:?}");
 }
 
 #[test]

@@ -73,10 +73,22 @@ impl Ledger {
         self.records + self.letters.min(self.max_letters) + self.elsewhere
     }
 
+    /// What counts against the reserve.
+    #[inline]
+    fn admitted(&self) -> u64 {
+        self.records - self.seals + self.elsewhere
+    }
+
+    /// What writers can still take.
+    fn free(&self) -> u64 {
+        let reserve = self.memory.0.saturating_sub(self.admitted()).min(self.memory.reserve());
+        self.memory.0.saturating_sub(self.used()).max(reserve)
+    }
+
     /// `letters` are those of the share's table.
     #[inline]
     pub fn fits(&self, share: Share, letters: u64, bytes: u64, ahead: u64) -> bool {
-        let admitted = self.records - self.seals + self.elsewhere;
+        let admitted = self.admitted();
         let own = self.shares[share].bytes + letters;
         self.memory.admits(admitted, own, bytes, ahead + self.used() - admitted)
     }
@@ -184,8 +196,8 @@ impl Budgets {
     /// a stuck table holds is no reason to stop merging for the others.
     #[inline]
     pub fn wants_hurry(&self) -> bool {
-        let (used, cap) = (self.ledger.used(), self.ledger.memory.0);
-        used > cap / 4 * 3 && self.ledger.unhurried > cap.saturating_sub(used) / 4
+        let ledger = &self.ledger;
+        ledger.used() > ledger.memory.0 / 4 * 3 && ledger.unhurried > ledger.free() / 4
     }
 
     /// Whether these bytes might fit once what is gathering has been stored.
@@ -221,6 +233,18 @@ mod tests {
         }
         assert!((15 << 20..16 << 20).contains(&budgets.memory()));
         assert!(budgets.ledger().fits(10, 0, 8000, 0));
+    }
+
+    #[test]
+    fn the_seals_of_a_stuck_table_do_not_end_the_windows_of_others() {
+        let mut budgets = budgets();
+        budgets.charge(0, 15 << 20);
+        budgets.seal(0, 1 << 20);
+        budgets.hurried();
+        budgets.charge(1, 1000);
+        assert!(!budgets.wants_hurry());
+        budgets.charge(1, 300_000);
+        assert!(budgets.wants_hurry());
     }
 
     #[test]
