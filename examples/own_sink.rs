@@ -25,7 +25,7 @@ impl Sink for MapSink {
                 return outcome;
             }
             let record = records.entry(flush.record().clone()).or_default();
-            match flush.patch().apply(record, Timestamp::now()) {
+            match flush.apply(record, Timestamp::now()) {
                 Ok(answer) => fence.insert(flush, answer),
                 Err(why) => Outcome::Rejected(why),
             }

@@ -116,16 +116,6 @@ tests:
             exp_annotations: {summary: "One journal sync in a hundred takes over 100 ms."}
   - interval: 15s
     input_series:
-      - {series: 'coalescer_id_horizon_seconds{job="coalescer"}', values: 600x8 31x20}
-    alert_rule_test:
-      - {eval_time: 2m, alertname: CoalescerShortIdHorizon, exp_alerts: []}
-      - eval_time: 5m
-        alertname: CoalescerShortIdHorizon
-        exp_alerts:
-          - exp_labels: {job: coalescer, severity: warning}
-            exp_annotations: {summary: "Ids are forgotten within a minute, so a late retry may count twice."}
-  - interval: 15s
-    input_series:
       - {series: 'coalescer_outside_changes_total{job="coalescer"}', values: 0x8 1x20}
     alert_rule_test:
       - {eval_time: 2m, alertname: CoalescerOutsideChanges, exp_alerts: []}

@@ -77,11 +77,6 @@ groups:
         for: 1m
         labels: {severity: warning}
         annotations: {summary: "One journal sync in a hundred takes over 100 ms."}
-      - alert: CoalescerShortIdHorizon
-        expr: coalescer_id_horizon_seconds < 60
-        for: 1m
-        labels: {severity: warning}
-        annotations: {summary: "Ids are forgotten within a minute, so a late retry may count twice."}
       - alert: CoalescerOutsideChanges
         expr: increase(coalescer_outside_changes_total[5m]) > 0
         labels: {severity: warning}

@@ -4,6 +4,7 @@
 #[cfg(unix)]
 pub mod certificates;
 pub mod command;
+pub mod expiry;
 pub mod faulty;
 pub mod http;
 #[cfg(all(unix, feature = "kafka", feature = "postgres"))]

@@ -145,23 +145,6 @@ async fn flush_ends_while_other_writers_go_on() {
 }
 
 #[test]
-async fn young_ids_are_never_forgotten_to_make_room() {
-    let rig = Rig::new();
-    let coalescer = rig.builder(HOUR).with(|config| config.max_ids = 2).open().await.unwrap();
-    coalescer.write_atomic([incr("k", 1).id("a"), incr("k", 1).id("b")]).await.unwrap();
-    assert_eq!(
-        coalescer.try_write(incr("k", 1).id("c")).unwrap_err().kind(),
-        ErrorKind::BufferFull
-    );
-    assert!(coalescer.write(incr("k", 1).id("a")).await.unwrap().duplicate);
-    coalescer.write(incr("k", 1)).await.unwrap();
-    assert_eq!(
-        (count(&coalescer, "k").await, coalescer.stats().id_horizon),
-        (Some(3), Duration::from_secs(30))
-    );
-}
-
-#[test]
 async fn an_update_after_a_pending_deadline_starts_afresh_even_across_a_restart() {
     let rig = Rig::new();
     let coalescer = rig.open(HOUR).await;

@@ -11,8 +11,10 @@ mod cli;
 #[path = "../common/mod.rs"]
 mod common;
 mod crash;
+mod expiry;
 mod feedback;
 mod history;
+mod ids;
 mod input;
 mod isolation;
 mod journal;
@@ -34,3 +36,4 @@ mod secrets;
 mod sqlite;
 mod sqlite_schemas;
 mod takes;
+mod withdrawal;

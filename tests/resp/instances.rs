@@ -233,8 +233,28 @@ fn a_write_that_the_store_has_not_judged_is_neither_confirmed_nor_shown() {
     assert_eq!(talk.run("SET other 1"), "OK");
     let lock = rusqlite::Connection::open(&store).unwrap();
     lock.execute_batch("BEGIN IMMEDIATE").unwrap();
-    assert!(talk.run("SET lock a NX").contains("may or may not"));
+    // SQLite may still be waiting for its lock, and then the outcome is open.
+    let first = talk.run("SET lock a NX");
+    let is_open = first.contains("may or may not");
+    assert!(is_open || first.starts_with("-TRYAGAIN"), "{first}");
     assert_starts(talk.run("GET lock; SET lock b NX"), "nil; -TRYAGAIN");
     drop(lock);
-    await_that("the first is stored", || talk.run("GET lock") == "'a'");
+    assert_eq!(front.service.run(&["flush"], "").status, 0);
+    let stored = talk.run("GET lock");
+    assert!(stored == "nil" || is_open && stored == "'a'", "{stored}");
+}
+
+#[test]
+fn a_rate_window_that_is_hit_all_the_time_still_ends() {
+    for toml in ["", crate::LOCAL] {
+        let front = Front::start(toml);
+        let (mut talk, mut last) = (front.talk(), 0);
+        await_that("the count starts anew", || {
+            let reply = talk.run("MULTI; SET k 0 EX 1 NX; INCR k; EXEC");
+            let count = reply.trim_end_matches(']').rsplit(' ').next().unwrap().parse().unwrap();
+            assert!(count == last + 1 || count == 1, "{reply} after {last}");
+            std::mem::replace(&mut last, count) >= count
+        });
+        assert_ne!(talk.run("TTL k"), "-1");
+    }
 }

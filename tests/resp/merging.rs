@@ -37,6 +37,20 @@ fn redis_sees_nothing_until_a_command_needs_it() {
 
 #[test]
 #[ignore = "needs Redis"]
+fn redis_that_is_full_refuses_at_once_and_nothing_lands_later() {
+    let (_redis, front, mut through, mut direct) = before_redis("service.max_wait = '1h'");
+    assert_eq!(through.run("INCR n; INCR n"), "1; 2");
+    direct.run("CONFIG SET maxmemory 1");
+    for _ in 0..3 {
+        assert_starts(through.run("INCR n; INCR n; INCR other"), "-OOM; -OOM; -OOM");
+    }
+    direct.run("CONFIG SET maxmemory 0");
+    assert_eq!(front.service.run(&["flush"], "").status, 0);
+    assert_eq!(through.run("INCR n; INCR other"), "3; 1");
+}
+
+#[test]
+#[ignore = "needs Redis"]
 fn redis_gives_each_caller_a_number_of_its_own_among_scripts_and_instances() {
     let redis = Redis::start(&[]);
     let start = |toml: &str| Front::start(&format!("sink = '{}'\n{toml}", redis.url()));

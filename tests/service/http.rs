@@ -166,6 +166,47 @@ async fn an_idempotency_key_makes_a_request_safe_to_resend_across_a_kill() {
 }
 
 #[test]
+async fn an_idempotency_key_takes_the_same_room_however_large_its_request() {
+    let served = Served::start(|config| (config.max_ids, config.window) = (6, HOUR)).await;
+    let send = async |key: &str, body: &str| {
+        let headers = format!("{LINES}idempotency-key: {key}\r\n");
+        call(served.port, "POST /v1/updates?max_wait=0", &headers, body).await
+    };
+    let body = format!("{ONE}\n").repeat(3000);
+    for key in ["a", "a", "b"] {
+        assert_eq!(send(key, &body).await.status, 200);
+    }
+    // The append does not fit the pending increment at first, and only it is accepted later.
+    let (append, unset) = (r#"{"key":"k","append":{"n":[1]}}"#, Update::new("k").unset("n"));
+    let partly = format!("{}\n{append}\n", ONE.replace("\"k\"", "1"));
+    assert_eq!(send("c", &partly).await.status, 422);
+    assert_eq!(count(&served.coalescer, "k").await, Some(6000));
+    served.coalescer.write(unset).await.unwrap();
+    for told in [[true, false], [true, true]] {
+        let results = told.map(|duplicate| json!({ "duplicate": duplicate }));
+        assert_eq!(send("c", &partly).await.json(), json!({ "results": results }));
+    }
+    assert_eq!(send("d", ONE).await.status, 429);
+}
+
+#[test]
+async fn a_charge_that_the_store_leaves_unanswered_is_refused_on_every_way_in() {
+    let served = Served::start(|_| ()).await;
+    served.rig.sink.inject(|_| down());
+    let charge = r#"{"key":"k","incr":{"n":1},"limit":{"n":{"at_most":5}}}"#;
+    let headers = format!("{JSON}idempotency-key: a\r\n");
+    let refusal = call(served.port, "POST /v1/updates?max_wait=0.3", &headers, charge).await;
+    assert!(refusal.status == 503 && refusal.body.contains("withdrawn"), "{refusal:?}");
+    let client = served.client.with_max_wait(ms(300));
+    let error = client.write(Update::from_json(charge).unwrap()).await.unwrap_err();
+    assert_eq!(error.kind(), coalescer::ErrorKind::Unavailable, "{error}");
+    served.rig.sink.heal();
+    let resent = call(served.port, WRITE, &headers, charge).await;
+    assert_eq!(resent.json(), json!({"results": [{"duplicate": false, "granted": true}]}));
+    assert_eq!(served.rig.sink.stored("k").await, Some(1));
+}
+
+#[test]
 async fn a_web_page_can_neither_write_nor_read() {
     let served = Served::start(|_| ()).await;
     let pages =

@@ -41,6 +41,12 @@ pub fn fresh(name: &str) -> String {
 pub async fn conforms(url: &str) {
     coalescer::conformance::check(&*coalescer::sink::connect(&config(url, "").0).unwrap()).await;
     rejects_only_the_guilty(url).await;
+    let (config, _data) = config(url, "");
+    expiry::is_judged_at_acceptance(
+        config,
+        ms(if url.starts_with("aerospike") { 2000 } else { 0 }),
+    )
+    .await;
 }
 
 /// Loads the access log with the real command, under keys of its own, and reads every record back.

@@ -30,6 +30,11 @@ pub fn expiration(deadline: Millis, now: Millis) -> Expiration {
     Expiration::Seconds((deadline / 1000 - now / 1000).clamp(1, LONGEST_TTL_SECONDS) as u32)
 }
 
+pub fn expires(record: &aerospike::Record) -> Option<Millis> {
+    let last_second = CITRUSLEAF_EPOCH_UNIX_SECS + u64::from(record.expiration());
+    (record.expiration() > 0).then_some((last_second as Millis + 1) * 1000)
+}
+
 /// The bins whose stored values the patch depends on.
 pub fn inputs(patch: &Patch) -> BTreeSet<&Name> {
     let changes = patch.pieces().flat_map(|piece| piece.fields.iter());
@@ -74,10 +79,9 @@ impl Found {
         };
         let (fence_bin, fence) =
             FenceBin::parse(record.bins.swap_remove(fence_bin)).ok_or_else(foreign)?;
-        let last_second = CITRUSLEAF_EPOCH_UNIX_SECS + u64::from(record.expiration());
         // Another program may have filled it again, and left the mark.
         let is_gone = fence_bin.is_gone() && record.bins.is_empty();
-        let expires = (record.expiration() > 0).then_some((last_second as Millis + 1) * 1000);
+        let expires = expires(&record);
         Ok(Self {
             is_gone,
             generation: Some(record.generation),
@@ -157,7 +161,8 @@ impl Found {
             return Ok((Vec::new(), outcome));
         }
         let was_alive = self.deadline.map_or(!self.is_gone, |deadline| deadline > now);
-        let (given, names) = (flush.patch(), Vec::from_iter(self.bins.keys().cloned()));
+        let (given, names) =
+            (flush.patch_for(!was_alive, now), Vec::from_iter(self.bins.keys().cloned()));
         let start = |field: &Name| {
             let bin = self.bins.get(field).filter(|_| was_alive && !given.starts_anew());
             Ok(bin.map_or(Value::Null, |bin| decode(bin.clone(), &mut true)))
@@ -187,6 +192,7 @@ impl Found {
         let (mut record, mut in_place) =
             self.take_fields(patch, was_alive && !patch.has_lapsed(now))?;
         patch.apply(&mut record, timestamp(now))?;
+        flush.report_record(&record, patch);
         let is_gone = record.is_empty() && record.deadline.is_none();
         policy.expiration = match (record.deadline, patch.expiry) {
             _ if is_gone && rules.allows_ttl => Expiration::Seconds(FENCE_KEPT_SECONDS as u32),

@@ -30,8 +30,12 @@ impl AerospikeSink {
         let cluster = self.cluster().await?;
         cluster.refresh_in_background();
         reject_expiries(cluster, &mut jobs).await;
-        let mut counters = Counters::new(&self.settings.section.fence_bin, flushes, wall_clock());
+        let now = wall_clock();
+        let mut counters = Counters::new(&self.settings.section.fence_bin, flushes, now);
         let first = |job: &Job<'_>| {
+            if job.flush.may_come_late(now) {
+                return self.native(job, false);
+            }
             let counted = counters.write(job.flush, &job.key, || self.policy(job.flush.record()));
             counted.or_else(|| self.native(job, false))
         };
@@ -73,6 +77,9 @@ impl AerospikeSink {
                 filter = exp::and(vec![filter, exp::not(has_no_expiry())]);
             }
         }
+        if flush.may_come_late(now) {
+            policy.record_exists_action = RecordExistsAction::UpdateOnly;
+        }
         policy.filter_expression = Some(filter);
         Some(BatchOperation::write(&policy, key.clone(), operations))
     }
@@ -93,6 +100,11 @@ impl AerospikeSink {
             };
             if let Some(bytes) = size(native::BYTES) {
                 job.flush.report_size(bytes, size(native::MEMBERS).unwrap_or(0));
+            }
+            if let (Verdict::Done, Some(record), Expiry::IfNone(_)) =
+                (&verdict, &record, job.flush.patch().expiry)
+            {
+                job.flush.report_deadline(rewrite::expires(record));
             }
             job.outcome = match verdict {
                 Verdict::Done => Some(Outcome::Applied),

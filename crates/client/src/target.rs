@@ -81,7 +81,9 @@ impl Target {
     ) -> BoxFuture<'a, Vec<Result<Receipt>>> {
         Box::pin(async move {
             match self {
-                Self::Service(client) => client.write_from(origin, updates).await,
+                Self::Service(client) => {
+                    client.without_withdrawals().write_from(origin, updates).await
+                }
                 Self::Embedded(it) => {
                     let (origin, caller) = (origin.cloned(), caller.into());
                     let terms = Terms { origin, caller, ..Terms::default() };

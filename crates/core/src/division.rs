@@ -193,6 +193,12 @@ impl Division {
         progress.done += std::mem::take(&mut progress.sent);
     }
 
+    /// As in a [`Timing`](coalescer_model::Timing), if the history has told it.
+    pub fn accepted(&self) -> Option<Millis> {
+        let first = self.sent().iter().find(|it| it.patch.replaces_expiry());
+        first.or(self.sent().last()).map(|it| it.time).filter(|&time| time != Millis::MIN)
+    }
+
     /// The pieces that were sent are rejected together.
     pub fn suspect(&mut self) {
         self.progress.suspects = std::mem::take(&mut self.progress.sent);

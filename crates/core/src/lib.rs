@@ -48,7 +48,7 @@ pub use self::{
     batch::Batch,
     budgets::Waiter,
     copies::LocalCopy,
-    duplicates::{CallKey, Origin},
+    duplicates::{Bundle, CallKey, Draft, Ids, Origin},
     groups::LetterGroup,
     receipt::Receipt,
     records::{Claim, RecordHash},

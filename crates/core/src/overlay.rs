@@ -5,7 +5,7 @@
 
 use std::{borrow::Cow, sync::Arc};
 
-use coalescer_model::{Fence, Flush, FlushId, Millis, Patch, Rejection, sink::Snapshot};
+use coalescer_model::{Ending, Fence, Flush, FlushId, Millis, Patch, Rejection, sink::Snapshot};
 
 use crate::{
     division::{Division, Kind},
@@ -23,6 +23,7 @@ pub(crate) enum Layer {
     },
     Open {
         open: Open,
+        ending: Option<Box<Ending>>,
         is_single: bool,
         /// It tells under which id the patch is sealed later.
         ticket: Option<Arc<Ticket>>,
@@ -43,13 +44,14 @@ impl Layer {
             division: underway.division.as_deref().cloned(),
         });
         let is_single = pending.open_makeup.updates() == 1;
-        let open = || Self::Open { open: pending.open.clone(), is_single, ticket };
+        let ending = pending.ending().cloned().map(Box::new);
+        let open = || Self::Open { open: pending.open.clone(), ending, is_single, ticket };
         sealed.into_iter().chain(pending.has_open().then(open)).collect()
     }
 
     /// Its patches, but for those that a record which was read with this fence has already. Each
-    /// comes with whether it is one update.
-    pub fn beyond(&self, fence: &Fence) -> Vec<(Cow<'_, Patch>, bool)> {
+    /// comes with whether it is one update. `is_gone` is whether the record is absent without them.
+    pub fn beyond(&self, fence: &Fence, is_gone: bool, now: Millis) -> Vec<(Cow<'_, Patch>, bool)> {
         let covers = |id: Option<&FlushId>| id.is_some_and(|&id| fence.covers(id));
         match self {
             Self::Sealed { flush, cancel, is_single, division } => {
@@ -57,7 +59,8 @@ impl Layer {
                 let lacks_it = !fence.covers(flush.id()) || covers(cancel.as_ref());
                 let Some(division) = division else {
                     return Vec::from_iter(
-                        lacks_it.then(|| (Cow::Borrowed(flush.patch()), *is_single)),
+                        lacks_it
+                            .then(|| (Cow::Borrowed(flush.patch_for(is_gone, now)), *is_single)),
                     );
                 };
                 let pieces = if lacks_it { division.left() } else { division.unsent() };
@@ -66,9 +69,11 @@ impl Layer {
                     .map(|it| (Cow::Borrowed(&it.patch), matches!(it.kind, Kind::Update(_))))
                     .collect()
             }
-            Self::Open { open, is_single, ticket } => {
+            Self::Open { open, ending, is_single, ticket } => {
                 let lacks_it = !covers(ticket.as_ref().and_then(|it| it.sealed_as.get()));
-                Vec::from_iter(lacks_it.then(|| (open.patch(), *is_single)))
+                let ending = ending.as_ref().filter(|it| is_gone && it.deadline <= now);
+                let patch = || ending.map_or_else(|| open.patch(), |it| Cow::Borrowed(&it.after));
+                Vec::from_iter(lacks_it.then(|| (patch(), *is_single)))
             }
         }
     }

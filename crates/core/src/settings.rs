@@ -10,7 +10,6 @@ use parking_lot::Mutex;
 
 use crate::{
     Micros,
-    duplicates::Ids,
     journal::{Properties, Store},
     schedule::Rate,
     time::micros,
@@ -65,6 +64,7 @@ pub struct Settings {
     pub max_copies: u64,
     pub refresh: Micros,
     pub max_ids: usize,
+    pub max_ids_in_memory: usize,
     pub max_producer_bytes: u64,
     pub id_horizon_seconds: u32,
     pub max_batch: u32,
@@ -84,6 +84,9 @@ impl Settings {
         // room left for new entries and for the seals that drain it.
         let max_memory = config.max_memory.min(config.max_journal / 4);
         let max_record = config.max_record_memory.min(max_memory / 4).min(1 << 30);
+        // Finding those on disk then takes at most two fifths of the memory. A checkpoint carries the
+        // others, in a twentieth of the journal.
+        let max_ids = u64::from(config.max_ids).min(max_memory / 4);
         Self {
             store: Store { name: store, mappings },
             log: Properties::default(),
@@ -96,7 +99,8 @@ impl Settings {
             max_letters: config.max_dead_letters.min(max_memory / 4),
             max_copies: config.max_copies,
             refresh: micros(config.reads.refresh),
-            max_ids: Ids::cap(config.max_ids, config.max_journal),
+            max_ids: max_ids as usize,
+            max_ids_in_memory: max_ids.min(config.max_journal / 480).min(max_memory / 128) as usize,
             max_producer_bytes: (config.max_journal / 80).min(64 << 20),
             id_horizon_seconds: config.id_horizon.as_secs().try_into().unwrap_or(u32::MAX),
             max_batch: config.max_batch,

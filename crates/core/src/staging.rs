@@ -35,7 +35,7 @@ pub struct Staging {
 /// What is left to carry. Whatever came after the checkpoint began is in its segment already.
 pub struct Cursor {
     pub slots: std::ops::Range<crate::records::Slot>,
-    pub ids: std::ops::Range<u64>,
+    pub ids: crate::duplicates::Places,
     pub after_letter: u64,
     pub after_producer: Option<coalescer_model::Text>,
 }

@@ -1,6 +1,6 @@
 //! One call's updates, made ready for the core: hashed, folded and encoded before the lock is taken.
 
-use std::{borrow::Cow, ops::Range, sync::Arc};
+use std::{borrow::Cow, ops::Range, sync::Arc, time::Duration};
 
 use coalescer_model::{
     Asker, Error, ErrorKind, Millis, Patch, Question, RecordId, Result, Text, Update,
@@ -33,6 +33,10 @@ pub struct Terms {
     pub wants_stored: bool,
     /// Each update has a mistake, and is to be a dead letter.
     pub are_letters: bool,
+    /// After this, a question that the store has not applied is withdrawn.
+    pub answer_wait: Option<Duration>,
+    /// It is withdrawn before that if the store is failing.
+    pub is_impatient: bool,
     pub origin: Option<Origin>,
     pub key: Option<CallKey>,
     /// Who the history says has sent it.
@@ -60,6 +64,8 @@ pub struct Item {
 pub struct Identity {
     /// Its id's hash, under each spelling of its key.
     pub ids: [Option<IdHash>; 2],
+    /// They stand for its producer's number, and only its answer needs them.
+    pub is_numbered: bool,
     /// By which its sender learns that it is a dead letter.
     pub tag: Tag,
     /// For a question that the store is to answer.
@@ -221,7 +227,9 @@ impl Submission {
         let numbered = |origin: &Origin| {
             Text::from(format!("\0{}\0{}", origin.producer, origin.sequences[index]))
         };
+        let is_numbered = update.id.is_none();
         let name = update.id.clone().or_else(|| self.terms.origin.as_ref().map(numbered));
+        let name = name.or_else(|| self.terms.key.map(|key| key.name_of(index)));
         let mut hash =
             |record: Option<&RecordId>| Some(hash_id(record?, name.as_ref()?, &mut self.bytes));
         let hashes = [hash(Some(&update.record)), hash(alias.as_ref())];
@@ -233,7 +241,7 @@ impl Submission {
             update.id = name;
         }
         let ids = if update.id.is_some() { hashes } else { [None; 2] };
-        Box::new(Identity { ids, tag, asker, question })
+        Box::new(Identity { ids, is_numbered, tag, asker, question })
     }
 
     /// Fixes the deadlines as of acceptance at `now`, and encodes the journal's entries.
@@ -346,7 +354,7 @@ impl Submission {
 
 // As they travel between instances.
 layouts! {
-    struct Terms { is_atomic, waits_whole, is_buffered, wants_stored, are_letters, origin, key, caller }
+    struct Terms { is_atomic, waits_whole, is_buffered, wants_stored, are_letters, answer_wait, is_impatient, origin, key, caller }
     struct Origin { producer, sequences, age, floor, position }
     struct CallKey { name, content }
 }

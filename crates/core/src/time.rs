@@ -38,3 +38,8 @@ impl Now {
 pub fn micros(duration: Duration) -> Micros {
     duration.as_micros().try_into().unwrap_or(Micros::MAX)
 }
+
+#[inline]
+pub(crate) fn second(time: Millis) -> u32 {
+    (time / 1000).clamp(0, u32::MAX.into()) as u32
+}

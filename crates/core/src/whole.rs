@@ -8,13 +8,13 @@ use crate::{
     batch::Batch,
     budgets::{Budgets, Waiter},
     copies::Copies,
-    duplicates::Duplicates,
+    duplicates::{Duplicates, Ids},
     fences::Fences,
     groups::LetterGroup,
     history::{Kept, Recall, Recalled},
     journal::{Entry, Log, Store, Updates},
     letters::Letters,
-    records::{Phase, RecordHash, Records, Slot, Ticket},
+    records::{Claim, Phase, RecordHash, Records, Slot, Ticket},
     refusals::Refusals,
     schedule::{Aside, Schedule},
     settings::Settings,
@@ -84,7 +84,7 @@ impl Core {
         settings.log = log.properties();
         let mut core = Self {
             sink,
-            records: Records::default(),
+            records: Records::new(settings.max_memory),
             shares: Shares::default(),
             budgets: Budgets::new(&settings),
             copies: Copies::new(&settings),
@@ -190,6 +190,24 @@ impl Core {
         self.settling().recalled(recall, found, now);
     }
 
+    /// Takes back the questions of a caller who waits no longer, as soon as that is certain to hold.
+    /// Unless it `is_due`, only those to a store that is failing.
+    pub fn withdraw(&mut self, claims: &[Claim], is_due: bool, now: Now) {
+        claims.iter().for_each(|claim| self.settling().withdraw(claim, is_due, now));
+    }
+
+    /// The ids, for moving the oldest to the shelf.
+    pub fn ids(&mut self) -> &mut Ids {
+        &mut self.duplicates.ids
+    }
+
+    /// For adding a bundle or removing one, which changes what the ids take of the memory.
+    pub fn change_shelf<T>(&mut self, change: impl FnOnce(&mut Ids) -> T) -> T {
+        let output = change(&mut self.duplicates.ids);
+        self.budgets.set_ids(self.duplicates.ids.shelf_weight());
+        output
+    }
+
     /// Ends every window now. Give what it returns to [`View::is_settled`].
     pub fn hurry(&mut self) -> Micros {
         hurry(&mut self.budgets, &mut self.schedule)
@@ -198,7 +216,7 @@ impl Core {
     /// Ends the record's window. The ticket ends once all that it has pending now is stored.
     pub fn hurry_record(&mut self, record: &RecordId) -> Option<Arc<Ticket>> {
         let slot = self.records.find(record)?;
-        let pending = &mut self.records[slot];
+        let pending = Some(&mut self.records[slot]).filter(|it| !it.changes_nothing())?;
         if pending.has_open() && pending.widened == 0 && pending.due != 0 {
             pending.due = 0;
             if pending.phase == Phase::Gathering {
@@ -260,6 +278,7 @@ impl Core {
         }
         self.journaling().trim_history(now);
         self.fences.expire(now);
+        self.records.expire_deadlines(now.wall);
         self.duplicates.expire(4096, now)
     }
 

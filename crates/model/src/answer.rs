@@ -196,6 +196,7 @@ impl Patch {
         for (asker, reply) in self.askers().zip(self.replay(answer).unwrap_or_default()) {
             replies.entry(asker).or_default().absorb(reply);
         }
+        replies.remove(&crate::sequence::NOBODY);
         replies
     }
 

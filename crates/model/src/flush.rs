@@ -2,12 +2,18 @@
 
 use std::sync::{
     Arc,
-    atomic::{AtomicU64, Ordering},
+    atomic::{AtomicI64, AtomicU64, Ordering},
 };
 
+use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::{Answer, Patch, RecordId, Rejection, Text};
+use crate::{
+    Answer, Asker, Expiry, Millis, Patch, Record, RecordId, Rejection, Text, Timing, timestamp,
+};
+
+const UNREPORTED: Millis = Millis::MIN;
+const NEVER: Millis = Millis::MAX;
 
 /// Names a flush for good: every resend carries the same id.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -34,6 +40,9 @@ struct Sealed {
     /// What the sink said of the record's size, plus one.
     bytes: AtomicU64,
     members: AtomicU64,
+    timing: Timing,
+    /// What the sink said of the record's expiry.
+    deadline: AtomicI64,
 }
 
 impl Flush {
@@ -43,26 +52,57 @@ impl Flush {
 
     /// A flush of this patch. The coalescer makes its own; this is for testing a sink.
     pub fn new(id: FlushId, record: RecordId, patch: Patch) -> Self {
-        Self::releasing(id, record, patch, None, Box::default())
+        Self::sealed(id, record, patch, Box::default(), Timing::default())
     }
 
+    #[inline]
     #[doc(hidden)]
-    pub fn releasing(
+    pub fn sealed(
+        id: FlushId,
+        record: RecordId,
+        patch: Patch,
+        releases: Box<[u64]>,
+        timing: Timing,
+    ) -> Self {
+        Self::of(id, record, patch, None, releases, timing)
+    }
+
+    #[inline]
+    fn of(
         id: FlushId,
         record: RecordId,
         patch: Patch,
         cancels: Option<FlushId>,
         releases: Box<[u64]>,
+        timing: Timing,
     ) -> Self {
-        let (bytes, members) = Default::default();
-        Self(Arc::new(Sealed { id, record, patch, cancels, releases, bytes, members }))
+        let (bytes, members, deadline) = (0.into(), 0.into(), UNREPORTED.into());
+        Self(Arc::new(Sealed {
+            id,
+            record,
+            patch,
+            cancels,
+            releases,
+            bytes,
+            members,
+            timing,
+            deadline,
+        }))
+    }
+
+    /// The same flush, as the store is to get it.
+    #[doc(hidden)]
+    pub fn with(&self, record: RecordId, patch: Patch) -> Self {
+        let Sealed { id, cancels, releases, timing, .. } = &*self.0;
+        Self::of(*id, record, patch, *cancels, releases.clone(), timing.clone())
     }
 
     /// An empty flush that [cancels](Self::cancels) another.
     pub fn cancelling(id: FlushId, rejected: &Self) -> Self {
         let (record, cancels) = (rejected.record().clone(), Some(rejected.id()));
         let releases = if rejected.id().writer == id.writer { rejected.releases() } else { &[] };
-        Self::releasing(id, record, Patch::default(), cancels, releases.into())
+        // It must leave an expired record to the updates that are sent again.
+        Self::of(id, record, Patch::default(), cancels, releases.into(), Timing::at(0))
     }
 
     /// Its id.
@@ -78,6 +118,62 @@ impl Flush {
     /// The change to make.
     pub fn patch(&self) -> &Patch {
         &self.0.patch
+    }
+
+    /// Like [`Patch::apply`], but the record's expiry is judged as of when the updates were accepted.
+    ///
+    /// Give it the stored record even if that has expired, and store what it leaves even if that
+    /// has. An update that came in time may still be on its way.
+    pub fn apply(&self, record: &mut Record, now: Timestamp) -> Result<Answer, Rejection> {
+        let now = now.as_millisecond();
+        record.expire(self.judged_at(now));
+        let patch = self.patch_for(record.is_empty() && record.deadline.is_none(), now);
+        let answer = patch.apply(record, timestamp(self.judged_at(now)))?;
+        self.report_record(record, patch);
+        Ok(answer)
+    }
+
+    #[inline]
+    #[doc(hidden)]
+    pub fn timing(&self) -> &Timing {
+        &self.0.timing
+    }
+
+    /// The time at which a store that keeps expired records is to make the patch.
+    #[inline]
+    #[doc(hidden)]
+    pub fn judged_at(&self, now: Millis) -> Millis {
+        self.0.timing.accepted.min(now)
+    }
+
+    /// Where the record is gone and was due to, the updates from before that went with it.
+    #[inline]
+    #[doc(hidden)]
+    pub fn patch_for(&self, is_gone: bool, now: Millis) -> &Patch {
+        let ending = self.0.timing.ending.as_ref().filter(|it| is_gone && it.deadline <= now);
+        ending.map_or(self.patch(), |ending| &ending.after)
+    }
+
+    /// Whether the record is due to expire so soon that this flush may find it gone.
+    #[inline]
+    #[doc(hidden)]
+    pub fn may_come_late(&self, now: Millis) -> bool {
+        self.0.timing.ending.as_ref().is_some_and(|ending| ending.deadline < now + 60_000)
+    }
+
+    /// Records that have expired before this may be removed along with these flushes.
+    #[doc(hidden)]
+    pub fn sweeps_before(flushes: &[Self]) -> Millis {
+        flushes.iter().map(|flush| flush.0.timing.sweeps_before).fold(0, Millis::max)
+    }
+
+    /// Takes a question out of a flush that has certainly not been applied.
+    #[doc(hidden)]
+    pub fn withdraw(&mut self, asker: Asker) -> bool {
+        if Arc::get_mut(&mut self.0).is_none() {
+            *self = self.with(self.record().clone(), self.patch().clone());
+        }
+        Arc::get_mut(&mut self.0).is_some_and(|own| own.patch.withdraw(asker))
     }
 
     /// A rejected flush whose id must enter the fence with this one's, so that no late copy of it
@@ -97,6 +193,55 @@ impl Flush {
     pub fn reported_size(&self) -> Option<(u64, u64)> {
         let bytes = self.0.bytes.load(Ordering::Relaxed).checked_sub(1)?;
         Some((bytes, self.0.members.load(Ordering::Relaxed)))
+    }
+
+    /// Takes the record as `made` has left it.
+    #[inline]
+    #[doc(hidden)]
+    pub fn report_record(&self, record: &Record, made: &Patch) {
+        match record.deadline {
+            None if record.is_empty() => self.report_no_deadline(made),
+            deadline => self.report_deadline(deadline),
+        }
+    }
+
+    /// The store has none after `made`. If that is since the record has expired, later flushes need to know when.
+    #[doc(hidden)]
+    pub fn report_no_deadline(&self, made: &Patch) {
+        self.report_deadline(match made.lapsed.as_deref().unwrap_or(made).expiry {
+            Expiry::At(deadline) | Expiry::IfNone(deadline) => Some(deadline),
+            Expiry::Keep => self
+                .0
+                .timing
+                .ending
+                .as_ref()
+                .filter(|it| std::ptr::eq(&it.after, made))
+                .map(|it| it.deadline),
+            Expiry::Never => None,
+        })
+    }
+
+    /// The record's expiry, once this flush is applied.
+    #[inline]
+    #[doc(hidden)]
+    pub fn report_deadline(&self, deadline: Option<Millis>) {
+        self.0.deadline.store(deadline.unwrap_or(NEVER), Ordering::Relaxed);
+    }
+
+    #[inline]
+    #[doc(hidden)]
+    pub fn reported_deadline(&self) -> Option<Option<Millis>> {
+        let deadline = self.0.deadline.load(Ordering::Relaxed);
+        (deadline != UNREPORTED).then_some((deadline != NEVER).then_some(deadline))
+    }
+
+    /// Takes over what the sink has said of a flush that was sent in its place.
+    #[doc(hidden)]
+    pub fn report_as(&self, sent: &Self) {
+        sent.reported_size()
+            .into_iter()
+            .for_each(|(bytes, members)| self.report_size(bytes, members));
+        sent.reported_deadline().into_iter().for_each(|deadline| self.report_deadline(deadline));
     }
 
     #[doc(hidden)]

@@ -52,6 +52,7 @@ mod sequence;
 pub mod sink;
 mod spell;
 pub mod text;
+mod timing;
 mod update;
 mod value;
 mod walk;
@@ -83,6 +84,7 @@ pub use self::{
     record::Record,
     rejection::Rejection,
     spell::Op,
+    timing::{Ending, Timing},
     update::{Fingerprint, Lifetime, Update},
     value::Value,
     walk::{Amount, ExpiryChange, Operation},

@@ -12,6 +12,9 @@ use crate::{
 /// No deadline passes within a sequence, so its pieces merge as if before all of them.
 pub(super) const BEFORE_ALL: Millis = Millis::MIN;
 
+/// In place of the asker of a question that was taken back.
+pub(super) const NOBODY: Asker = [0xff; 16];
+
 fn deadline(patch: &Patch) -> Millis {
     if let Expiry::At(at) | Expiry::IfNone(at) = patch.expiry { at } else { Millis::MAX }
 }
@@ -61,6 +64,24 @@ impl Patch {
     #[doc(hidden)]
     pub fn askers(&self) -> impl Iterator<Item = Asker> {
         self.questions().iter().map(|question| question.asker)
+    }
+
+    /// Empties a question, and says whether it was here. It keeps its place, by which the history counts.
+    #[doc(hidden)]
+    pub fn withdraw(&mut self, asker: Asker) -> bool {
+        let mut all = self.asked.iter_mut().flat_map(|asked| &mut asked.all);
+        let Some(question) = all.find(|it| it.asker == asker) else { return false };
+        let after = std::mem::take(&mut question.after);
+        *question = Question { asker: NOBODY, after, ..Question::default() };
+        true
+    }
+
+    /// Whether it holds nothing but questions that were taken back.
+    #[doc(hidden)]
+    pub fn is_withdrawn(&self) -> bool {
+        self.asks()
+            && self.questions().iter().rev().all(|it| it.asker == NOBODY && it.after.is_empty())
+            && self.own_changes().is_empty()
     }
 
     /// The fields whose stored values [`decide`](Self::decide) needs. There are none unless the

@@ -7,8 +7,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use coalescer_model::{
-    Answer, Arithmetic, Change, Expiry, Millis, Name, Number, Patch, Record, Rejection, Value,
-    config::Kind, no_other,
+    Answer, Arithmetic, Change, Expiry, Flush, Millis, Name, Number, Patch, Record, Rejection,
+    Value, config::Kind, no_other,
 };
 
 use crate::{keys::Place, value};
@@ -55,6 +55,7 @@ impl Seen {
 pub struct Knowledge {
     pub seen: BTreeMap<Unit, Seen>,
     pub has_no_expiry: bool,
+    pub is_gone: bool,
     /// Its lists, sets and maps, which a delete or a new expiry reaches.
     pub containers: Vec<Vec<u8>>,
     /// Of a raw key: its questions cannot all be granted.
@@ -139,13 +140,14 @@ fn bytes(name: &Name) -> Vec<u8> {
 impl<'a> Program<'a> {
     /// In a table without a kind, `plain` is the plain key that this one is, or could be.
     pub fn new(
-        patch: &Patch,
+        flush: &Flush,
         kind: Kind,
         plain: Option<Kind>,
         place: &'a Place,
         known: &'a Knowledge,
         now: Millis,
     ) -> Result<Self, Rejection> {
+        let patch = flush.patch_for(known.is_gone, now);
         let decided = known.decide(patch, kind)?;
         let (given, nothing) = (patch, Patch::default());
         let patch = match &decided {
@@ -172,6 +174,7 @@ impl<'a> Program<'a> {
         let (key, deletes) = (&place.key[..], if patch.delete || is_over { "1" } else { "0" });
         let mut args = vec![type_name(kind).into(), key.into(), place.base.clone()];
         args.extend([deletes, guess, expiry, &deadline].map(Vec::from));
+        args.extend((flush.may_come_late(now) && !known.is_gone).then(|| b"lives".into()));
         args.extend(plain.into_iter().flat_map(|kind| ["plain", type_name(kind)]).map(Vec::from));
         let answer = decided.as_ref().map(|(_, answer)| answer.clone()).unwrap_or_default();
         let changed = patch.fields.iter().map(|(field, _)| field);

@@ -18,8 +18,8 @@ use crate::{
 };
 
 /// A flush may need a redirection, a call of its own, a plan, the names of its keys, a key's or a
-/// container's type, a stored value and its write. After that it is contended.
-const ROUNDS: usize = 10;
+/// container's type, word of its expiry, a stored value and its write. After that it is contended.
+const ROUNDS: usize = 11;
 /// MessagePack's marks for what has a length of 32 bits.
 const STRING: u8 = 0xdb;
 const ARRAY: u8 = 0xdd;
@@ -48,7 +48,8 @@ type Strings = Vec<Vec<u8>>;
 
 impl RedisSink {
     pub(super) async fn write_all(&self, flushes: &[Flush]) -> Vec<Outcome> {
-        let mut jobs = Vec::from_iter(flushes.iter().map(|flush| self.job(flush)));
+        let now = wall_clock();
+        let mut jobs = Vec::from_iter(flushes.iter().map(|flush| self.job(flush, now)));
         for _ in 0..ROUNDS {
             let mut open = Vec::from_iter(jobs.iter_mut().filter(|job| job.outcome.is_none()));
             let call_of = |job: &Job<'_>| {
@@ -66,12 +67,14 @@ impl RedisSink {
         jobs.into_iter().map(|job| job.outcome.unwrap_or(Outcome::Busy)).collect()
     }
 
-    fn job<'a>(&'a self, flush: &'a Flush) -> Job<'a> {
+    fn job<'a>(&'a self, flush: &'a Flush, now: Millis) -> Job<'a> {
         let (patch, key) = (flush.patch(), self.shapes.name(flush.record()));
         let shape = self.shapes.of(&flush.record().table);
         let kind = (!flush.record().is_raw()).then_some(shape.kind);
-        let is_plain =
-            flush.releases().is_empty() && keys::is_braceless(&key) && kind == Some(Kind::Hash);
+        let is_plain = flush.releases().is_empty()
+            && !flush.may_come_late(now)
+            && keys::is_braceless(&key)
+            && kind == Some(Kind::Hash);
         let counter = match patch.as_count() {
             Some((name, _)) if shape.is_open && *name == shape.field => None,
             Some((Name::Text(field), by)) if is_plain => Some((&**field, by)),
@@ -249,9 +252,9 @@ impl Job<'_> {
 
     /// Its steps, and the keys that they may touch.
     fn program(&mut self, now: Millis) -> Result<(Strings, Strings), Rejection> {
-        let patch = self.flush.patch();
+        let patch = self.flush.patch_for(self.known.is_gone, now);
         let (keys, args, answer) = match self.kind {
-            _ if patch.is_empty() => return Ok(Default::default()),
+            _ if patch.is_empty() || patch.is_withdrawn() => return Ok(Default::default()),
             None => {
                 let (args, answer) = raw::program(patch, &self.place, &self.known)?;
                 let keys = (!args.is_empty()).then(|| raw::keys(patch, &self.place, &self.known));
@@ -263,7 +266,7 @@ impl Job<'_> {
                     Kind::Hash => program::fitting_kind(patch, &self.shape.field),
                     found => (found == Kind::Counter).then_some(found),
                 };
-                let program = Program::new(patch, kind, plain, &self.place, &self.known, now)?;
+                let program = Program::new(self.flush, kind, plain, &self.place, &self.known, now)?;
                 let mut keys = program.keys();
                 keys.extend(plain.map(|_| self.place.was_string()));
                 (keys, program.args, Some(program.answer))
@@ -321,6 +324,10 @@ impl Job<'_> {
             (b"error", error) => {
                 let error = reply::text(error);
                 return Some(match error.split_once(' ') {
+                    Some(("GONE", _)) => {
+                        self.known.is_gone = true;
+                        return None;
+                    }
                     Some(("UNFIT", _)) => {
                         self.known.is_unfit = true;
                         return None;
@@ -346,7 +353,14 @@ impl Job<'_> {
                 if let Value::Int(members) = members {
                     self.flush.report_size(0, *members as u64);
                 }
-                let answer = self.flush.patch().asks().then(|| std::mem::take(&mut self.answer));
+                let patch = self.flush.patch();
+                if let Some(Value::Int(deadline)) = remark.get(2) {
+                    self.flush.report_deadline(Some(*deadline));
+                } else if self.counter.is_none() && !patch.is_empty() && !patch.asks() {
+                    self.flush
+                        .report_no_deadline(self.flush.patch_for(self.known.is_gone, wall_clock()));
+                }
+                let answer = patch.asks().then(|| std::mem::take(&mut self.answer));
                 return Some(answer.map_or(Outcome::Applied, Outcome::Answered));
             }
         }

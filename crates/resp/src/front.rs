@@ -141,7 +141,10 @@ impl Front {
         hold: Option<Hold<'_>>,
         Sender { caller, unsynced }: &mut Sender,
     ) -> Vec<Result<Receipt>> {
-        let (count, terms) = (updates.len(), Terms { caller: caller.0.clone(), ..terms });
+        // Redis tells best what is wrong with it, so a command that it cannot take goes there at once.
+        let (answer_wait, is_impatient) = (Some(self.patience() * 9 / 10), self.redis.is_some());
+        let terms = Terms { caller: caller.0.clone(), answer_wait, is_impatient, ..terms };
+        let count = updates.len();
         let checked =
             self.backend.check(updates, terms, (Ack::Durable, self.config().service.max_wait));
         let admitted = checked.admit(&mut Order::default()).await;

@@ -2,9 +2,12 @@
 
 use std::{collections::BTreeMap, io, ops::Range, path::PathBuf, sync::Arc};
 
+use coalescer_core::journal::Shelf;
 use coalescer_engine::journal::{Disk, Files, Source};
 use fastrand::Rng;
 use parking_lot::Mutex;
+
+use crate::shelf::SimulatedShelf;
 
 #[derive(Default)]
 struct File {
@@ -21,6 +24,7 @@ pub struct State {
     synced_names: BTreeMap<String, usize>,
     /// Each is atomic, but any of them may reach the disk without the others.
     unsynced_changes: Vec<Vec<(String, Option<usize>)>>,
+    shelf: SimulatedShelf,
     pub rng: Rng,
     /// One operation in this many fails.
     pub fails_one_in: Option<u32>,
@@ -163,5 +167,9 @@ impl Disk for SimulatedDisk {
 
     fn free_bytes(&self) -> io::Result<u64> {
         Ok(if self.0.lock().is_full { 0 } else { u64::MAX })
+    }
+
+    fn shelf(&self) -> Arc<dyn Shelf> {
+        Arc::new(self.0.lock().shelf.clone())
     }
 }

@@ -173,6 +173,23 @@ fn version_3_opens_whole() {
 }
 
 #[test]
+fn version_3_keeps_ids_on_disk_an_expiry_and_a_withdrawal() {
+    let later = Now { wall: WRITTEN.wall + 2000, ..WRITTEN };
+    let (mut instance, _data) = recover("v3/ids", later);
+    let lines = [
+        r#"{"key":"sold","take":{"n":1},"id":"order"}"#,
+        r#"{"key":"k","incr":{"n":1},"id":"0"}"#,
+        r#"{"key":"k","take":{"n":1},"id":"late"}"#,
+    ];
+    let told =
+        lines.map(|line| submit(&mut instance, line, None)).map(|it| (it.duplicate, it.granted()));
+    assert_eq!(told, [(true, Some(false)), (true, None), (false, None)]);
+    let mut store = Store { now: later.wall, ..Store::default() };
+    drain(&mut instance, &mut store, later);
+    assert_eq!(["k", "brief"].map(|key| store.records[&key.into()].int("n")), [Some(7), Some(100)]);
+}
+
+#[test]
 fn version_2_of_the_topic_opens_whole() {
     let lines = std::fs::read_to_string(fixture("v3", "topic.hex")).unwrap();
     let mut topic = SimulatedTopic::new(1 << 19, None);

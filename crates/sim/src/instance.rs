@@ -14,6 +14,7 @@ use fastrand::Rng;
 use crate::{
     disk::SimulatedDisk,
     sabotage::Verdict,
+    shelf::Shelver,
     store::{Layout, Store},
 };
 
@@ -35,6 +36,7 @@ pub struct Instance {
     pub loses_wakes: bool,
     pub history: Arc<dyn History>,
     recall: Option<Recall>,
+    shelver: Shelver,
     /// The reads for local copies, each with what the store has given by now.
     reads: Vec<(RecordId, Vec<u64>, Option<Result<Snapshot>>)>,
 }
@@ -48,6 +50,9 @@ impl Instance {
         let mut settings = Settings::new(config, "simulated".into());
         // No run is long enough to fill this, so every resend can be told from a new update.
         settings.max_producer_bytes = 1 << 20;
+        if log.shelf().is_some() {
+            settings.max_ids_in_memory = settings.max_ids_in_memory.min(10 + settings.max_ids / 8);
+        }
         let (mut core, replayed) = Core::recover(&mut log, settings, Arc::new(Layout), seed, now)?;
         replayed.check(&core.view(), false)?;
         core.journaling().write_base(&mut log, now)?;
@@ -57,6 +62,7 @@ impl Instance {
             core,
             history: log.history(),
             recall: None,
+            shelver: Shelver::Idle,
             log: Box::new(log),
             group: None,
             is_journal_awake: true,
@@ -132,6 +138,14 @@ impl Instance {
             }
         }
         Ok(())
+    }
+
+    /// One step of the task for ids.
+    pub fn shelve(&mut self, awaits_journal: bool, now: Now) {
+        let Some(shelf) = self.log.shelf() else { return };
+        let synced = if awaits_journal { self.synced } else { GroupNumber::MAX };
+        self.shelver.step(&mut self.core, &*shelf, synced, now);
+        self.with(|_| ());
     }
 
     pub fn repeat_reads(&mut self) {

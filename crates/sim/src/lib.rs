@@ -10,6 +10,7 @@ extern crate coalescer_deadline;
 mod callers;
 mod deposed;
 mod disk;
+mod expiry;
 mod fixture;
 mod history;
 mod instance;
@@ -18,6 +19,7 @@ mod model;
 mod reads;
 mod sabotage;
 mod setback;
+mod shelf;
 mod store;
 mod topic;
 mod turns;
@@ -73,6 +75,7 @@ planted! {
     a_copy_without_its_fence_is_caught: CopyFence in every 1,
     an_unseen_claim_is_caught: ClaimCheck in every 1,
     an_answer_of_a_deposed_owner_is_caught: OwnerCheck in every 1,
+    ids_on_disk_before_their_updates_are_caught: EarlyShelf in every 3,
     a_history_out_of_order_is_caught: HistoryOrder in every 4,
     a_history_that_goes_too_soon_is_caught: History in every 4,
     a_repair_out_of_order_is_caught: RepeatOrder in every 4,

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use coalescer_core::journal::{
-    Entry, Group, Groups, History, Log, Offset, Properties, Scan, Usage, Visitor,
+    Entry, Group, Groups, History, Log, Offset, Properties, Scan, Shelf, Usage, Visitor,
 };
 use coalescer_model::Result;
 
@@ -32,6 +32,8 @@ pub enum Sabotage {
     History,
     /// Lost flushes are stored again last first.
     RepeatOrder,
+    /// Ids go to the shelf before the journal has their updates.
+    EarlyShelf,
 }
 
 /// A log with the planted bug, if that is one of a log's.
@@ -56,6 +58,10 @@ impl<L: Log> Log for Sabotaged<L> {
 
     fn reclaim(&mut self, has_events: bool) -> Result<()> {
         self.0.reclaim(has_events && self.1 != Some(Sabotage::History))
+    }
+
+    fn shelf(&self) -> Option<Arc<dyn Shelf>> {
+        self.0.shelf()
     }
 
     fn usage(&self) -> Usage {

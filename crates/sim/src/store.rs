@@ -76,7 +76,7 @@ impl Store {
             ));
         }
         let mut record = self.records.get(flush.record()).cloned().unwrap_or_default();
-        match flush.patch().apply(&mut record, timestamp(self.now)) {
+        match flush.apply(&mut record, timestamp(self.now)) {
             Ok(_) if &**table == CHECKED && record.int("a") > Some(CAP) => {
                 Outcome::Rejected(Rejection::new("over the cap"))
             }

@@ -67,7 +67,8 @@ fn config(rng: &mut Rng) -> Config {
     config.max_memory = 8192 << rng.u8(..5);
     config.max_journal = 65536 << rng.u8(..4);
     config.history = [Duration::ZERO, Duration::MAX][rng.usize(..2)];
-    config.max_ids = rng.u32(20..200);
+    config.max_ids = rng.u32(20..400);
+    config.id_horizon = Duration::from_secs(30);
     config.max_batch = rng.u32(1..6) << rng.u8(..3);
     config.max_in_flight = rng.u32(1..5);
     config.max_writes_per_second = (rng.u8(..8) == 0).then_some(200);
@@ -182,6 +183,9 @@ impl World {
             }
             if self.disk.0.lock().is_dead() {
                 self.restart()?;
+            }
+            if self.rng.u8(..4) == 0 {
+                self.instance.shelve(self.sabotage != Some(Sabotage::EarlyShelf), now);
             }
             if self.rng.u8(..32) == 0 {
                 self.instance.with(|core| core.tick(now));
@@ -463,6 +467,7 @@ impl World {
             self.flush();
             self.note_letters()?;
             self.read_copy()?;
+            self.instance.shelve(true, now);
             self.go_on(false)?;
         }
         Err(format!("it does not drain: {:?}", self.instance.core.view().stats(self.now())))

@@ -145,10 +145,9 @@ impl Database {
     }
 
     /// Removes silent writers, and a few more expired records than a batch can make.
-    fn sweep(&self, batch: &mut Batch, now: Millis, written: usize) -> sled::Result<()> {
-        for key in
-            self.tree.range(EXPIRIES.to_vec()..expiry_key(now, &[])).keys().take(100 + written)
-        {
+    fn sweep(&self, batch: &mut Batch, now: Millis, flushes: &[Flush]) -> sled::Result<()> {
+        let expired = EXPIRIES.to_vec()..expiry_key(Flush::sweeps_before(flushes), &[]);
+        for key in self.tree.range(expired).keys().take(100 + flushes.len()) {
             let key = key?;
             batch.remove(&key[EXPIRIES.len() + 8..]);
             batch.remove(key);
@@ -170,7 +169,7 @@ impl Database {
         let (_guard, now, mut batch) = (LOCK.write(), wall_clock(), Batch::default());
         let mut fence = self.fence(&writers(flushes))?;
         // First, because a batch keeps the last word on each key.
-        self.sweep(&mut batch, now, flushes.len()).map_err(unavailable)?;
+        self.sweep(&mut batch, now, flushes).map_err(unavailable)?;
         let mut write = |flush: &Flush| {
             if let Some(outcome) = fence.check(flush) {
                 return Ok(outcome);

@@ -45,6 +45,7 @@ pub struct Call {
     pub count: usize,
     pub first_sequence: u64,
     pub ack: Ack,
+    pub answer_wait: Option<Duration>,
     pub is_atomic: bool,
     pub sharing: Sharing,
     pub resent_after: Option<Duration>,
@@ -54,11 +55,11 @@ pub struct Call {
 
 impl Call {
     fn order(&self) -> impl Ord {
-        (&self.sharing, self.ack, self.first_sequence)
+        (&self.sharing, self.ack, self.answer_wait, self.first_sequence)
     }
 
     fn can_take(&self, next: &Self) -> bool {
-        (&next.sharing, next.ack) == (&self.sharing, self.ack)
+        (&next.sharing, next.ack, next.answer_wait) == (&self.sharing, self.ack, self.answer_wait)
             && self.sharing != Sharing::None
             && self.count + next.count <= REQUEST_UPDATES
             && self.bytes.len() + next.bytes.len() <= REQUEST_BYTES
@@ -129,6 +130,7 @@ impl Producer {
             // Waiting for room would stall the other callers. Each waits here, by itself.
             max_wait: Some(Default::default()),
             request_id,
+            answer_wait: call.answer_wait.map(from_duration),
         };
         let _ = rest.encode(&mut call.bytes);
         call.bytes

@@ -58,6 +58,7 @@ pub struct Client {
     is_closed: Arc<AtomicBool>,
     ack: Ack,
     max_wait: Option<Duration>,
+    answer_wait: Option<Duration>,
 }
 
 impl std::fmt::Debug for Client {
@@ -100,6 +101,7 @@ impl Client {
             is_closed: Arc::default(),
             ack: Ack::default(),
             max_wait: None,
+            answer_wait: None,
         })
     }
 
@@ -110,9 +112,18 @@ impl Client {
     }
 
     /// A client whose writes wait at most this long for room, and then get `RecordFull` or `BufferFull`.
+    ///
+    /// Unless it is zero, it also bounds the wait for the store's answer to a limit. That update is
+    /// then withdrawn and gets `Unavailable`, once the store is certain not to have applied it.
     #[must_use]
     pub fn with_max_wait(&self, max_wait: Duration) -> Self {
-        Self { max_wait: Some(max_wait), ..self.clone() }
+        let answer_wait = Some(max_wait).filter(|&it| it < Duration::from_secs(u32::MAX.into()));
+        Self { max_wait: Some(max_wait), answer_wait, ..self.clone() }
+    }
+
+    /// For an input, which must keep its order.
+    pub(crate) fn without_withdrawals(&self) -> Self {
+        Self { answer_wait: None, ..self.clone() }
     }
 
     /// Each instance's address, with a client of that instance alone.

@@ -158,6 +158,7 @@ impl Delivery<'_> {
                 count,
                 first_sequence,
                 ack: *ack,
+                answer_wait: self.client.answer_wait.filter(|_| awaits_store),
                 is_atomic: self.is_atomic,
                 sharing,
                 resent_after,

@@ -27,6 +27,8 @@ pub struct Header {
     pub max_wait: Option<prost_types::Duration>,
     #[prost(uint64, tag = "6")]
     pub request_id: u64,
+    #[prost(message, optional, tag = "7")]
+    pub answer_wait: Option<prost_types::Duration>,
 }
 
 pub struct Request<'a> {

@@ -61,6 +61,8 @@ pub struct Ledger {
     letters: u64,
     /// What other engines under the same cap hold.
     elsewhere: u64,
+    /// What it takes to find the ids that are on disk.
+    ids: u64,
     shares: PerShare<Usage>,
     /// Growth since the windows were last cut short.
     unhurried: u64,
@@ -70,13 +72,13 @@ impl Ledger {
     /// Letters from before a cap was lowered must not lock everyone out.
     #[inline]
     fn used(&self) -> u64 {
-        self.records + self.letters.min(self.max_letters) + self.elsewhere
+        self.records + self.letters.min(self.max_letters) + self.elsewhere + self.ids
     }
 
     /// What counts against the reserve.
     #[inline]
     fn admitted(&self) -> u64 {
-        self.records - self.seals + self.elsewhere
+        self.records - self.seals + self.elsewhere + self.ids
     }
 
     /// What writers can still take.
@@ -107,6 +109,7 @@ impl Budgets {
             seals: 0,
             letters: 0,
             elsewhere: 0,
+            ids: 0,
             shares: PerShare::default(),
             unhurried: 0,
         };
@@ -182,6 +185,12 @@ impl Budgets {
 
     pub fn set_letters(&mut self, bytes: u64) {
         self.ledger.letters = bytes;
+        self.line.ease();
+    }
+
+    /// Ids from before a cap was lowered must not lock everyone out.
+    pub fn set_ids(&mut self, bytes: u64) {
+        self.ledger.ids = bytes.min(self.ledger.memory.0 / 2);
         self.line.ease();
     }
 

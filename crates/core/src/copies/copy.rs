@@ -86,6 +86,10 @@ impl LocalCopy {
         self.deadline.is_some_and(|deadline| deadline <= now)
     }
 
+    pub(crate) fn is_gone(&self, now: Millis) -> bool {
+        self.has_expired(now) || self.values.is_empty() && self.deadline.is_none()
+    }
+
     #[inline]
     fn value(&self, field: &Name, is_new: bool) -> &Value {
         let values = if is_new { self.blank.as_ref() } else { Some(&self.values) };

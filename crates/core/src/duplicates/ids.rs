@@ -1,19 +1,23 @@
-//! The ids of recent updates, oldest first, in about 36 bytes each.
+//! The ids of the updates within the horizon: the newest in memory, and the others on the shelf.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::{borrow::Cow, ops::Range};
 
-use coalescer_model::{Fingerprint, Millis, RecordId, Reply, Text, bytes::Stored};
-use hashbrown::HashTable;
+use coalescer_model::{Fingerprint, Millis, RecordId, Reply, Result, Text, bytes::Stored};
 
+use super::{
+    bundle::{Block, Bundle, Draft},
+    queue::{Id, Queue, STORED_BYTES},
+};
 use crate::{
-    Now,
-    journal::{Entry, IdHash},
+    Now, Settings,
+    journal::{Entry, IdHash, Note, Shelf, Tail},
+    time::second,
 };
 
-/// What an id takes in a checkpoint.
-const JOURNAL_BYTES: u64 = 24;
-/// No id is forgotten to make room while it is younger than this: a retry may be on its way.
+/// No answer is forgotten to make room while it is younger than this: a resend may be on its way.
 const PROTECTED_SECONDS: u32 = 30;
+/// Bounds how long writers wait for the lock.
+const COPIED_AT_ONCE: usize = 4096;
 
 /// `scratch` is left as it was.
 pub fn hash_id(record: &RecordId, id: &Text, scratch: &mut Vec<u8>) -> IdHash {
@@ -25,191 +29,276 @@ pub fn hash_id(record: &RecordId, id: &Text, scratch: &mut Vec<u8>) -> IdHash {
     hash.to_le_bytes()
 }
 
-fn second(time: Millis) -> u32 {
-    (time / 1000).clamp(0, u32::MAX.into()) as u32
-}
-
-#[derive(Clone, Copy)]
-pub struct Id {
-    pub hash: IdHash,
-    /// In seconds: on the clock of ages, or on the wall's until it is restored.
-    pub born: u32,
-    pub fingerprint: Fingerprint,
-}
-
 impl Id {
     pub fn accepted(&self, now: Now) -> Millis {
         now.to_wall(Millis::from(self.born) * 1000)
     }
 
-    pub fn entry(&self, now: Now) -> Entry<'static> {
-        Entry::Id(self.hash, second(self.accepted(now) + 999), self.fingerprint)
-    }
-
-    fn age(&self, now: Now) -> u32 {
-        second(now.age_clock()).saturating_sub(self.born)
+    fn is_older(&self, seconds: u32, this_second: u32) -> bool {
+        this_second.saturating_sub(self.born) > seconds
     }
 }
 
-fn bucket(hash: &IdHash) -> u64 {
-    u128::from_le_bytes(*hash) as u64
+/// The places that a checkpoint has yet to carry.
+pub struct Places {
+    named: Range<u64>,
+    numbered: Range<u64>,
 }
 
 #[derive(Default)]
 pub struct Ids {
     cap: usize,
-    horizon_seconds: u32,
-    queue: VecDeque<Id>,
-    /// How many have left the queue. The index holds places counted from the very first, wrapping.
-    forgotten: u64,
-    index: HashTable<u32>,
-    /// What the updates that asked were told.
-    replies: BTreeMap<IdHash, Reply>,
-    /// As how many ids the replies count against the cap.
-    reply_load: usize,
-}
-
-fn load(reply: &Reply) -> usize {
-    1 + reply.bytes().div_ceil(JOURNAL_BYTES as usize)
+    memory_cap: usize,
+    horizon: u32,
+    /// On the clock of ages, as of the last expiry.
+    second: u32,
+    /// Those that callers gave. None is forgotten before its time.
+    named: Queue,
+    /// Those that only keep the answer to a numbered update, whose resend its number gives away.
+    numbered: Queue,
+    has_shelf: bool,
+    bundles: Vec<Bundle>,
+    shelved_load: usize,
+    /// The named ids before these places are on the shelf, and copied for it.
+    shelved: u64,
+    copied: u64,
 }
 
 impl Ids {
-    /// They take at most a twentieth of the journal.
-    pub fn cap(max_ids: u32, max_journal: u64) -> usize {
-        (max_journal / 20 / JOURNAL_BYTES).min(max_ids.into()) as usize
-    }
-
-    pub fn new(cap: usize, horizon_seconds: u32) -> Self {
-        Self { cap, horizon_seconds, ..Self::default() }
-    }
-
-    /// What counts against the cap.
-    #[inline]
-    fn len(&self) -> usize {
-        self.queue.len() + self.reply_load
+    pub(super) fn new(settings: &Settings) -> Self {
+        let (cap, memory_cap) = (settings.max_ids, settings.max_ids_in_memory);
+        Self { cap, memory_cap, horizon: settings.id_horizon_seconds, ..Self::default() }
     }
 
     #[inline]
-    pub fn journal_bytes(&self) -> u64 {
-        self.len() as u64 * JOURNAL_BYTES
+    fn in_memory(&self) -> usize {
+        self.named.load() + self.numbered.load()
     }
 
-    pub fn reply(&self, hash: &IdHash) -> Option<&Reply> {
-        self.replies.get(hash)
+    #[inline]
+    pub(crate) fn journal_bytes(&self) -> u64 {
+        (self.in_memory() * STORED_BYTES) as u64
     }
 
-    /// Adds to an id's reply, and says whether the id is remembered.
-    pub fn keep_reply(&mut self, hash: IdHash, reply: &Reply) -> bool {
-        let is_known = self.contains(&hash);
-        if is_known {
-            self.reply_load -= self.replies.get(&hash).map_or(0, load);
-            let kept = self.replies.entry(hash).or_default();
-            kept.absorb(reply.clone());
-            self.reply_load += load(kept);
+    pub(crate) fn get(&self, hash: &IdHash) -> Result<Option<(Id, Option<Cow<'_, Note>>)>> {
+        if let Some((id, note)) = self.named.get(hash).or_else(|| self.numbered.get(hash)) {
+            return Ok(Some((id, note.map(Cow::Borrowed))));
         }
-        is_known
-    }
-
-    fn at(queue: &VecDeque<Id>, forgotten: u64, place: u32) -> &IdHash {
-        &queue[place.wrapping_sub(forgotten as u32) as usize].hash
-    }
-
-    pub fn get(&self, hash: &IdHash) -> Option<&Id> {
-        let is_it = |&place: &u32| Self::at(&self.queue, self.forgotten, place) == hash;
-        let place = self.index.find(bucket(hash), is_it)?;
-        Some(&self.queue[place.wrapping_sub(self.forgotten as u32) as usize])
-    }
-
-    pub fn contains(&self, hash: &IdHash) -> bool {
-        self.get(hash).is_some()
-    }
-
-    /// Gives its entry for the journal.
-    pub fn add(&mut self, hash: IdHash, fingerprint: Fingerprint, now: Now) -> Entry<'static> {
-        self.insert(Id { hash, born: second(now.age_clock()), fingerprint });
-        Entry::Id(hash, second(now.wall), fingerprint)
-    }
-
-    fn insert(&mut self, id: Id) {
-        let (place, hash) = (self.end() as u32, id.hash);
-        self.queue.push_back(id);
-        let rehash = |&place: &u32| bucket(Self::at(&self.queue, self.forgotten, place));
-        self.index.insert_unique(bucket(&hash), place, rehash);
-    }
-
-    /// Forgets the oldest id if it is more than `seconds` old.
-    fn forget_oldest(&mut self, now: Now, seconds: u32) -> bool {
-        let is_old = |id: &mut Id| id.age(now) > seconds;
-        let Some(Id { hash, .. }) = self.queue.pop_front_if(is_old) else { return false };
-        if let Ok(entry) =
-            self.index.find_entry(bucket(&hash), |&place| place == self.forgotten as u32)
-        {
-            entry.remove();
+        let bits = Block::of(hash);
+        for bundle in self.bundles.iter().rev().filter(|it| it.may_hold(hash, &bits)) {
+            if let Some((id, note)) = bundle.find(hash)? {
+                let is_current = !id.is_older(self.horizon, self.second);
+                return Ok(is_current.then_some((id, note.map(Cow::Owned))));
+            }
         }
-        self.reply_load -= self.replies.remove(&hash).as_ref().map_or(0, load);
-        self.forgotten += 1;
-        true
+        Ok(None)
     }
 
-    /// Says whether it ran out of steps.
+    pub(crate) fn reply(&self, hash: &IdHash) -> Option<Reply> {
+        let Note::Reply(reply) = self.get(hash).ok()??.1?.into_owned() else { return None };
+        Some(reply)
+    }
+
+    /// An id without a fingerprint stands for a producer's number.
+    pub(crate) fn add(
+        &mut self,
+        hash: IdHash,
+        fingerprint: Option<Fingerprint>,
+        tail: &mut Tail,
+        now: Now,
+    ) {
+        let id = Id {
+            hash,
+            born: second(now.age_clock()),
+            fingerprint: fingerprint.unwrap_or_default(),
+        };
+        let (queue, entry) = match fingerprint {
+            Some(it) => (&mut self.named, Entry::Id(hash, second(now.wall), it)),
+            None => (&mut self.numbered, Entry::NumberedId(hash, second(now.wall))),
+        };
+        queue.push(id);
+        tail.push(now.wall, &entry);
+    }
+
+    /// The queue in which an id's note may change. One that is bound for the shelf comes back.
+    fn home(&mut self, hash: &IdHash, tail: &mut Tail, now: Now) -> Option<&mut Queue> {
+        if self.numbered.place(hash).is_some() {
+            return Some(&mut self.numbered);
+        }
+        if self.named.place(hash).is_none_or(|place| place < self.copied) {
+            let (id, note) = self.get(hash).ok()??;
+            let note = note.map(Cow::into_owned);
+            carry(id, note.as_ref(), false, tail, now);
+            self.named.push(id);
+            note.into_iter().for_each(|note| self.named.set_note(*hash, note));
+        }
+        Some(&mut self.named)
+    }
+
+    /// Replaces what is noted with an id, if that is remembered.
+    pub(crate) fn note(&mut self, hash: IdHash, note: Note, tail: &mut Tail, now: Now) {
+        let Some(queue) = self.home(&hash, tail, now) else { return };
+        tail.push(now.wall, &Entry::Note(hash, Cow::Borrowed(&note)));
+        queue.set_note(hash, note);
+    }
+
+    /// Adds to an id's reply, if the id is remembered.
+    pub(crate) fn keep_reply(&mut self, hash: IdHash, reply: &Reply, tail: &mut Tail, now: Now) {
+        let Some(queue) = self.home(&hash, tail, now) else { return };
+        tail.push(now.wall, &Entry::Reply(hash, Cow::Borrowed(reply)));
+        absorb(queue, hash, reply.clone());
+    }
+
+    /// Forgets what is past the horizon or on the shelf. Says whether it ran out of steps.
     #[inline]
-    pub fn expire(&mut self, steps: usize, now: Now) -> bool {
-        !self.queue.is_empty() && (0..steps).all(|_| self.forget_oldest(now, self.horizon_seconds))
+    pub(super) fn expire(&mut self, steps: usize, now: Now) -> bool {
+        self.second = second(now.age_clock());
+        self.in_memory() > 0 && (0..steps).all(|_| self.forget_one(self.horizon))
     }
 
-    pub fn make_room(&mut self, count: usize, now: Now) -> bool {
-        while self.len() + count > self.cap {
-            if !self.forget_oldest(now, PROTECTED_SECONDS) {
+    fn forget_one(&mut self, numbered_age: u32) -> bool {
+        let (is_shelved, second) = (self.named.start() < self.shelved, self.second);
+        self.named.forget_oldest_if(|id| is_shelved || id.is_older(self.horizon, second))
+            || self.numbered.forget_oldest_if(|id| id.is_older(numbered_age, second))
+    }
+
+    pub(crate) fn make_room(&mut self, count: usize, now: Now) -> bool {
+        self.second = second(now.age_clock());
+        let room = self.memory_cap.min(self.cap.saturating_sub(self.shelved_load));
+        while self.in_memory() + count > room {
+            if !self.forget_one(PROTECTED_SECONDS.min(self.horizon)) {
                 return false;
             }
         }
         true
     }
 
-    pub fn horizon(&self, now: Now) -> u32 {
-        let oldest = self.queue.front().filter(|_| self.len() >= self.cap);
-        let age = oldest.map(|id| id.age(now).max(PROTECTED_SECONDS));
-        age.unwrap_or(u32::MAX).min(self.horizon_seconds)
+    fn uses_shelf(&self) -> bool {
+        self.has_shelf && self.cap > self.memory_cap
     }
 
-    /// The place after the newest id.
-    pub fn end(&self) -> u64 {
-        self.forgotten + self.queue.len() as u64
+    /// The rest of the memory takes those that come while a bundle is written.
+    fn bundle_load(&self) -> usize {
+        (self.memory_cap * 3 / 8).max(1)
     }
 
-    /// The first id at or after a place, with its own place.
-    pub fn from(&self, place: u64) -> Option<(u64, Id)> {
-        let place = place.max(self.forgotten);
-        self.queue.get((place - self.forgotten) as usize).map(|&id| (place, id))
+    /// More would wait for room that the shelf does not make.
+    pub(crate) fn most_at_once(&self) -> usize {
+        self.memory_cap.saturating_sub(if self.uses_shelf() { self.bundle_load() } else { 0 })
     }
 
-    /// Rebuilds the order of age from replayed ids, among which a checkpoint has mixed old and new.
-    /// Each comes with how many of the replies were journaled before it.
-    pub fn restore(
-        &mut self,
-        mut replayed: Vec<(Id, usize)>,
-        replies: Vec<(IdHash, Reply)>,
-        now: Now,
-    ) {
-        replayed.sort_by_key(|(id, _)| id.hash);
-        // An id that was forgotten and then used again does not inherit the old reply. Only the
-        // journal's order tells which is the later use, since the clock can go back.
-        replayed.dedup_by(|later, kept| {
-            if later.0.hash == kept.0.hash && later.0.born != kept.0.born {
-                *kept = *later;
+    pub(crate) fn shelf_weight(&self) -> u64 {
+        self.bundles.iter().map(Bundle::weight).sum::<usize>() as u64
+    }
+
+    /// Whether a bundle is due.
+    #[inline]
+    pub fn wants_shelving(&self) -> bool {
+        self.named.load() >= self.bundle_load()
+            && self.named.start() >= self.shelved
+            && self.uses_shelf()
+    }
+
+    /// Whether one is due, or may have expired.
+    pub fn has_shelf_work(&self) -> bool {
+        self.wants_shelving() || !self.bundles.is_empty()
+    }
+
+    /// Copies some of the oldest, and says whether the draft wants more.
+    pub fn copy_for_shelf(&mut self, draft: &mut Draft) -> bool {
+        self.copied = self.copied.max(self.named.start());
+        for _ in 0..COPIED_AT_ONCE {
+            if draft.load() >= self.bundle_load() || self.copied == self.named.end() {
+                return false;
             }
-            later.0.hash == kept.0.hash
-        });
-        let is_current = |(place, (hash, _)): &(usize, (IdHash, Reply))| {
-            let id = replayed.binary_search_by_key(hash, |(id, _)| id.hash);
-            id.is_ok_and(|id| replayed[id].1 <= *place)
-        };
-        let replies = Vec::from_iter(replies.into_iter().enumerate().filter(is_current));
-        replayed.sort_unstable_by_key(|(id, _)| id.born);
-        for (id, _) in replayed {
-            let born = second(now.to_age_clock(Millis::from(id.born) * 1000 + 999));
-            self.insert(Id { born, ..id });
+            self.named.at(self.copied).into_iter().for_each(|(id, note)| draft.add(id, note));
+            self.copied += 1;
         }
-        replies.into_iter().for_each(|(_, (hash, reply))| _ = self.keep_reply(hash, &reply));
+        true
     }
+
+    /// Takes the bundle of all that was copied.
+    pub fn shelved(&mut self, bundle: Bundle) {
+        (self.shelved, self.shelved_load) = (self.copied, self.shelved_load + bundle.load);
+        self.bundles.push(bundle);
+    }
+
+    /// The bundles that are past the horizon.
+    pub fn take_expired(&mut self) -> Vec<Bundle> {
+        let is_past = |it: &mut Bundle| self.second.saturating_sub(it.newest) > self.horizon;
+        let expired = Vec::from_iter(self.bundles.extract_if(.., is_past));
+        self.shelved_load -= expired.iter().map(|it| it.load).sum::<usize>();
+        expired
+    }
+
+    pub(crate) fn places(&self) -> Places {
+        let (named, numbered) = (&self.named, &self.numbered);
+        Places { named: named.start()..named.end(), numbered: numbered.start()..numbered.end() }
+    }
+
+    /// Stages the next id of a checkpoint, and says whether any was left.
+    pub(crate) fn carry_next(&self, left: &mut Places, tail: &mut Tail, now: Now) -> bool {
+        left.named.start = left.named.start.max(self.named.start()).max(self.shelved);
+        left.numbered.start = left.numbered.start.max(self.numbered.start());
+        let named = left.named.next().map(|place| (self.named.at(place), false));
+        let next = named.or_else(|| Some((self.numbered.at(left.numbered.next()?), true)));
+        if let Some((Some((id, note)), is_numbered)) = next {
+            carry(id, note, is_numbered, tail, now);
+        }
+        next.is_some()
+    }
+
+    pub(crate) fn replay(&mut self, entry: Entry<'_>, now: Now) {
+        let id = |hash, wall: u32, fingerprint| Id {
+            hash,
+            born: second(now.to_age_clock(Millis::from(wall) * 1000 + 999)),
+            fingerprint,
+        };
+        match entry {
+            Entry::Id(hash, wall, fingerprint) => self.named.push(id(hash, wall, fingerprint)),
+            Entry::OldId(hash, wall) => self.named.push(id(hash, wall, [0; 2])),
+            Entry::NumberedId(hash, wall) => self.numbered.push(id(hash, wall, [0; 2])),
+            Entry::Reply(hash, reply) if let Some(queue) = self.queue_of(&hash) => {
+                absorb(queue, hash, reply.into_owned())
+            }
+            Entry::Note(hash, note) if let Some(queue) = self.queue_of(&hash) => {
+                queue.set_note(hash, note.into_owned())
+            }
+            _ => {}
+        }
+    }
+
+    fn queue_of(&mut self, hash: &IdHash) -> Option<&mut Queue> {
+        [&mut self.named, &mut self.numbered].into_iter().find(|queue| queue.place(hash).is_some())
+    }
+
+    /// Ends a replay.
+    pub(crate) fn restore(&mut self, shelf: Option<&dyn Shelf>, now: Now) -> Result<()> {
+        self.named.sort();
+        self.numbered.sort();
+        self.has_shelf = shelf.is_some();
+        for file in shelf.map(Shelf::all).transpose()?.unwrap_or_default() {
+            self.shelved(Bundle::open(file, now)?);
+        }
+        Ok(())
+    }
+}
+
+fn absorb(queue: &mut Queue, hash: IdHash, more: Reply) {
+    let mut reply =
+        if let Some(Note::Reply(it)) = queue.take_note(&hash) { it } else { Reply::default() };
+    reply.absorb(more);
+    queue.set_note(hash, Note::Reply(reply));
+}
+
+fn carry(id: Id, note: Option<&Note>, is_numbered: bool, tail: &mut Tail, now: Now) {
+    let wall = second(id.accepted(now) + 999);
+    let entry = if is_numbered {
+        Entry::NumberedId(id.hash, wall)
+    } else {
+        Entry::Id(id.hash, wall, id.fingerprint)
+    };
+    tail.push(now.wall, &entry);
+    note.into_iter()
+        .for_each(|note| tail.push(now.wall, &Entry::Note(id.hash, Cow::Borrowed(note))));
 }

@@ -1,14 +1,17 @@
 //! What was accepted before: updates by their id, and by their producer's sequence number.
 
+mod bundle;
 mod ids;
 mod producers;
+mod queue;
 
 use std::time::Duration;
 
 use coalescer_model::Text;
 
 use crate::{Now, Settings, journal::IdHash};
-pub use ids::{Id, Ids, hash_id};
+pub use bundle::{Bundle, Draft};
+pub use ids::{Ids, Places, hash_id};
 pub use producers::Producers;
 
 /// Numbers a submission's updates, so that resending it is safe without ids.
@@ -25,11 +28,19 @@ pub struct Origin {
     pub position: Option<Text>,
 }
 
-/// A caller's name for a whole call. It is remembered as two ids: alone, and with the content.
+/// A caller's name for a whole call. It is remembered as two ids, alone and with the content, however
+/// many updates the call has.
 #[derive(Clone, Copy, Debug)]
 pub struct CallKey {
     pub name: IdHash,
     pub content: IdHash,
+}
+
+impl CallKey {
+    /// An id for the update in this place of the call.
+    pub fn name_of(&self, place: usize) -> Text {
+        format!("\0{:x}.{place}", u128::from_le_bytes(self.content)).into()
+    }
 }
 
 pub struct Duplicates {
@@ -40,7 +51,7 @@ pub struct Duplicates {
 impl Duplicates {
     pub fn new(settings: &Settings) -> Self {
         Self {
-            ids: Ids::new(settings.max_ids, settings.id_horizon_seconds),
+            ids: Ids::new(settings),
             producers: Producers::new(
                 settings.max_producer_bytes,
                 settings.id_horizon_seconds,

@@ -186,6 +186,19 @@ impl Reader<'_> {
                     patch.askers().any(|it| denied.contains(&it)).then_some(State::Denied)
                 })
             }
+            Entry::Withdrawn(record, asker) => {
+                let Some(Followed { open, sealed, .. }) = self.followed.get(&*record) else {
+                    return;
+                };
+                let events = &mut self.listing.events;
+                let is_it = |&&(place, _): &&(usize, _)| {
+                    events[place].state == State::Pending
+                        && events[place].patch.askers().any(|it| it == asker)
+                };
+                if let Some(&(place, _)) = sealed.iter().chain(open).find(is_it) {
+                    events[place].state = State::Denied;
+                }
+            }
             Entry::Settled(record, _) => {
                 self.decide(&record, Stretch::ALL, |_| Some(State::Stored));
                 self.followed.get_mut(&*record).into_iter().for_each(|it| it.sealed.clear());

@@ -5,13 +5,13 @@ use std::{
     ops::ControlFlow,
 };
 
-use coalescer_model::{Asker, Flush, FlushId, Millis, Patch, RecordId, Result};
+use coalescer_model::{Asker, Flush, FlushId, Millis, Patch, RecordId, Result, Timing};
 
 use crate::{
     division::can_follow,
     fences::{Flushes, LONGEST_REPAIR, Loss},
     journal::{CarriedFlush, Entry, Fate, History, Offset, Updates},
-    records::Open,
+    records::{Pending, RecordHash},
 };
 
 /// A loss, and where its flushes lie.
@@ -111,25 +111,26 @@ impl Trace {
 struct Sealed {
     id: FlushId,
     patch: Patch,
+    timing: Timing,
     cancel: Option<FlushId>,
     denied: BTreeSet<Asker>,
     is_missing: bool,
 }
 
 impl Sealed {
-    fn new(id: FlushId, patch: Patch, cancel: Option<FlushId>) -> Self {
-        Self { id, patch, cancel, denied: BTreeSet::new(), is_missing: false }
+    fn new(id: FlushId, patch: Patch, timing: Timing, cancel: Option<FlushId>) -> Self {
+        Self { id, patch, timing, cancel, denied: BTreeSet::new(), is_missing: false }
     }
 
-    fn carried(flush: CarriedFlush<'_>) -> Self {
-        Self::new(flush.id, flush.patch.into_owned(), flush.rejected.map(|(_, id)| id))
+    fn carried((flush, timing): (CarriedFlush<'_>, Timing)) -> Self {
+        Self::new(flush.id, flush.patch.into_owned(), timing, flush.rejected.map(|(_, id)| id))
     }
 }
 
 /// Follows what each record had pending, as a replay does.
 struct Reader<'a> {
     lost: &'a Flushes,
-    records: HashMap<RecordId, (Open, Option<Sealed>), foldhash::fast::RandomState>,
+    records: HashMap<RecordId, (Pending, Option<Sealed>), foldhash::fast::RandomState>,
     time: Millis,
     seals: Option<u64>,
     has_begun_checkpoint: bool,
@@ -153,28 +154,40 @@ impl Reader<'_> {
                 self.merge(record.into_owned(), Updates::One(patch, None))
             }
             Entry::Updates(record, updates) => self.merge(record.into_owned(), updates),
-            Entry::Carry(it) => {
-                let sealed = it.flush.map(|(flush, _)| Sealed::carried(flush));
-                self.records.insert(it.record.into_owned(), (it.open.into_owned().into(), sealed));
+            Entry::Carry(carried) => {
+                let (it, (timing, of_flush)) = *carried;
+                let (pending, sealed) = self.state(it.record.into_owned());
+                (pending.open, pending.accepted) = (it.open.into_owned().into(), timing.accepted);
+                pending.set_ending(timing.ending);
+                *sealed = it.flush.map(|(flush, _)| flush).zip(of_flush).map(Sealed::carried);
+            }
+            Entry::Ending(record, ending) => {
+                self.records.get_mut(&*record)?.0.set_ending(ending);
+            }
+            Entry::Withdrawn(record, asker) => {
+                let (pending, sealed) = self.records.get_mut(&*record)?;
+                if !sealed.as_mut().is_some_and(|it| it.patch.withdraw(asker)) {
+                    pending.withdraw(asker);
+                }
             }
             Entry::Seal(record, id) => {
                 self.seals = self.seals.map(|seals| seals + 1);
-                let (open, sealed) = self.records.entry(record.into_owned()).or_default();
-                *sealed = Some(Sealed::new(id, std::mem::take(open).into_patch(), None));
+                let (pending, sealed) = self.state(record.into_owned());
+                let (patch, timing) = pending.take_open();
+                *sealed = Some(Sealed::new(id, patch, timing, None));
             }
             Entry::Denied(record, askers) => self.sealed(&record)?.denied.extend(askers),
             Entry::Unstored(record, _, Fate::Missing) => self.sealed(&record)?.is_missing = true,
             Entry::Step(record, flush, _) => {
                 self.seals = self.seals.map(|seals| seals + 1);
-                let (id, state) =
-                    (flush.id, self.records.entry(record.clone().into_owned()).or_default());
+                let (id, state) = (flush.0.id, self.state(record.clone().into_owned()));
                 let ended = state.1.replace(Sealed::carried(*flush)).filter(|it| it.id != id);
                 return self.ended(record.into_owned(), ended?);
             }
             Entry::Settled(record, _) => {
-                let (open, sealed) = self.records.get_mut(&*record)?;
+                let (pending, sealed) = self.records.get_mut(&*record)?;
                 let ended = sealed.take();
-                if open.is_empty() {
+                if !pending.has_open() {
                     self.records.remove(&*record);
                 }
                 return self.ended(record.into_owned(), ended?);
@@ -184,20 +197,25 @@ impl Reader<'_> {
         None
     }
 
+    fn state(&mut self, record: RecordId) -> &mut (Pending, Option<Sealed>) {
+        let new = |id: &RecordId| (Pending::new(id.clone(), RecordHash::of(id), 0), None);
+        self.records.entry(record).or_insert_with_key(new)
+    }
+
     fn sealed(&mut self, record: &RecordId) -> Option<&mut Sealed> {
         self.records.get_mut(record)?.1.as_mut()
     }
 
     fn merge(&mut self, record: RecordId, updates: Updates<'_>) {
-        let ((open, _), (patch, _)) =
-            (self.records.entry(record).or_default(), updates.merged(self.time));
-        if can_follow(&open.patch(), &patch, self.time) {
-            open.merge(patch, self.time);
+        let time = self.time;
+        let ((pending, _), (patch, makeup)) = (self.state(record), updates.merged(time));
+        if can_follow(&pending.open.patch(), &patch, time) {
+            pending.merge(patch, makeup, time);
         }
     }
 
     fn ended(&self, record: RecordId, sealed: Sealed) -> Option<Flush> {
-        let Sealed { id, patch, cancel, denied, is_missing } = sealed;
+        let Sealed { id, patch, timing, cancel, denied, is_missing } = sealed;
         if !self.is_whole || !contains(self.lost, id) {
             return None;
         }
@@ -210,6 +228,6 @@ impl Reader<'_> {
             true => Patch::default(),
             false => applied,
         };
-        Some(Flush::new(id, record, applied))
+        Some(Flush::sealed(id, record, applied, [].into(), timing))
     }
 }

@@ -5,7 +5,7 @@
 
 use std::{collections::HashMap, ops::ControlFlow};
 
-use coalescer_model::{FlushId, Millis, Patch, RecordId, Result};
+use coalescer_model::{Asker, FlushId, Millis, Patch, RecordId, Result};
 
 use crate::{
     division::{Kind, Piece, Stretch, Tag, Whole, can_follow, digest},
@@ -43,6 +43,8 @@ struct Gathered {
     weight: u64,
     /// How many updates a piece takes, once single ones weigh too much.
     half: Option<u32>,
+    /// It is the wanted flush, of which questions may yet be withdrawn.
+    is_sealed: bool,
 }
 
 struct Search<'a> {
@@ -59,6 +61,7 @@ impl Recall {
         let open = open.map(|(place, it)| (&it.record, (place, Gathered::default()))).collect();
         let mut search = Search { recall: self, open, found: vec![None; self.wanted.len()] };
         history.read(self.from, &mut |_, group| search.group(group))?;
+        self.wanted.iter().for_each(|it| search.compare(&it.record));
         Ok(Recalled(search.found))
     }
 }
@@ -72,6 +75,8 @@ impl Search<'_> {
                 Entry::Update(record, patch) => self.add(&record, Updates::One(patch, None), time),
                 Entry::Updates(record, updates) => self.add(&record, updates, time),
                 Entry::Seal(record, id) => self.seal(&record, id),
+                Entry::Withdrawn(record, asker) => self.withdraw(&record, asker),
+                Entry::Step(record, ..) => self.compare(&record),
                 _ => {}
             }
         }
@@ -80,7 +85,9 @@ impl Search<'_> {
 
     #[inline]
     fn add(&mut self, record: &RecordId, updates: Updates<'_>, time: Millis) {
-        let Some((place, gathered)) = self.open.get_mut(record) else { return };
+        let Some((place, gathered)) = self.open.get_mut(record).filter(|it| !it.1.is_sealed) else {
+            return;
+        };
         let wanted = &self.recall.wanted[*place];
         let end = wanted.updates.saturating_sub(wanted.stretch.later);
         let range = end.saturating_sub(wanted.stretch.updates)..end;
@@ -110,14 +117,35 @@ impl Search<'_> {
 
     fn seal(&mut self, record: &RecordId, id: FlushId) {
         let Some((place, gathered)) = self.open.get_mut(record) else { return };
-        let (wanted, gathered) = (&self.recall.wanted[*place], std::mem::take(gathered));
-        if id == wanted.whole.id {
-            let is_whole = !gathered.is_broken
-                && gathered.updates == wanted.updates
-                && digest(&gathered.merged.patch()) == wanted.whole.digest;
-            self.found[*place] = is_whole.then_some(gathered.pieces).filter(|it| !it.is_empty());
-            self.open.remove(record);
+        let wanted = &self.recall.wanted[*place];
+        if id != wanted.whole.id {
+            return *gathered = Gathered::default();
         }
+        gathered.is_sealed = true;
+        gathered.is_broken |= gathered.updates != wanted.updates;
+        self.compare(record);
+    }
+
+    fn withdraw(&mut self, record: &RecordId, asker: Asker) {
+        let Some((_, gathered)) = self.open.get_mut(record) else { return };
+        if gathered.merged.withdraw(asker) {
+            gathered.pieces.iter_mut().any(|piece| piece.patch.withdraw(asker));
+        }
+    }
+
+    /// Ends the search for a sealed record, unless a withdrawal may still explain a difference.
+    fn compare(&mut self, record: &RecordId) {
+        let Some((place, gathered)) = self.open.get_mut(record).filter(|it| it.1.is_sealed) else {
+            return;
+        };
+        let wanted = self.recall.wanted[*place].whole.digest;
+        if !gathered.is_broken && digest(&gathered.merged.patch()) == wanted {
+            self.found[*place] =
+                Some(std::mem::take(&mut gathered.pieces)).filter(|it| !it.is_empty());
+        } else if !gathered.is_broken && gathered.merged.asks() {
+            return;
+        }
+        self.open.remove(record);
     }
 }
 

@@ -5,8 +5,8 @@
 use std::{borrow::Cow, collections::BTreeMap};
 
 use coalescer_model::{
-    Asker, DeadLetter, Fingerprint, FlushId, Millis, Name, Patch, Ranges, RecordId, Rejection,
-    Reply, Text,
+    Asker, DeadLetter, Ending, Fingerprint, FlushId, Millis, Name, Patch, Ranges, RecordId,
+    Rejection, Reply, Text, Timing,
     bytes::{Input, Stored},
     layouts,
 };
@@ -40,8 +40,9 @@ pub enum Entry<'a> {
     Seal(Cow<'a, RecordId>, FlushId),
     /// The flush is over.
     Settled(Cow<'a, RecordId>, FlushId),
-    /// All that is pending for a record. It supersedes every earlier entry about it.
-    Carry(Box<Carried<'a>>),
+    /// All that is pending for a record. It supersedes every earlier entry about it. The timings are
+    /// those of its open patch and its flush.
+    Carry(Box<(Carried<'a>, (Timing, Option<Timing>))>),
     /// The same up to version 2: the record, its open patch, and its flush.
     OldCarry(RecordId, Box<(Patch, Option<OldFlush<'a>>)>),
     Letter(Cow<'a, DeadLetter>),
@@ -72,7 +73,7 @@ pub enum Entry<'a> {
     /// Who has sent the updates that follow in this group.
     Caller(Text),
     /// The record's flush is now this one, and its division has come this far.
-    Step(Cow<'a, RecordId>, Box<CarriedFlush<'a>>, Option<Progress>),
+    Step(Cow<'a, RecordId>, Box<(CarriedFlush<'a>, Timing)>, Option<Progress>),
     /// These updates of the record's flush are not known to be stored.
     Unstored(Cow<'a, RecordId>, Stretch, Fate),
     /// These questions of the record's flush were told no.
@@ -90,6 +91,24 @@ pub enum Entry<'a> {
     Unfenced(BTreeMap<u64, Ranges>),
     /// This server had all that was expected.
     Vetted(u64),
+    /// The record's open patch has this ending from here on.
+    Ending(Cow<'a, RecordId>, Option<Box<Ending>>),
+    /// The question is taken out of what the record has pending.
+    Withdrawn(Cow<'a, RecordId>, Asker),
+    /// Like `Id`, for one that is made of a producer's number so that an answer can be kept.
+    NumberedId(IdHash, u32),
+    /// In place of what was noted with this id.
+    Note(IdHash, Cow<'a, Note>),
+}
+
+/// What is remembered with an id.
+#[derive(Clone, Debug)]
+pub enum Note {
+    Reply(Reply),
+    /// Its update was taken back, so a resend is new.
+    Withdrawn,
+    /// It names a call, of which the updates in these places are not accepted.
+    Lacks(Ranges),
 }
 
 #[derive(Debug)]
@@ -185,6 +204,7 @@ impl Entry<'_> {
     pub fn is_event(&self) -> bool {
         matches!(self, Self::Update(..) | Self::Updates(..) | Self::Seal(..) | Self::Settled(..))
             || matches!(self, Self::Unstored(..) | Self::Denied(..) | Self::Fenced(_))
+            || matches!(self, Self::Withdrawn(..))
     }
 }
 
@@ -253,7 +273,12 @@ layouts! {
         25 => Unfenced(lost),
         26 => Vetted(server),
         27 => Id(hash, second, fingerprint),
+        28 => Ending(record, ending),
+        29 => Withdrawn(record, asker),
+        30 => NumberedId(hash, second),
+        31 => Note(hash, note),
     }
+    enum Note { 0 => Reply(reply), 1 => Withdrawn, 2 => Lacks(places), }
     enum Updates<'_> { 0 => One(patch, tag), 1 => Counts(field, amounts), 2 => Atomic(all), }
     enum Fate { 0 => Rejected, 1 => Missing, 2 => Unknown, }
     struct Confirmed { writer, shard, sequences, last }

@@ -68,6 +68,27 @@ pub trait Log: Send + 'static {
     fn usage(&self) -> Usage;
 
     fn history(&self) -> Arc<dyn History>;
+
+    /// There is none where a takeover would not find it.
+    fn shelf(&self) -> Option<Arc<dyn Shelf>> {
+        None
+    }
+}
+
+/// Files beside a log, for the ids that do not fit in memory. Every call blocks.
+pub trait Shelf: Send + Sync {
+    /// Oldest first.
+    fn all(&self) -> Result<Vec<Box<dyn Shelved>>>;
+
+    /// Afterwards it is durable, and before that it is not among `all`.
+    fn add(&self, bytes: &[u8]) -> Result<Box<dyn Shelved>>;
+}
+
+/// One file, which never changes. `Display` says where it is.
+pub trait Shelved: fmt::Display + Send + Sync {
+    fn read(&self, offset: u64, bytes: &mut [u8]) -> std::io::Result<()>;
+
+    fn remove(&self);
 }
 
 #[derive(Clone, Copy, Debug)]

@@ -1,5 +1,6 @@
 //! The table of pending records.
 
+mod deadlines;
 mod open;
 mod pages;
 mod pending;
@@ -11,10 +12,10 @@ use std::{
     sync::LazyLock,
 };
 
-use coalescer_model::{Asker, Name, RecordId};
+use coalescer_model::{Asker, Expiry, Millis, Name, Patch, RecordId};
 use hashbrown::HashTable;
 
-use self::pages::Pages;
+use self::{deadlines::Deadlines, pages::Pages};
 use crate::division::Tag;
 pub use open::Open;
 pub use pending::{Conflicted, Pending, Phase, Underway};
@@ -44,13 +45,54 @@ impl RecordHash {
 const IN_USE: &str = "a slot is kept only while its record is";
 
 /// Records by id and by slot. The index holds slots alone, so each key is stored once.
-#[derive(Default)]
 pub struct Records {
     slots: Pages<Pending>,
     index: HashTable<(Slot, RecordHash)>,
+    pub deadlines: Deadlines,
 }
 
 impl Records {
+    pub fn new(max_memory: u64) -> Self {
+        let deadlines = Deadlines::new(max_memory / 32);
+        Self { slots: Pages::default(), index: HashTable::new(), deadlines }
+    }
+
+    /// The updates that follow a flush are judged by what it does to the expiry, before the store
+    /// has answered. Where it only sets a missing one, that is a guess until then.
+    #[inline]
+    pub fn expect_deadline(&mut self, slot: Slot) {
+        let pending = &self[slot];
+        let Some(flush) = pending.underway().map(|it| &it.flush) else { return };
+        let patch = flush.timing().ending.as_ref().map_or(flush.patch(), |it| &it.after);
+        if patch.pieces().all(Patch::is_timeless) {
+            return;
+        }
+        let is_alive =
+            self.deadlines.of(&pending.id, pending.hash).is_some_and(|it| it > pending.accepted);
+        let deadline = match patch.lapsed.as_deref().unwrap_or(patch).expiry {
+            _ if patch.asks() => None,
+            Expiry::IfNone(_) if is_alive => return,
+            Expiry::At(_) if is_alive && patch.lapsed.is_some() => return,
+            Expiry::At(deadline) | Expiry::IfNone(deadline) => Some(deadline),
+            Expiry::Keep | Expiry::Never => None,
+        };
+        self.set_deadline(slot, deadline);
+    }
+
+    #[inline]
+    pub fn set_deadline(&mut self, slot: Slot, deadline: Option<Millis>) {
+        let Pending { id, hash, .. } = self.slots.get(slot).expect(IN_USE);
+        self.deadlines.set(id, *hash, deadline);
+    }
+
+    pub fn expire_deadlines(&mut self, now: Millis) {
+        let Self { slots, index, deadlines } = self;
+        deadlines.expire(now, |hash, id| {
+            let is_it = |&(slot, _): &(Slot, _)| slots.get(slot).is_some_and(|it| it.id == *id);
+            index.find(hash.spread(), is_it).is_some()
+        });
+    }
+
     pub fn find(&self, id: &RecordId) -> Option<Slot> {
         self.find_hashed(RecordHash::of(id), id)
     }
@@ -77,7 +119,7 @@ impl Records {
             entry.remove();
         }
         if self.slots.is_empty() && self.slots.end() > 1 << 16 {
-            *self = Self::default();
+            (self.slots, self.index) = Default::default();
         }
         pending
     }
@@ -105,8 +147,10 @@ impl Records {
         tag: Option<Tag>,
         asker: Option<Asker>,
     ) -> Option<Claim> {
-        let (fields, ticket) = (fields?, self[slot?].open_ticket()?);
-        Some(Claim { index, fields, ticket, tag, may_lack_tag: false, asker })
+        let (fields, slot) = (fields?, slot?);
+        let ticket = self[slot].open_ticket()?;
+        let version = ticket.version();
+        Some(Claim { index, slot, fields, ticket, version, tag, may_lack_tag: false, asker })
     }
 
     /// No slot in use is this high.

@@ -2,7 +2,7 @@
 
 use std::{borrow::Cow, sync::Arc};
 
-use coalescer_model::{Change, Millis, Name, Patch};
+use coalescer_model::{Asker, Change, Millis, Name, Patch};
 
 /// A patch's own allocation.
 const PATCH_BYTES: u64 = size_of::<Patch>() as u64 + 16;
@@ -26,6 +26,16 @@ impl Open {
     #[inline]
     pub fn asks(&self) -> bool {
         matches!(self, Self::Patch(patch) if patch.asks())
+    }
+
+    #[inline]
+    pub fn replaces_expiry(&self) -> bool {
+        matches!(self, Self::Patch(patch) if patch.replaces_expiry())
+    }
+
+    pub fn withdraw(&mut self, asker: Asker) -> bool {
+        let Self::Patch(patch) = self else { return false };
+        Arc::make_mut(patch).withdraw(asker)
     }
 
     pub fn patch(&self) -> Cow<'_, Patch> {

@@ -2,12 +2,12 @@
 
 use std::{borrow::Cow, sync::Arc};
 
-use coalescer_model::{Flush, Millis, Patch, RecordId, Rejection};
+use coalescer_model::{Asker, Ending, Flush, Millis, Patch, RecordId, Rejection, Timing};
 
 use super::{Open, RecordHash, Ticket};
 use crate::{
     Micros,
-    division::{Division, Makeup, Stretch},
+    division::{Division, Makeup, Stretch, can_follow},
     journal::{Carried, CarriedFlush, Entry},
     shares::Share,
 };
@@ -32,18 +32,22 @@ pub struct Pending {
     pub open_makeup: Makeup,
     /// When the first of the open updates was accepted.
     pub since: Micros,
+    /// As in [`Timing`].
+    pub accepted: Millis,
     /// When their window ends.
     pub due: Micros,
     pub phase: Phase,
     /// How often the window has doubled.
     pub widened: u8,
-    /// Boxed, because most pending records have neither of its members.
+    /// Boxed, because most pending records have none of its members.
     extra: Option<Box<Extra>>,
 }
 
 #[derive(Default)]
 struct Extra {
     open_ticket: Option<Arc<Ticket>>,
+    /// Of the open patch, in whose weight it counts.
+    ending: Option<Box<Ending>>,
     underway: Option<Underway>,
 }
 
@@ -60,6 +64,8 @@ pub struct Underway {
     pub weight: u64,
     /// Since when `flush` may have been applied unbeknown to us.
     pub doubt_since: Option<Millis>,
+    /// The store has yet to answer the call that holds it.
+    pub is_in_flight: bool,
     pub failures: u8,
     pub conflict: Conflicted,
     pub ticket: Option<Arc<Ticket>>,
@@ -85,6 +91,7 @@ impl Underway {
             makeup: Makeup::default(),
             weight: 0,
             doubt_since: None,
+            is_in_flight: false,
             failures: 0,
             conflict: Conflicted::No,
             ticket: None,
@@ -105,6 +112,7 @@ impl Underway {
     pub fn weigh(&self) -> u64 {
         Self::overhead(self.flush.record())
             + Open::weight_of(self.original().patch())
+            + self.original().timing().ending.as_ref().map_or(0, |it| it.weight())
             + self.division.as_ref().map_or(0, |it| it.weight())
     }
 
@@ -138,6 +146,7 @@ impl Pending {
             open_weight: 0,
             open_makeup: Makeup::default(),
             since: 0,
+            accepted: Millis::MAX,
             due: 0,
             phase: Phase::Gathering,
             widened: 0,
@@ -159,16 +168,84 @@ impl Pending {
     /// Merges updates, and returns the record's growth in weight.
     #[inline]
     pub fn merge(&mut self, patch: Patch, makeup: Makeup, now: Millis) -> i64 {
-        let before = i64::from(self.open_weight);
-        self.open_weight = (before + self.open.merge(patch, now)).clamp(0, u32::MAX.into()) as u32;
+        if !self.open.replaces_expiry() {
+            self.accepted = now;
+        }
+        let late = if self.ending().is_some() { self.follow_ending(&patch, now) } else { 0 };
         self.open_makeup = self.open_makeup.and(makeup);
+        let growth = self.open.merge(patch, now);
+        self.grow(late + growth)
+    }
+
+    #[inline]
+    fn grow(&mut self, growth: i64) -> i64 {
+        let before = i64::from(self.open_weight);
+        self.open_weight = (before + growth).clamp(0, u32::MAX.into()) as u32;
         i64::from(self.open_weight) - before
+    }
+
+    fn follow_ending(&mut self, next: &Patch, now: Millis) -> i64 {
+        let Some(Extra { ending, .. }) = self.extra.as_deref_mut() else { return 0 };
+        let is_in_time = |it: &Ending| now < it.deadline && it.after.is_empty();
+        match ending {
+            Some(it) if is_in_time(it) && !next.replaces_expiry() && !next.asks() => 0,
+            Some(it)
+                if !is_in_time(it)
+                    && !next.delete
+                    && !next.asks()
+                    && can_follow(&it.after, next, now) =>
+            {
+                it.after.merge(next.clone(), now) as i64
+            }
+            _ => ending.take().map_or(0, |it| -(it.weight() as i64)),
+        }
+    }
+
+    #[inline]
+    pub fn ending(&self) -> Option<&Ending> {
+        self.extra.as_ref()?.ending.as_deref()
+    }
+
+    /// Returns the record's growth in weight.
+    pub fn set_ending(&mut self, ending: Option<Box<Ending>>) -> i64 {
+        let weight = |ending: Option<&Ending>| ending.map_or(0, |it| it.weight() as i64);
+        let growth = weight(ending.as_deref()) - weight(self.ending());
+        if ending.is_some() || self.extra.is_some() {
+            self.extra.get_or_insert_default().ending = ending;
+        }
+        self.grow(growth)
+    }
+
+    /// Takes a question out of the open patch or the flush, which stays as heavy as it was.
+    pub fn withdraw(&mut self, asker: Asker) -> bool {
+        self.underway_mut().is_some_and(|it| it.flush.withdraw(asker)) || self.open.withdraw(asker)
+    }
+
+    /// Whether the record in the store stays as it is.
+    pub fn changes_nothing(&self) -> bool {
+        let is_void = |it: &Underway| it.division.is_none() && it.flush.patch().is_withdrawn();
+        self.underway().is_none_or(is_void)
+            && (!self.has_open() || self.open.patch().is_withdrawn())
+    }
+
+    pub fn has_open_ticket(&self, ticket: &Arc<Ticket>) -> bool {
+        self.extra.iter().flat_map(|it| &it.open_ticket).any(|own| Arc::ptr_eq(own, ticket))
+    }
+
+    #[inline]
+    pub fn take_open(&mut self) -> (Patch, Timing) {
+        let ending = self.extra.as_mut().and_then(|extra| extra.ending.take());
+        (
+            std::mem::take(&mut self.open).into_patch(),
+            Timing { ending, ..Timing::at(self.accepted) },
+        )
     }
 
     /// Turns the open patch into a flush, and returns the record's growth in weight.
     #[inline]
-    pub fn seal(&mut self, flush: impl FnOnce(RecordId, Patch) -> Flush) -> u64 {
-        let flush = flush(self.id.clone(), std::mem::take(&mut self.open).into_patch());
+    pub fn seal(&mut self, flush: impl FnOnce(RecordId, Patch, Timing) -> Flush) -> u64 {
+        let (patch, timing) = self.take_open();
+        let flush = flush(self.id.clone(), patch, timing);
         let extra = self.extra.get_or_insert_default();
         let ticket = extra.open_ticket.take();
         if let Some(ticket) = &ticket {
@@ -201,7 +278,7 @@ impl Pending {
     #[inline]
     pub fn take_underway(&mut self) -> Option<Underway> {
         let underway = self.extra.as_mut()?.underway.take();
-        self.extra.take_if(|extra| extra.open_ticket.is_none());
+        self.extra.take_if(|extra| extra.open_ticket.is_none() && extra.ending.is_none());
         underway
     }
 
@@ -227,12 +304,16 @@ impl Pending {
 
     /// All that is pending for the record, as one entry.
     pub fn carried(&self, now: Millis) -> Entry<'_> {
-        Entry::Carry(Box::new(Carried {
+        let open =
+            Timing { ending: self.ending().cloned().map(Box::new), ..Timing::at(self.accepted) };
+        let sealed = self.underway().map(|it| it.original().timing().clone());
+        let carried = Carried {
             record: Cow::Borrowed(&self.id),
             open: self.open.patch(),
             open_makeup: self.open_makeup,
             flush: self.underway().map(|it| (it.carried(now), it.makeup)),
             division: self.underway().and_then(|it| it.division.as_deref().cloned()),
-        }))
+        };
+        Entry::Carry(Box::new((carried, (open, sealed))))
     }
 }

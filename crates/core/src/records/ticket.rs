@@ -11,18 +11,21 @@ use std::{
 };
 
 use coalescer_model::{Asker, DeadLetter, Error, ErrorKind, FlushId, Name, Patch, Reply, Result};
+use event_listener::{Event, listener};
 use parking_lot::Mutex;
 
+use super::Slot;
 use crate::{division::Tag, journal::GroupNumber, latch::Latch};
 
 #[derive(Default)]
 pub struct Ticket {
     /// The id under which the patch was sealed.
     pub sealed_as: OnceLock<FlushId>,
-    /// Rises whenever a rejection changes which ids carry the patch.
+    /// Rises whenever a rejection or a withdrawal changes what carries the patch.
     version: AtomicU32,
     fate: Mutex<Fate>,
     end: Latch,
+    withdrawal: Event,
 }
 
 #[derive(Default)]
@@ -35,6 +38,10 @@ struct Fate {
     /// The fields of each other dead letter, or `None` for one that took everything.
     losses: Vec<(Option<Vec<Name>>, Error)>,
     replies: BTreeMap<Asker, Reply>,
+    /// Questions to take back once the store has said that it changed nothing.
+    wanted: BTreeSet<Asker>,
+    /// Each with the version that it led to, since its update may join the patch again.
+    withdrawn: BTreeMap<Asker, (u32, GroupNumber)>,
     /// The record was missing, so no field has changed.
     is_missing: bool,
 }
@@ -79,6 +86,21 @@ impl Ticket {
         }
     }
 
+    pub fn want_withdrawn(&self, asker: Asker) {
+        self.fate.lock().wanted.insert(asker);
+    }
+
+    pub fn take_wanted(&self) -> Vec<Asker> {
+        std::mem::take(&mut self.fate.lock().wanted).into_iter().collect()
+    }
+
+    pub fn withdraw(&self, askers: &[Asker], position: GroupNumber) {
+        self.revise();
+        let when = (self.version(), position);
+        self.fate.lock().withdrawn.extend(askers.iter().map(|&asker| (asker, when)));
+        self.withdrawal.notify(usize::MAX);
+    }
+
     pub fn miss(&self) {
         self.fate.lock().is_missing = true;
     }
@@ -107,11 +129,21 @@ pub fn unsure() -> Error {
     Error::new(ErrorKind::InDoubt, why)
 }
 
+fn withdrawn() -> Error {
+    Error::unavailable(
+        "the store has not answered in time, so the update is withdrawn and changes nothing; retry later",
+    )
+}
+
 /// One update's interest in a patch.
 pub struct Claim {
     /// The update's place in its batch.
     pub index: usize,
+    /// Its record's, until the ticket ends.
+    pub slot: Slot,
     pub ticket: Arc<Ticket>,
+    /// The ticket's, when the claim was made.
+    pub version: u32,
     /// The fields that it changes, sorted.
     pub fields: Vec<Name>,
     pub tag: Option<Tag>,
@@ -121,11 +153,35 @@ pub struct Claim {
 }
 
 impl Claim {
+    /// Where the journal says that its question was taken back, if it was.
+    pub fn withdrawn_at(&self) -> Option<GroupNumber> {
+        self.withdrawn_in(&self.ticket.fate.lock())
+    }
+
+    fn withdrawn_in(&self, fate: &Fate) -> Option<GroupNumber> {
+        let &(version, position) = fate.withdrawn.get(&self.asker?)?;
+        (version > self.version).then_some(position)
+    }
+
+    /// Ends if its question is taken back, with what [`stored`](Self::stored) would give.
+    pub async fn withdrawn(&self) -> (Result<Option<Reply>>, GroupNumber) {
+        loop {
+            listener!(self.ticket.withdrawal => withdrawal);
+            match self.withdrawn_at() {
+                Some(position) => return (Err(withdrawn()), position),
+                None => withdrawal.await,
+            }
+        }
+    }
+
     /// Waits until the patch is stored, and gives the reply if there is one. A reply or a
     /// rejection holds once the journal reaches the position.
     pub async fn stored(&self) -> (Result<Option<Reply>>, GroupNumber) {
         self.ticket.ended().await;
         let fate = self.ticket.fate.lock();
+        if let Some(position) = self.withdrawn_in(&fate) {
+            return (Err(withdrawn()), position);
+        }
         let concerns = |lost: &Vec<Name>| match &lost[..] {
             [] => self.fields.is_empty(),
             _ => lost.iter().any(|name| self.fields.binary_search(name).is_ok()),

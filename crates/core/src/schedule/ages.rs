@@ -57,6 +57,8 @@ pub struct Ages {
     next: Micros,
     /// Patches stamped before this were hurried, and later ones get no earlier stamp.
     barrier: Micros,
+    /// Patches stamped before this came from the journal.
+    pub recovered_before: Micros,
 }
 
 impl Ages {

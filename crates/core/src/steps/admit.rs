@@ -56,19 +56,25 @@ impl Admission<'_> {
         let has_new_numbers = origin.is_none_or(|origin| self.duplicates.producers.are_new(origin));
         let is_retried =
             self.settings.log.can_be_taken_over || origin.is_some_and(|it| it.position.is_some());
+        let key = self.resends().check_key(submission);
         let rest = open
             .map_err(Refusal::from)
             .and_then(|()| self.caps().check_producer(origin))
-            .and_then(|()| Ok(self.resends().check_key(submission)?))
+            .and_then(|()| match key.clone()? {
+                None if submission.terms.key.is_some() => self.caps().check_ids(2, now),
+                _ => Ok(()),
+            })
             .err();
+        let key_lacks = key.ok().flatten();
         self.staging.tail.set_caller(&submission.terms.caller);
-        if !has_new_numbers {
+        if !has_new_numbers || key_lacks.is_some() {
             submission.unfold(now.wall);
         }
         Pass {
             now,
             is_called: false,
             has_new_numbers,
+            key_lacks,
             has_room: false,
             is_retried,
             accepted: 0,
@@ -169,6 +175,10 @@ impl Admission<'_> {
             submission.claims.extend(self.records.claim(slot, item.index, fields, tag, None));
         }
         let asker = item.identity.as_ref().and_then(|identity| identity.asker);
+        // Its parts would stay.
+        if item.update.parts.is_some() && asker.is_some() {
+            submission.terms.answer_wait = None;
+        }
         let Update { record, patch, .. } = &mut item.update;
         let fields =
             (submission.terms.wants_stored || asker.is_some()).then(|| records::fields(patch));

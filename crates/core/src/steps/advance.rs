@@ -6,7 +6,7 @@ use std::{
     sync::Arc,
 };
 
-use coalescer_model::{Asker, Flush, Reply, sink::Sink};
+use coalescer_model::{Asker, Flush, Reply, Timing, sink::Sink};
 
 use super::common::forget;
 use crate::{
@@ -87,9 +87,7 @@ impl Settling<'_> {
             if !expecting.contains(&asker) {
                 self.totals.count_reply(reply);
             }
-            if self.duplicates.ids.keep_reply(asker, reply) {
-                self.staging.tail.push(now.wall, &Entry::Reply(asker, Cow::Borrowed(reply)));
-            }
+            self.duplicates.ids.keep_reply(asker, reply, &mut self.staging.tail, now);
         }
         let denied = replies.iter().filter(|(_, it)| it.is_denial() && !it.is_missing);
         let denied = Vec::from_iter(denied.map(|(&asker, _)| asker));
@@ -118,7 +116,9 @@ impl Settling<'_> {
         let record = underway.flush.record().clone();
         let id = self.writers.next_id(self.sink.shard(&record));
         let releases = self.writers.take_answered(id.writer);
-        underway.flush = Flush::releasing(id, record, patch, None, releases);
+        let accepted = underway.division.as_ref().and_then(|it| it.accepted());
+        let timing = Timing::at(accepted.unwrap_or(underway.original().timing().accepted));
+        underway.flush = Flush::sealed(id, record, patch, releases, timing);
         (underway.rejected, underway.doubt_since, underway.failures) = (None, None, 0);
         self.revised(slot, now);
         true
@@ -131,7 +131,8 @@ impl Settling<'_> {
         self.schedule.resend(pending, slot);
         let Some(underway) = pending.underway() else { return };
         underway.ticket.iter().for_each(|ticket| ticket.revise());
-        let (record, flush) = (Cow::Borrowed(&pending.id), underway.carried(now.wall).into());
+        let flush = (underway.carried(now.wall), underway.original().timing().clone());
+        let (record, flush) = (Cow::Borrowed(&pending.id), flush.into());
         let progress = underway.division.as_ref().map(|it| it.progress);
         self.staging.tail.push(now.wall, &Entry::Step(record, flush, progress));
         self.staging.tail.seals += 1;

@@ -78,7 +78,7 @@ impl Admission<'_> {
             }
         }
         let bytes = targets.iter().map(|target| target.bytes).sum::<u64>();
-        if bytes <= self.settings.max_memory / 2 && ids <= self.settings.max_ids {
+        if bytes <= self.settings.max_memory / 2 && ids <= self.duplicates.ids.most_at_once() {
             self.caps().check_room(targets.iter(), ids, pass)?;
             pass.has_room = true;
         }

@@ -95,8 +95,11 @@ impl Caps<'_> {
             return Ok(target);
         }
         if !open.is_empty() {
+            // A question must not be judged with updates that an expiry has taken.
+            let has_ended =
+                || self.records[slot].ending().is_some_and(|it| it.deadline <= now.wall);
             let open = open.patch();
-            if open.holds_back(patch, now.wall) {
+            if open.holds_back(patch, now.wall) || patch.asks() && has_ended() {
                 return Err(record_full(
                     "its pending limits must be answered first",
                     slot,
@@ -148,16 +151,19 @@ impl Caps<'_> {
             self.check_memory(target.share, bytes, pass)?;
         }
         self.check_journal(bytes, pass.is_called)?;
-        if ids > self.settings.max_ids {
-            return Err(Error::invalid("the batch has more ids than max_ids").into());
+        if ids > 0 { self.check_ids(ids, pass.now) } else { Ok(()) }
+    }
+
+    pub fn check_ids(&mut self, count: usize, now: Now) -> Result<(), Refusal> {
+        let most = self.duplicates.ids.most_at_once();
+        if count > most {
+            let why = format_args!("the batch has more than {most} ids; see max_ids");
+            return Err(Error::invalid(why).into());
         }
-        if ids > 0 && !self.duplicates.ids.make_room(ids, pass.now) {
-            return Err(full(
-                "the update ids of the last 30 seconds are at max_ids",
-                Wait::ForTime,
-            ));
+        match self.duplicates.ids.make_room(count, now) {
+            true => Ok(()),
+            false => Err(full("the ids within id_horizon are at max_ids", Wait::ForTime)),
         }
-        Ok(())
     }
 
     #[inline]

@@ -176,7 +176,7 @@ impl Journaling<'_> {
         }
         self.staging.begin_checkpoint(Cursor {
             slots: 0..self.records.end(),
-            ids: 0..self.duplicates.ids.end(),
+            ids: self.duplicates.ids.places(),
             after_letter: 0,
             after_producer: None,
         });
@@ -207,14 +207,11 @@ impl Journaling<'_> {
             }
             return true;
         }
-        let (ids, tail) = (&self.duplicates.ids, &mut self.staging.tail);
-        if let Some((place, id)) = ids.from(cursor.ids.start).filter(|id| id.0 < cursor.ids.end) {
-            cursor.ids.start = place + 1;
-            tail.push(now.wall, &id.entry(now));
-            if let Some(reply) = ids.reply(&id.hash) {
-                tail.push(now.wall, &Entry::Reply(id.hash, Cow::Borrowed(reply)));
-            }
-        } else if let Some((name, entries)) =
+        let tail = &mut self.staging.tail;
+        if self.duplicates.ids.carry_next(&mut cursor.ids, tail, now) {
+            return true;
+        }
+        if let Some((name, entries)) =
             self.duplicates.producers.after(cursor.after_producer.as_ref(), now)
         {
             cursor.after_producer = Some(name);

@@ -2,9 +2,9 @@
 
 use std::borrow::Cow;
 
-use coalescer_model::{Patch, RecordId, bytes::Stored};
+use coalescer_model::{Millis, Patch, RecordId, bytes::Stored};
 
-use super::pass::Target;
+use super::{common::note_deadline, pass::Target};
 use crate::{
     budgets::Budgets,
     copies::Copies,
@@ -21,6 +21,8 @@ use crate::{
 /// Records that arrive within this share of a window, up to the limit, are due together.
 const WINDOW_GRAINS: u64 = 8;
 const LARGEST_GRAIN: u64 = 50_000;
+/// Some stores remove a record when it expires, so a renewal leaves at least this long before.
+const RENEWAL_LEAD: Millis = 250;
 
 pub struct Merging<'a> {
     pub(crate) settings: &'a Settings,
@@ -62,6 +64,9 @@ impl Merging<'_> {
             self.budgets.charge(target.share, Pending::overhead(record) as i64);
             self.records.insert(Pending::new(record.clone(), target.hash, target.share))
         });
+        let deadline = self.records.deadlines.of(record, target.hash);
+        let left =
+            deadline.filter(|_| patch.replaces_expiry() && !patch.delete).map(|it| it - now.wall);
         let pending = &mut self.records[slot];
         let due = pending.due;
         if !pending.has_open() {
@@ -87,8 +92,15 @@ impl Merging<'_> {
         if is_urgent && pending.widened == 0 {
             pending.due = 0;
         }
+        if let Some(left) = left.filter(|&left| left > 0 && pending.widened == 0) {
+            let wait = (left / 2).min(left - RENEWAL_LEAD).max(0) as u64;
+            pending.due = pending.due.min(now.steady.saturating_add(wait.saturating_mul(1000)));
+        }
         if target.slot.is_none() || pending.due != due && pending.phase == Phase::Gathering {
             self.schedule.gather(pending, slot);
+        }
+        if deadline.is_some() {
+            note_deadline(slot, self.records, self.budgets, self.staging, now);
         }
         Some(slot)
     }

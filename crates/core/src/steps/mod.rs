@@ -7,6 +7,7 @@
 //! | [`caps`], [`resend`], [`local`], [`merge`] | the pieces of that |
 //! | [`seal`] | turns the records that are due into a batch of flushes |
 //! | [`settle`], [`reject`], [`advance`], [`letter`] | acts on the store's answer to each |
+//! | [`withdraw`] | takes back a question that the store has left unanswered |
 //! | [`witness`] | finds out that the store has gone back |
 //! | [`checkpoint`], [`replay`] | writes all that is pending to the journal, and reads it back |
 //! | [`read`], [`view`] | shows a record, and the whole |
@@ -30,4 +31,5 @@ pub mod resend;
 pub mod seal;
 pub mod settle;
 pub mod view;
+pub mod withdraw;
 pub mod witness;

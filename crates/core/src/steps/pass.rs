@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use coalescer_model::Error;
+use coalescer_model::{Error, Ranges};
 
 use crate::{
     budgets::Cap,
@@ -18,6 +18,8 @@ pub struct Pass {
     pub is_called: bool,
     /// None of its sequence numbers can be a duplicate.
     pub has_new_numbers: bool,
+    /// If its idempotency key is known, the places of the updates that are not accepted.
+    pub key_lacks: Option<Ranges>,
     /// The caps have been checked for all of its updates together.
     pub has_room: bool,
     /// Its caller resends what is unavailable, so a record's later updates must not pass that.

@@ -57,15 +57,17 @@ impl Capture {
         }
         snapshot.record.expire(now);
         let creates = self.rules.on_missing.may_create();
-        let patches = Vec::from_iter(self.layers.iter().flat_map(|it| it.beyond(&snapshot.fence)));
-        for (mut patch, is_single) in patches {
-            if self.skips_questions {
-                patch = Cow::Owned(patch.into_owned().unasked().unwrap_or_default());
-            }
-            // An update that does not fit will be a dead letter, so it is left out here too.
-            match lay(&mut snapshot, &patch, creates, now) {
-                Err(why) if !is_single => return Err(Unsure::Misfit(why)),
-                _ => {}
+        for layer in &self.layers {
+            let is_gone = snapshot.record.is_empty() && snapshot.record.deadline.is_none();
+            for (mut patch, is_single) in layer.beyond(&snapshot.fence, is_gone, now) {
+                if self.skips_questions {
+                    patch = Cow::Owned(patch.into_owned().unasked().unwrap_or_default());
+                }
+                // An update that does not fit will be a dead letter, so it is left out here too.
+                match lay(&mut snapshot, &patch, creates, now) {
+                    Err(why) if !is_single => return Err(Unsure::Misfit(why)),
+                    _ => {}
+                }
             }
         }
         Ok(snapshot.record)
@@ -145,8 +147,9 @@ impl<'a> Reading<'a> {
         if let Some(slot) = self.records.find(record) {
             layers.extend(Layer::all_of(&self.records[slot], None));
         }
-        for (patch, _) in layers.iter().flat_map(|it| it.beyond(&fence)) {
-            copy.apply(&patch, now.wall);
+        for layer in &layers {
+            let patches = layer.beyond(&fence, copy.is_gone(now.wall), now.wall);
+            patches.iter().for_each(|(patch, _)| copy.apply(patch, now.wall));
         }
         let changed = self.copies.install(record, copy, started, now);
         self.totals.outside_changes += u64::from(changed.is_some());

@@ -30,6 +30,7 @@ impl Settling<'_> {
     /// A late copy of a rejected flush could still apply, so its id is fenced first.
     pub fn cancel(&mut self, slot: Slot, why: Rejection, now: Now) {
         self.totals.rejected += 1;
+        self.learn_deadline(slot, None, now);
         let Some(underway) = self.records[slot].underway_mut() else { return };
         let id = self.writers.next_id(self.sink.shard(underway.flush.record()));
         let cancelling = Flush::cancelling(id, &underway.flush);

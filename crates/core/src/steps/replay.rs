@@ -10,17 +10,18 @@ use std::{
 };
 
 use coalescer_model::{
-    Error, ErrorKind, Flush, FlushId, Millis, Patch, RecordId, Rejection, Reply, Result, sink::Sink,
+    Error, ErrorKind, Flush, FlushId, Millis, Patch, RecordId, Rejection, Result, Timing,
+    sink::Sink,
 };
 
 use super::{common::share_of, letter::Lettering, view::View};
 use crate::{
     budgets::Budgets,
     division::{Division, Makeup, Piece, Stretch, Whole},
-    duplicates::{Duplicates, Id},
+    duplicates::Duplicates,
     fences::Fences,
     history::Kept,
-    journal::{Carried, CarriedFlush, Entry, IdHash, Log, OldFlush, Scan, Store, Updates},
+    journal::{Carried, CarriedFlush, Entry, Log, OldFlush, Scan, Store, Updates},
     letters::Letters,
     records::{Open, Pending, Phase, RecordHash, Records, Slot, Underway},
     schedule::{Aside, Schedule},
@@ -110,9 +111,6 @@ struct Reader<'a, 'b> {
     store: Option<Store>,
     clock: Millis,
     now: Now,
-    /// Each with the number of replies before it.
-    ids: Vec<(Id, usize)>,
-    replies: Vec<(IdHash, Reply)>,
     follows_gap: bool,
     has_gap: bool,
     /// Patches that were open before a gap which swallowed seals, so may be stored already.
@@ -128,8 +126,6 @@ impl Replay<'_> {
             store: None,
             clock: 0,
             now,
-            ids: Vec::new(),
-            replies: Vec::new(),
             follows_gap: false,
             has_gap: false,
             suspects: BTreeMap::new(),
@@ -142,14 +138,16 @@ impl Replay<'_> {
         if reader.follows_gap {
             reader.suspect_all();
         }
-        let Reader { store, ids, replies, suspects, .. } = reader;
-        self.duplicates.ids.restore(ids, replies, now);
+        let Reader { store, suspects, .. } = reader;
+        self.duplicates.ids.restore(log.shelf().as_deref(), now)?;
+        self.budgets.set_ids(self.duplicates.ids.shelf_weight());
         self.duplicates.expire(usize::MAX, now);
         self.budgets.set_letters(self.letters.weight());
         self.staging.written(&Ok(false), scan.bytes);
         self.history.read(log.usage());
         self.fences.expire(now);
         (0..self.records.end()).for_each(|slot| self.resume(slot, now));
+        self.schedule.ages.recovered_before = self.schedule.ages.next();
         let why = Rejection::new("a gap in the journal hides whether this was stored already");
         for (record, patches) in suspects {
             patches.into_iter().for_each(|patch| self.lettering().make(&record, patch, &why, now));
@@ -178,7 +176,8 @@ impl Replay<'_> {
         let pending = &mut self.records[slot];
         pending.share = share;
         pending.since = since;
-        pending.open_weight = pending.open.weight().try_into().unwrap_or(u32::MAX);
+        let weight = pending.open.weight() + pending.ending().map_or(0, |it| it.weight());
+        pending.open_weight = weight.try_into().unwrap_or(u32::MAX);
         self.budgets
             .charge(share, Pending::overhead(&pending.id) as i64 + i64::from(pending.open_weight));
         let Some(underway) = pending.underway_mut() else {
@@ -239,7 +238,9 @@ impl Reader<'_, '_> {
                 }
                 let slot = self.slot(record.into_owned());
                 let pending = &mut self.parts.records[slot];
-                pending.seal(|record, patch| Flush::new(id, record, patch));
+                pending.seal(|record, patch, timing| {
+                    Flush::sealed(id, record, patch, [].into(), timing)
+                });
                 if let Some(underway) = pending.underway_mut() {
                     underway.doubt_since = Some(self.clock);
                 }
@@ -256,8 +257,10 @@ impl Reader<'_, '_> {
                     self.parts.records.remove(slot);
                 }
             }
-            Entry::Carry(carried) => self.carry(*carried),
-            Entry::OldCarry(record, rest) => self.carry(from_old(record, rest.0, rest.1)),
+            Entry::Carry(carried) => self.carry(carried.0, carried.1),
+            Entry::OldCarry(record, rest) => {
+                self.carry(from_old(record, rest.0, rest.1), Default::default())
+            }
             Entry::Step(record, flush, progress) => {
                 let slot = self.slot(record.into_owned());
                 let (makeup, mut division) = self.parts.records[slot]
@@ -266,17 +269,27 @@ impl Reader<'_, '_> {
                 division.iter_mut().zip(progress).for_each(|(it, now)| it.progress = now);
                 self.set_flush(slot, *flush, makeup, division);
             }
+            Entry::Ending(record, ending) => {
+                let Some(slot) = self.parts.records.find(&record) else { return };
+                if self.parts.records[slot].has_open() {
+                    self.parts.records[slot].set_ending(ending);
+                }
+            }
+            Entry::Withdrawn(record, asker) => {
+                let Some(slot) = self.parts.records.find(&record) else { return };
+                self.parts.records[slot].withdraw(asker);
+            }
             Entry::Sender(letter, tag) => self.parts.letters.set_sender(letter, tag),
             Entry::Fenced(confirmed) => self.parts.fences.confirm(&confirmed),
             Entry::Expected(confirmed, servers) => self.parts.fences.restore(confirmed, servers),
             Entry::Unfenced(lost) => self.parts.fences.forget(&lost),
             Entry::Vetted(server) => self.parts.fences.restore_server(server),
             Entry::Spans(spans) => self.parts.history.restore(spans),
-            Entry::Id(hash, born, fingerprint) => {
-                self.ids.push((Id { hash, born, fingerprint }, self.replies.len()))
-            }
-            Entry::OldId(hash, born) => self.entry(Entry::Id(hash, born, [0; 2])),
-            Entry::Reply(hash, reply) => self.replies.push((hash, reply.into_owned())),
+            Entry::Id(..)
+            | Entry::OldId(..)
+            | Entry::NumberedId(..)
+            | Entry::Reply(..)
+            | Entry::Note(..) => self.parts.duplicates.ids.replay(entry, self.now),
             Entry::Letter(letter) => self.parts.letters.insert(letter.into_owned()),
             Entry::LetterGone(id) => drop(self.parts.letters.remove(id)),
             Entry::Sequences { producer, floor, accepted, seen } => {
@@ -313,27 +326,40 @@ impl Reader<'_, '_> {
         }
     }
 
-    fn carry(&mut self, carried: Carried<'static>) {
+    fn carry(&mut self, carried: Carried<'static>, (timing, sealed): (Timing, Option<Timing>)) {
         let Carried { record, open, open_makeup, flush, division } = carried;
         self.suspects.remove(&*record);
         let slot = self.slot(record.into_owned());
         let pending = &mut self.parts.records[slot];
         (pending.open, pending.open_makeup) = (open.into_owned().into(), open_makeup);
+        pending.accepted = timing.accepted;
+        pending.set_ending(timing.ending);
         pending.take_underway();
         if let Some((flush, makeup)) = flush {
-            self.set_flush(slot, flush, makeup, division.map(Box::new));
+            self.set_flush(
+                slot,
+                (flush, sealed.unwrap_or_default()),
+                makeup,
+                division.map(Box::new),
+            );
         }
     }
 
     fn set_flush(
         &mut self,
         slot: Slot,
-        carried: CarriedFlush<'_>,
+        (carried, timing): (CarriedFlush<'_>, Timing),
         makeup: Makeup,
         division: Option<Box<Division>>,
     ) {
         let pending = &mut self.parts.records[slot];
-        let flush = Flush::new(carried.id, pending.id.clone(), carried.patch.into_owned());
+        let flush = Flush::sealed(
+            carried.id,
+            pending.id.clone(),
+            carried.patch.into_owned(),
+            [].into(),
+            timing,
+        );
         let (flush, rejected) = match carried.rejected {
             Some((why, id)) => (Flush::cancelling(id, &flush), Some((flush, why))),
             None => (flush, None),
@@ -353,6 +379,7 @@ impl Reader<'_, '_> {
             let division = pending.underway_mut().and_then(|underway| underway.division.take());
             let unsent = division.iter().flat_map(|it| it.unsent()).map(|it| it.patch.clone());
             pending.open_makeup = Makeup::default();
+            pending.set_ending(None);
             let open =
                 pending.has_open().then(|| std::mem::take(&mut pending.open)).map(Open::into_patch);
             for patch in unsent.chain(open) {

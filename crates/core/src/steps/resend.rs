@@ -7,7 +7,7 @@ use coalescer_model::{DeadLetter, Error, Millis, Patch, Ranges, Reply, Result, U
 use super::pass::Pass;
 use crate::{
     duplicates::Duplicates,
-    journal::{Entry, IdHash},
+    journal::{Entry, IdHash, Note},
     letters::Letters,
     receipt::Receipt,
     records::{self, Claim, Records},
@@ -24,6 +24,7 @@ const TRAVEL: Millis = 1000;
 pub enum Duplicate {
     ById(IdHash),
     ByNumber,
+    ByKey,
 }
 
 impl Duplicate {
@@ -40,7 +41,11 @@ pub fn find_duplicate(
     submission: &Submission,
     pass: &Pass,
 ) -> Result<Option<Duplicate>> {
-    if let Some(known) = item.ids().find_map(|id| duplicates.ids.get(&id)) {
+    for id in item.ids() {
+        let Some((known, note)) = duplicates.ids.get(&id)? else { continue };
+        if matches!(note.as_deref(), Some(Note::Withdrawn)) {
+            return Ok(None);
+        }
         let both = [known.fingerprint, item.update.fingerprint];
         if both[0] != both[1] && !both.contains(&[0; 2]) {
             return Err(Error::invalid(
@@ -48,6 +53,9 @@ pub fn find_duplicate(
             ));
         }
         return Ok(Some(Duplicate::ById(known.hash)));
+    }
+    if pass.key_lacks.as_ref().is_some_and(|lacks| !lacks.contains(item.index as u64)) {
+        return Ok(Some(Duplicate::ByKey));
     }
     let Some(origin) = submission.terms.origin.as_ref().filter(|_| !pass.has_new_numbers) else {
         return Ok(None);
@@ -71,8 +79,9 @@ impl Resends<'_> {
         pass.accepted += 1;
         self.totals.accepted += u64::from(item.updates);
         for id in item.ids() {
-            let entry = self.duplicates.ids.add(id, item.update.fingerprint, pass.now);
-            self.staging.tail.push(pass.now.wall, &entry);
+            let is_numbered = item.identity.as_ref().is_some_and(|it| it.is_numbered);
+            let fingerprint = (!is_numbered).then_some(item.update.fingerprint);
+            self.duplicates.ids.add(id, fingerprint, &mut self.staging.tail, pass.now);
         }
     }
 
@@ -84,8 +93,7 @@ impl Resends<'_> {
         }
         self.totals.missing_rows += u64::from(reply.is_missing);
         for id in item.ids() {
-            self.duplicates.ids.keep_reply(id, &reply);
-            self.staging.tail.push(pass.now.wall, &Entry::Reply(id, Cow::Borrowed(&reply)));
+            self.duplicates.ids.keep_reply(id, &reply, &mut self.staging.tail, pass.now);
         }
         pass.told.push(item.index);
         Receipt { duplicate: false, reply: Some(Box::new(reply)) }
@@ -128,23 +136,35 @@ impl Resends<'_> {
         }
     }
 
-    pub fn check_key(&self, submission: &Submission) -> Result<()> {
-        let ids = &self.duplicates.ids;
-        match &submission.terms.key {
-            Some(key) if ids.contains(&key.name) && !ids.contains(&key.content) => {
-                Err(Error::invalid("the idempotency key was used for another request"))
-            }
-            _ => Ok(()),
+    /// For a call whose key is known, the places of its updates that are not accepted.
+    pub fn check_key(&self, submission: &Submission) -> Result<Option<Ranges>> {
+        let (Some(key), ids) = (&submission.terms.key, &self.duplicates.ids) else {
+            return Ok(None);
+        };
+        match ids.get(&key.content)?.map(|(_, note)| note.map(Cow::into_owned)) {
+            Some(Some(Note::Lacks(places))) => Ok(Some(places)),
+            Some(_) => Ok(Some(Ranges::default())),
+            None if ids.get(&key.name)?.is_none() => Ok(None),
+            None => Err(Error::invalid("the idempotency key was used for another request")),
         }
     }
 
     pub fn note_key(&mut self, submission: &Submission, pass: &Pass) {
-        let key = submission.terms.key.filter(|_| pass.accepted > 0);
-        for id in key.into_iter().flat_map(|key| [key.name, key.content]) {
-            if !self.duplicates.ids.contains(&id) {
-                let entry = self.duplicates.ids.add(id, [0; 2], pass.now);
-                self.staging.tail.push(pass.now.wall, &entry);
+        let Some(key) = submission.terms.key.filter(|_| pass.accepted > 0) else { return };
+        let (ids, tail) = (&mut self.duplicates.ids, &mut self.staging.tail);
+        if pass.key_lacks.is_none() {
+            [key.name, key.content]
+                .into_iter()
+                .for_each(|id| ids.add(id, Some([0; 2]), tail, pass.now));
+        }
+        let mut lacks = Ranges::default();
+        for (place, _) in (0..).zip(&submission.results).filter(|(_, result)| result.is_err()) {
+            if pass.key_lacks.as_ref().is_none_or(|before| before.contains(place)) {
+                lacks.insert(place, place);
             }
+        }
+        if !lacks.is_empty() || pass.key_lacks.is_some() {
+            ids.note(key.content, Note::Lacks(lacks), tail, pass.now);
         }
     }
 
@@ -158,7 +178,7 @@ impl Resends<'_> {
         let origin =
             submission.terms.origin.as_ref().filter(|_| matches!(duplicate, Duplicate::ByNumber));
         let numbered = origin.and_then(|it| self.duplicates.producers.reply(it, item.index));
-        numbered.or_else(|| self.duplicates.ids.reply(&duplicate.id(item)?).cloned())
+        numbered.or_else(|| self.duplicates.ids.reply(&duplicate.id(item)?))
     }
 
     pub fn skip(
@@ -184,8 +204,9 @@ impl Resends<'_> {
         }
         let may_be_pending = !item.update.patch.asks() && receipt.granted() != Some(false);
         if submission.terms.wants_stored && may_be_pending {
-            let born =
-                id.and_then(|id| self.duplicates.ids.get(&id)).map(|it| it.accepted(now) - 1000);
+            let known = id.or(submission.terms.key.map(|key| key.content));
+            let known = known.and_then(|id| self.duplicates.ids.get(&id).ok()?);
+            let born = known.map(|(id, _)| id.accepted(now) - 1000);
             let age =
                 submission.terms.origin.as_ref().map(|origin| origin.age.as_millis() as Millis);
             let sent = age.filter(|&age| age > 0).map(|age| now.wall - age - TRAVEL);
@@ -230,7 +251,9 @@ impl Resends<'_> {
             let tickets = [pending.underway_ticket(), pending.open_ticket()].into_iter().flatten();
             let claim = |ticket| Claim {
                 index,
+                slot,
                 ticket,
+                version: 0,
                 fields: fields.clone(),
                 tag,
                 may_lack_tag,
@@ -257,6 +280,8 @@ impl Resends<'_> {
         };
         Some(Claim {
             index: item.index,
+            slot,
+            version: ticket.as_ref()?.version(),
             ticket: ticket?,
             fields: records::fields(&item.update.patch),
             tag: Some(asker),

@@ -2,7 +2,7 @@
 
 use std::{borrow::Cow, collections::BTreeSet, sync::Arc};
 
-use coalescer_model::{Flush, sink::Sink};
+use coalescer_model::{Flush, Millis, Timing, sink::Sink};
 
 use super::common::forget;
 use crate::{
@@ -21,6 +21,11 @@ use crate::{
 
 /// Timers handled in one call, which bounds how long writers wait for the lock.
 const TIMERS_AT_ONCE: usize = 2048;
+
+/// An expired record is kept this long for other instances' pending updates.
+const SWEEP_GRACE: Millis = 10_000;
+/// A table that is stuck for longer no longer keeps all expired records.
+const LONGEST_SWEEP_PAUSE: Millis = 86_400_000;
 
 fn load(pending: &Pending) -> Load {
     match pending.underway() {
@@ -62,12 +67,14 @@ impl Sealing<'_> {
         let count = call.lanes.iter().map(|(_, slots)| slots.len()).sum();
         let mut flushes = Vec::with_capacity(count);
         let mut sendings = Vec::with_capacity(count);
+        let sweeps_before = self.sweeps_before(now);
         for (lane, (_, slots)) in call.lanes.iter().enumerate() {
             for &slot in slots.iter().filter(|slot| !given_up.contains(slot)) {
                 if self.records[slot].underway().is_none() {
-                    self.seal(slot, now);
+                    self.seal(slot, sweeps_before, now);
                 }
-                let Some(underway) = self.records[slot].underway() else { continue };
+                let Some(underway) = self.records[slot].underway_mut() else { continue };
+                underway.is_in_flight = true;
                 let Underway { since, weight, .. } = *underway;
                 let updates = underway.stretch().updates;
                 flushes.push(underway.flush.clone());
@@ -76,6 +83,16 @@ impl Sealing<'_> {
         }
         let position = self.staging.tail.position();
         Batch { flushes, sendings, position, call, sealed_at: now.wall }
+    }
+
+    fn sweeps_before(&self, now: Now) -> Millis {
+        let ages = &self.schedule.ages;
+        let age = match ages.oldest_of_all() {
+            // Its stamp is that of the start.
+            Some(oldest) if oldest < ages.recovered_before => LONGEST_SWEEP_PAUSE,
+            oldest => (now.steady.saturating_sub(oldest.unwrap_or(Micros::MAX)) / 1000) as Millis,
+        };
+        now.wall - age.min(LONGEST_SWEEP_PAUSE) - SWEEP_GRACE
     }
 
     fn review_conflicts(&mut self) {
@@ -144,7 +161,7 @@ impl Sealing<'_> {
 
     /// Turns the record's open patch into a flush.
     #[inline]
-    fn seal(&mut self, slot: Slot, now: Now) {
+    fn seal(&mut self, slot: Slot, sweeps_before: Millis, now: Now) {
         let pending = &mut self.records[slot];
         let id = self.writers.next_id(self.sink.shard(&pending.id));
         self.staging.tail.push(now.wall, &Entry::Seal(Cow::Borrowed(&pending.id), id));
@@ -156,8 +173,10 @@ impl Sealing<'_> {
             .widened(pending.widened);
         pending.due = (now.steady + window).next_multiple_of((window / 64).max(1));
         let releases = self.writers.take_answered(id.writer);
-        let growth =
-            pending.seal(|record, patch| Flush::releasing(id, record, patch, None, releases));
+        let growth = pending.seal(|record, patch, timing| {
+            Flush::sealed(id, record, patch, releases, Timing { sweeps_before, ..timing })
+        });
         self.budgets.seal(pending.share, growth);
+        self.records.expect_deadline(slot);
     }
 }

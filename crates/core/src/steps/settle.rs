@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 
 use coalescer_model::{
-    Answer, Conflict, Flush, FlushId, Millis, Outcome, Ranges, Rejection, config::OnMissing,
-    no_other,
+    Answer, Conflict, Expiry, Flush, FlushId, Millis, Outcome, Ranges, Rejection,
+    config::OnMissing, no_other,
 };
 
-use super::advance::Settling;
+use super::{advance::Settling, common::note_deadline};
 use crate::{
     batch::{Batch, HUGE_BYTES},
     journal::{Confirmed, Entry, Fate},
@@ -98,6 +98,7 @@ impl Settling<'_> {
     fn settle_one(&mut self, slot: Slot, outcome: Outcome, sent_at: Millis, now: Now) {
         let Some(underway) = self.records[slot].underway_mut() else { return };
         let is_cancel = underway.rejected.is_some();
+        underway.is_in_flight = false;
         match outcome {
             Outcome::Applied if is_cancel => self.divide(slot, now),
             // A late copy applied after all. Sending it once more fetches its answer.
@@ -113,7 +114,8 @@ impl Settling<'_> {
             Outcome::Conflict(conflict)
                 if !is_cancel && underway.conflict != Conflicted::ForGood =>
             {
-                self.park(slot, &conflict)
+                self.park(slot, &conflict);
+                self.withdraw_wanted(slot, now);
             }
             Outcome::Rejected(why) | Outcome::Conflict(Conflict { why, .. }) if !is_cancel => {
                 self.cancel(slot, why, now)
@@ -128,11 +130,13 @@ impl Settling<'_> {
             Outcome::Rejected(_) | Outcome::Conflict(_) | Outcome::Unavailable(_) => {
                 self.totals.unavailable += 1;
                 self.fail(slot, 0, now);
+                self.withdraw_wanted(slot, now);
             }
             Outcome::Busy => {
                 self.totals.busy += 1;
                 let wait = self.widen(slot).max(SHORTEST_BUSY_PAUSE);
                 self.schedule.back_off(slot, wait, now.steady);
+                self.withdraw_wanted(slot, now);
             }
             Outcome::InDoubt(_) => {
                 self.totals.in_doubt += 1;
@@ -184,10 +188,22 @@ impl Settling<'_> {
             let flush = underway.rejected.as_ref().map_or(&underway.flush, |(flush, _)| flush);
             self.copies.cache.landed(flush);
             underway.division.iter_mut().for_each(|division| division.stored(flush.patch()));
+            let was_guessed = matches!(flush.patch().expiry, Expiry::IfNone(_));
+            if let Some(deadline) = flush.reported_deadline().or(was_guessed.then_some(None)) {
+                self.learn_deadline(slot, deadline, now);
+            }
         }
         self.totals.store_writes += 1;
         self.set_widened(slot, self.records[slot].widened.saturating_sub(1));
         self.advance(slot, was_rejected, now);
+    }
+
+    #[inline]
+    pub(super) fn learn_deadline(&mut self, slot: Slot, deadline: Option<Millis>, now: Now) {
+        self.records.set_deadline(slot, deadline);
+        if deadline.is_some() || self.records[slot].ending().is_some() {
+            note_deadline(slot, self.records, self.budgets, self.staging, now);
+        }
     }
 
     fn fail(&mut self, slot: Slot, at_least: Micros, now: Now) {

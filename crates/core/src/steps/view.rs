@@ -84,7 +84,7 @@ impl<'a> View<'a> {
             oldest_age: Duration::from_micros(
                 oldest.map_or(0, |since| now.steady.saturating_sub(since)),
             ),
-            id_horizon: Duration::from_secs(self.duplicates.ids.horizon(now).into()),
+            id_horizon: Duration::from_secs(self.settings.id_horizon_seconds.into()),
             journal_error: self.staging.fault().map(ToString::to_string),
             ..self.totals.clone()
         };
@@ -94,8 +94,8 @@ impl<'a> View<'a> {
         stats
     }
 
-    /// Adds what it knows. Updates with a stamp below `recovered_before` are from before the start.
-    pub fn report(&self, facts: &mut Facts, recovered_before: Micros, now: Now) {
+    /// Adds what it knows.
+    pub fn report(&self, facts: &mut Facts, now: Now) {
         facts.backlogs.extend(self.schedule.ages.oldest_by_share().map(|(share, stamp)| {
             let table = self.shares.table(share);
             let window =
@@ -104,7 +104,7 @@ impl<'a> View<'a> {
                 table: table.cloned(),
                 age: Duration::from_micros(now.steady.saturating_sub(stamp)),
                 window: window.unwrap_or_else(|| self.settings.longest_window()),
-                is_recovered: stamp < recovered_before,
+                is_recovered: stamp < self.recovered_before(),
             }
         }));
         facts.waiting_writers += self.budgets.line.waiting() as u64;
@@ -149,7 +149,7 @@ impl<'a> View<'a> {
     }
 
     pub fn has_pending(&self, record: &RecordId) -> bool {
-        self.records.find(record).is_some_and(|slot| !self.records[slot].is_idle())
+        self.records.find(record).is_some_and(|slot| !self.records[slot].changes_nothing())
     }
 
     /// A producer's floor and position, if it has one.
@@ -172,8 +172,8 @@ impl<'a> View<'a> {
         self.records.iter().any(|pending| is_it(&pending.id))
     }
 
-    /// All that was recovered has a stamp below this, as of the end of recovery.
-    pub fn next_stamp(&self) -> Micros {
-        self.schedule.ages.next()
+    /// Updates with a stamp below this are from before the start.
+    pub fn recovered_before(&self) -> Micros {
+        self.schedule.ages.recovered_before
     }
 }

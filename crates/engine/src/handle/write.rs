@@ -53,6 +53,9 @@ impl Coalescer {
 
     /// A handle whose writes wait at most this long for room, and then get `RecordFull` or
     /// `BufferFull`. Without it they wait as long as it takes.
+    ///
+    /// Unless it is zero, it also bounds the wait for the store's answer to a limit. That update is
+    /// then withdrawn and gets `Unavailable`, once the store is certain not to have applied it.
     #[must_use]
     pub fn with_max_wait(&self, max_wait: Duration) -> Self {
         Self { max_wait, ..self.clone() }
@@ -69,9 +72,15 @@ impl Coalescer {
         Self { waiting_room: Some(room), ..self.clone() }
     }
 
+    fn terms(&self) -> Terms {
+        let answer_wait =
+            Some(self.max_wait).filter(|it| ![Duration::ZERO, Duration::MAX].contains(it));
+        Terms { answer_wait, ..Terms::default() }
+    }
+
     /// Writes one update. If the future is dropped, the update is accepted whole or not at all.
     pub async fn write(&self, update: Update) -> Result<Receipt> {
-        only(self.run(self.check([Ok(update)], Terms::default())).await)
+        only(self.run(self.check([Ok(update)], self.terms())).await)
     }
 
     /// Writes updates in order, and gives a result for each. One that is refused stops no other.
@@ -79,7 +88,7 @@ impl Coalescer {
         &self,
         updates: impl IntoIterator<Item = Update>,
     ) -> Vec<Result<Receipt>> {
-        self.run(self.check(updates.into_iter().map(Ok), Terms::default())).await
+        self.run(self.check(updates.into_iter().map(Ok), self.terms())).await
     }
 
     /// Subtracts `amount` from a field if at least that much is left, and says whether it did.
@@ -202,7 +211,7 @@ impl Coalescer {
         &self,
         Admitted { submission, started }: Admitted,
     ) -> Vec<Result<Receipt>> {
-        let results = self.engine().acknowledge(submission).await;
+        let results = self.engine().acknowledge(submission, started).await;
         self.engine().host.meters.acks[self.ack as usize].record(started.elapsed());
         // A writer that never has to wait must still let others run.
         if self.ack == Ack::Buffered || results.iter().all(Result::is_err) {

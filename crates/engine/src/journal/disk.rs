@@ -7,8 +7,11 @@ use std::{
     sync::Arc,
 };
 
+use coalescer_core::journal::Shelf;
 use coalescer_model::{Error, ErrorKind, Result};
 use coalescer_support::private;
+
+use super::shelf::IdFiles;
 
 pub trait Source: Read + Seek {}
 impl<T: Read + Seek> Source for T {}
@@ -32,6 +35,7 @@ pub trait Disk: Send + 'static {
     fn remove(&mut self, name: &str) -> io::Result<()>;
     fn sync_directory(&mut self) -> io::Result<()>;
     fn free_bytes(&self) -> io::Result<u64>;
+    fn shelf(&self) -> Arc<dyn Shelf>;
 }
 
 /// A real directory, which another process may be writing.
@@ -182,5 +186,9 @@ impl Disk for Directory {
 
     fn free_bytes(&self) -> io::Result<u64> {
         fs4::available_space(&self.path)
+    }
+
+    fn shelf(&self) -> Arc<dyn Shelf> {
+        Arc::new(IdFiles(self.path.clone()))
     }
 }

@@ -9,6 +9,7 @@ mod past;
 mod reader;
 mod segments;
 pub mod shared;
+mod shelf;
 
 pub use self::{
     disk::{Directory, Disk, Files, Folder, Source},

@@ -2,7 +2,7 @@
 
 use std::{io, sync::Arc};
 
-use coalescer_core::journal::{Group, History, Log, Offset, Opens, Scan, Usage, Visitor};
+use coalescer_core::journal::{Group, History, Log, Offset, Opens, Scan, Shelf, Usage, Visitor};
 use coalescer_model::{Error, Result};
 
 use super::{
@@ -72,6 +72,10 @@ impl Log for Segments {
 
     fn history(&self) -> Arc<dyn History> {
         Arc::new(Past(self.files.clone()))
+    }
+
+    fn shelf(&self) -> Option<Arc<dyn Shelf>> {
+        Some(self.disk.shelf())
     }
 }
 

@@ -136,9 +136,7 @@ impl Guarded {
             } else if self.has_spellings(flush.record())
                 && let Some(record) = self.place(flush.record()).await?
             {
-                let (id, patch, releases) = (flush.id(), flush.patch().clone(), flush.releases());
-                let moved = Flush::releasing(id, record, patch, flush.cancels(), releases.into());
-                changed.push((place, Ok(moved)));
+                changed.push((place, Ok(flush.with(record, flush.patch().clone()))));
             }
         }
         Ok(changed)
@@ -165,9 +163,7 @@ impl Guarded {
             let (places, sent): (Vec<_>, Vec<_>) = firsts.unzip();
             outcomes.extend(places.iter().copied().zip(self.sink.write(&sent).await));
             for (place, sent) in places.into_iter().zip(sent) {
-                if let Some((bytes, members)) = sent.reported_size() {
-                    flushes[place].report_size(bytes, members);
-                }
+                flushes[place].report_as(&sent);
             }
         }
         outcomes.into_values().collect()

@@ -89,7 +89,12 @@ fn announce(
         }
     }
     let usage = log.usage();
-    engine.locked(|core| core.journaling().written(group, &outcome, usage));
+    engine.locked(|core| {
+        core.journaling().written(group, &outcome, usage);
+        if core.ids().wants_shelving() {
+            engine.wake_shelf.notify_one();
+        }
+    });
     if let Err(error) = &outcome {
         if engine.progress.borrow().fault.is_none() {
             tracing::error!(%error, "writes are refused until the journal can be written again");

@@ -48,7 +48,7 @@ const GAUGES: [(&str, &str, Reading); 17] = [
     ("coalescer_in_flight_batches", "Calls to the store under way.", |s| s.in_flight as f64),
     ("coalescer_in_flight_limit_batches", "Calls to the store allowed at once.", |s| s.in_flight_limit as f64),
     ("coalescer_dead_letters", "Dead letters held.", |s| s.dead_letters as f64),
-    ("coalescer_id_horizon_seconds", "How long an update's id is really remembered.", |s| s.id_horizon.as_secs_f64()),
+    ("coalescer_id_horizon_seconds", "How long an update's id is remembered.", |s| s.id_horizon.as_secs_f64()),
     ("coalescer_hot_records", "Records past a threshold of traffic.", |s| s.hot_records as f64),
     ("coalescer_large_records", "Records past a threshold of size, up to 100.", |s| s.large_records as f64),
     ("coalescer_copy_bytes", "Memory of the copies for local answers.", |s| s.copy_bytes as f64),

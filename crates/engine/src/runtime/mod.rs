@@ -10,6 +10,7 @@ mod others;
 mod read;
 mod repair;
 mod restored;
+mod shelf;
 mod start;
 mod watch;
 mod witness;
@@ -49,6 +50,7 @@ pub struct Engine {
     wake_journal: Condvar,
     wake_driver: Notify,
     wake_repair: Notify,
+    wake_shelf: Notify,
     /// Signalled when a server may be new.
     wake_others: Notify,
     progress: Sender<Progress>,
@@ -225,7 +227,7 @@ impl Guest for Engine {
     fn report(&self, facts: &mut Facts) -> Stats {
         let stats = self.stats();
         self.host.meters.count(&stats, &self.published);
-        self.with(|core, now| core.view().report(facts, self.restored.recovered_before, now));
+        self.with(|core, now| core.view().report(facts, now));
         stats
     }
 }

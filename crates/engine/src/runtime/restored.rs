@@ -14,7 +14,7 @@ use super::{Host, host::from_store};
 pub struct Restored {
     earlier: Earlier,
     /// What was recovered has a stamp below this.
-    pub recovered_before: Micros,
+    recovered_before: Micros,
     is_checked: AtomicBool,
     /// The records that a copy would read.
     pub sample: Vec<RecordId>,
@@ -33,7 +33,7 @@ impl Restored {
             earlier,
             sample: core.view().some_records(Self::SAMPLE),
             marked: Default::default(),
-            recovered_before: core.view().next_stamp(),
+            recovered_before: core.view().recovered_before(),
         }
     }
 

@@ -9,7 +9,8 @@ use parking_lot::Mutex;
 use tokio::{sync::watch::Sender, task::JoinHandle};
 
 use super::{
-    Engine, Host, Progress, cache::Reads, driver, journal, read, repair, restored::Restored, watch,
+    Engine, Host, Progress, cache::Reads, driver, journal, read, repair, restored::Restored, shelf,
+    watch,
 };
 use crate::hotkeys::Detection;
 
@@ -18,6 +19,7 @@ pub struct Running {
     pub engine: Arc<Engine>,
     tasks: Vec<JoinHandle<()>>,
     thread: Mutex<Option<thread::JoinHandle<()>>>,
+    shelf: shelf::Held,
 }
 
 impl Running {
@@ -43,6 +45,7 @@ impl Running {
             wake_journal: Default::default(),
             wake_driver: Default::default(),
             wake_repair: Default::default(),
+            wake_shelf: Default::default(),
             wake_others: Default::default(),
             settled: Default::default(),
             failure: Default::default(),
@@ -61,7 +64,7 @@ impl Running {
     }
 
     fn spawn(engine: Arc<Engine>, log: impl Log) -> Result<Self> {
-        let own = engine.clone();
+        let (own, shelf) = (engine.clone(), Arc::new(Mutex::new(log.shelf())));
         let thread = thread::Builder::new().name("coalescer-journal".into());
         let thread =
             thread.spawn(move || journal::run(&own, Box::new(log))).map_err(Error::unavailable)?;
@@ -69,17 +72,23 @@ impl Running {
             tokio::spawn(driver::run(super::Vital(engine.clone(), "flushing task"))),
             tokio::spawn(watch::run(engine.clone())),
         ];
+        if shelf.lock().is_some() {
+            let vital = super::Vital(engine.clone(), "task for ids");
+            tasks.push(tokio::spawn(shelf::run(vital, shelf.clone())));
+        }
         if engine.host.sink.is_witnessed() {
             tasks.push(tokio::spawn(repair::run(super::Vital(engine.clone(), "repairing task"))));
         }
         if engine.host.config.reads.cache > 0 {
             tasks.push(tokio::spawn(read::refresh(engine.clone())));
         }
-        Ok(Self { engine, tasks, thread: Mutex::new(Some(thread)) })
+        Ok(Self { engine, tasks, thread: Mutex::new(Some(thread)), shelf })
     }
 
     /// What is not stored stays in the journal.
     pub fn stop(&self) {
+        // First, and it waits for a file that is being written, while the directory is still ours.
+        self.shelf.lock().take();
         self.engine.locked(Core::stop);
         self.tasks.iter().for_each(JoinHandle::abort);
     }
@@ -167,7 +176,7 @@ mod tests {
         let mut submission = Submission::new(Terms::default(), 1);
         submission.push(&mut Update::new(key).incr("n", 1), None, false);
         engine.offer(&mut submission, false);
-        engine.acknowledge(submission).await.remove(0)
+        engine.acknowledge(submission, std::time::Instant::now()).await.remove(0)
     }
 
     #[test]

@@ -17,6 +17,9 @@ async fn tick(engine: &Engine) {
         while engine.with(|core, now| core.tick(now)) {
             tokio::task::yield_now().await;
         }
+        if engine.locked(|core| core.ids().has_shelf_work()) {
+            engine.wake_shelf.notify_one();
+        }
         let now = engine.host.clock.now().steady;
         engine.detection.advance(now);
         let (hot, cooled) = engine.detection.lock().turns(now);

@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use coalescer_core::{Receipt, Submission, Waiter};
+use coalescer_core::{Claim, Receipt, Submission, Terms, Waiter};
 use coalescer_model::{Error, ErrorKind, Result};
 use tokio::time::{Instant, timeout};
 
@@ -10,6 +10,11 @@ use super::{Engine, read::read_copy};
 
 /// Some caps ease with time alone, and a batch can wait for several. Those look again this often.
 const RECHECK: Duration = Duration::from_millis(250);
+
+/// How soon an impatient caller learns that the store is failing.
+const LOOK_AGAIN: Duration = Duration::from_millis(20);
+/// A store that is well answers in this time, however short the caller's wait.
+const SHORTEST_ANSWER_WAIT: Duration = Duration::from_millis(250);
 
 /// Gives up a place in the line if its writer is dropped.
 struct InLine<'a>(&'a Engine, Option<Waiter>);
@@ -65,7 +70,11 @@ impl Engine {
     }
 
     /// Waits for the journal, and for the store where the submission asks for that.
-    pub async fn acknowledge(&self, submission: Submission) -> Vec<Result<Receipt>> {
+    pub async fn acknowledge(
+        &self,
+        submission: Submission,
+        started: std::time::Instant,
+    ) -> Vec<Result<Receipt>> {
         let Submission { mut results, claims, position, terms, .. } = submission;
         // Even a buffered duplicate vouches for an original that may have asked for more.
         let needs_sync = |receipt: &Receipt| !terms.is_buffered || receipt.duplicate;
@@ -77,11 +86,13 @@ impl Engine {
             unsynced.for_each(|result| *result = Err(error.clone()));
             return results;
         }
+        let has_given_up = !claims.is_empty() && self.outwaits(&claims, &terms, started).await;
         let mut told_at = 0;
         for claim in &claims {
             let (stored, position) = tokio::select! {
                 biased;
                 stored = claim.stored() => stored,
+                withdrawn = claim.withdrawn(), if has_given_up => withdrawn,
                 () = self.stopped() => {
                     let why = "shut down before the update was stored; it stays in the journal";
                     (Err(Error::new(ErrorKind::TimedOut, why)), 0)
@@ -102,5 +113,30 @@ impl Engine {
             claims.iter().for_each(|claim| results[claim.index] = Err(error.clone()));
         }
         results
+    }
+
+    /// Waits for the answers as long as the caller does. Says whether it has asked for any to be withdrawn.
+    async fn outwaits(&self, claims: &[Claim], terms: &Terms, started: std::time::Instant) -> bool {
+        let Some(wait) = terms.answer_wait else { return false };
+        let mut has_given_up = false;
+        for claim in claims.iter().filter(|claim| claim.asker.is_some()) {
+            loop {
+                let left = wait.max(SHORTEST_ANSWER_WAIT).saturating_sub(started.elapsed());
+                let step = if terms.is_impatient { left.min(LOOK_AGAIN) } else { left };
+                tokio::select! {
+                    biased;
+                    () = claim.ticket.ended() => break,
+                    _ = claim.withdrawn(), if has_given_up => break,
+                    () = self.stopped() => return has_given_up,
+                    () = tokio::time::sleep(step) => {}
+                }
+                self.with(|core, now| core.withdraw(claims, step == left, now));
+                has_given_up = true;
+                if step == left {
+                    return true;
+                }
+            }
+        }
+        has_given_up
     }
 }

@@ -145,7 +145,7 @@ impl Default for Config {
             history: Duration::from_secs(3600),
             max_dead_letters: 32 << 20,
             id_horizon: Duration::from_secs(600),
-            max_ids: 2_000_000,
+            max_ids: 64_000_000,
             max_batch: 1000,
             max_in_flight: 8,
             max_writes_per_second: None,

@@ -51,7 +51,8 @@ impl Document {
     }
 
     /// The document after a patch, or `None` if its row is to go. What the patch does not
-    /// name keeps its very text.
+    /// name keeps its very text. One that has expired since the updates were accepted stays, for
+    /// those that follow them.
     pub fn patched(
         old: Option<&Self>,
         flush: &Flush,
@@ -63,10 +64,12 @@ impl Document {
             Kept(&'a read::RawValue),
             Changed(Json<'a, Value>),
         }
-        let decided = flush.patch().asks().then(|| Self::decide(old, flush.patch(), now));
+        let judged = flush.judged_at(now);
+        let is_gone = old.is_none_or(|old| old.expires_at.is_some_and(|at| at <= judged));
+        let (given, now) = (flush.patch_for(is_gone, now), judged);
+        let decided = given.asks().then(|| Self::decide(old, given, now));
         let (decided, answer) = decided.transpose()?.unzip();
-        let (patch, answer) =
-            (decided.as_ref().unwrap_or(flush.patch()), answer.unwrap_or_default());
+        let (patch, answer) = (decided.as_ref().unwrap_or(given), answer.unwrap_or_default());
         let (mut record, mut kept) = (Record::default(), BTreeMap::new());
         if let Some(old) = old.filter(|_| !patch.delete) {
             record.deadline = old.expires_at;
@@ -85,6 +88,7 @@ impl Document {
             }
         }
         patch.apply(&mut record, timestamp(now))?;
+        flush.report_record(&record, patch);
         if record.is_empty() && record.deadline.is_none() {
             flush.report_size(0, 0);
             return Ok((None, answer));

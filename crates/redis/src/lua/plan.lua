@@ -147,6 +147,10 @@ local function plan_changes(plan, stop)
       local count = take_count()
       position = position + count
       queue(plan, unpack(args, position - count + 1, position))
+    elseif step == 'lives' then
+      if call('EXISTS', record.key, record.kind == 'hash' and record.index or record.key) == 0 then
+        error(redis.error_reply('GONE the record does not exist'))
+      end
     elseif step == 'plain' then
       plan_plain(plan, take())
     else

@@ -66,7 +66,7 @@ local function write_flush(mark, stop)
       return { 'torn', message(most) }
     end
     answer = plan.answer or answer
-    reply = plan.answer and { 'answer', answer } or most and { 'members', most }
+    reply = plan.answer and { 'answer', answer } or (most or deadline) and { 'left', most or false, deadline }
   end
   insert(mark, sequence, sequence)
   for released in releases:gmatch('%d+') do

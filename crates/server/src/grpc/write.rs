@@ -91,9 +91,11 @@ impl Writes {
             .map(to_duration)
             .transpose()?
             .map_or(allowed, |asked| asked.min(allowed));
+        let answer_wait = header.answer_wait.map(to_duration).transpose()?.unwrap_or(max_wait);
+        let answer_wait = Some(answer_wait).filter(|it| !it.is_zero());
         let origin = origin(header.producer, sequences)?;
         let (is_atomic, caller) = (header.atomic, caller.0.clone());
-        let terms = Terms { is_atomic, origin, caller, ..Terms::default() };
+        let terms = Terms { is_atomic, answer_wait, origin, caller, ..Terms::default() };
         let updates = updates.into_iter().map(Sent::into_update);
         Ok(self.backend.check(updates, terms, (to_ack(header.ack)?, max_wait)))
     }

@@ -33,6 +33,7 @@ pub async fn write(api: Api, request: Request) -> Reply {
     let max_wait = max_wait.map(Duration::try_from_secs_f64).transpose();
     let max_wait = max_wait.map_err(|why| Error::invalid(why).context("max_wait"))?;
     let max_wait = api.settings.max_wait.min(max_wait.unwrap_or(Duration::MAX));
+    let answer_wait = [max_wait, api.settings.max_wait].into_iter().find(|it| !it.is_zero());
     let name = request.headers().get("idempotency-key").cloned();
     if name.as_ref().is_some_and(|name| !(1..=limits::ID_BYTES).contains(&name.len())) {
         let why = format_args!("Idempotency-Key: expected 1 to {} bytes", limits::ID_BYTES);
@@ -46,13 +47,21 @@ pub async fn write(api: Api, request: Request) -> Reply {
         let content = xxh3_128(&[name, xxh3_128(&body.bytes).to_le_bytes()].concat());
         CallKey { name, content: content.to_le_bytes() }
     });
-    let (lines, updates) = parse(&body, key)?;
+    let (lines, mut updates) = parse(&body)?;
+    key.into_iter().for_each(|key| name_for_answers(&mut updates, key, atomic));
     // An atomic batch fails as one, and the first line at fault is what its caller needs.
     let is_invalid = |(_, update): &(_, &Result<_>)| atomic && update.is_err();
     if let Some((&line, Err(error))) = lines.iter().zip(&updates).find(is_invalid) {
         return Err(at(line, error));
     }
-    let terms = Terms { is_atomic: atomic, waits_whole: true, key, caller, ..Terms::default() };
+    let terms = Terms {
+        is_atomic: atomic,
+        waits_whole: true,
+        answer_wait,
+        key,
+        caller,
+        ..Terms::default()
+    };
     let checked = api.backend.check(updates, terms, (ack, max_wait));
     drop(body);
     let results = checked.run().await;
@@ -71,11 +80,18 @@ fn at(line: u64, error: &Error) -> Failure {
     failure
 }
 
-/// Under a key, an update without an id gets one from its place.
-fn parse(
-    body: &body::Json,
-    key: Option<CallKey>,
-) -> Result<(Vec<u64>, Vec<Result<Update>>), Failure> {
+/// Answers are kept by id, so an update that gets one is named by the key and its place.
+fn name_for_answers(updates: &mut [Result<Update>], key: CallKey, is_atomic: bool) {
+    let asks = |update: &Update| update.is_returning || update.patch.asks();
+    let are_all_told = is_atomic && updates.iter().flatten().any(asks);
+    for (place, update) in updates.iter_mut().enumerate() {
+        if let Some(update) = update.as_mut().ok().filter(|it| are_all_told || asks(it)) {
+            update.id.get_or_insert_with(|| key.name_of(place));
+        }
+    }
+}
+
+fn parse(body: &body::Json) -> Result<(Vec<u64>, Vec<Result<Update>>), Failure> {
     let (mut frames, mut rest) = (Frames::new(!body.is_lines), &body.bytes[..]);
     let expected = (rest.len() / 32).min(1024);
     let (mut lines, mut updates) = (Vec::with_capacity(expected), Vec::with_capacity(expected));
@@ -84,12 +100,9 @@ fn parse(
         let cut = |_| Error::invalid("the body ends in the middle of its JSON");
         let line = frames.next(&mut rest, &mut bytes).map_err(cut);
         let Some(line) = line.map_err(|error| at(frames.breaks + 1, &error))? else { break };
-        let Some(mut update) = frames.parse(&bytes, Update::from_json) else { continue };
+        let Some(update) = frames.parse(&bytes, Update::from_json) else { continue };
         if updates.len() == MAX_UPDATES {
             return Err(Failure::too_large(format_args!("{MAX_UPDATES} updates")));
-        }
-        if let (Ok(Update { id: id @ None, .. }), Some(key)) = (&mut update, key) {
-            *id = Some(format!("\0{:x}.{}", u128::from_le_bytes(key.content), lines.len()).into());
         }
         lines.push(line);
         updates.push(update);

@@ -106,7 +106,7 @@ impl<D: Dialect> ServerSink<D> {
                 batch::write(&mut session, &Table::mapped(learned?), flushes, outcomes).await?;
             }
         }
-        self.sweep(session, flushes.len()).await;
+        self.sweep(session, flushes).await;
         Ok(())
     }
 
@@ -131,12 +131,12 @@ impl<D: Dialect> ServerSink<D> {
     }
 
     /// Once a second, removes silent writers, and more expired rows than were written since.
-    async fn sweep(&self, mut session: D::Session, written: usize) {
-        let second = wall_clock() / 1000;
-        self.written_since.fetch_add(written as i64, Relaxed);
+    async fn sweep(&self, mut session: D::Session, flushes: &[Flush]) {
+        let (second, before) = (wall_clock() / 1000, Flush::sweeps_before(flushes) / 1000);
+        self.written_since.fetch_add(flushes.len() as i64, Relaxed);
         // What a failure leaves is swept the next time.
         if self.swept_second.swap(second, Relaxed) == second
-            || session.sweep(second, 1000 + self.written_since.swap(0, Relaxed)).await.is_ok()
+            || session.sweep(before, 1000 + self.written_since.swap(0, Relaxed)).await.is_ok()
         {
             session.release();
         }

@@ -73,7 +73,7 @@ fn transact(
             });
         }
     }
-    documents.sweep(&db, now, flushes.len())?;
+    documents.sweep(&db, Flush::sweeps_before(flushes), flushes.len())?;
     drop(documents);
     fence::write(&db, &fence, now)?;
     db.commit().map_err(|error| match error.into() {

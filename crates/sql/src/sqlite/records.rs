@@ -71,16 +71,21 @@ impl<'a> Table<'a> {
         Ok(answer)
     }
 
-    /// Removes expired rows, a few more than a batch can have made.
+    /// Removes rows that expired before this, a few more than a batch can have made.
     ///
     /// They go one by one: for a DELETE with a subquery, SQLite walks the whole table.
-    pub fn sweep(&mut self, db: &Connection, now: Millis, written: usize) -> rusqlite::Result<()> {
+    pub fn sweep(
+        &mut self,
+        db: &Connection,
+        before: Millis,
+        written: usize,
+    ) -> rusqlite::Result<()> {
         let mut select = db.prepare_cached(
             "SELECT tbl, composite, key FROM coalescer_records WHERE expires_at <= ?
              ORDER BY expires_at LIMIT ?",
         )?;
         let key = |row: &Row| <(Cell, Cell, Cell)>::try_from(row);
-        let expired = select.query_map((now, 100 + written as i64), key)?;
+        let expired = select.query_map((before, 100 + written as i64), key)?;
         for key in expired.collect::<rusqlite::Result<Vec<_>>>()? {
             self.delete.execute(key)?;
         }

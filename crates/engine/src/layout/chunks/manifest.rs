@@ -88,8 +88,9 @@ pub fn take_large(flush: &Flush, above: u64) -> (Flush, Vec<Large>) {
         };
         taken.push(Large { field, manifest, data });
     });
+    // Without an ending, whose patch would still hold the large values.
     let (record, releases) = (flush.record().clone(), flush.releases().into());
-    (Flush::releasing(flush.id(), record, patch, flush.cancels(), releases), taken)
+    (Flush::sealed(flush.id(), record, patch, releases, Default::default()), taken)
 }
 
 fn holds_large(patch: &Patch, above: u64) -> bool {

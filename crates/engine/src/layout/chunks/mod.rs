@@ -229,9 +229,7 @@ impl<S: Cells + Inventory> Sink for Chunked<S> {
         let ready = Vec::from_iter(jobs.iter_mut().filter(|job| job.outcome.is_none()));
         let sent = Vec::from_iter(ready.iter().map(|job| job.sent.clone()));
         for (job, outcome) in ready.into_iter().zip(self.store.write(&sent).await) {
-            if let Some((bytes, members)) = job.sent.reported_size() {
-                job.given.report_size(bytes, members);
-            }
+            job.given.report_as(&job.sent);
             job.outcome = Some(outcome);
         }
 

@@ -1,0 +1,122 @@
+//! Ids in memory, oldest first, in about 36 bytes each.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use coalescer_model::Fingerprint;
+use hashbrown::{HashTable, hash_table::Entry};
+
+use crate::journal::{IdHash, Note};
+
+/// What an id takes in a checkpoint or on the shelf.
+pub const STORED_BYTES: usize = 24;
+
+#[derive(Clone, Copy)]
+pub struct Id {
+    pub hash: IdHash,
+    /// In seconds, on the clock of ages.
+    pub born: u32,
+    pub fingerprint: Fingerprint,
+}
+
+pub fn low_half(hash: &IdHash) -> u64 {
+    u128::from_le_bytes(*hash) as u64
+}
+
+/// As how many ids it counts against the caps.
+pub fn load(note: &Note) -> usize {
+    let bytes = match note {
+        Note::Reply(reply) => reply.bytes(),
+        Note::Withdrawn => 0,
+        Note::Lacks(places) => size_of_val(places.as_slice()),
+    };
+    1 + bytes.div_ceil(STORED_BYTES)
+}
+
+/// A place counts ids from the very first.
+#[derive(Default)]
+pub struct Queue {
+    ids: VecDeque<Id>,
+    start: u64,
+    /// The latest place of each, wrapping.
+    index: HashTable<u32>,
+    notes: BTreeMap<IdHash, Note>,
+    note_load: usize,
+}
+
+impl Queue {
+    #[inline]
+    pub fn load(&self) -> usize {
+        self.ids.len() + self.note_load
+    }
+
+    #[inline]
+    pub fn start(&self) -> u64 {
+        self.start
+    }
+
+    pub fn end(&self) -> u64 {
+        self.start + self.ids.len() as u64
+    }
+
+    pub fn place(&self, hash: &IdHash) -> Option<u64> {
+        let offset = |place: &u32| place.wrapping_sub(self.start as u32) as usize;
+        let place = self.index.find(low_half(hash), |it| self.ids[offset(it)].hash == *hash)?;
+        Some(self.start + offset(place) as u64)
+    }
+
+    pub fn get(&self, hash: &IdHash) -> Option<(Id, Option<&Note>)> {
+        Some((self.ids[(self.place(hash)? - self.start) as usize], self.notes.get(hash)))
+    }
+
+    /// There is none where it has been forgotten, or added again since.
+    pub fn at(&self, place: u64) -> Option<(Id, Option<&Note>)> {
+        let id = *self.ids.get(place.checked_sub(self.start)? as usize)?;
+        (self.place(&id.hash) == Some(place)).then(|| (id, self.notes.get(&id.hash)))
+    }
+
+    /// It takes the place of an earlier one with its hash, whose note goes.
+    pub fn push(&mut self, id: Id) {
+        let place = self.end() as u32;
+        self.ids.push_back(id);
+        let hash_at = |it: &u32| &self.ids[it.wrapping_sub(self.start as u32) as usize].hash;
+        let is_it = |it: &u32| *hash_at(it) == id.hash;
+        match self.index.entry(low_half(&id.hash), is_it, |it| low_half(hash_at(it))) {
+            Entry::Vacant(entry) => _ = entry.insert(place),
+            Entry::Occupied(mut entry) => {
+                *entry.get_mut() = place;
+                self.take_note(&id.hash);
+            }
+        }
+    }
+
+    pub fn take_note(&mut self, hash: &IdHash) -> Option<Note> {
+        self.notes.remove(hash).inspect(|note| self.note_load -= load(note))
+    }
+
+    /// For an id that is here.
+    pub fn set_note(&mut self, hash: IdHash, note: Note) {
+        self.note_load += load(&note);
+        self.note_load -= self.notes.insert(hash, note).as_ref().map_or(0, load);
+    }
+
+    #[inline]
+    pub fn forget_oldest_if(&mut self, is_due: impl FnOnce(&Id) -> bool) -> bool {
+        let Some(Id { hash, .. }) = self.ids.pop_front_if(|id| is_due(id)) else { return false };
+        if let Ok(entry) = self.index.find_entry(low_half(&hash), |&it| it == self.start as u32) {
+            entry.remove();
+            self.take_note(&hash);
+        }
+        self.start += 1;
+        true
+    }
+
+    /// Brings back the order of age after a replay, in which a checkpoint has mixed old and new.
+    pub fn sort(&mut self) {
+        let mut ids =
+            Vec::from_iter((self.start..self.end()).filter_map(|it| Some(self.at(it)?.0)));
+        ids.sort_unstable_by_key(|id| id.born);
+        self.ids.clear();
+        self.index.clear();
+        ids.into_iter().for_each(|id| self.push(id));
+    }
+}
