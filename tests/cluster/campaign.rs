@@ -82,7 +82,7 @@ async fn campaign(toml: &str, to_store: &[Proxy], restart_store: &mut (dyn FnMut
     let mut settings = config::Client::default();
     settings.servers = members.iter().map(|it| format!("127.0.0.1:{}", it.door.port)).collect();
     settings.retry_for = 8 * WAIT;
-    let workload = Workload::start(Client::new(&settings).unwrap(), members[0].front.port);
+    let workload = Workload::start(Client::new(&settings).unwrap(), Some(members[0].front.port));
     let cut_one_in = |members: &[Member], replies| {
         members
             .iter()

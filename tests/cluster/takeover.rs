@@ -80,7 +80,7 @@ async fn all_that_is_pending_moves_with_its_shard() {
 async fn a_planned_stop_and_a_new_instance_fail_no_write() {
     let (kafka, (_store, sink)) = (broker(), store());
     let mut cluster = Cluster::start(&kafka.url("planned"), 3, &sink);
-    let workload = workload::Workload::start(cluster.client(), cluster.0[0].port);
+    let workload = workload::Workload::start(cluster.client(), Some(cluster.0[0].port));
     for instance in [1, 2] {
         let rounds = workload.rounds();
         until("the writers go on", async || workload.rounds() > rounds + 20).await;

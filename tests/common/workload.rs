@@ -93,12 +93,12 @@ fn count_by_resp(port: u16, prefix: &str, is_over: &AtomicBool) -> Vec<(String, 
 
 pub struct Workload {
     client: Client,
-    port: u16,
+    port: Option<u16>,
     prefix: String,
     is_over: Arc<AtomicBool>,
     rounds: Arc<AtomicI64>,
     writers: Vec<JoinHandle<(i64, i64, [i64; 2])>>,
-    counters: [JoinHandle<Vec<(String, i64)>>; 2],
+    counters: Vec<JoinHandle<Vec<(String, i64)>>>,
 }
 
 /// A test that fails must not leave its threads writing.
@@ -110,16 +110,17 @@ impl Drop for Workload {
 
 impl Workload {
     /// `port` speaks the Redis protocol.
-    pub fn start(client: Client, port: u16) -> Self {
+    pub fn start(client: Client, port: Option<u16>) -> Self {
         let (prefix, is_over) = (format!("c{:x}", fastrand::u64(..)), Arc::<AtomicBool>::default());
         let rounds = Arc::<AtomicI64>::default();
         let writer =
             |n| write(client.clone(), prefix.clone(), n, (is_over.clone(), rounds.clone()));
         let writers = (0..WRITERS).map(|n| tokio::spawn(writer(n))).collect();
-        let counters = JUDGED.map(|table| {
+        let counters = port.into_iter().flat_map(|port| JUDGED.map(|table| (port, table)));
+        let counters = Vec::from_iter(counters.map(|(port, table)| {
             let (prefix, is_over) = (format!("{table}:{prefix}"), is_over.clone());
             tokio::task::spawn_blocking(move || count_by_resp(port, &prefix, &is_over))
-        });
+        }));
         Self { client, port, prefix, is_over, rounds, writers, counters }
     }
 
@@ -144,7 +145,7 @@ impl Workload {
             for (key, count) in counts {
                 // A node that has just restarted refuses commands for a while.
                 let read = || {
-                    let reply = Talk::to(port).unwrap().run(&format!("HINCRBY {key} n 0"));
+                    let reply = Talk::to(port.unwrap()).unwrap().run(&format!("HINCRBY {key} n 0"));
                     reply.parse::<i64>().inspect_err(|_| std::thread::sleep(ms(100))).or(Err(reply))
                 };
                 let tries = || (0..100).fold(read(), |last, _| last.or_else(|_| read()));

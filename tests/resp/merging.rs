@@ -42,7 +42,7 @@ fn redis_that_is_full_refuses_at_once_and_nothing_lands_later() {
     assert_eq!(through.run("INCR n; INCR n"), "1; 2");
     direct.run("CONFIG SET maxmemory 1");
     for _ in 0..3 {
-        assert_starts(through.run("INCR n; INCR n; INCR other"), "-OOM; -OOM; -OOM");
+        assert_eq!(through.run("INCR n; INCR n; INCR other").matches("-OOM").count(), 3);
     }
     direct.run("CONFIG SET maxmemory 0");
     assert_eq!(front.service.run(&["flush"], "").status, 0);

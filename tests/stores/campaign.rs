@@ -7,10 +7,15 @@ use tokio::task::block_in_place;
 
 use crate::common::{proxy::Proxy, resp::Front, servers::*, workload::*, *};
 
-async fn campaign(
+async fn campaign(toml: &str, proxies: &[Proxy], restart_store: Option<&mut (dyn FnMut() + Send)>) {
+    campaign_with(toml, proxies, restart_store, true).await
+}
+
+async fn campaign_with(
     toml: &str,
     proxies: &[Proxy],
     mut restart_store: Option<&mut (dyn FnMut() + Send)>,
+    sends_commands: bool,
 ) {
     let kills = std::env::var("COALESCER_KILLS").map_or(24, |kills| kills.parse().unwrap());
     let Front { mut service, port } = block_in_place(|| {
@@ -20,7 +25,7 @@ async fn campaign(
     (settings.servers, settings.retry_for) =
         (vec![format!("127.0.0.1:{}", front.port)], ms(120_000));
     let client = Client::new(&settings).unwrap();
-    let workload = Workload::start(client.clone(), port);
+    let workload = Workload::start(client.clone(), sends_commands.then_some(port));
     proxies.iter().chain([&front]).for_each(|proxy| proxy.cut_one_in(60));
     for kill in 1..=kills {
         until("writes land", async || client.stats().await.unwrap().store_writes > 0).await;
@@ -89,6 +94,46 @@ async fn postgres() {
         Some(&mut || postgres.restart()),
     )
     .await;
+}
+
+#[test(flavor = "multi_thread")]
+#[ignore = "needs Redis"]
+async fn redis_that_loses_writes() {
+    let mut redis = Redis::start(&["--appendonly", "no"]);
+    let toml = format!("sink = '{}'", redis.url());
+    let mut go_back = || {
+        redis.run::<()>("SAVE");
+        let unsaved = || replicated::info(&redis, "rdb_changes_since_last_save:").parse::<u64>();
+        await_that("there are writes to lose", || unsaved().unwrap() > 500);
+        redis.restart();
+    };
+    campaign_with(&toml, &[], Some(&mut go_back), false).await;
+}
+
+#[test(flavor = "multi_thread")]
+#[ignore = "needs PostgreSQL"]
+async fn postgres_that_loses_writes() {
+    let mut primary = Postgres::start(&[]);
+    let standby = primary.standby();
+    let session = standby.session().await;
+    let (ports, runtime) = ([primary.port, standby.port], tokio::runtime::Handle::current());
+    let toml =
+        format!("sink = 'postgres://app@127.0.0.1:{},127.0.0.1:{}/postgres'", ports[0], ports[1]);
+    let run = |sql| runtime.block_on(session.batch_execute(sql));
+    let mut turns = 0;
+    let mut go_back = || {
+        turns += 1;
+        if turns == 1 {
+            await_that("the standby has the tables", || run("TABLE coalescer_fences").is_ok());
+            run("ALTER SYSTEM SET primary_conninfo = ''").unwrap();
+            run("SELECT pg_reload_conf()").unwrap();
+        } else if turns == 2 {
+            primary.kill();
+            run("SELECT pg_promote()").unwrap();
+        }
+    };
+    campaign(&toml, &[], Some(&mut go_back)).await;
+    assert!(turns >= 2);
 }
 
 #[test(flavor = "multi_thread")]

@@ -4,8 +4,8 @@ use std::{collections::BTreeSet, error::Error as _, path::Path, time::Duration};
 
 use coalescer_client::target::Target;
 use coalescer_engine::{Builder, Receipt, Stats};
-use coalescer_ingest::{Batch, Claim, Input, Position};
-use coalescer_model::{Config, Error, ErrorKind, Result, Update};
+use coalescer_ingest::{Batch, Claim, Input, Parsed, Position};
+use coalescer_model::{Config, Error, ErrorKind, Result};
 use indicatif::{ProgressBar, ProgressStyle};
 use serde::Serialize;
 
@@ -382,13 +382,13 @@ impl Load {
     /// Goes on until no update is waiting, or one fails in a way that the next would too.
     async fn offer(
         &mut self,
-        waiting: &mut Vec<(u64, Update)>,
+        waiting: &mut Vec<(u64, Parsed)>,
         reports: &mut Vec<(u64, Error)>,
         mut position: Option<Position>,
     ) -> Result<()> {
         let mut outcome = Ok(());
         while !waiting.is_empty() && outcome.is_ok() {
-            let updates = &mut waiting.iter().map(|(_, update)| update.clone());
+            let updates = &mut waiting.iter().map(|(_, update)| update.to_update());
             let origin = position.as_ref().map(|it| &it.0);
             let results = self.target.write_from(origin, &self.name, updates).await;
             // With a sound journal, the cap on dead letters can make single records unavailable.

@@ -8,7 +8,7 @@ use coalescer_engine::{
     diagnosis::Level,
     hotkeys::{Analysis, Findings, HotRecord, Top},
 };
-use coalescer_ingest::Batch;
+use coalescer_ingest::{Batch, Parsed};
 use coalescer_model::{
     Config, Error, ErrorKind, RecordId, Result,
     text::{counted, printable},
@@ -225,7 +225,8 @@ pub fn analyze(config: &Config, source: &Source, rate: NonZeroU32, json: bool) -
     for file in &source.files {
         for lines in source.open(file, config)? {
             let Batch { updates, mut mistakes, .. } = lines?;
-            let refusal = |(line, update)| Some((line, analysis.add(update).err()?));
+            let refusal =
+                |(line, it): (_, Parsed)| Some((line, analysis.add(it.to_update()).err()?));
             mistakes.extend(updates.into_iter().filter_map(refusal));
             mistakes.sort_by_key(|(line, _)| *line);
             for (line, error) in mistakes {

@@ -11,6 +11,6 @@ pub mod frames;
 mod rules;
 
 pub use self::{
-    file::{Batch, Claim, Input, Position, Resume},
+    file::{Batch, Claim, Input, Parsed, Position, Resume},
     rules::{MOST_RULES, Rules},
 };

@@ -22,6 +22,7 @@ pub enum Key {
 
 impl Key {
     /// The parts of a composite key, or else the key itself.
+    #[inline]
     pub fn parts(&self) -> &[Key] {
         match self {
             Self::Composite(parts) => parts,
@@ -39,6 +40,7 @@ impl Key {
         }
     }
 
+    #[inline]
     fn weight(&self) -> usize {
         match self {
             Self::Int(_) => 0,
@@ -101,6 +103,7 @@ impl RecordId {
     pub const DEFAULT_TABLE: &str = "records";
 
     /// The record with this key in this table.
+    #[inline]
     pub fn new(table: impl Into<Text>, key: impl Into<Key>) -> Self {
         Self { table: table.into(), key: key.into() }
     }
@@ -134,7 +137,7 @@ impl RecordId {
 impl<K: Into<Key>> From<K> for RecordId {
     #[inline]
     fn from(key: K) -> Self {
-        Self { table: Text::fixed(Self::DEFAULT_TABLE), key: key.into() }
+        Self { table: const { Text::fixed(Self::DEFAULT_TABLE) }, key: key.into() }
     }
 }
 

@@ -11,6 +11,7 @@ pub struct Text(CompactString);
 
 #[doc(hidden)]
 impl Text {
+    #[inline]
     pub const fn fixed(text: &'static str) -> Self {
         Self(CompactString::const_new(text))
     }
@@ -30,6 +31,7 @@ impl Deref for Text {
 }
 
 impl Borrow<str> for Text {
+    #[inline]
     fn borrow(&self) -> &str {
         self
     }

@@ -1,7 +1,7 @@
 //! Calls that write: they wait for room, give up, resend, and wait for the store.
 
-use coalescer_core::{Claim, Now, Receipt, Submission, Terms};
-use coalescer_model::ErrorKind;
+use coalescer_core::{CallKey, Claim, Now, Receipt, Submission, Terms};
+use coalescer_model::{ErrorKind, Update};
 use fastrand::Rng;
 use futures::FutureExt;
 
@@ -14,7 +14,8 @@ use crate::{
 
 /// A call that a cap holds back.
 struct Call {
-    requests: Vec<Request>,
+    /// By place. A keyed call that is resent in part has mistakes in the other places.
+    requests: Vec<Option<Request>>,
     submission: Submission,
     /// Which of its updates have their result.
     is_judged: Vec<bool>,
@@ -56,9 +57,18 @@ impl Callers {
             wants_stored,
             waits_whole: requests.len().is_multiple_of(2),
             origin: Request::origin(&requests),
+            key: requests[0].key.map(|(key, ..)| {
+                let hash = |salt| Rng::with_seed(2 * key + salt).u128(..).to_le_bytes();
+                CallKey { name: hash(0), content: hash(1) }
+            }),
             ..Terms::default()
         };
-        let submission = instance.check(requests.iter().map(Request::update), terms, now);
+        let (_, first, len) = requests[0].key.unwrap_or((0, 0, requests.len()));
+        let padded = std::iter::repeat_n(None, first).chain(requests.into_iter().map(Some));
+        let requests = Vec::from_iter(padded.chain(std::iter::repeat(None)).take(len));
+        let update =
+            |it: &Option<Request>| it.as_ref().map_or(Update::new(0).id(""), Request::update);
+        let submission = instance.check(requests.iter().map(update), terms, now);
         let call = Call { is_judged: vec![false; requests.len()], requests, submission };
         self.offer(call, will_wait && self.waiting.len() < 8, instance, model, now)
     }
@@ -92,6 +102,7 @@ impl Callers {
         for ((request, result), is_judged) in
             requests.iter().zip(results).zip(is_judged).filter(|(_, it)| !**it)
         {
+            let Some(request) = request else { continue };
             *is_judged = !result.as_ref().is_err_and(coalescer_model::Error::is_full);
             model.judge(request, result, (submission.position, submission.terms.is_atomic), now)?;
         }
@@ -100,8 +111,8 @@ impl Callers {
             let is_old_denial = |it: &Receipt| it.duplicate && it.granted() == Some(false);
             model.check_denial(new.len(), results.iter().flatten().any(is_old_denial))?;
         }
-        self.claims
-            .extend(submission.claims.drain(..).map(|claim| (requests[claim.index].number, claim)));
+        let number = |claim: &Claim| requests[claim.index].as_ref().unwrap().number;
+        self.claims.extend(submission.claims.drain(..).map(|claim| (number(&claim), claim)));
         if will_wait && submission.is_held_back() {
             self.waiting.push(call);
         }

@@ -13,6 +13,7 @@ mod disk;
 mod expiry;
 mod fixture;
 mod history;
+mod input;
 mod instance;
 mod isolation;
 mod model;
@@ -76,6 +77,7 @@ planted! {
     an_unseen_claim_is_caught: ClaimCheck in every 1,
     an_answer_of_a_deposed_owner_is_caught: OwnerCheck in every 1,
     ids_on_disk_before_their_updates_are_caught: EarlyShelf in every 3,
+    an_input_that_is_numbered_anew_is_caught: Numbers in every 1,
     a_history_out_of_order_is_caught: HistoryOrder in every 4,
     a_history_that_goes_too_soon_is_caught: History in every 4,
     a_repair_out_of_order_is_caught: RepeatOrder in every 4,

@@ -9,7 +9,8 @@ use coalescer_conformance::{
 use coalescer_core::{Now, Origin, Receipt, journal::GroupNumber};
 use coalescer_engine::layout::Layouts;
 use coalescer_model::{
-    DeadLetter, ErrorKind, Millis, Record, RecordId, Side, Update, Value, timestamp,
+    DeadLetter, ErrorKind, Expectation, Millis, Number, Record, RecordId, Side, Update, Value,
+    timestamp,
 };
 use fastrand::Rng;
 
@@ -44,6 +45,10 @@ pub struct Request {
     /// Its id, or its sequence number.
     pub number: u64,
     pub uses_id: bool,
+    /// Its call's idempotency key, its place in that call, and the call's length.
+    pub key: Option<(u64, usize, usize)>,
+    /// It applies only to a stock up to this, as a Redis command expects a range.
+    pub expects: Option<i64>,
     pub accepted_at: Millis,
     /// Where the journal must be before the caller is told. `None` once it has been.
     pub unacknowledged: Option<GroupNumber>,
@@ -114,11 +119,14 @@ impl Request {
             }
         };
         let record = RecordId::new(table, key);
+        let restocks = matches!(&script.operations[..], [(path, Operation::Incr(_))] if path[0] == STOCK.into());
         Self {
             record,
             script,
             number: 0,
             uses_id: false,
+            key: None,
+            expects: (restocks && rng.bool()).then(|| rng.i64(0..12)),
             accepted_at: 0,
             unacknowledged: None,
             is_void: false,
@@ -127,6 +135,9 @@ impl Request {
 
     /// Whether its limits or its take would hold by themselves, with the limit that would not.
     fn verdict(&self, before: &Record) -> (Option<bool>, Option<(&'static str, Side)>) {
+        if let Some(most) = self.expects {
+            return (Some(before.int(STOCK).unwrap_or(0) <= most), None);
+        }
         let failed = match self.script.operations[..] {
             [(_, Operation::Take(amount))] => {
                 Some((STOCK, Side::AtLeast)).filter(|_| before.int(STOCK) < Some(amount))
@@ -137,8 +148,22 @@ impl Request {
         (Some(failed.is_none()), failed)
     }
 
+    fn run(&self, before: &Record) -> Record {
+        let is_unexpected = self.expects.is_some() && self.verdict(before).0 == Some(false);
+        if is_unexpected {
+            before.clone()
+        } else {
+            self.script.run(before, self.accepted_at).unwrap()
+        }
+    }
+
     pub fn update(&self) -> Update {
-        let update = self.script.to_update(&self.record);
+        let mut update = self.script.to_update(&self.record);
+        if let Some(most) = self.expects {
+            let range = Some((Number::Int(0), Number::Int(most.into())));
+            let expected = Expectation { field: STOCK.into(), may_be_absent: true, range };
+            update.patch.question_mut().expects.push(expected);
+        }
         if self.uses_id { update.id(self.number.to_string()) } else { update }
     }
 
@@ -146,7 +171,7 @@ impl Request {
     pub fn origin(requests: &[Self]) -> Option<Origin> {
         let sequences = requests.iter().map(|request| request.number).collect();
         let origin = Origin { producer: "producer".into(), sequences, ..Origin::default() };
-        Some(origin).filter(|_| !requests[0].uses_id)
+        Some(origin).filter(|_| !requests[0].uses_id && requests[0].key.is_none())
     }
 }
 
@@ -210,7 +235,7 @@ impl Model {
             let stored = || self.states(&request.record, usize::MAX).remove(0);
             let record = records.entry(request.record.clone()).or_insert_with(stored);
             let (granted, _) = request.verdict(record);
-            *record = request.script.run(record, request.accepted_at).unwrap();
+            *record = request.run(record);
             granted == Some(false)
         };
         let is_right =
@@ -242,7 +267,7 @@ impl Model {
             let last = &states[states.len() - 1];
             let next = match request.is_void {
                 true => last.clone(),
-                false => request.script.run(last, request.accepted_at).unwrap(),
+                false => request.run(last),
             };
             if index < from {
                 states.clear();

@@ -34,6 +34,8 @@ pub enum Sabotage {
     RepeatOrder,
     /// Ids go to the shelf before the journal has their updates.
     EarlyShelf,
+    /// An input that resumes gives its lines new numbers.
+    Numbers,
 }
 
 /// A log with the planted bug, if that is one of a log's.

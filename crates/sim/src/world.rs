@@ -15,6 +15,7 @@ use crate::{
     deposed::Deposed,
     disk::SimulatedDisk,
     history::check_listing,
+    input::Input,
     instance::{Instance, at},
     model::{BY_RECORD, LOCAL, MEMBERS, MIXED, Model, Request, SPLIT},
     reads::Reads,
@@ -47,6 +48,7 @@ pub struct World {
     instance: Instance,
     callers: Callers,
     reads: Reads,
+    input: Input,
     /// With the store's answers, once it has given them.
     batches: Vec<(Batch, Option<Vec<Outcome>>)>,
     sabotage: Option<Sabotage>,
@@ -139,6 +141,7 @@ impl World {
             sent: Vec::new(),
             instance,
             callers: Callers::default(),
+            input: Input::default(),
             batches: Vec::new(),
             sabotage,
             disk_is_suspect: false,
@@ -161,7 +164,7 @@ impl World {
                 (now.wall - at.wall).max((now.steady - at.steady) as Millis / 1000)
                     < 1000 * RESEND_SECONDS
             });
-            match self.rng.u8(..108) {
+            match self.rng.u8(..112) {
                 0..20 => self.write()?,
                 20..25 => self.go_on(true)?,
                 25..48 => self.journal()?,
@@ -176,6 +179,7 @@ impl World {
                 94..96 => self.resend()?,
                 96 => self.retry_letter(),
                 97..100 => self.fault(),
+                100..104 => self.input.step(&mut self.instance, &mut self.rng, now)?,
                 _ => self.read_copy()?,
             }
             if self.topic.is_some() && self.rng.u8(..4) == 0 {
@@ -214,13 +218,20 @@ impl World {
                 repeated.unwrap_or_else(|| Request::new(&mut self.rng, self.keys, &self.model));
             requests.push(Request { number: self.numbers, uses_id, ..request });
         }
-        self.sent.drain(..self.sent.len().saturating_sub(10));
-        self.sent.push((requests.clone(), self.now()));
         let manner = Manner {
             is_atomic: self.rng.u8(..4) == 0,
             wants_stored: self.rng.u8(..6) == 0,
             will_wait: self.rng.bool(),
         };
+        if !uses_id && self.rng.u8(..3) == 0 {
+            let len = requests.len();
+            for (place, request) in requests.iter_mut().enumerate() {
+                request.key = Some((self.numbers, place, len));
+                request.uses_id = manner.is_atomic || request.update().patch.asks();
+            }
+        }
+        self.sent.drain(..self.sent.len().saturating_sub(10));
+        self.sent.push((requests.clone(), self.now()));
         self.send(requests, manner)
     }
 
@@ -310,7 +321,7 @@ impl World {
 
     fn fault(&mut self) {
         let mut disk = self.disk.0.lock();
-        match self.rng.u8(..18) {
+        match self.rng.u8(..19) {
             // An owner that is merely paused is taken over with its journal in order.
             0 if self.topic.is_some() => disk.dies_after = Some(0),
             0..3 => disk.dies_after = Some(self.rng.u32(..12)),
@@ -321,6 +332,10 @@ impl World {
             9..11 => self.store.is_down = self.rng.u8(..3) == 0,
             11..14 => self.store.is_picky = self.rng.bool(),
             14 => _ = self.instance.with(|core| core.hurry()),
+            18 => {
+                let others = self.rng.u64(..self.config.max_memory) * u64::from(self.rng.bool());
+                self.instance.with(|core| core.set_memory_elsewhere(others))
+            }
             15 => self.skew -= self.rng.i64(0..60_000),
             // Callers in doubt resend within seconds, so time leaps only when there are none.
             _ if self.model.has_unacknowledged() || !self.callers.is_empty() => {}
@@ -362,6 +377,7 @@ impl World {
             self.deposed.add(last, batches);
         }
         (self.callers, self.last_letter) = Default::default();
+        self.input.resume(&self.instance, self.sabotage == Some(Sabotage::Numbers))?;
         self.reads = Reads::new(&self.config);
         let earlier = &self.instance.core.view().earlier_writers();
         if (0..3).any(|shard| earlier.are_behind(&self.store.fence, shard)) {
@@ -479,6 +495,7 @@ impl World {
         (disk.is_full, disk.fails_one_in, disk.dies_after) = (false, None, None);
         drop(disk);
         (self.store.is_flaky, self.store.is_down) = (false, false);
+        self.instance.with(|core| core.set_memory_elsewhere(0));
         let mut letters = Vec::new();
         self.settle_down(self.store.always_busy.iter().len() as u64, &mut letters)?;
         self.store.always_busy = None;
@@ -492,6 +509,7 @@ impl World {
             (0..100).try_for_each(|_| self.journal())?;
             check_listing(&*self.instance.history, &self.store)?;
         }
+        self.input.check(&self.instance, &self.store)?;
         self.model.check(&self.store, &letters, &self.instance.intake.layouts)
     }
 }

@@ -195,7 +195,7 @@ impl Bundle {
                 Stored::take(&mut input).map_err(|_| unsure(&"it is damaged"))?;
             if own == *hash {
                 return Ok(Some((
-                    Id { hash: own, born: self.newest.saturating_sub(age), fingerprint },
+                    Id::new(own, self.newest.saturating_sub(age), fingerprint),
                     note,
                 )));
             }

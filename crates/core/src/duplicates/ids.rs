@@ -107,11 +107,7 @@ impl Ids {
         tail: &mut Tail,
         now: Now,
     ) {
-        let id = Id {
-            hash,
-            born: second(now.age_clock()),
-            fingerprint: fingerprint.unwrap_or_default(),
-        };
+        let id = Id::new(hash, second(now.age_clock()), fingerprint.unwrap_or_default());
         let (queue, entry) = match fingerprint {
             Some(it) => (&mut self.named, Entry::Id(hash, second(now.wall), it)),
             None => (&mut self.numbered, Entry::NumberedId(hash, second(now.wall))),
@@ -249,10 +245,8 @@ impl Ids {
     }
 
     pub(crate) fn replay(&mut self, entry: Entry<'_>, now: Now) {
-        let id = |hash, wall: u32, fingerprint| Id {
-            hash,
-            born: second(now.to_age_clock(Millis::from(wall) * 1000 + 999)),
-            fingerprint,
+        let id = |hash, wall: u32, fingerprint| {
+            Id::new(hash, second(now.to_age_clock(Millis::from(wall) * 1000 + 999)), fingerprint)
         };
         match entry {
             Entry::Id(hash, wall, fingerprint) => self.named.push(id(hash, wall, fingerprint)),

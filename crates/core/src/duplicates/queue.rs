@@ -16,6 +16,14 @@ pub struct Id {
     /// In seconds, on the clock of ages.
     pub born: u32,
     pub fingerprint: Fingerprint,
+    /// It has been added again since.
+    is_replaced: bool,
+}
+
+impl Id {
+    pub fn new(hash: IdHash, born: u32, fingerprint: Fingerprint) -> Self {
+        Self { hash, born, fingerprint, is_replaced: false }
+    }
 }
 
 pub fn low_half(hash: &IdHash) -> u64 {
@@ -71,7 +79,7 @@ impl Queue {
     /// There is none where it has been forgotten, or added again since.
     pub fn at(&self, place: u64) -> Option<(Id, Option<&Note>)> {
         let id = *self.ids.get(place.checked_sub(self.start)? as usize)?;
-        (self.place(&id.hash) == Some(place)).then(|| (id, self.notes.get(&id.hash)))
+        (!id.is_replaced).then(|| (id, self.notes.get(&id.hash)))
     }
 
     /// It takes the place of an earlier one with its hash, whose note goes.
@@ -83,7 +91,8 @@ impl Queue {
         match self.index.entry(low_half(&id.hash), is_it, |it| low_half(hash_at(it))) {
             Entry::Vacant(entry) => _ = entry.insert(place),
             Entry::Occupied(mut entry) => {
-                *entry.get_mut() = place;
+                let earlier = std::mem::replace(entry.get_mut(), place);
+                self.ids[earlier.wrapping_sub(self.start as u32) as usize].is_replaced = true;
                 self.take_note(&id.hash);
             }
         }

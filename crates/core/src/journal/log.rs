@@ -84,7 +84,7 @@ pub trait Shelf: Send + Sync {
     fn add(&self, bytes: &[u8]) -> Result<Box<dyn Shelved>>;
 }
 
-/// One file, which never changes. `Display` says where it is.
+/// One file, which never changes. `Display` says where it is. One thread reads it at a time.
 pub trait Shelved: fmt::Display + Send + Sync {
     fn read(&self, offset: u64, bytes: &mut [u8]) -> std::io::Result<()>;
 

@@ -33,6 +33,8 @@ pub trait Disk: Send + 'static {
     fn sync(&mut self) -> io::Result<()>;
     fn rename(&mut self, from: &str, to: &str) -> io::Result<()>;
     fn remove(&mut self, name: &str) -> io::Result<()>;
+    /// Says that a file is seldom read from now on.
+    fn uncache(&self, _name: &str) {}
     fn sync_directory(&mut self) -> io::Result<()>;
     fn free_bytes(&self) -> io::Result<u64>;
     fn shelf(&self) -> Arc<dyn Shelf>;
@@ -174,6 +176,14 @@ impl Disk for Directory {
 
     fn rename(&mut self, from: &str, to: &str) -> io::Result<()> {
         fs::rename(self.path.join(from), self.path.join(to))
+    }
+
+    /// The next groups then reuse its pages, which is cheaper than getting new ones.
+    #[cfg(target_os = "linux")]
+    fn uncache(&self, name: &str) {
+        if let Ok(file) = File::open(self.path.join(name)) {
+            let _ = rustix::fs::fadvise(file, 0, None, rustix::fs::Advice::DontNeed);
+        }
     }
 
     fn remove(&mut self, name: &str) -> io::Result<()> {

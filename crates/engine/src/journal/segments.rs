@@ -183,6 +183,7 @@ impl Segments {
             if self.keeps_old {
                 self.disk.rename(&name, &format!("{name}.damaged"))?;
             } else if has_events && !self.is_discarded(number) {
+                self.disk.uncache(&name);
                 self.disk.rename(&name, &format::history_name(number))?;
             } else {
                 self.disk.remove(&name)?;

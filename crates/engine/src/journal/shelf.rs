@@ -3,8 +3,7 @@
 use std::{
     fmt,
     fs::{self, File},
-    io::{self, Write},
-    os::unix::fs::FileExt,
+    io::{self, Read, Seek, Write},
     path::{Path, PathBuf},
 };
 
@@ -75,7 +74,8 @@ impl Shelf for IdFiles {
 
 impl Shelved for IdFile {
     fn read(&self, offset: u64, bytes: &mut [u8]) -> io::Result<()> {
-        self.1.read_exact_at(bytes, offset)
+        (&self.1).seek(io::SeekFrom::Start(offset))?;
+        (&self.1).read_exact(bytes)
     }
 
     /// One that stays is found expired at the next start.

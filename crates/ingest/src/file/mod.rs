@@ -5,6 +5,7 @@ mod columns;
 mod csv;
 mod format;
 mod line;
+mod parsed;
 mod position;
 mod reader;
 mod survey;
@@ -17,7 +18,6 @@ use std::{
 
 use coalescer_model::{Error, ErrorKind, Result, Update, json};
 
-pub use self::position::{Claim, Position, Resume};
 use self::{
     access_log::Request,
     format::Format,
@@ -25,6 +25,10 @@ use self::{
     position::Mark,
     reader::Reader,
     survey::Survey,
+};
+pub use self::{
+    parsed::Parsed,
+    position::{Claim, Position, Resume},
 };
 use crate::{Rules, frames::FRAME_BYTES};
 
@@ -57,7 +61,7 @@ pub struct Input {
 /// Each with its line's number. Blank lines are left out.
 #[derive(Default)]
 pub struct Batch {
-    pub updates: Vec<(u64, Update)>,
+    pub updates: Vec<(u64, Parsed)>,
     pub mistakes: Vec<(u64, Error)>,
     /// The last line, if it is left for a later run because it may still grow.
     pub unfinished: Option<(u64, &'static str)>,
@@ -75,7 +79,7 @@ impl Batch {
     /// Its updates as lines of JSON.
     pub fn lines(&self) -> impl Iterator<Item = String> {
         let now = coalescer_support::clock::wall_clock();
-        self.updates.iter().map(move |(_, update)| json::update_to_string(update.clone(), now))
+        self.updates.iter().map(move |(_, update)| json::update_to_string(update.to_update(), now))
     }
 }
 
@@ -216,8 +220,8 @@ impl Input {
             _ => None,
         };
         let Some((line, kind)) = next else { return Ok(false) };
-        let mut made = |place: usize, update| {
-            batch.updates.push((line, update));
+        let mut made = |place: usize, update: Update| {
+            batch.updates.push((line, update.into()));
             batch.numbers.extend(resumes.then_some(number + place as u64));
         };
         let outcome = match (kind, format, rules) {

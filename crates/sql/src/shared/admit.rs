@@ -7,6 +7,9 @@ use super::{Column, ColumnType, Schema, limit::out_of_range};
 impl Schema {
     /// Leaves the patch as it was if it refuses it.
     pub(super) fn admit(&self, key: &Key, patch: &mut Patch) -> Result<(), Rejection> {
+        if self.takes_count(key, patch) {
+            return Ok(());
+        }
         self.key_values(key, patch)?;
         patch
             .judged_fields()
@@ -35,6 +38,21 @@ impl Schema {
             });
         }
         Ok(())
+    }
+
+    /// The short way for the commonest update. Where it says no, the long way finds out why.
+    fn takes_count(&self, key: &Key, patch: &Patch) -> bool {
+        let (Some((field, by)), Key::Int(key), [key_column]) =
+            (patch.as_count(), key, &self.key[..])
+        else {
+            return false;
+        };
+        let holds = |column: &Column, number: i64| {
+            column.kind == ColumnType::Integer && column.limit.hold(Value::Int(number)).is_ok()
+        };
+        let may_change = |column: &Column| column.rights.update && column.rights.select;
+        holds(key_column, *key)
+            && self.column(field).is_ok_and(|it| may_change(it) && holds(it, by))
     }
 
     /// Says what to grant, unless the role may apply this patch to a row that exists.
