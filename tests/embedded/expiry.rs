@@ -13,6 +13,26 @@ async fn expiry_is_judged_at_acceptance() {
 }
 
 #[test]
+async fn a_renewal_behind_a_limit_keeps_the_record_through_an_outage() {
+    let rig = faulty::Rig::new();
+    let coalescer = rig.open(ms(1)).await;
+    let deadline = Timestamp::now() + ms(3000);
+    coalescer.write(incr("k", 5).expire_at(deadline)).await.unwrap();
+    coalescer.flush().await.unwrap();
+    rig.sink.inject(|_| faulty::down());
+    coalescer.write(incr("k", 1)).await.unwrap();
+    until("its flush is stuck", async || coalescer.stats().unavailable > 0).await;
+    let take = coalescer.try_write(Update::new("k").take("n", 2)).unwrap();
+    coalescer.write(incr("k", 10).ttl(HOUR)).await.unwrap();
+    assert!(Timestamp::now() < deadline);
+    outlast(ms(3000)).await;
+    coalescer.write(incr("k", 100)).await.unwrap();
+    rig.sink.heal();
+    assert_eq!(take.await.unwrap().granted(), Some(true));
+    assert_eq!(count(&coalescer, "k").await, Some(114));
+}
+
+#[test]
 async fn the_store_judges_an_expiry_that_another_instance_has_set() {
     let data = tempfile::tempdir().unwrap();
     let open = async |name| {

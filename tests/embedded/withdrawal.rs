@@ -84,6 +84,25 @@ async fn a_charge_on_its_way_is_withdrawn_once_the_store_says_busy() {
 }
 
 #[test]
+async fn neither_an_update_with_split_parts_nor_its_resend_is_withdrawn() {
+    let rig = Rig::new();
+    let builder = rig.builder(ms(5)).table("records", |it| it.split = [("fans".into(), 2)].into());
+    let coalescer = builder.open().await.unwrap().with_max_wait(ms(1));
+    let update = || incr("k", 1).incr(("fans", "ann"), 1).returning().id("a");
+    coalescer.write(update().id("first")).await.unwrap();
+    rig.sink.inject(|_| busy());
+    let heal = async {
+        refused(&coalescer, charge(1)).await;
+        refused(&coalescer, charge(1)).await;
+        rig.sink.heal();
+    };
+    let (first, resent, ()) =
+        tokio::join!(coalescer.write(update()), coalescer.write(update()), heal);
+    assert_eq!([first, resent].map(|it| it.unwrap().duplicate), [false, true]);
+    assert_eq!(fields(&coalescer, "k").await, serde_json::json!({"n": 2, "fans": {"ann": 2}}));
+}
+
+#[test]
 async fn a_rejection_beside_a_withdrawn_charge_still_finds_the_guilty() {
     let rig = Rig::new();
     let coalescer = rig.open(HOUR).await;

@@ -37,16 +37,29 @@ fn redis_sees_nothing_until_a_command_needs_it() {
 
 #[test]
 #[ignore = "needs Redis"]
-fn redis_that_is_full_refuses_at_once_and_nothing_lands_later() {
-    let (_redis, front, mut through, mut direct) = before_redis("service.max_wait = '1h'");
+fn redis_that_is_full_or_down_refuses_at_once_and_nothing_lands_later() {
+    let (mut redis, front, mut through, mut direct) = before_redis("service.max_wait = '1h'");
     assert_eq!(through.run("INCR n; INCR n"), "1; 2");
     direct.run("CONFIG SET maxmemory 1");
     for _ in 0..3 {
         assert_eq!(through.run("INCR n; INCR n; INCR other").matches("-OOM").count(), 3);
     }
+    thread::scope(|scope| {
+        for mut talk in (0..4).map(|_| front.talk()) {
+            scope.spawn(move || (0..20).for_each(|_| assert_starts(talk.run("INCR n"), "-OOM")));
+        }
+    });
     direct.run("CONFIG SET maxmemory 0");
     assert_eq!(front.service.run(&["flush"], "").status, 0);
     assert_eq!(through.run("INCR n; INCR other"), "3; 1");
+
+    redis.kill();
+    // An idle connection is tried first.
+    thread::sleep(ms(600));
+    assert_starts(through.run("INCR n"), "-TRYAGAIN");
+    redis.restart();
+    assert_eq!(front.service.run(&["flush"], "").status, 0);
+    assert_eq!(redis.run::<i64>("GET n"), 3);
 }
 
 #[test]

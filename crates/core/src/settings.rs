@@ -22,6 +22,8 @@ pub struct Rules {
     pub eager: bool,
     pub on_reject: OnReject,
     pub on_missing: OnMissing,
+    /// The parts of large values are named by their place in a flush, which must not change then.
+    pub has_chunks: bool,
 }
 
 impl Rules {
@@ -33,6 +35,7 @@ impl Rules {
             eager: table.eager.unwrap_or(config.eager),
             on_reject: table.on_reject.unwrap_or(OnReject::Field),
             on_missing: table.on_missing,
+            has_chunks: table.chunk_above.is_some(),
         }
     }
 

@@ -229,7 +229,8 @@ impl Submission {
         };
         let is_numbered = update.id.is_none();
         let name = update.id.clone().or_else(|| self.terms.origin.as_ref().map(numbered));
-        let name = name.or_else(|| self.terms.key.map(|key| key.name_of(index)));
+        let name =
+            name.or_else(|| self.terms.key.map(|key| format!("tag{}", key.name_of(index)).into()));
         let mut hash =
             |record: Option<&RecordId>| Some(hash_id(record?, name.as_ref()?, &mut self.bytes));
         let hashes = [hash(Some(&update.record)), hash(alias.as_ref())];

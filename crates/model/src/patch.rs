@@ -209,4 +209,6 @@ pub struct Questions {
     /// There is at least one.
     pub(crate) all: Vec<Question>,
     pub(crate) first_deadline: Millis,
+    /// Something here that cannot be denied replaces the expiry.
+    pub(crate) renews: bool,
 }

@@ -40,18 +40,29 @@ impl Patch {
 
     #[doc(hidden)]
     pub fn push_question(&mut self, question: Question) {
-        let none =
-            || Box::new(Questions { all: Vec::with_capacity(1), first_deadline: Millis::MAX });
+        let none = || {
+            Box::new(Questions {
+                all: Vec::with_capacity(1),
+                first_deadline: Millis::MAX,
+                renews: false,
+            })
+        };
         let asked = self.asked.get_or_insert_with(none);
         let own = deadline(&question.change).min(deadline(&question.after));
         asked.first_deadline = asked.first_deadline.min(own);
+        asked.renews |= question.after.replaces_expiry()
+            || !question.is_conditional() && question.change.replaces_expiry();
         asked.all.push(question);
     }
 
     /// The question of a patch that is one update, which is added if there is none.
     #[doc(hidden)]
     pub fn question_mut(&mut self) -> &mut Question {
-        let none = || Questions { all: vec![Question::default()], first_deadline: Millis::MAX };
+        let none = || Questions {
+            all: vec![Question::default()],
+            first_deadline: Millis::MAX,
+            renews: false,
+        };
         &mut self.asked.get_or_insert_with(|| none().into()).all[0]
     }
 
@@ -150,7 +161,8 @@ impl Patch {
     pub(super) fn merge_in_sequence(&mut self, mut next: Self, now: Millis) -> Growth {
         let questions = next.take_questions();
         let mut growth = match self.asked.as_deref_mut() {
-            Some(Questions { all, first_deadline }) => {
+            Some(Questions { all, first_deadline, renews }) => {
+                *renews |= next.replaces_expiry();
                 *first_deadline = deadline(&next).min(*first_deadline);
                 all.last_mut().map_or(0, |last| last.after.merge(next, BEFORE_ALL))
             }

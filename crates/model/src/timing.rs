@@ -45,7 +45,9 @@ impl Patch {
     #[inline]
     #[doc(hidden)]
     pub fn replaces_expiry(&self) -> bool {
-        self.delete || matches!(self.expiry, Expiry::At(_) | Expiry::Never)
+        self.delete
+            || matches!(self.expiry, Expiry::At(_) | Expiry::Never)
+            || self.asked.as_ref().is_some_and(|it| it.renews)
     }
 }
 

@@ -7,7 +7,7 @@ use std::{
         Arc,
         atomic::{AtomicU64, Ordering::SeqCst},
     },
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use coalescer_model::{Error, ErrorKind, Result, config::Tls};
@@ -26,6 +26,8 @@ use crate::{
 };
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
+/// A connection that has been idle for longer is tried before a write, which would else be in doubt.
+const TRUSTED: Duration = Duration::from_millis(500);
 /// After these, the name may lead to another server, or the login or the scripts must be renewed.
 const RECONNECT_CODES: [&str; 5] = ["NOSCRIPT", "READONLY", "MASTERDOWN", "CLUSTERDOWN", "NOAUTH"];
 const RIGHTS: &str = "the user needs +@read +@write +@scripting +@connection, the keys \
@@ -85,6 +87,19 @@ impl Failure {
 struct Attempt {
     connection: OnceCell<Result<MultiplexedConnection>>,
     identity: Identity,
+    used: Mutex<Option<Instant>>,
+}
+
+impl Attempt {
+    /// Fails if it has been idle, and does not answer now.
+    async fn try_if_idle(&self) -> Result<(), RedisError> {
+        let was_idle = self.used.lock().is_some_and(|used| used.elapsed() > TRUSTED);
+        if let Some(Ok(connection)) = self.connection.get().filter(|_| was_idle) {
+            connection.clone().send_packed_command(&redis::cmd("PING")).await?;
+        }
+        *self.used.lock() = Some(Instant::now());
+        Ok(())
+    }
 }
 
 pub struct Node {
@@ -130,12 +145,28 @@ impl Node {
         holds: Option<&(dyn Fn(u16) -> bool + Sync)>,
     ) -> Result<Vec<Value>, Failure> {
         let connections = &self.lanes[lane as usize];
-        let attempt = {
+        let take = || {
             let mut connections = connections.lock();
             let attempt = connections.pop().unwrap_or_default();
             connections.extend((lane != Lane::Waits).then(|| attempt.clone()));
             attempt
         };
+        // Another caller may have connected anew already. Idle ones will have the same fault.
+        let give_up = |attempt: &Arc<Attempt>| {
+            connections.lock().retain(|it| lane != Lane::Waits && !Arc::ptr_eq(it, attempt))
+        };
+        let mut attempt = take();
+        if matches!(lane, Lane::Writes | Lane::Waits)
+            && !commands.is_empty()
+            && let Err(error) = attempt.try_if_idle().await
+        {
+            give_up(&attempt);
+            if error.is_timeout() {
+                return Err(Failure::Unsent(self.failure(&error)));
+            }
+            attempt = take();
+            *attempt.used.lock() = Some(Instant::now());
+        }
         let replies = match attempt.connection.get_or_init(|| self.connect_for(lane)).await.clone()
         {
             Ok(mut connection) => {
@@ -161,8 +192,7 @@ impl Node {
         };
         let ends_it = |reply: &Value| matches!(reply, Value::ServerError(error) if RECONNECT_CODES.contains(&error.code()));
         if !replies.as_ref().is_ok_and(|replies| !replies.iter().any(ends_it)) {
-            // Another caller may have connected anew already. Idle ones will have the same fault.
-            connections.lock().retain(|it| lane != Lane::Waits && !Arc::ptr_eq(it, &attempt));
+            give_up(&attempt);
         } else if lane == Lane::Waits {
             connections.lock().push(attempt);
         }

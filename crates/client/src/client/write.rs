@@ -126,7 +126,7 @@ impl Delivery<'_> {
         let Client { ack, max_wait, .. } = self.client;
         let awaits_store = *ack == Ack::Stored || open.iter().any(|it| it.asks);
         let (mut numbers, mut first_sent, mut outage) = (None, Instant::now(), Outage::default());
-        let mut has_moved = false;
+        let (mut has_moved, started) = (false, first_sent);
         loop {
             let instance = self.instance.clone();
             let link = &instance.links[usize::from(awaits_store)];
@@ -198,7 +198,12 @@ impl Delivery<'_> {
                     }
                 };
                 it.has_id |= self.input.is_some() && !it.is_in_doubt;
-                it.judge(result, map.is_some())
+                let is_over = it.asks
+                    && self
+                        .client
+                        .answer_wait
+                        .is_some_and(|wait| !wait.is_zero() && started.elapsed() >= wait);
+                it.judge(result, map.is_some() && !is_over)
                     .map(|result| self.results.push((it.place, result)))
                     .is_none()
             });

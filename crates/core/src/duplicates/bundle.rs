@@ -64,7 +64,11 @@ pub struct Draft {
 impl Draft {
     pub(super) fn add(&mut self, id: Id, note: Option<&Note>) {
         self.ids.push(id);
-        self.notes.extend(note.map(|note| (id.hash, note.clone())));
+        // An id that came again meanwhile is here twice, and the later note counts for both.
+        match note {
+            Some(note) => self.notes.insert(id.hash, note.clone()),
+            None => self.notes.remove(&id.hash),
+        };
         self.load += 1 + note.map_or(0, load);
     }
 
@@ -74,7 +78,7 @@ impl Draft {
 
     /// The journal must hold their updates by now. It blocks, and needs no lock.
     pub fn shelve(&mut self, shelf: &dyn Shelf, now: Now) -> Result<Bundle> {
-        self.ids.sort_unstable_by_key(|id| low_half(&id.hash));
+        self.ids.sort_unstable_by_key(|id| (low_half(&id.hash), u32::MAX - id.born));
         let newest = self.ids.iter().map(|id| id.born).max().unwrap_or(0);
         let mut blocks = vec![Block::default(); 1 + self.ids.len() / IDS_PER_BLOCK];
         let buckets = 1 + self.ids.len() / IDS_PER_BUCKET;

@@ -193,6 +193,7 @@ impl Resends<'_> {
         let mut receipt = Receipt { duplicate: true, reply: reply.map(Box::new) };
         if item.update.patch.asks() || item.local_question().is_some() {
             if let Some(claim) = id.and_then(|asker| self.follow_question(item, asker)) {
+                submission.terms.answer_wait.take_if(|_| item.update.parts.is_some());
                 submission.claims.push(claim);
                 return Ok(receipt);
             }

@@ -172,7 +172,9 @@ impl Settling<'_> {
         self.copies.cache.discard(flush.record());
         let ticket = self.records[slot].underway().and_then(|it| it.ticket.as_ref());
         ticket.into_iter().for_each(|ticket| ticket.miss());
-        self.totals.missing_rows += u64::from(stretch.updates.max(1));
+        if !flush.patch().is_withdrawn() {
+            self.totals.missing_rows += u64::from(stretch.updates.max(1));
+        }
         self.note_unstored(slot, stretch, Fate::Missing, now);
         self.stored(slot, Some(answer), false, now);
     }

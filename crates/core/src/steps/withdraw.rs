@@ -28,13 +28,26 @@ impl Settling<'_> {
         if !is_due && !is_failing {
             return;
         }
+        // An id that has outlasted its horizon can be here twice.
+        let (open, sealed) =
+            (pending.open.patch(), pending.underway().map(|it| it.original().patch()));
+        if open
+            .askers()
+            .chain(sealed.iter().flat_map(|it| it.askers()))
+            .filter(|it| *it == asker)
+            .count()
+            != 1
+        {
+            return;
+        }
+        let may_change_flush = !self.settings.rules(&pending.id.table).has_chunks;
         let is_own =
             |it: &&Underway| it.ticket.as_ref().is_some_and(|it| Arc::ptr_eq(it, &claim.ticket));
         if pending.has_open_ticket(&claim.ticket)
-            || pending.underway().filter(is_own).is_some_and(is_with_us)
+            || may_change_flush && pending.underway().filter(is_own).is_some_and(is_with_us)
         {
             self.take_back(claim.slot, &claim.ticket, &[asker], now);
-        } else {
+        } else if may_change_flush {
             claim.ticket.want_withdrawn(asker);
         }
     }

@@ -2,7 +2,7 @@
 
 use coalescer_model::{Flush, RecordId, Result};
 
-use super::Engine;
+use super::{Engine, write::LOOK_AGAIN};
 
 /// Gives the other records that the store takes for the same as one.
 pub type Twins = Box<dyn Fn(&RecordId) -> Vec<RecordId> + Send + Sync>;
@@ -27,13 +27,21 @@ impl Engine {
 
     /// Waits until what these records have pending is stored.
     pub async fn settle(&self, records: &[RecordId]) -> Result<()> {
-        let tickets = self
-            .locked(|core| Vec::from_iter(records.iter().filter_map(|it| core.hurry_record(it))));
-        for ticket in &tickets {
-            tokio::select! {
-                biased;
-                () = ticket.ended() => {}
-                () = self.stopped() => return Err(self.closed()),
+        let tickets = self.locked(|core| {
+            Vec::from_iter(records.iter().filter_map(|it| Some((it, core.hurry_record(it)?))))
+        });
+        for (record, ticket) in &tickets {
+            loop {
+                tokio::select! {
+                    biased;
+                    () = ticket.ended() => break,
+                    () = self.stopped() => return Err(self.closed()),
+                    () = tokio::time::sleep(LOOK_AGAIN) => {}
+                }
+                // All that it waits for may have been withdrawn.
+                if !self.locked(|core| core.view().has_pending(record)) {
+                    break;
+                }
             }
         }
         // Only its journal can tell that the engine still owns these records.

@@ -12,7 +12,7 @@ use super::{Engine, read::read_copy};
 const RECHECK: Duration = Duration::from_millis(250);
 
 /// How soon an impatient caller learns that the store is failing.
-const LOOK_AGAIN: Duration = Duration::from_millis(20);
+pub const LOOK_AGAIN: Duration = Duration::from_millis(20);
 /// A store that is well answers in this time, however short the caller's wait.
 const SHORTEST_ANSWER_WAIT: Duration = Duration::from_millis(250);
 
@@ -93,7 +93,9 @@ impl Engine {
                 biased;
                 stored = claim.stored() => stored,
                 withdrawn = claim.withdrawn(), if has_given_up => withdrawn,
-                () = self.stopped() => {
+                () = self.stopped() => if claim.withdrawn_at().is_some() {
+                    claim.withdrawn().await
+                } else {
                     let why = "shut down before the update was stored; it stays in the journal";
                     (Err(Error::new(ErrorKind::TimedOut, why)), 0)
                 }

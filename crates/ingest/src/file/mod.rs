@@ -52,6 +52,8 @@ pub struct Input {
     columns: u64,
     /// For a named input: where its first line below any header begins, and a hash of that line.
     first_line: Option<(u64, u64)>,
+    /// Lines gather here, and leave in one copy. Memory that the sending thread has read is slow to write line by line.
+    gathered: Vec<(u64, Parsed)>,
     /// The next update's.
     number: u64,
     /// Follows the batch that is being read.
@@ -110,6 +112,7 @@ impl Input {
             header: 0,
             columns: 0,
             first_line: None,
+            gathered: Vec::new(),
             number: 1,
             failure: None,
         })
@@ -350,9 +353,11 @@ impl Iterator for Input {
             return self.failure.take().map(Err);
         }
         let (first, done, header) = (self.number, self.done, self.header);
-        let mut batch = Batch::default();
-        batch.updates.reserve(BATCH_UPDATES as usize);
-        if let Err(stop) = self.fill(&mut batch) {
+        let mut batch = Batch { updates: std::mem::take(&mut self.gathered), ..Batch::default() };
+        let filled = self.fill(&mut batch);
+        self.gathered = std::mem::take(&mut batch.updates);
+        batch.updates.append(&mut self.gathered);
+        if let Err(stop) = filled {
             let keeps_batch = matches!(stop, Stop::Unreadable(_))
                 && self.reader.is_confirmed()
                 && !matches!(self.format, Format::Unknown);
