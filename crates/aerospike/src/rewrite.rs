@@ -161,8 +161,10 @@ impl Found {
             return Ok((Vec::new(), outcome));
         }
         let was_alive = self.deadline.map_or(!self.is_gone, |deadline| deadline > now);
-        let (given, names) =
-            (flush.patch_for(!was_alive, now), Vec::from_iter(self.bins.keys().cloned()));
+        let (given, names) = (
+            flush.patch_for(!was_alive || self.generation.is_none(), now),
+            Vec::from_iter(self.bins.keys().cloned()),
+        );
         let start = |field: &Name| {
             let bin = self.bins.get(field).filter(|_| was_alive && !given.starts_anew());
             Ok(bin.map_or(Value::Null, |bin| decode(bin.clone(), &mut true)))

@@ -60,6 +60,7 @@ async fn connected(store: &Store, id: &RecordId) -> Sender {
 pub async fn a_resend_finishes_what_a_crash_left(store: Store) {
     let (mut witness, id) = (Witness::new(&store), record());
     let (mut crashing, restarted) = (connected(&store, &id).await, connected(&store, &id).await);
+    let mut crashes = 0;
     for (start, change, expected) in cases() {
         for steps in 0.. {
             witness.send(start(Update::new(&id))).await;
@@ -75,12 +76,14 @@ pub async fn a_resend_finishes_what_a_crash_left(store: Store) {
             assert_eq!(stored.int("flushes"), Some(1));
             witness.assert_tidy(&id).await;
             witness.delete(&id).await;
-            if has_ended {
-                assert!(steps >= 4, "it took {steps} steps");
+            crashes += u32::from(!has_ended);
+            // Replies that are there before it looks let a flush end in fewer steps.
+            if has_ended && steps >= 4 {
                 break;
             }
         }
     }
+    assert!(crashes >= 24, "only {crashes} flushes were broken off");
 }
 
 /// As when a shard's old owner wakes up after the new one has sent the same flush, and the next.

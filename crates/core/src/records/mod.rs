@@ -4,13 +4,10 @@ mod deadlines;
 mod open;
 mod pages;
 mod pending;
+mod place;
 mod ticket;
 
-use std::{
-    hash::BuildHasher,
-    ops::{Index, IndexMut},
-    sync::LazyLock,
-};
+use std::ops::{Index, IndexMut};
 
 use coalescer_model::{Asker, Expiry, Millis, Name, Patch, RecordId};
 use hashbrown::HashTable;
@@ -19,28 +16,8 @@ use self::{deadlines::Deadlines, pages::Pages};
 use crate::division::Tag;
 pub use open::Open;
 pub use pending::{Conflicted, Pending, Phase, Underway};
+pub use place::{RecordHash, Slot};
 pub use ticket::{Claim, Loss, Ticket, fields, rejected, unsure};
-
-/// Where a pending record lies in the table. It stays the same until the record is removed.
-pub type Slot = u32;
-
-/// A hash of a record's id, which callers work out before they take the lock.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct RecordHash(u32);
-
-impl RecordHash {
-    #[inline]
-    pub fn of(record: &RecordId) -> Self {
-        static HASHER: LazyLock<foldhash::fast::RandomState> = LazyLock::new(Default::default);
-        Self(HASHER.hash_one(record) as u32)
-    }
-
-    /// Tables keep 32 bits of each hash, so that they can grow without touching the records.
-    #[inline]
-    pub fn spread(self) -> u64 {
-        u64::from(self.0) << 32 | u64::from(self.0)
-    }
-}
 
 const IN_USE: &str = "a slot is kept only while its record is";
 

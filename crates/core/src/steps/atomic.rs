@@ -162,7 +162,7 @@ impl Admission<'_> {
                     ),
                 ));
             }
-            let repeated = || item.ids().find(|id| ids.contains(id)).map(Duplicate::ById);
+            let repeated = || item.ids().find(|id| ids.contains(id)).map(Duplicate::Id);
             let duplicate = find_duplicate(self.duplicates, item, submission, pass);
             let duplicate = duplicate.map_err(|error| blame(item.index, error))?.or_else(repeated);
             plan.duplicates.push(duplicate);

@@ -20,16 +20,17 @@ use crate::{
 /// What is left for a resend's time on the way.
 const TRAVEL: Millis = 1000;
 
+/// By what an update is known to be one.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Duplicate {
-    ById(IdHash),
-    ByNumber,
-    ByKey,
+    Id(IdHash),
+    Number,
+    Key,
 }
 
 impl Duplicate {
     fn id(self, item: &Item) -> Option<IdHash> {
-        if let Self::ById(id) = self { Some(id) } else { item.ids().next() }
+        if let Self::Id(id) = self { Some(id) } else { item.ids().next() }
     }
 }
 
@@ -52,15 +53,15 @@ pub fn find_duplicate(
                 "id: this record has accepted another update under that id",
             ));
         }
-        return Ok(Some(Duplicate::ById(known.hash)));
+        return Ok(Some(Duplicate::Id(known.hash)));
     }
     if pass.key_lacks.as_ref().is_some_and(|lacks| !lacks.contains(item.index as u64)) {
-        return Ok(Some(Duplicate::ByKey));
+        return Ok(Some(Duplicate::Key));
     }
     let Some(origin) = submission.terms.origin.as_ref().filter(|_| !pass.has_new_numbers) else {
         return Ok(None);
     };
-    Ok(duplicates.producers.has(origin, item.index)?.then_some(Duplicate::ByNumber))
+    Ok(duplicates.producers.has(origin, item.index)?.then_some(Duplicate::Number))
 }
 
 pub struct Resends<'a> {
@@ -176,7 +177,7 @@ impl Resends<'_> {
         submission: &Submission,
     ) -> Option<Reply> {
         let origin =
-            submission.terms.origin.as_ref().filter(|_| matches!(duplicate, Duplicate::ByNumber));
+            submission.terms.origin.as_ref().filter(|_| matches!(duplicate, Duplicate::Number));
         let numbered = origin.and_then(|it| self.duplicates.producers.reply(it, item.index));
         numbered.or_else(|| self.duplicates.ids.reply(&duplicate.id(item)?))
     }

@@ -1,0 +1,26 @@
+//! How a record is found.
+
+use std::{hash::BuildHasher, sync::LazyLock};
+
+use coalescer_model::RecordId;
+
+/// Where a pending record lies in the table. It stays the same until the record is removed.
+pub type Slot = u32;
+
+/// A hash of a record's id, which callers work out before they take the lock.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct RecordHash(u32);
+
+impl RecordHash {
+    #[inline]
+    pub fn of(record: &RecordId) -> Self {
+        static HASHER: LazyLock<foldhash::fast::RandomState> = LazyLock::new(Default::default);
+        Self(HASHER.hash_one(record) as u32)
+    }
+
+    /// Tables keep 32 bits of each hash, so that they can grow without touching the records.
+    #[inline]
+    pub fn spread(self) -> u64 {
+        u64::from(self.0) << 32 | u64::from(self.0)
+    }
+}
