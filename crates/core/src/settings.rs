@@ -87,7 +87,7 @@ impl Settings {
         // room left for new entries and for the seals that drain it.
         let max_memory = config.max_memory.min(config.max_journal / 4);
         let max_record = config.max_record_memory.min(max_memory / 4).min(1 << 30);
-        // Finding those on disk then takes at most two fifths of the memory. A checkpoint carries the
+        // Finding those on disk then takes under half of the memory. A checkpoint carries the
         // others, in a twentieth of the journal.
         let max_ids = u64::from(config.max_ids).min(max_memory / 4);
         Self {

@@ -41,11 +41,21 @@ impl Block {
         let bits = (u128::from_le_bytes(*hash) >> 64) as u64;
         Self(std::array::from_fn(|word| 1 << (bits >> (6 * word) & 63)))
     }
+
+    #[inline]
+    pub fn has(&self, bits: &Self) -> bool {
+        self.0.iter().zip(bits.0).fold(0, |lacking, (word, bit)| lacking | bit & !word) == 0
+    }
+
+    #[inline]
+    pub fn first_word(&self) -> u64 {
+        self.0[0]
+    }
 }
 
 /// Which of so many equal parts of all hashes this one lies in.
 #[inline]
-fn part(hash: &IdHash, parts: usize) -> usize {
+pub fn part(hash: &IdHash, parts: usize) -> usize {
     ((u128::from(low_half(hash)) * parts as u128) >> 64) as usize
 }
 
@@ -59,6 +69,8 @@ pub struct Draft {
     ids: Vec<Id>,
     notes: BTreeMap<IdHash, Note>,
     load: usize,
+    /// The load that it is meant to have. Filters of one size can share a rack.
+    pub(super) planned: usize,
 }
 
 impl Draft {
@@ -80,7 +92,7 @@ impl Draft {
     pub fn shelve(&mut self, shelf: &dyn Shelf, now: Now) -> Result<Bundle> {
         self.ids.sort_unstable_by_key(|id| (low_half(&id.hash), u32::MAX - id.born));
         let newest = self.ids.iter().map(|id| id.born).max().unwrap_or(0);
-        let mut blocks = vec![Block::default(); 1 + self.ids.len() / IDS_PER_BLOCK];
+        let mut blocks = vec![Block::default(); 1 + self.planned / IDS_PER_BLOCK];
         let buckets = 1 + self.ids.len() / IDS_PER_BUCKET;
         let index_end = HEADER + size_of_val(&blocks[..]) + 8 * buckets;
         let mut bytes = Vec::with_capacity(index_end + STORED_BYTES * self.load);
@@ -115,13 +127,23 @@ impl Draft {
             .for_each(|(it, word)| *it = word.to_le_bytes());
         let checksum = xxh3_64_with_seed(&bytes[HEADER..index_end], xxh3_64(&bytes[..HEADER - 8]));
         bytes[HEADER - 8..HEADER].copy_from_slice(&checksum.to_le_bytes());
-        Ok(Bundle { file: shelf.add(&bytes)?, blocks, ends, newest, load: self.load })
+        Ok(Bundle {
+            file: shelf.add(&bytes)?,
+            filter: blocks,
+            start: index_end as u64,
+            ends,
+            newest,
+            load: self.load,
+        })
     }
 }
 
 pub struct Bundle {
     file: Box<dyn Shelved>,
-    blocks: Vec<Block>,
+    /// Until a rack takes it.
+    pub(super) filter: Vec<Block>,
+    /// Where the first bucket starts, and where each ends.
+    start: u64,
     ends: Vec<u64>,
     /// When its newest id was born.
     pub(super) newest: u32,
@@ -162,20 +184,15 @@ impl Bundle {
         let block = |bytes: &[u8; 64]| {
             Block(std::array::from_fn(|word| u64::from_le_bytes(bytes.as_chunks().0[word])))
         };
-        let blocks = filter.as_chunks().0.iter().map(block).collect();
+        let (start, filter) =
+            ((HEADER + index.len()) as u64, filter.as_chunks().0.iter().map(block).collect());
         let newest = second(now.to_age_clock(Millis::from(wall as u32) * 1000 + 999));
-        Ok(Self { file, blocks, ends: words(ends).collect(), newest, load: load as usize })
+        Ok(Self { file, filter, start, ends: words(ends).collect(), newest, load: load as usize })
     }
 
+    /// Without its filter.
     pub(super) fn weight(&self) -> usize {
-        size_of_val(&self.blocks[..]) + size_of_val(&self.ends[..])
-    }
-
-    /// `bits` are [the hash's](Block::of).
-    #[inline]
-    pub(super) fn may_hold(&self, hash: &IdHash, bits: &Block) -> bool {
-        let block = &self.blocks[part(hash, self.blocks.len())];
-        block.0.iter().zip(bits.0).fold(0, |lacking, (word, bit)| lacking | bit & !word) == 0
+        size_of_val(&self.ends[..])
     }
 
     pub(super) fn find(&self, hash: &IdHash) -> Result<Option<(Id, Option<Note>)>> {
@@ -184,8 +201,7 @@ impl Bundle {
             Error::new(ErrorKind::InDoubt, format_args!("{what}: cannot read {}: {why}", self.file))
         };
         let bucket = part(hash, self.ends.len());
-        let start =
-            bucket.checked_sub(1).map_or((HEADER + self.weight()) as u64, |it| self.ends[it]);
+        let start = bucket.checked_sub(1).map_or(self.start, |it| self.ends[it]);
         let mut bytes = vec![0; self.ends[bucket].saturating_sub(start) as usize];
         self.file.read(start, &mut bytes).map_err(|why| unsure(&why))?;
         let is_whole = |(checksum, ids): &(&[u8; 8], &[u8])| {

@@ -5,8 +5,9 @@ use std::{borrow::Cow, ops::Range};
 use coalescer_model::{Fingerprint, Millis, RecordId, Reply, Result, Text, bytes::Stored};
 
 use super::{
-    bundle::{Block, Bundle, Draft},
+    bundle::{Bundle, Draft},
     queue::{Id, Queue, STORED_BYTES},
+    racks::Racks,
 };
 use crate::{
     Now, Settings,
@@ -57,8 +58,7 @@ pub struct Ids {
     /// Those that only keep the answer to a numbered update, whose resend its number gives away.
     numbered: Queue,
     has_shelf: bool,
-    bundles: Vec<Bundle>,
-    shelved_load: usize,
+    racks: Racks,
     /// The named ids before these places are on the shelf, and copied for it.
     shelved: u64,
     copied: u64,
@@ -84,14 +84,12 @@ impl Ids {
         if let Some((id, note)) = self.named.get(hash).or_else(|| self.numbered.get(hash)) {
             return Ok(Some((id, note.map(Cow::Borrowed))));
         }
-        let bits = Block::of(hash);
-        for bundle in self.bundles.iter().rev().filter(|it| it.may_hold(hash, &bits)) {
-            if let Some((id, note)) = bundle.find(hash)? {
-                let is_current = !id.is_older(self.horizon, self.second);
-                return Ok(is_current.then_some((id, note.map(Cow::Owned))));
-            }
+        if self.racks.is_empty() {
+            return Ok(None);
         }
-        Ok(None)
+        let found =
+            self.racks.find(hash)?.filter(|(id, _)| !id.is_older(self.horizon, self.second));
+        Ok(found.map(|(id, note)| (id, note.map(Cow::Owned))))
     }
 
     pub(crate) fn reply(&self, hash: &IdHash) -> Option<Reply> {
@@ -160,7 +158,7 @@ impl Ids {
 
     pub(crate) fn make_room(&mut self, count: usize, now: Now) -> bool {
         self.second = second(now.age_clock());
-        let room = self.memory_cap.min(self.cap.saturating_sub(self.shelved_load));
+        let room = self.memory_cap.min(self.cap.saturating_sub(self.racks.load()));
         while self.in_memory() + count > room {
             if !self.forget_one(PROTECTED_SECONDS.min(self.horizon)) {
                 return false;
@@ -184,7 +182,7 @@ impl Ids {
     }
 
     pub(crate) fn shelf_weight(&self) -> u64 {
-        self.bundles.iter().map(Bundle::weight).sum::<usize>() as u64
+        self.racks.weight() as u64
     }
 
     /// Whether a bundle is due.
@@ -197,12 +195,13 @@ impl Ids {
 
     /// Whether one is due, or may have expired.
     pub fn has_shelf_work(&self) -> bool {
-        self.wants_shelving() || !self.bundles.is_empty()
+        self.wants_shelving() || !self.racks.is_empty()
     }
 
     /// Copies some of the oldest, and says whether the draft wants more.
     pub fn copy_for_shelf(&mut self, draft: &mut Draft) -> bool {
         self.copied = self.copied.max(self.named.start());
+        draft.planned = self.bundle_load();
         for _ in 0..COPIED_AT_ONCE {
             if draft.load() >= self.bundle_load() || self.copied == self.named.end() {
                 return false;
@@ -215,16 +214,13 @@ impl Ids {
 
     /// Takes the bundle of all that was copied.
     pub fn shelved(&mut self, bundle: Bundle) {
-        (self.shelved, self.shelved_load) = (self.copied, self.shelved_load + bundle.load);
-        self.bundles.push(bundle);
+        self.shelved = self.copied;
+        self.racks.add(bundle);
     }
 
     /// The bundles that are past the horizon.
     pub fn take_expired(&mut self) -> Vec<Bundle> {
-        let is_past = |it: &mut Bundle| self.second.saturating_sub(it.newest) > self.horizon;
-        let expired = Vec::from_iter(self.bundles.extract_if(.., is_past));
-        self.shelved_load -= expired.iter().map(|it| it.load).sum::<usize>();
-        expired
+        self.racks.take_older(self.second.saturating_sub(self.horizon))
     }
 
     pub(crate) fn places(&self) -> Places {

@@ -4,6 +4,7 @@ mod bundle;
 mod ids;
 mod producers;
 mod queue;
+mod racks;
 
 use std::time::Duration;
 
