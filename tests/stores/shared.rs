@@ -39,8 +39,16 @@ pub fn fresh(name: &str) -> String {
 }
 
 pub async fn conforms(url: &str) {
+    conforms_but_for_expiry(url).await;
+    judges_expiry(url).await;
+}
+
+pub async fn conforms_but_for_expiry(url: &str) {
     coalescer::conformance::check(&*coalescer::sink::connect(&config(url, "").0).unwrap()).await;
     rejects_only_the_guilty(url).await;
+}
+
+pub async fn judges_expiry(url: &str) {
     let (config, _data) = config(url, "");
     expiry::is_judged_at_acceptance(
         config,

@@ -15,7 +15,9 @@ fn url(directory: &tempfile::TempDir) -> String {
 
 #[test]
 async fn it_conforms() {
-    shared::conforms(&url(&tempfile::tempdir().unwrap())).await;
+    // An instance that is only dropped lets go of sled's lock a moment later.
+    shared::conforms_but_for_expiry(&url(&tempfile::tempdir().unwrap())).await;
+    shared::judges_expiry(&url(&tempfile::tempdir().unwrap())).await;
 }
 
 #[test]
