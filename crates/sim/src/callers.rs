@@ -1,5 +1,7 @@
 //! Calls that write: they wait for room, give up, resend, and wait for the store.
 
+use std::collections::BTreeSet;
+
 use coalescer_core::{CallKey, Claim, Now, Receipt, Submission, Terms};
 use coalescer_model::{ErrorKind, Update};
 use fastrand::Rng;
@@ -26,6 +28,8 @@ pub struct Callers {
     waiting: Vec<Call>,
     /// The updates that wait for the store, by number.
     claims: Vec<(u64, Claim)>,
+    /// One of their claims has ended in an error, which is what their caller hears.
+    failed: BTreeSet<u64>,
 }
 
 pub struct Manner {
@@ -158,11 +162,14 @@ impl Callers {
                     model.check_answer(number, &Receipt::new(false, Some(reply)))?
                 }
                 Some((Ok(None), _)) if claim.asker.is_none() => stored.push(number),
-                Some((Err(error), _)) if model.may_fail(number, error.kind()) => {}
+                Some((Err(error), _)) if model.may_fail(number, error.kind()) => {
+                    _ = self.failed.insert(number)
+                }
                 Some((other, _)) => return Err(format!("update {number} got {other:?}")),
             }
         }
         // A duplicate follows each patch that may hold its original, and is told after the last.
+        stored.retain(|number| !self.failed.contains(number));
         stored.retain(|number| self.claims.iter().all(|(other, _)| other != number));
         stored.into_iter().try_for_each(|number| model.check_stored(number, store))
     }

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use coalescer_core::journal::GroupNumber;
 use coalescer_core::{Batch, Micros, Now};
 use coalescer_engine::journal::{Segments, shared::Shared};
 use coalescer_model::{
@@ -57,6 +58,8 @@ pub struct World {
     /// In one run of four, the journal is large, and its disk fails only by losing power.
     keeps_history: bool,
     last_letter: u64,
+    /// The dead letters that a restart would bring back, each until this position is synced.
+    dropped: Vec<(GroupNumber, DeadLetter)>,
     /// What a replica has, and since when.
     replica: Option<(Store, Now)>,
 }
@@ -147,6 +150,7 @@ impl World {
             disk_is_suspect: false,
             keeps_history,
             last_letter: 0,
+            dropped: Vec::new(),
             replica: None,
         }
     }
@@ -377,6 +381,9 @@ impl World {
             self.deposed.add(last, batches);
         }
         (self.callers, self.last_letter) = Default::default();
+        let letters = self.instance.core.view().letters();
+        self.dropped.retain(|(_, dropped)| letters.after(0).all(|it| it.id != dropped.id));
+        self.dropped.iter_mut().for_each(|(position, _)| *position = 0);
         self.input.resume(&self.instance, self.sabotage == Some(Sabotage::Numbers))?;
         self.reads = Reads::new(&self.config);
         let earlier = &self.instance.core.view().earlier_writers();
@@ -463,13 +470,19 @@ impl World {
     fn settle_down(&mut self, stuck: u64, letters: &mut Vec<DeadLetter>) -> Verdict {
         for _ in 0..100_000 {
             let now = self.now();
-            for letter in Vec::from_iter(self.instance.core.view().letters().after(0).cloned()) {
-                letters.extend(
-                    self.instance.with(|core| core.drop_letter(letter.id, now)).map(|()| letter),
-                );
+            let is_gone = |(position, _): &mut (GroupNumber, _)| *position <= self.instance.synced;
+            letters.extend(self.dropped.extract_if(.., is_gone).map(|(_, letter)| letter));
+            // Only a letter that is durable shows, by its absence after a restart, that it was dropped.
+            let view = self.instance.core.view();
+            let durable = view.letters().after(0).filter(|_| view.staged() <= self.instance.synced);
+            for letter in Vec::from_iter(durable.cloned()) {
+                if self.instance.with(|core| core.drop_letter(letter.id, now)).is_ok() {
+                    self.dropped.push((self.instance.core.view().staged(), letter));
+                }
             }
             if self.instance.core.view().stats(now).pending_records <= stuck
                 && (stuck > 0 || self.callers.is_empty())
+                && self.dropped.is_empty()
             {
                 return Ok(());
             }

@@ -92,7 +92,9 @@ impl Ledger {
     pub fn fits(&self, share: Share, letters: u64, bytes: u64, ahead: u64) -> bool {
         let admitted = self.admitted();
         let own = self.shares[share].bytes + letters;
+        // No flush frees what the ids take, so nobody waits for that alone.
         self.memory.admits(admitted, own, bytes, ahead + self.used() - admitted)
+            || self.used() + ahead == self.ids
     }
 
     pub fn is_half_full(&self) -> bool {
@@ -212,7 +214,8 @@ impl Budgets {
     /// Whether these bytes might fit once what is gathering has been stored.
     pub fn would_hurry_help(&self, bytes: u64) -> bool {
         let left = self.ledger.used().saturating_sub(self.ledger.unhurried);
-        self.ledger.unhurried > 0 && (left == 0 || left + bytes <= self.ledger.memory.common())
+        self.ledger.unhurried > 0
+            && (left <= self.ledger.ids || left + bytes <= self.ledger.memory.common())
     }
 
     pub fn hurried(&mut self) {
@@ -254,6 +257,15 @@ mod tests {
         assert!(!budgets.wants_hurry());
         budgets.charge(1, 300_000);
         assert!(budgets.wants_hurry());
+    }
+
+    #[test]
+    fn a_large_update_does_not_wait_for_the_memory_that_ids_hold() {
+        let mut budgets = budgets();
+        budgets.set_ids(6 << 20);
+        assert!(budgets.ledger().fits(0, 0, 12 << 20, 0));
+        budgets.charge(1, 1000);
+        assert!(!budgets.ledger().fits(0, 0, 12 << 20, 0) && budgets.would_hurry_help(12 << 20));
     }
 
     #[test]
