@@ -10,6 +10,7 @@ mod calls;
 mod campaign;
 #[path = "../common/mod.rs"]
 mod common;
+mod memory;
 mod rights;
 mod source;
 mod start;

@@ -15,7 +15,8 @@ pub struct Output {
 
 /// The binary, deaf to the environment's own settings.
 pub fn binary(args: &[&str]) -> Command {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_coalescer"));
+    let other = std::env::var_os("COALESCER_TEST_BINARY");
+    let mut command = Command::new(other.unwrap_or(env!("CARGO_BIN_EXE_coalescer").into()));
     for (name, _) in std::env::vars().filter(|(name, _)| name.starts_with("COALESCER_")) {
         command.env_remove(name);
     }

@@ -9,6 +9,7 @@ pub mod faulty;
 pub mod http;
 #[cfg(all(unix, feature = "kafka", feature = "postgres"))]
 pub mod kafka;
+pub mod memory;
 pub mod proxy;
 #[cfg(all(unix, feature = "postgres", feature = "redis"))]
 pub mod replicated;

@@ -126,5 +126,5 @@ async fn history_goes_once_its_time_is_over_and_no_rejection_can_need_it() {
     rig.sink.heal();
     coalescer.shutdown(HOUR).await.unwrap();
     assert_eq!(history(rig.data.path(), &[]).len(), 0);
-    assert_eq!(std::fs::read_dir(rig.data.path().join("journal")).unwrap().count(), 2);
+    assert_eq!(std::fs::read_dir(rig.data.path().join("journal")).unwrap().count(), 3);
 }

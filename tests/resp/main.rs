@@ -12,6 +12,7 @@ mod cluster;
 mod common;
 mod differential;
 mod instances;
+mod memory;
 mod merging;
 mod passing;
 mod records;

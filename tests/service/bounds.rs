@@ -5,7 +5,7 @@ use futures::future::join_all;
 use tonic::{Code, codec::CompressionEncoding::Gzip};
 
 use crate::{
-    common::{service::Service, *},
+    common::{memory::Watch, service::Service, *},
     pb::{self, op::Kind::Set, value::Kind},
     rig::*,
 };
@@ -71,4 +71,71 @@ async fn calls_may_be_compressed() {
         assert_eq!(handle.get("k".into()).await.unwrap().unwrap().int("n"), Some(2));
         assert_eq!(handle.stats().await.unwrap().accepted, 2);
     }
+}
+
+#[cfg(target_os = "linux")]
+#[test(flavor = "multi_thread")]
+async fn answers_to_updates_with_ids_stay_within_the_bound_and_after_a_restart() {
+    let mut service = Service::start("max_memory = '32MiB'\nanswers = 'local'");
+    let (watch, client) = (Watch::start(&service), service.client().with_max_wait(ms(100)));
+    let update = |n: u64| {
+        let line = r#""incr":{"n":1},"limit":{"n":{"at_most":1e12}},"returning":true"#;
+        Update::from_json(&format!(r#"{{"key":{},"id":"{n}",{line}}}"#, n % 10)).unwrap()
+    };
+    for first in (0..memory::sized(120_000, 1_500_000)).step_by(1000) {
+        let mut left = Vec::from_iter(first..first + 1000);
+        while !left.is_empty() {
+            let mut results =
+                client.write_batch(left.iter().copied().map(update)).await.into_iter();
+            left.retain(|_| {
+                results.next().unwrap().inspect_err(|it| assert!(it.is_full())).is_err()
+            });
+        }
+    }
+    watch.assert_within(32);
+    service.restart();
+    let (watch, again) = (Watch::start(&service), service.client().write(update(7)).await.unwrap());
+    assert_eq!((again.duplicate, again.values().count()), (true, 1));
+    until("it is measured", async || watch.peak_mib() > 0).await;
+    watch.assert_within(32);
+}
+
+#[cfg(target_os = "linux")]
+#[test(flavor = "multi_thread")]
+async fn many_large_calls_at_once_are_stored_or_told_to_retry() {
+    let service = Service::start("max_memory = '32MiB'");
+    let (watch, text) = (Watch::start(&service), "x".repeat(400_000));
+    let stubs = join_all((0..memory::sized(2, 10)).map(|_| stub(service.port))).await;
+    let write = async |mut stub: pb::coalescer_client::CoalescerClient<_>| {
+        let set = op("k", "f", Set(pb::Value { kind: Some(Kind::Text(text.clone())) }));
+        while let Err(status) = stub.write(request([set.clone(), one("k", 0)])).await {
+            assert!(
+                matches!(status.code(), Code::Unavailable | Code::ResourceExhausted),
+                "{status}"
+            );
+        }
+    };
+    join_all(stubs.iter().flat_map(|stub| vec![stub.clone(); 200]).map(write)).await;
+    let record = service.client().get("k").await.unwrap().unwrap();
+    assert_eq!(record.int("n"), Some(200 * stubs.len() as i64));
+    watch.assert_within(32);
+}
+
+#[cfg(target_os = "linux")]
+#[test(flavor = "multi_thread")]
+async fn the_largest_update_fits_by_default_and_is_refused_at_once_where_it_never_could() {
+    let largest = || Update::new("k").set("text", "x".repeat((16 << 20) - 100));
+    let service = Service::start("");
+    let (watch, client) = (Watch::start(&service), service.client());
+    join_all((0..6).map(async |_| client.write(largest()).await.unwrap())).await;
+    client.flush().await.unwrap();
+    assert!(client.get("k").await.unwrap().is_some());
+    watch.assert_within(256);
+
+    let small = Service::start("max_memory = '32MiB'");
+    let refusal = small.client().write(largest()).await.unwrap_err();
+    assert_eq!(refusal.kind(), coalescer::ErrorKind::Invalid);
+    assert!(refusal.to_string().contains("raise max_memory"), "{refusal}");
+    let held = small.client().stats().await.unwrap().memory_by_holder;
+    assert!(held["connections"] > 0 && held["large_requests"] == 0, "{held:?}");
 }

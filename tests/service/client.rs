@@ -71,7 +71,11 @@ async fn it_has_the_handles_methods() {
     assert_eq!(client.drop_dead_letters(&[2]).await.unwrap_err().kind(), ErrorKind::Invalid);
     client.shutdown(HOUR).await.unwrap();
     assert_eq!(client.write(incr("k", 1)).await.unwrap_err().kind(), ErrorKind::Closed);
-    assert_eq!(client.stats().await.unwrap(), coalescer.stats());
+    let (mut told, own) = (client.stats().await.unwrap(), coalescer.stats());
+    // The call itself holds some.
+    assert!(told.memory_by_holder.keys().eq(own.memory_by_holder.keys()));
+    told.memory_by_holder = own.memory_by_holder.clone();
+    assert_eq!(told, own);
     assert_eq!(client.top().await.unwrap().writes[0].record, "k".into());
 }
 

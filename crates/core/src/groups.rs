@@ -1,6 +1,6 @@
 //! Dead letters in the groups that someone on call would retry or drop together.
 
-use std::{cmp::Reverse, collections::BTreeMap};
+use std::{borrow::Cow, cmp::Reverse, collections::BTreeMap};
 
 use coalescer_model::{
     DeadLetter, RecordId, Timestamp,
@@ -28,34 +28,60 @@ pub struct LetterGroup {
     pub reason: String,
 }
 
+#[derive(Clone, Copy, Default)]
+struct Count {
+    letters: u64,
+    newest: u64,
+    records: u64,
+}
+
+impl Count {
+    /// Among the `most` with the most letters. Of equal ones, the older comes first.
+    fn rank_in(self, ranks: &mut Vec<Self>, most: usize) {
+        let rank = |it: &Self| (Reverse(it.letters), it.newest);
+        if ranks.get(most - 1).is_none_or(|last| rank(&self) < rank(last)) {
+            ranks.insert(ranks.partition_point(|it| rank(it) < rank(&self)), self);
+            ranks.truncate(most);
+        }
+    }
+}
+
 impl LetterGroup {
     /// Those worth showing, the largest first.
     pub fn of(letters: &[DeadLetter]) -> Vec<Self> {
         let by_id = BTreeMap::from_iter(letters.iter().map(|it| (it.id, it)));
         let mut ids = Vec::from_iter(letters.iter().map(|it| (&it.record, it.id)));
         ids.sort_unstable();
-        Self::choose(Self::candidates(&ids, |id| by_id.get(&id).copied()))
+        let tables = ids.chunk_by(|a, b| a.0.table == b.0.table).map(|ids| ids.iter().copied());
+        Self::choose(Self::candidates(tables, |id| Some(Cow::Borrowed(*by_id.get(&id)?))))
     }
 
-    /// The largest groups of one journal, whose letters come sorted by record.
-    pub(super) fn candidates<'a>(
-        ids: &[(&RecordId, u64)],
-        letter: impl Fn(u64) -> Option<&'a DeadLetter>,
+    /// The largest groups of one journal. Each table's letters come as a record and an id, and a
+    /// record's are together.
+    pub(super) fn candidates<'a, Record: PartialEq>(
+        tables: impl Iterator<Item = impl Iterator<Item = (Record, u64)>>,
+        letter: impl Fn(u64) -> Option<Cow<'a, DeadLetter>>,
     ) -> Vec<Self> {
-        let mut records = Vec::from_iter(ids.chunk_by(|a, b| a.0 == b.0));
-        let mut tables = Vec::from_iter(ids.chunk_by(|a, b| a.0.table == b.0.table));
-        records.sort_by_key(|ids| Reverse(ids.len()));
-        tables.sort_by_key(|ids| Reverse(ids.len()));
-        let records = records.into_iter().take(MOST).map(|ids| (ids, 0));
-        let tables = tables.into_iter().take(MOST_TABLES);
-        let tables = tables.map(|ids| (ids, ids.chunk_by(|a, b| a.0 == b.0).count() as u64));
-        let group = |(ids, records): (&[(&RecordId, u64)], u64)| {
-            let DeadLetter { id, time, record, reason, .. } =
-                letter(ids.iter().map(|it| it.1).max()?)?;
-            let (record, letters, reason) = (record.clone(), ids.len() as u64, excerpt(reason));
+        let (mut whole, mut single) = (Vec::new(), Vec::new());
+        for ids in tables {
+            let (mut ids, mut table) = (ids.peekable(), Count::default());
+            while let Some((record, newest)) = ids.next() {
+                let mut own = Count { letters: 1, newest, records: 0 };
+                while let Some((_, id)) = ids.next_if(|(next, _)| *next == record) {
+                    (own.letters, own.newest) = (own.letters + 1, own.newest.max(id));
+                }
+                table.letters += own.letters;
+                (table.records, table.newest) = (table.records + 1, table.newest.max(own.newest));
+                own.rank_in(&mut single, MOST);
+            }
+            table.rank_in(&mut whole, MOST_TABLES);
+        }
+        let group = |Count { letters, newest, records }| {
+            let DeadLetter { id, time, record, reason, .. } = &*letter(newest)?;
+            let (record, reason) = (record.clone(), excerpt(reason));
             Some(Self { record, records, letters, id: *id, time: *time, reason })
         };
-        tables.chain(records).filter_map(group).collect()
+        whole.into_iter().chain(single).filter_map(group).collect()
     }
 
     /// From the candidates of all journals that one command reaches. A table is shown as a whole

@@ -15,6 +15,7 @@ macro_rules! lend {
     };
 }
 
+pub mod account;
 mod batch;
 mod budgets;
 pub mod cache;
@@ -29,6 +30,7 @@ pub mod journal;
 mod latch;
 mod letters;
 pub mod overlay;
+mod rebuilt;
 mod receipt;
 mod records;
 mod refusals;
@@ -41,6 +43,7 @@ mod stats;
 mod steps;
 mod submission;
 mod time;
+mod unread;
 mod whole;
 mod writers;
 
@@ -57,6 +60,7 @@ pub use self::{
     steps::{
         read::{Capture, Unsure},
         replay::Replayed,
+        reread::{Found, Reread},
         view::View,
     },
     submission::{Submission, Terms},

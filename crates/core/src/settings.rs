@@ -10,6 +10,7 @@ use parking_lot::Mutex;
 
 use crate::{
     Micros,
+    account::Account,
     journal::{Properties, Store},
     schedule::Rate,
     time::micros,
@@ -64,7 +65,6 @@ pub struct Settings {
     pub history: Millis,
     pub max_staged: u64,
     pub max_letters: u64,
-    pub max_copies: u64,
     pub refresh: Micros,
     pub max_ids: usize,
     pub max_ids_in_memory: usize,
@@ -72,7 +72,8 @@ pub struct Settings {
     pub id_horizon_seconds: u32,
     pub max_batch: u32,
     pub max_in_flight: u32,
-    /// Engines that share caps share this.
+    /// Engines that share caps share these two.
+    pub account: Arc<Account>,
     pub rate: Option<Arc<Mutex<Rate>>>,
     default: Rules,
     tables: HashMap<String, Rules, foldhash::fast::RandomState>,
@@ -90,6 +91,7 @@ impl Settings {
         // Finding those on disk then takes under half of the memory. A checkpoint carries the
         // others, in a twentieth of the journal.
         let max_ids = u64::from(config.max_ids).min(max_memory / 4);
+        let max_letters = config.max_dead_letters.min(max_memory / 4);
         Self {
             store: Store { name: store, mappings },
             log: Properties::default(),
@@ -99,18 +101,29 @@ impl Settings {
             max_journal: config.max_journal,
             history: config.history.as_millis().try_into().unwrap_or(Millis::MAX),
             max_staged: (max_memory / 16).clamp(4096, 8 << 20),
-            max_letters: config.max_dead_letters.min(max_memory / 4),
-            max_copies: config.max_copies,
+            max_letters,
             refresh: micros(config.reads.refresh),
             max_ids: max_ids as usize,
             max_ids_in_memory: max_ids.min(config.max_journal / 480).min(max_memory / 128) as usize,
-            max_producer_bytes: (config.max_journal / 80).min(64 << 20),
+            max_producer_bytes: (config.max_journal / 80).min(max_memory / 16).min(64 << 20),
             id_horizon_seconds: config.id_horizon.as_secs().try_into().unwrap_or(u32::MAX),
             max_batch: config.max_batch,
             max_in_flight: config.max_in_flight,
+            account: Account::new(max_memory, max_letters, config).into(),
             rate: config.max_writes_per_second.map(|rate| Arc::new(Mutex::new(Rate::new(rate)))),
             default: Rules::new(config, &Table::default()),
             tables: tables().map(|(name, table)| (name, Rules::new(config, table))).collect(),
+        }
+    }
+
+    /// Where one instance may come to have all shards, each gets a part of what has no other bound.
+    pub(crate) fn for_log(self, log: Properties) -> Self {
+        let part = |all: u64, least: u64| (all / u64::from(log.shards)).max(least.min(all));
+        Self {
+            max_staged: part(self.max_staged, 64 << 10),
+            max_letters: part(self.max_letters, 32 << 10),
+            log,
+            ..self
         }
     }
 

@@ -5,26 +5,36 @@
 use std::{
     collections::HashMap,
     ops::{Index, IndexMut},
+    sync::Arc,
 };
 
 use coalescer_model::Text;
+
+use crate::account::{Account, Tally};
 
 pub type Share = u32;
 
 /// While this many have something pending, all further ones count as one.
 const MOST: usize = 1024;
-const OVERFLOW: Share = 0;
+pub const OVERFLOW: Share = 0;
 
-#[derive(Default)]
 pub struct Shares {
+    account: Arc<Account>,
     /// The share `n` is at `n - 1`.
     names: Vec<(Text, u64)>,
+    /// What each has pending in all engines, in the same places.
+    tallies: Vec<Tally>,
     index: HashMap<(Text, u64), Share, foldhash::fast::RandomState>,
     last_found: usize,
     last_reused: usize,
 }
 
 impl Shares {
+    pub fn new(account: Arc<Account>) -> Self {
+        let (names, tallies, index) = Default::default();
+        Self { account, names, tallies, index, last_found: 0, last_reused: 0 }
+    }
+
     #[inline]
     pub fn find(&mut self, table: &Text, node: u64, is_unused: impl Fn(Share) -> bool) -> Share {
         if self.names.get(self.last_found).is_some_and(|name| name.1 == node && name.0 == *table) {
@@ -40,12 +50,14 @@ impl Shares {
         let mut place = self.names.len();
         if place < MOST {
             self.names.push(name.clone());
+            self.tallies.push(self.account.share(&name));
         } else {
             let mut tried = (1..=8).map(|step| (self.last_reused + step) % MOST);
             let found = tried.clone().find(|&place| is_unused(place as Share + 1));
             self.last_reused = found.or(tried.next_back())?;
             place = found?;
             self.index.remove(&std::mem::replace(&mut self.names[place], name.clone()));
+            self.tallies[place] = self.account.share(&name);
         }
         self.index.insert(name, place as Share + 1);
         Some(place as Share + 1)
@@ -54,6 +66,19 @@ impl Shares {
     #[inline]
     pub fn table(&self, share: Share) -> Option<&Text> {
         self.names.get((share as usize).checked_sub(1)?).map(|(table, _)| table)
+    }
+
+    #[inline]
+    pub fn publish(&mut self, share: Share, bytes: u64) {
+        if let Some(place) = (share as usize).checked_sub(1) {
+            self.tallies[place].set(bytes);
+        }
+    }
+
+    /// What other engines have pending of a share.
+    #[inline]
+    pub fn elsewhere(&self, share: Share) -> u64 {
+        (share as usize).checked_sub(1).map_or(0, |place| self.tallies[place].others())
     }
 
     /// The shares that may hold records of these tables.
@@ -100,7 +125,8 @@ mod tests {
 
     #[test]
     fn past_the_limit_unused_shares_are_reused_and_the_rest_overflow() {
-        let mut shares = Shares::default();
+        let mut shares =
+            Shares::new(crate::Settings::new(&Default::default(), String::new()).account);
         let table = |number: usize| Text::from(number.to_string());
         (0..MOST).for_each(|n| assert_eq!(shares.find(&table(n), 0, |_| false), n as Share + 1));
         assert_eq!(shares.find(&table(0), 1, |_| false), OVERFLOW);

@@ -6,7 +6,7 @@ use coalescer_model::{Error, Result};
 
 use crate::{
     Settings,
-    journal::{Group, Opens, Tail},
+    journal::{Group, Opens, Tail, Usage},
 };
 
 /// The least that a checkpoint adds to one group.
@@ -18,7 +18,12 @@ pub struct Staging {
     pub tail: Tail,
     max_journal: u64,
     max_staged: u64,
+    slack: u64,
     journal_bytes: u64,
+    /// What the log has set aside and what its disk has left, together.
+    disk: u64,
+    /// What it is to set aside. There is none without a disk of its own.
+    reserve: Option<u64>,
     /// Why the log is not known to be good. Only a new base clears it.
     fault: Option<Error>,
     needs_base: bool,
@@ -46,7 +51,11 @@ impl Staging {
             tail: Tail::default(),
             max_journal: settings.max_journal,
             max_staged: settings.max_staged,
+            // A replay holds the ids in it, which are forgotten or shelved by now.
+            slack: (settings.max_journal / 32).min(settings.max_memory.max(16 << 20) / 16),
             journal_bytes: 0,
+            disk: u64::MAX,
+            reserve: (!settings.log.can_be_taken_over).then_some(0),
             fault: None,
             needs_base: true,
             is_spoiled: false,
@@ -67,7 +76,53 @@ impl Staging {
 
     /// Garbage below this size is not worth a checkpoint.
     fn slack(&self) -> u64 {
-        (self.max_journal / 32).min(16 << 20)
+        self.slack.min(16 << 20)
+    }
+
+    /// What it takes to store all that is pending and to start again: a checkpoint, and as much for
+    /// the entries beside it.
+    #[inline]
+    fn needed_disk(&self, live: u64) -> u64 {
+        2 * live + (self.max_journal / 64).min(1 << 20)
+    }
+
+    #[inline]
+    pub fn has_disk(&self, bytes: u64, live: u64) -> bool {
+        self.needed_disk(live + bytes) + bytes + self.tail.len() as u64 <= self.disk
+    }
+
+    pub fn check_disk(&self, bytes: u64, live: u64) -> Result<()> {
+        let why = "the journal's disk is full; what is pending is still stored";
+        if self.has_disk(bytes, live) { Ok(()) } else { Err(Error::unavailable(why)) }
+    }
+
+    pub fn reserve(&self) -> u64 {
+        self.reserve.unwrap_or(0)
+    }
+
+    /// It grows in steps and shrinks slowly, since each change is a call to the file system.
+    pub fn plan_reserve(&mut self, live: u64, may_shrink: bool) -> u64 {
+        let (needed, least) = (self.needed_disk(live), self.needed_disk(0).max(1));
+        let ample = (needed + live / 4).next_multiple_of(least);
+        let room = self.max_journal.saturating_sub(self.journal_bytes + self.tail.len() as u64);
+        let Some(reserve) = &mut self.reserve else { return 0 };
+        if *reserve < needed {
+            *reserve = ample;
+        } else if may_shrink {
+            *reserve = ample.max(*reserve / 2).min(*reserve);
+        }
+        *reserve = room.min(*reserve);
+        *reserve
+    }
+
+    pub fn looked(&mut self, usage: Usage) {
+        self.disk = usage.free.saturating_add(usage.reserved);
+        // Garbage must not use up what is set aside.
+        let garbage = self.journal_bytes.saturating_sub(2 * self.carried_bytes);
+        self.is_wanted |= usage.reserved < self.reserve()
+            && usage.free < self.reserve()
+            && garbage > self.needed_disk(0) / 4
+            && self.cursor.is_none();
     }
 
     #[inline]
@@ -133,7 +188,9 @@ impl Staging {
         self.cursor = cursor;
     }
 
-    pub fn take(&mut self, spare: Vec<u8>) -> Option<Group> {
+    pub fn take(&mut self, mut spare: Vec<u8>) -> Option<Group> {
+        spare.clear();
+        spare.shrink_to(self.max_staged.min(4 << 20) as usize / 4);
         let group = (!self.tail.is_empty() && !self.is_spoiled).then(|| self.tail.take(spare))?;
         self.journal_bytes += group.bytes.len() as u64;
         Some(group)

@@ -1,6 +1,6 @@
 //! What the engine counts.
 
-use std::time::Duration;
+use std::{collections::BTreeMap, time::Duration};
 
 use coalescer_model::Reply;
 use serde::{Deserialize, Serialize};
@@ -62,6 +62,8 @@ pub struct Stats {
     pub memory_bytes: u64,
     /// The cap on `memory_bytes`.
     pub max_memory_bytes: u64,
+    /// All memory that the process has counted, by what holds it, such as `connections`.
+    pub memory_by_holder: BTreeMap<String, u64>,
     /// The journal's size on disk.
     pub journal_bytes: u64,
     /// The cap on `journal_bytes`.
@@ -90,11 +92,16 @@ impl Stats {
 
     /// Two engines or instances taken as one.
     #[doc(hidden)]
-    pub fn join(self, other: Self) -> Self {
+    pub fn join(mut self, other: Self) -> Self {
+        for (holder, bytes) in other.memory_by_holder {
+            let sum = self.memory_by_holder.entry(holder).or_default();
+            *sum = sum.saturating_add(bytes);
+        }
         macro_rules! joined {
             ($($sum:ident),+) => {
                 Self {
                     $($sum: self.$sum.saturating_add(other.$sum),)+
+                    memory_by_holder: self.memory_by_holder,
                     oldest_age: self.oldest_age.max(other.oldest_age),
                     id_horizon: self.id_horizon.min(other.id_horizon),
                     store_error: self.store_error.or(other.store_error),

@@ -58,6 +58,7 @@ pub struct Core {
     sleepers: Sleepers,
     /// Why nothing new is admitted, once that is so for good.
     closed: Option<Error>,
+    awaits_memory: bool,
     totals: Stats,
     refusals: Refusals,
 }
@@ -67,6 +68,8 @@ pub struct Core {
 pub struct Wakes {
     pub journal: bool,
     pub driver: bool,
+    /// Whoever tells the core when others free memory.
+    pub memory: bool,
 }
 
 /// Ids and producers that one call looks at for expiry, besides one for each of its updates.
@@ -76,16 +79,16 @@ impl Core {
     /// Rebuilds it from the journal, without the store.
     pub fn recover(
         log: &mut dyn Log,
-        mut settings: Settings,
+        settings: Settings,
         sink: Arc<dyn Sink>,
         seed: u64,
         now: Now,
     ) -> Result<(Self, Replayed)> {
-        settings.log = log.properties();
+        let settings = settings.for_log(log.properties());
         let mut core = Self {
             sink,
-            records: Records::new(settings.max_memory),
-            shares: Shares::default(),
+            records: Records::new(settings.max_memory / 32 / u64::from(settings.log.shards)),
+            shares: Shares::new(settings.account.clone()),
             budgets: Budgets::new(&settings),
             copies: Copies::new(&settings),
             duplicates: Duplicates::new(&settings),
@@ -97,11 +100,13 @@ impl Core {
             staging: Staging::new(&settings),
             sleepers: Sleepers::default(),
             closed: None,
+            awaits_memory: false,
             totals: Stats::default(),
             refusals: Refusals::default(),
             settings,
         };
         let replayed = core.replay().run(log, now)?;
+        core.publish();
         Ok((core, replayed))
     }
 
@@ -201,13 +206,6 @@ impl Core {
         &mut self.duplicates.ids
     }
 
-    /// For adding a bundle or removing one, which changes what the ids take of the memory.
-    pub fn change_shelf<T>(&mut self, change: impl FnOnce(&mut Ids) -> T) -> T {
-        let output = change(&mut self.duplicates.ids);
-        self.budgets.set_ids(self.duplicates.ids.shelf_weight());
-        output
-    }
-
     /// Ends every window now. Give what it returns to [`View::is_settled`].
     pub fn hurry(&mut self) -> Micros {
         hurry(&mut self.budgets, &mut self.schedule)
@@ -279,13 +277,21 @@ impl Core {
         self.journaling().trim_history(now);
         self.fences.expire(now);
         self.records.expire_deadlines(now.wall);
+        self.duplicates.shrink();
         self.duplicates.expire(4096, now)
     }
 
-    /// Takes how much memory the other engines under the same cap hold.
+    /// Takes what others hold of the account. It comes before any change.
     #[inline]
-    pub fn set_memory_elsewhere(&mut self, bytes: u64) {
-        self.budgets.set_elsewhere(bytes);
+    pub fn look_at_account(&mut self) {
+        self.budgets.look();
+    }
+
+    #[inline]
+    fn publish(&mut self) {
+        self.budgets.publish(|share, bytes| self.shares.publish(share, bytes));
+        self.duplicates.publish(self.records.deadlines.weight());
+        self.copies.publish();
     }
 
     /// Names the store in the next checkpoint, for whoever rewrites a journal without the settings.
@@ -331,6 +337,7 @@ impl Core {
     /// To be called after every change. It calls the waiting writers that now fit.
     #[inline]
     pub fn wakes(&mut self) -> Wakes {
+        self.publish();
         if self.budgets.line.take_may_move() {
             self.caps().call_waiters();
         }
@@ -339,7 +346,9 @@ impl Core {
         let driver =
             self.schedule.timers.next().is_some_and(|due| self.sleepers.is_before_alarm(due));
         self.sleepers.wake(journal, driver);
-        Wakes { journal, driver }
+        let awaits_memory = self.view().awaits_memory();
+        let memory = !std::mem::replace(&mut self.awaits_memory, awaits_memory) && awaits_memory;
+        Wakes { journal, driver, memory }
     }
 
     #[inline]
@@ -389,7 +398,7 @@ impl Core {
     }
 
     #[inline]
-    fn replay(&mut self) -> Replay<'_> {
+    pub fn replay(&mut self) -> Replay<'_> {
         lend!(self => Replay: settings, sink;
             mut records, shares, budgets, duplicates, letters, history, fences,
             schedule, writers, staging, totals)

@@ -16,10 +16,11 @@ pub mod journal;
 pub mod layout;
 mod runtime;
 
+pub use coalescer_core::account::{Account, Holder, Reserved};
 pub use coalescer_core::{CallKey, LetterGroup, Origin, Receipt, Settings, Stats, Terms, micros};
 
 pub use self::{
     connect::{check_tables, connect, register},
     handle::*,
-    runtime::{Ended, Host, Lookup, SharedReads, Twins},
+    runtime::{Ended, Host, Lookup, Memory, SharedReads, Twins},
 };

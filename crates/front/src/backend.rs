@@ -4,7 +4,8 @@ use std::{sync::Arc, time::Duration};
 
 use async_trait::async_trait;
 use coalescer_engine::{
-    Ack, Coalescer, Host, Intake, Read, Receipt, Request, Respond, Response, Stats, Terms, ask,
+    Ack, Coalescer, Host, Intake, Read, Receipt, Request, Reserved, Respond, Response, Stats,
+    Terms, ask,
 };
 use coalescer_model::{Record, RecordId, Result, Text, Update};
 use futures::{StreamExt, TryStreamExt, stream};
@@ -41,6 +42,17 @@ pub enum Admitted {
 }
 
 impl Checked {
+    /// The call holds this part of the account for as long as it needs it.
+    #[inline]
+    pub fn holding(self, room: Reserved) -> Self {
+        match self {
+            Self::Alone(coalescer, checked) => Self::Alone(coalescer, checked.holding(room)),
+            Self::Cluster(cluster, divided, terms) => {
+                Self::Cluster(cluster, divided.holding(room), terms)
+            }
+        }
+    }
+
     pub async fn admit(self, order: &mut Order) -> Admitted {
         match self {
             Self::Alone(coalescer, checked) => {
@@ -89,18 +101,11 @@ impl Backend {
     /// Of this process alone.
     pub fn own_stats(&self) -> Stats {
         let (host, is_cut_off) = (self.host(), either!(self, _it => false, it => it.is_cut_off()));
-        let mut stats =
-            self.engines().iter().map(Coalescer::stats).reduce(Stats::join).unwrap_or_default();
-        stats.max_memory_bytes = host.settings.max_memory;
+        let all = self.engines().iter().map(Coalescer::own_stats).reduce(Stats::join);
+        let mut stats = host.with_memory(all.unwrap_or_default());
         stats.journal_error =
             stats.journal_error.or(is_cut_off.then(|| "Kafka does not answer".into()));
         stats
-    }
-
-    /// One whose writes do not wait for room while a part of `max_memory` is waiting.
-    pub fn with_waiting_room(&self, parts: u64) -> Self {
-        let room = coalescer_engine::Room::new(self.host().part_of_memory(parts));
-        either!(self, it => Self::Alone(it.with_room(room)), _it => self.clone())
     }
 
     #[inline]

@@ -1,19 +1,22 @@
 //! Accepts connections, and closes those that are idle or stalled.
 
 use std::{
+    future::poll_fn,
     io,
     net::SocketAddr,
     pin::Pin,
     sync::Arc,
+    task::{Context, Poll},
     time::{Duration, Instant},
 };
 
-use axum::{Router, body::Body, extract::Request};
+use axum::{Router, body::Body, extract::Request, http::StatusCode, response::IntoResponse};
+use coalescer_engine::{Account, Holder, Reserved};
 use coalescer_model::{Error, Result, config::Service};
-use futures::{TryFutureExt, stream};
-use http_body_util::{BodyExt, StreamBody};
+use futures::{FutureExt, TryFutureExt, stream};
+use http_body_util::StreamBody;
 use hyper::{
-    body::{Body as _, Incoming},
+    body::{Bytes, Frame, SizeHint},
     service::service_fn,
 };
 use hyper_util::{
@@ -30,7 +33,11 @@ use tokio::{
 };
 use tower::ServiceExt;
 
-use crate::{Stopping, access::Caller};
+use crate::{
+    Stopping,
+    access::Caller,
+    traffic::{Paced, STREAM_WINDOW, TrackedBody, Traffic},
+};
 
 /// How long the last answers get to leave, once the coalescer has stopped.
 const LAST_ANSWERS: Duration = Duration::from_secs(1);
@@ -38,6 +45,18 @@ const LAST_ANSWERS: Duration = Duration::from_secs(1);
 pub const GREETING: Duration = Duration::from_secs(10);
 /// At the cap on connections, those idle for this long make room.
 const IDLE_WHEN_CROWDED: Duration = Duration::from_millis(500);
+
+/// What a connection takes with its buffers and its first calls, what TLS adds, and each further call.
+const HTTP_BYTES: u64 = 64 << 10;
+pub const TLS_BYTES: u64 = 40 << 10;
+const CALL_BYTES: u64 = 6 << 10;
+const FIRST_CALLS: usize = 2;
+/// So many are accepted whatever the account holds, so that probes and operators get through.
+const SURE_CONNECTIONS: usize = 16;
+
+/// Marks a response that has reserved its own memory.
+#[derive(Clone)]
+pub struct Prepaid;
 
 #[derive(Debug)]
 pub struct Listener {
@@ -53,29 +72,73 @@ struct Site {
     protocol: auto::Builder<TokioExecutor>,
     tls: Option<Arc<rustls::ServerConfig>>,
     idle_timeout: Duration,
+    account: Arc<Account>,
     crowded: Notify,
     ended: Stopping,
 }
 
-/// The calls under way on one connection, and when the last one ended.
 #[derive(Default)]
-struct Activity(Mutex<(usize, Option<Instant>)>);
+struct Activity(Mutex<Calls>);
 
-struct Call(Arc<Activity>);
+/// Those under way on one connection, those that keep it from being idle, and when the last ended.
+#[derive(Clone, Copy, Default)]
+struct Calls {
+    all: usize,
+    counted: usize,
+    last: Option<Instant>,
+}
+
+struct Call {
+    activity: Arc<Activity>,
+    counts: bool,
+    _room: Reserved,
+}
 
 impl Activity {
-    fn begin(self: &Arc<Self>, counts: bool) -> Option<Call> {
-        let mut state = self.0.lock();
-        state.0 += usize::from(counts);
-        state.1.get_or_insert_with(Instant::now);
-        counts.then(|| Call(self.clone()))
+    fn begin(self: &Arc<Self>, counts: bool, _room: Reserved) -> Call {
+        let mut calls = self.0.lock();
+        (calls.all, calls.counted) = (calls.all + 1, calls.counted + usize::from(counts));
+        calls.last.get_or_insert_with(Instant::now);
+        Call { activity: self.clone(), counts, _room }
     }
 }
 
 impl Drop for Call {
     fn drop(&mut self) {
-        let mut state = self.0.0.lock();
-        *state = (state.0 - 1, Some(Instant::now()));
+        let mut calls = self.activity.0.lock();
+        calls.all -= 1;
+        if self.counts {
+            (calls.counted, calls.last) = (calls.counted - 1, Some(Instant::now()));
+        }
+    }
+}
+
+/// A response's body, with which its call ends.
+struct Leaving {
+    body: Body,
+    traffic: Option<Arc<Traffic>>,
+    _call: Call,
+}
+
+impl hyper::body::Body for Leaving {
+    type Data = Bytes;
+    type Error = axum::Error;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, axum::Error>>> {
+        let frame = Pin::new(&mut self.body).poll_frame(cx);
+        let Some(traffic) = &self.traffic else { return frame };
+        frame.map_ok(|frame| frame.map_data(|bytes| traffic.leaving(bytes)))
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.body.is_end_stream()
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        self.body.size_hint()
     }
 }
 
@@ -105,43 +168,55 @@ impl Listener {
     pub async fn serve(
         self,
         routes: impl Fn(&Request) -> Router + Send + Sync + 'static,
+        account: &Arc<Account>,
         ended: Stopping,
     ) {
         let Service { max_streams, idle_timeout, .. } = self.settings;
         let mut protocol = auto::Builder::new(TokioExecutor::new());
+        protocol.http1().max_buf_size(32 << 10);
         protocol
             .http2()
+            .max_send_buf_size(64 << 10)
             .timer(TokioTimer::new())
             .keep_alive_interval(Duration::from_secs(30))
             .max_concurrent_streams(max_streams)
             // Far above a stream's, so that streams that are held back do not stall their neighbours.
             .initial_connection_window_size(16 << 20)
-            .initial_stream_window_size(256 << 10);
+            .initial_stream_window_size(STREAM_WINDOW);
         let site = Arc::new(Site {
             routes: Box::new(routes),
             protocol,
             tls: self.tls.clone(),
             idle_timeout,
+            account: account.clone(),
             crowded: Notify::new(),
             ended: ended.clone(),
         });
-        self.accept(&site.crowded, |socket| site.clone().attend(socket), ended).await;
+        let attend = |socket| site.clone().attend(socket);
+        self.accept((account, HTTP_BYTES), &site.crowded, attend, ended).await;
     }
 
-    /// At the cap on connections, it tells those that wait on `crowded`.
+    /// Each connection takes so many bytes, without TLS. At a cap on them, it tells those that wait on `crowded`.
     pub async fn accept<F: Future<Output = ()> + Send + 'static>(
         &self,
+        (account, bytes): (&Arc<Account>, u64),
         crowded: &Notify,
         attend: impl Fn(TcpStream) -> F,
         ended: Stopping,
     ) {
         let (mut open, max_connections) = (JoinSet::new(), self.settings.max_connections);
+        let bytes = bytes + if self.tls.is_some() { TLS_BYTES } else { 0 };
+        let seat = |open: usize| -> Option<Reserved> {
+            let mut seat = account.open(Holder::Connections);
+            seat.resize(if open < SURE_CONNECTIONS { bytes } else { 0 });
+            (open < max_connections as usize && seat.try_resize(bytes)).then_some(seat)
+        };
         let accept = async {
             loop {
                 let accepted = self.socket.accept().await;
                 while open.try_join_next().is_some() {}
                 // An error is mostly a lack of file descriptors, which is a cap as well.
-                if accepted.is_err() || open.len() >= max_connections as usize {
+                if accepted.is_err() || seat(open.len()).is_none() {
                     for _ in 0..8 {
                         crowded.notify_waiters();
                         sleep(IDLE_WHEN_CROWDED / 4).await;
@@ -151,10 +226,10 @@ impl Listener {
                     }
                 }
                 if let Ok((socket, _)) = accepted
-                    && open.len() < max_connections as usize
+                    && let Some(seat) = seat(open.len())
                 {
                     let _ = socket.set_nodelay(true);
-                    open.spawn(attend(socket));
+                    open.spawn(attend(socket).map(|()| drop(seat)));
                 }
             }
         };
@@ -164,10 +239,10 @@ impl Listener {
 }
 
 /// A body that fails once the time is over. To end it would pass a part off as the whole.
-fn within(time: Duration, mut body: Incoming) -> Body {
+fn within(time: Duration, mut body: TrackedBody) -> Body {
     let (deadline, mut timer) = (Instant::now().checked_add(time), None);
     Body::new(StreamBody::new(stream::poll_fn(move |context| {
-        let frame = Pin::new(&mut body).poll_frame(context).map_err(io::Error::other);
+        let frame = body.poll_frame(context);
         let Some(deadline) = deadline.filter(|_| frame.is_pending()) else { return frame };
         let timer = timer.get_or_insert_with(|| Box::pin(sleep_until(deadline.into())));
         timer.as_mut().poll(context).map(|()| Some(Err(io::ErrorKind::TimedOut.into())))
@@ -198,36 +273,53 @@ impl Site {
         activity: Arc<Activity>,
     ) {
         let (site, calls, patience) = (self.clone(), activity.clone(), self.idle_timeout);
+        let traffic = Traffic::new(&self.account);
+        let (socket, own) = (Paced::new(socket, traffic.clone()), traffic.clone());
         let service = service_fn(move |request: Request<_>| {
+            let bytes = if calls.0.lock().all < FIRST_CALLS { 0 } else { CALL_BYTES };
+            let Some(room) = site.account.try_take(Holder::Connections, bytes) else {
+                let why = "this connection's calls have no more of max_memory; retry later";
+                let refusal = (StatusCode::SERVICE_UNAVAILABLE, why).into_response();
+                return std::future::ready(Ok(refusal)).left_future();
+            };
             // Health needs no token, so it must not keep a connection from being idle.
-            let call = calls.begin(!request.uri().path().starts_with("/grpc.health."));
+            let call = calls.begin(!request.uri().path().starts_with("/grpc.health."), room);
             // A write stream keeps its own time. Any other request that stalls is cut short.
             let patience = if request.uri().path().ends_with("/WriteStream") {
                 Duration::MAX
             } else {
                 patience
             };
-            let mut request = request.map(|body| within(patience, body));
+            let mut request = request.map(|body| within(patience, own.track(body)));
             request.extensions_mut().insert(caller.clone());
-            (site.routes)(&request).oneshot(request).map_ok(|response| {
+            let traffic = own.clone();
+            let respond = move |response: axum::response::Response| {
+                let is_prepaid = response.extensions().get::<Prepaid>().is_some();
                 response.map(|body| {
-                    body.map_err(move |error| {
-                        let _lives_as_long_as_the_body = &call;
-                        error
+                    Body::new(Leaving {
+                        body,
+                        traffic: (!is_prepaid).then_some(traffic),
+                        _call: call,
                     })
                 })
-            })
+            };
+            (site.routes)(&request).oneshot(request).map_ok(respond).right_future()
         });
         let mut connection =
-            std::pin::pin!(self.protocol.serve_connection(TokioIo::new(socket), service));
+            Box::pin(self.protocol.serve_connection(TokioIo::new(socket), service));
+        let served = poll_fn(|cx| {
+            traffic.review();
+            connection.as_mut().poll(cx)
+        });
         tokio::select! {
-            _ = &mut connection => return,
+            _ = served => return,
+            () = traffic.is_overdrawn.notified() => return,
             () = self.is_unwanted(&activity) => {}
         }
         connection.as_mut().graceful_shutdown();
         // A call may have crossed the goodbye on the wire.
         while timeout(IDLE_WHEN_CROWDED / 4, &mut connection).await.is_err()
-            && activity.0.lock().0 > 0
+            && activity.0.lock().counted > 0
         {}
     }
 
@@ -235,7 +327,7 @@ impl Site {
     async fn is_unwanted(&self, activity: &Activity) {
         let (opened, mut is_crowded) = (Instant::now(), false);
         loop {
-            let (calls, last) = *activity.0.lock();
+            let Calls { counted: calls, last, .. } = *activity.0.lock();
             let limit =
                 if last.is_some() { self.idle_timeout } else { self.idle_timeout.min(GREETING) };
             let idle = if calls > 0 { Duration::ZERO } else { last.unwrap_or(opened).elapsed() };

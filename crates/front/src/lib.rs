@@ -9,5 +9,6 @@ pub mod backend;
 pub mod cluster;
 pub mod connections;
 mod stopping;
+mod traffic;
 
 pub use self::stopping::Stopping;

@@ -19,7 +19,7 @@ use rdkafka::{
     error::{KafkaError, KafkaResult},
 };
 use tokio::{
-    sync::{mpsc, watch},
+    sync::{Semaphore, mpsc, watch},
     task::JoinHandle,
 };
 
@@ -95,6 +95,8 @@ pub struct Group {
     topic: Topic,
     consumer: Detached<BaseConsumer<Listener>>,
     changes: tokio::sync::Mutex<mpsc::UnboundedReceiver<Change>>,
+    /// Each call takes a thread, and there may be one for each partition.
+    calls: Semaphore,
 }
 
 impl Group {
@@ -112,7 +114,8 @@ impl Group {
             standing: Mutex::default(),
         };
         let consumer = topic.client(listener, &settings)?;
-        let group = Arc::new(Self { topic: topic.clone(), consumer, changes: changes.into() });
+        let (changes, calls) = (changes.into(), Semaphore::new(4));
+        let group = Arc::new(Self { topic: topic.clone(), consumer, changes, calls });
         let weak = Arc::downgrade(&group);
         let poll = move || {
             while let Some(group) = Weak::upgrade(&weak) {
@@ -210,15 +213,25 @@ impl Group {
 
     /// The offset and the text that were last noted for each of these partitions.
     pub async fn notes(self: &Arc<Self>, partitions: Range<u32>) -> Result<Vec<(u64, String)>> {
-        let this = self.clone();
-        blocking(move || this.fetch(partitions, TIMEOUT).map_err(|error| this.failed(error))).await
+        self.call(move |this| this.fetch(partitions, TIMEOUT)).await
     }
 
     /// It fails for an instance that has been dropped from the group, and during a rebalance.
     pub async fn note(self: &Arc<Self>, partition: u32, offset: u64, text: &str) -> Result<()> {
-        let (this, text) = (self.clone(), text.to_owned());
-        blocking(move || this.commit(partition as i32, offset, &text).map_err(|it| this.failed(it)))
-            .await
+        let text = text.to_owned();
+        self.call(move |this| this.commit(partition as i32, offset, &text)).await
+    }
+
+    async fn call<T: Send + 'static>(
+        self: &Arc<Self>,
+        call: impl FnOnce(&Self) -> KafkaResult<T> + Send + 'static,
+    ) -> Result<T> {
+        let silent =
+            || self.refusal().unwrap_or_else(|| self.topic.failed("the group does not answer"));
+        let _turn =
+            tokio::time::timeout(TIMEOUT, self.calls.acquire()).await.map_err(|_| silent())?;
+        let this = self.clone();
+        blocking(move || call(&this).map_err(|error| this.failed(error))).await
     }
 
     fn fetch(&self, partitions: Range<u32>, limit: Duration) -> KafkaResult<Vec<(u64, String)>> {

@@ -8,6 +8,7 @@ mod group;
 pub mod member;
 mod partition;
 mod reader;
+mod readers;
 mod reclaim;
 mod settings;
 pub mod source;
@@ -22,6 +23,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use coalescer_engine::{Holder, Host, Reserved};
 use coalescer_model::{Config, Error, Result};
 use parking_lot::Mutex;
 use rdkafka::{
@@ -67,6 +69,13 @@ impl ClientContext for Trouble {
         };
         *self.0.lock() = Some((Instant::now(), format!(" (last error: {reason}){advice}")));
     }
+}
+
+/// What the clients of a cluster's member or of a source take, with their queues.
+fn reserve_for_clients(host: &Host) -> Reserved {
+    let mut reserved = host.memory.account.open(Holder::Kafka);
+    reserved.resize((host.settings.max_memory / 8).min(16 << 20));
+    reserved
 }
 
 fn code(error: &KafkaError) -> Option<RDKafkaErrorCode> {

@@ -1,22 +1,26 @@
 //! One partition of the journal's topic.
 
 use std::{
-    sync::{Arc, mpsc},
+    sync::{Arc, Weak},
     time::{Duration, Instant},
 };
 
-use coalescer_engine::journal::shared::{self, Header, Partition, Readers, Records};
+use coalescer_engine::journal::shared::{self, Header, Partition, Records};
 use coalescer_front::cluster::Stall;
 use coalescer_model::Result;
+use parking_lot::Mutex;
 use rdkafka::{
     ClientContext, Message,
     error::{KafkaError, KafkaResult, RDKafkaErrorCode},
     producer::{BaseRecord, DeliveryResult, ProducerContext, ThreadedProducer},
 };
+use tokio::sync::oneshot;
 
-use crate::{Detached, JournalTopic, Reader, TIMEOUT, Topic, Trouble, code, needs_person};
+use crate::{
+    Detached, JournalTopic, Reader, TIMEOUT, Topic, Trouble, code, needs_person, readers::Readers,
+};
 
-struct Reports(Trouble, mpsc::Sender<KafkaResult<u64>>);
+struct Reports(Trouble);
 
 impl ClientContext for Reports {
     fn error(&self, error: KafkaError, reason: &str) {
@@ -25,47 +29,90 @@ impl ClientContext for Reports {
 }
 
 impl ProducerContext for Reports {
-    type DeliveryOpaque = ();
+    type DeliveryOpaque = Box<oneshot::Sender<KafkaResult<u64>>>;
 
-    fn delivery(&self, result: &DeliveryResult<'_>, (): ()) {
+    fn delivery(&self, result: &DeliveryResult<'_>, waiting: Self::DeliveryOpaque) {
         let offset = result.as_ref().map(|message| message.offset() as u64);
-        let _ = self.1.send(offset.map_err(|(error, _)| error.clone()));
+        let _ = waiting.send(offset.map_err(|(error, _)| error.clone()));
     }
 }
 
-/// Each has a connection of its own, since a broker answers a connection's requests in turn.
+struct Producer(Detached<ThreadedProducer<Reports>>);
+
+impl Producer {
+    fn new(topic: &Topic, settings: &[(&str, &str)]) -> Result<Self> {
+        topic.client(Reports(topic.trouble.clone()), settings).map(Self)
+    }
+
+    async fn append(&self, topic: &Topic, number: u16, record: &[u8]) -> Result<u64> {
+        let (sender, report) = oneshot::channel();
+        let record = BaseRecord::<(), _, _>::with_opaque_to(&topic.name, Box::new(sender))
+            .partition(number.into())
+            .payload(record);
+        let refused = |error| match code(&error) {
+            // librdkafka tries again until then, and keeps the broker's answer to itself.
+            Some(RDKafkaErrorCode::MessageTimedOut) => {
+                topic.failed("its broker is away, or too few replicas are in sync")
+            }
+            _ => topic.refused("Write", error),
+        };
+        self.0.send(record).map_err(|(error, _)| refused(error))?;
+        // An offset of -1 would not show a claim before it.
+        let known =
+            |offset| i64::try_from(offset).map(|_| offset).map_err(|_| topic.failed("no offset"));
+        report.await.map_err(|error| topic.failed(error))?.map_err(refused).and_then(known)
+    }
+}
+
+/// What the shards of an instance share.
+pub struct Clients {
+    /// There are several, since a broker answers the requests of one connection in turn.
+    producers: [Mutex<Weak<Producer>>; 4],
+    pub readers: Arc<Readers>,
+}
+
+impl Clients {
+    pub fn new(topic: &Topic) -> Self {
+        let readers = Readers::new(topic, tokio::runtime::Handle::current());
+        Self { producers: Default::default(), readers }
+    }
+
+    /// The one that the fewest shards have.
+    fn producer(&self, topic: &Topic) -> Result<Arc<Producer>> {
+        let least = self.producers.iter().min_by_key(|it| it.lock().strong_count());
+        let mut place = least.unwrap_or(&self.producers[0]).lock();
+        let settings = [("request.timeout.ms", "5000"), ("socket.timeout.ms", "6000")];
+        let new = || Producer::new(topic, &settings).map(Arc::new);
+        place.upgrade().map_or_else(new, Ok).inspect(|it| *place = Arc::downgrade(it))
+    }
+}
+
 pub struct JournalPartition {
     journal: Arc<JournalTopic>,
     number: u16,
-    producer: Detached<ThreadedProducer<Reports>>,
-    reports: mpsc::Receiver<KafkaResult<u64>>,
+    producer: Arc<Producer>,
+    readers: Arc<Readers>,
     stall: Stall,
 }
 
 impl JournalPartition {
-    pub fn new(journal: Arc<JournalTopic>, number: u16, stall: Stall) -> Result<Self> {
-        let settings = [("request.timeout.ms", "5000"), ("socket.timeout.ms", "6000")];
-        Self::with(journal, number, stall, &settings)
+    pub(crate) fn new(
+        journal: Arc<JournalTopic>,
+        clients: &Clients,
+        number: u16,
+        stall: Stall,
+    ) -> Result<Self> {
+        let (producer, readers) = (clients.producer(&journal.topic)?, clients.readers.clone());
+        Ok(Self { journal, number, producer, readers, stall })
     }
 
     /// Tries the right to write. Brokers judge that first, and then refuse two acknowledgements.
     /// One that took the record all the same would only make the shard's owner start again.
     pub fn try_write(journal: Arc<JournalTopic>) -> Result<()> {
-        let (claim, settings) = (Header::claim(journal.shards), [("request.required.acks", "2")]);
-        let appended = Self::with(journal, 0, Stall::default(), &settings)?.append(&claim);
+        let (topic, claim) = (&journal.topic, Header::claim(journal.shards));
+        let producer = Producer::new(topic, &[("request.required.acks", "2")])?;
+        let appended = futures::executor::block_on(producer.append(topic, 0, &claim));
         appended.err().filter(needs_person).map_or(Ok(()), Err)
-    }
-
-    fn with(
-        journal: Arc<JournalTopic>,
-        number: u16,
-        stall: Stall,
-        settings: &[(&str, &str)],
-    ) -> Result<Self> {
-        let (sender, reports) = mpsc::channel();
-        let producer =
-            journal.topic.client(Reports(journal.topic.trouble.clone(), sender), settings)?;
-        Ok(Self { journal, number, producer, reports, stall })
     }
 }
 
@@ -76,35 +123,17 @@ impl Drop for JournalPartition {
 }
 
 impl Partition for JournalPartition {
-    fn append(&mut self, record: &[u8]) -> Result<u64> {
-        let topic = &self.journal.topic;
-        let record =
-            BaseRecord::<(), _>::to(&topic.name).partition(self.number.into()).payload(record);
-        let refused = |error| match code(&error) {
-            // librdkafka tries again until then, and keeps the broker's answer to itself.
-            Some(RDKafkaErrorCode::MessageTimedOut) => {
-                topic.failed("its broker is away, or too few replicas are in sync")
-            }
-            _ => topic.refused("Write", error),
-        };
-        self.producer.send(record).map_err(|(error, _)| refused(error))?;
+    async fn append(&mut self, record: &[u8]) -> Result<u64> {
         self.stall.begin();
-        let report = self.reports.recv().map_err(|error| topic.failed(error))?;
+        let offset = self.producer.append(&self.journal.topic, self.number, record).await;
         self.stall.end();
-        // An offset of -1 would not show a claim before it.
-        let known =
-            |offset| i64::try_from(offset).map(|_| offset).map_err(|_| topic.failed("no offset"));
-        report.map_err(refused).and_then(known)
+        offset
     }
 
-    fn readers(&self) -> Readers {
-        let (topic, number) = (self.journal.topic.clone(), self.number.into());
-        Arc::new(move || {
-            Ok(Box::new(JournalReader {
-                reader: Reader::new(&topic, number)?,
-                topic: topic.clone(),
-            }))
-        })
+    fn readers(&self) -> shared::Readers {
+        let (topic, readers) = (self.journal.topic.clone(), self.readers.clone());
+        let reader = JournalReader { topic, readers, number: self.number.into() };
+        Arc::new(move || Ok(Box::new(reader.clone())))
     }
 
     fn delete_before(&mut self, offset: u64) {
@@ -116,18 +145,33 @@ impl Partition for JournalPartition {
     }
 }
 
+#[derive(Clone)]
 struct JournalReader {
     topic: Topic,
-    reader: Reader,
+    readers: Arc<Readers>,
+    number: u32,
 }
 
 impl shared::Reader for JournalReader {
     fn read(&mut self, from: u64, last: u64, visit: Records<'_>) -> Result<()> {
-        let Self { topic, reader } = self;
-        reader.start(Some(from.max(reader.span()?.0)))?;
+        let reader = self.readers.lend_blocking(self.number)?;
+        self.read_with(&reader, (from, last), visit).map(|()| reader.give_back())
+    }
+}
+
+impl JournalReader {
+    fn read_with(
+        &self,
+        reader: &Reader,
+        (from, last): (u64, u64),
+        visit: Records<'_>,
+    ) -> Result<()> {
+        let topic = &self.topic;
+        reader.start(from.max(reader.span()?.0))?;
         let mut heard = Instant::now();
         while heard.elapsed() < 2 * TIMEOUT {
-            let Some(record) = reader.next(Duration::from_millis(100))? else { continue };
+            let record = reader.next(Duration::from_millis(100))?;
+            let Some(record) = record.filter(|it| it.partition() == self.number) else { continue };
             if record.offset() > last {
                 return Err(topic.failed("another instance has taken the shard over"));
             }

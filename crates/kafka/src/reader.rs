@@ -1,6 +1,6 @@
-//! Reads one partition from an offset of its caller's choice, in no consumer group.
+//! Reads partitions from offsets of its caller's choice, in no consumer group.
 
-use std::time::Duration;
+use std::{collections::BTreeMap, time::Duration};
 
 use coalescer_model::{Error, Result};
 use parking_lot::Mutex;
@@ -69,6 +69,10 @@ impl Record<'_> {
         self.0.offset() as u64
     }
 
+    pub fn partition(&self) -> u32 {
+        self.0.partition() as u32
+    }
+
     pub fn bytes(&self) -> &[u8] {
         self.0.payload().unwrap_or_default()
     }
@@ -81,15 +85,32 @@ impl Record<'_> {
 }
 
 impl Reader {
+    /// For records that are known to be there.
     pub fn new(topic: &Topic, partition: u32) -> Result<Self> {
+        Self::waiting(topic, partition, "10")
+    }
+
+    /// For those of many partitions as they come. Its partitions are [added](Self::add).
+    pub(super) fn following(topic: &Topic) -> Result<Self> {
+        Self::waiting(topic, 0, "100")
+    }
+
+    pub(super) fn on(self, partition: u32) -> Self {
+        Self { partition: partition as i32, ..self }
+    }
+
+    fn waiting(topic: &Topic, partition: u32, milliseconds: &str) -> Result<Self> {
         let settings = [
             // librdkafka wants one, and it is never joined.
             ("group.id", &*topic.group),
             ("debug", "topic"),
-            ("fetch.wait.max.ms", "100"),
+            ("fetch.wait.max.ms", milliseconds),
             ("fetch.error.backoff.ms", "50"),
             ("fetch.queue.backoff.ms", "2"),
-            ("queued.max.messages.kbytes", "4096"),
+            // One fetch takes the larger of these two, and a small record ten times its bytes.
+            ("queued.max.messages.kbytes", "512"),
+            ("message.max.bytes", "524288"),
+            ("queued.min.messages", "8192"),
         ];
         let witness = Witness { trouble: topic.trouble.clone(), seen: Mutex::default() };
         let consumer = topic.client(witness, &settings)?;
@@ -137,12 +158,50 @@ impl Reader {
         Ok((low as u64, high as u64))
     }
 
-    /// From the oldest record, if no offset is given.
-    pub fn start(&self, from: Option<u64>) -> Result<()> {
+    pub fn start(&self, from: u64) -> Result<()> {
+        self.assign(Offset::Offset(from as i64))
+    }
+
+    pub fn start_at_oldest(&self) -> Result<()> {
+        self.assign(Offset::Beginning)
+    }
+
+    fn assign(&self, from: Offset) -> Result<()> {
+        let list = self.list([(self.partition as u32, from)])?;
+        self.consumer.assign(&list).map_err(|error| self.topic.failed(error))
+    }
+
+    pub(super) fn stop(&self) -> Result<()> {
+        self.consumer.unassign().map_err(|error| self.topic.failed(error))
+    }
+
+    fn list(&self, all: impl IntoIterator<Item = (u32, Offset)>) -> Result<TopicPartitionList> {
         let mut list = TopicPartitionList::new();
-        let offset = from.map_or(Offset::Beginning, |from| Offset::Offset(from as i64));
-        let listed = list.add_partition_offset(&self.topic.name, self.partition, offset);
-        listed.and_then(|()| self.consumer.assign(&list)).map_err(|error| self.topic.failed(error))
+        for (partition, offset) in all {
+            let listed = list.add_partition_offset(&self.topic.name, partition as i32, offset);
+            listed.map_err(|error| self.topic.failed(error))?;
+        }
+        Ok(list)
+    }
+
+    pub(super) fn add(&self, partition: u32, from: u64) -> Result<()> {
+        let list = self.list([(partition, Offset::Offset(from as i64))])?;
+        self.consumer.incremental_assign(&list).map_err(|error| self.topic.failed(error))
+    }
+
+    /// None of its records that have been fetched is given after this.
+    pub(super) fn remove(&self, partition: u32) -> Result<()> {
+        let list = self.list([(partition, Offset::Invalid)])?;
+        self.consumer.incremental_unassign(&list).map_err(|error| self.topic.failed(error))
+    }
+
+    /// For each of these partitions, the offset after the newest record that can be read.
+    pub(super) fn ends(&self, partitions: Vec<u32>) -> Result<BTreeMap<u32, u64>> {
+        let list = self.list(partitions.into_iter().map(|it| (it, Offset::End)))?;
+        let refused = |error| self.topic.refused("Read", error);
+        let list = self.consumer.offsets_for_times(list, TIMEOUT).map_err(refused)?;
+        list.elements().iter().try_for_each(|it| it.error()).map_err(refused)?;
+        Ok(offsets(&list))
     }
 
     /// `None` if nothing has come in this time. It rides out brokers that are away, and needs no
@@ -151,6 +210,14 @@ impl Reader {
         use RDKafkaErrorCode::*;
         match self.consumer.poll(wait).transpose() {
             Ok(message) => Ok(message.map(Record)),
+            // It is of one partition, whose reader finds that nothing comes, and says this.
+            Err(
+                error
+                @ KafkaError::MessageConsumption(BadMessage | BadCompression | NotImplemented),
+            ) => {
+                self.topic.trouble.error(error.clone(), &error.to_string());
+                Ok(None)
+            }
             Err(KafkaError::MessageConsumption(
                 AllBrokersDown
                 | BrokerTransportFailure
@@ -162,14 +229,18 @@ impl Reader {
         }
     }
 
-    /// The offset that it has come to, past the ends of transactions too.
-    pub fn position(&self) -> Option<u64> {
-        let list = self.consumer.position().ok()?;
-        match list.elements().first()?.offset() {
-            Offset::Offset(offset) => Some(offset as u64),
-            _ => None,
-        }
+    /// The offset that it has come to in each partition, past the ends of transactions too.
+    pub fn positions(&self) -> BTreeMap<u32, u64> {
+        self.consumer.position().map(|list| offsets(&list)).unwrap_or_default()
     }
+}
+
+fn offsets(list: &TopicPartitionList) -> BTreeMap<u32, u64> {
+    let known = |it: &rdkafka::topic_partition_list::TopicPartitionListElem<'_>| match it.offset() {
+        Offset::Offset(offset) => Some((it.partition() as u32, offset as u64)),
+        _ => None,
+    };
+    list.elements().iter().filter_map(known).collect()
 }
 
 #[derive(Clone, Copy, Default)]

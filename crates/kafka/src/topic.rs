@@ -189,7 +189,7 @@ fn known_shards(topic: &Topic, reader: &Reader) -> Result<Option<u16>> {
     if low == high {
         return Ok(None);
     }
-    reader.start(None)?;
+    reader.start_at_oldest()?;
     let started = Instant::now();
     while started.elapsed() < TIMEOUT {
         if let Some(record) = reader.next(Duration::from_millis(100))? {

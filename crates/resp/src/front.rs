@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use coalescer_engine::{Ack, Coalescer, Receipt, Room, Terms, Unsynced};
+use coalescer_engine::{Ack, Coalescer, Memory, Receipt, Terms, Unsynced};
 use coalescer_front::{
     access::{Access, Caller},
     backend::{Admitted, Backend, Order},
@@ -28,8 +28,6 @@ pub struct Front {
     pub access: Arc<Access>,
     pub gate: Arc<Gate>,
     pub meters: Meters,
-    pub requests: Room,
-    pub replies: Room,
     /// Whether any table has local answers, or reads are cached.
     pub keeps_copies: bool,
     /// Whether a key must name a configured table.
@@ -51,6 +49,10 @@ impl Front {
         &self.backend.host().config
     }
 
+    pub fn memory(&self) -> &Memory {
+        &self.backend.host().memory
+    }
+
     /// The engine, if it keeps copies that commands must respect. In a cluster, commands pass to
     /// Redis from any instance, so they rely on none.
     pub fn copies(&self) -> Option<&Coalescer> {
@@ -65,8 +67,6 @@ impl Front {
             access: self.access.clone(),
             gate: self.gate.clone(),
             meters: self.meters.clone(),
-            requests: self.requests.clone(),
-            replies: self.replies.clone(),
             ..*self
         }
     }

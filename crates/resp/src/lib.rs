@@ -29,12 +29,12 @@ mod wire;
 
 use std::sync::Arc;
 
-use coalescer_engine::{Builder, Room};
+use coalescer_engine::Builder;
 use coalescer_front::{
     Stopping,
     access::{Access, Caller},
     backend::Backend,
-    connections::{GREETING, Listener},
+    connections::{GREETING, Listener, TLS_BYTES},
 };
 use coalescer_model::{
     Millis, Result,
@@ -49,6 +49,9 @@ use self::{
     redis::Redis,
     wire::{Socket, Wire},
 };
+
+/// What a connection takes with its link to Redis, its allowances and its first commands.
+const CONNECTION_BYTES: u64 = 12 << 10;
 
 /// What has to be settled before the coalescer opens.
 pub struct Setup {
@@ -97,13 +100,11 @@ impl Setup {
         let front = Arc::new(Front {
             is_strict: config.is_strict() && (redis.is_none() || has_tables),
             has_typed_keys: backend.intake().has_typed_keys(),
-            backend: backend.with_waiting_room(16),
+            backend: backend.clone(),
             redis,
             access,
             gate: Arc::default(),
             meters,
-            requests: Room::new(host.part_of_memory(16)),
-            replies: Room::new(host.part_of_memory(4)),
             keeps_copies: keeps_copies && backend.alone().is_some(),
             window: (host.settings.rules(RAW_TABLE).window / 1000) as Millis,
         });
@@ -114,7 +115,9 @@ impl Setup {
             let _ = cluster.commands.set(session::runner(&front, listener.address, ended.clone()));
         }
         let attend = |socket| attend(front.clone(), socket, listener.tls.clone(), stopping.clone());
-        listener.accept(&Notify::new(), attend, ended).await;
+        let is_secured = front.redis.as_ref().is_some_and(Redis::has_tls);
+        let bytes = CONNECTION_BYTES + if is_secured { TLS_BYTES } else { 0 };
+        listener.accept((&host.memory.account, bytes), &Notify::new(), attend, ended).await;
     }
 }
 
@@ -138,7 +141,7 @@ async fn attend(
     let _connected = front.meters.connected();
     session::converse(
         &front,
-        (Wire::new(socket, &front.requests, &front.replies), caller),
+        (Wire::new(socket, &front.memory().account), caller),
         address,
         stopping,
         false,

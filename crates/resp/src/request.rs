@@ -14,6 +14,8 @@ use crate::encode::{add_bulk, add_head};
 const INLINE_BYTES: usize = 64 << 10;
 const HEAD_BYTES: usize = 32;
 const NAME_BYTES: usize = 64;
+/// What a word takes besides its bytes, should it be a key.
+pub const WORD_BYTES: usize = 48;
 
 /// What a protocol error says. The connection is closed after it.
 pub type Malformed = &'static str;
@@ -115,10 +117,9 @@ fn head(input: &[u8], at: usize, bad: Malformed) -> Result<Option<(i64, usize)>,
 }
 
 impl Parser {
-    /// About the most memory that the command which is arriving will take.
-    pub fn expected_bytes(&self, limit: usize) -> usize {
-        let bytes = self.end + size_of_val(&self.words[..]);
-        if self.missing_words > 8 && bytes > INLINE_BYTES { limit } else { bytes }
+    /// The weight that the command which is arriving is known to have, and whether it may gain much.
+    pub fn expected(&self) -> (usize, bool) {
+        (self.end + WORD_BYTES * self.words.len(), self.missing_words > 8)
     }
 
     /// Takes the next whole command off the input. None may be longer than `limit`.

@@ -2,6 +2,7 @@
 
 use std::{future::poll_fn, net::SocketAddr, pin::pin, sync::Arc};
 
+use coalescer_engine::{Holder, Reserved};
 use coalescer_front::{
     Stopping, access::Caller, backend::Backend, cluster::Commands, connections::GREETING,
 };
@@ -19,14 +20,17 @@ use crate::{
     merge::{self, Permit},
     redis::{Upstream, is_scripting},
     reply::Reply,
-    request::{Command, Parser, lower},
+    request::{Command, Parser, WORD_BYTES, lower},
     rows::{self, Rows},
     step::Step,
-    wire::{ALLOWANCE, Flow, Gone, PATIENCE, Wire},
+    wire::{Flow, Gone, MUCH, PATIENCE, Wire},
 };
 
 /// Commands that are taken together.
 const BATCH: usize = 1024;
+/// What one takes until it is answered, and what a connection's may take without the account.
+const COMMAND_BYTES: usize = 1024;
+const FIRST_COMMANDS: u64 = 2048;
 /// The longest command before a login.
 const STRANGER_BYTES: usize = 16 << 10;
 /// Each wait for the store takes a millisecond or so. After this many in one pipeline, a few
@@ -45,6 +49,8 @@ struct Transaction {
     bytes: usize,
     /// A command was refused, so `EXEC` will be too.
     is_doomed: bool,
+    /// What `EXEC` is told instead, where there was no room for the commands.
+    refusal: Option<Reply>,
 }
 
 struct Session<'a> {
@@ -115,26 +121,29 @@ impl Session<'_> {
         let (mut parser, mut stop) = (Parser::default(), pin!(stopping.begins()));
         // By when the large request that is arriving must be whole.
         let mut arrival = None;
+        let mut batch = self.front.memory().account.open(Holder::Pipelines);
         loop {
-            let count = self.take_batch(&mut parser).await?;
+            let (count, has_more) = self.take_batch(&mut parser, &mut batch).await?;
             let unparsed = self.client.wire.input.len();
             self.run().await?;
             self.client.sync(self.front).await?;
-            self.client.wire.make_room().await?;
-            let queued = self.transaction.as_ref().map_or(0, |it| it.bytes);
-            let expected = parser.expected_bytes(self.limit()) + queued;
-            if expected <= 4 * ALLOWANCE {
-                arrival = None;
+            if batch.bytes() > 0 {
+                self.steps = Vec::new();
+                batch.resize(0);
+            }
+            if count > 0 && self.transaction.is_none() && self.client.wire.is_large() {
                 self.client.wire.expect_little();
-            } else {
-                let deadline = arrival.filter(|_| count == 0 || queued > 0);
-                let deadline = *arrival.insert(deadline.unwrap_or(Instant::now() + PATIENCE));
-                if !self.client.wire.expect_input(expected, deadline).await {
-                    return self.refuse("too many large requests are arriving").await;
-                }
+                arrival = None;
+            }
+            self.client.wire.make_room().await?;
+            if !has_more {
+                let deadline = arrival.unwrap_or_else(|| Instant::now() + PATIENCE);
+                self.expect(&parser, deadline).await?;
+                let rest = || Instant::now() + PATIENCE;
+                arrival = self.client.wire.is_large().then(|| arrival.unwrap_or_else(rest));
             }
             // More may have come during a wait for Redis.
-            if count == BATCH || self.client.wire.input.len() > unparsed {
+            if has_more || self.client.wire.input.len() > unparsed {
                 tokio::task::yield_now().await;
                 continue;
             }
@@ -145,6 +154,23 @@ impl Session<'_> {
                 more = Self::wait(&mut self.behind, &mut self.client) => more?,
                 Some(()) = OptionFuture::from(deadline) => return self.refuse("timed out").await,
             }
+        }
+    }
+
+    /// Holds room for what is arriving. A transaction that finds none fails, and frees its own.
+    async fn expect(&mut self, parser: &Parser, deadline: Instant) -> Flow {
+        loop {
+            let ((arriving, may_grow), wire) = (parser.expected(), &mut self.client.wire);
+            let queued = self.transaction.as_mut().filter(|it| it.bytes > 0);
+            let bytes = arriving.max(wire.input.len()) + queued.as_ref().map_or(0, |it| it.bytes);
+            let expected = (bytes, may_grow || queued.is_some());
+            let Err(error) = wire.expect(expected, self.front.memory(), deadline).await else {
+                return Ok(());
+            };
+            let Some(queued) = queued else { return self.refuse(&error.to_string()).await };
+            let refusal = Some(Reply::Error(format!("EXECABORT coalescer: {error}")));
+            *queued = Transaction { is_doomed: true, refusal, ..Transaction::default() };
+            wire.expect_little();
         }
     }
 
@@ -161,14 +187,27 @@ impl Session<'_> {
         self.run().await.and(Err(Gone))
     }
 
-    async fn take_batch(&mut self, parser: &mut Parser) -> Flow<usize> {
+    /// Gives how many commands it took, and whether the input may hold more.
+    async fn take_batch(
+        &mut self,
+        parser: &mut Parser,
+        room: &mut Reserved,
+    ) -> Flow<(usize, bool)> {
+        let mut bytes = 0;
         for count in 0..BATCH {
+            // A large request's room is freed before a command that may block.
+            let ends_large = count > 0 && self.client.wire.is_large() && self.transaction.is_none();
+            if ends_large || bytes > FIRST_COMMANDS.max(room.bytes()) && !room.try_resize(2 * bytes)
+            {
+                return Ok((count, true));
+            }
             let limit = self.limit();
             let command = match parser.next(&mut self.client.wire.input, limit) {
                 Ok(Some(command)) => command,
-                Ok(None) => return Ok(count),
+                Ok(None) => return Ok((count, false)),
                 Err(why) => return self.refuse(why).await,
             };
+            bytes += (COMMAND_BYTES + 2 * WORD_BYTES * command.len()) as u64;
             let is_own = matches!(
                 &*command.name,
                 "auth"
@@ -194,7 +233,7 @@ impl Session<'_> {
                 self.steps.push(Step::One(command));
             }
         }
-        Ok(BATCH)
+        Ok((BATCH, true))
     }
 
     /// For a command that the session has a say in.
@@ -319,9 +358,9 @@ impl Session<'_> {
         let mut transaction = self.transaction.take().unwrap_or_default();
         let ending = match (&*command.name, command.len()) {
             ("exec", 1) if !transaction.is_doomed => return Ok(Step::Exec(transaction.commands)),
-            ("exec", 1) => Some(Reply::Error(
+            ("exec", 1) => transaction.refusal.take().or(Some(Reply::Error(
                 "EXECABORT Transaction discarded because of previous errors.".into(),
-            )),
+            ))),
             ("discard", 1) => Some(Reply::OK),
             _ => None,
         };
@@ -439,8 +478,8 @@ pub fn runner(front: &Arc<Front>, address: std::net::SocketAddr, ended: Stopping
             let Some(front) = front.map(|it| it.on(Backend::Alone(shard))) else {
                 return Vec::new();
             };
-            let (ours, theirs) = tokio::io::duplex(ALLOWANCE);
-            let mut wire = Wire::new(Box::new(theirs), &front.requests, &front.replies);
+            let (ours, theirs) = tokio::io::duplex(MUCH);
+            let mut wire = Wire::new(Box::new(theirs), &front.memory().account);
             wire.is_resp3 = bytes.first() == Some(&RESP3);
             let ((mut from, mut to), mut replies) = (tokio::io::split(ours), Vec::new());
             let send = async {

@@ -1,30 +1,35 @@
 //! A client's socket with its two buffers.
 //!
 //! It goes on reading while replies wait to leave, since many clients send a whole pipeline
-//! before they read. What a connection holds beyond a small allowance comes out of a shared room.
+//! before they read. What a connection holds beyond a small allowance comes out of the account.
+//! Where that has no room, it reads and answers a little at a time.
 
 use std::{
     future::poll_fn,
-    pin::{Pin, pin},
+    mem::MaybeUninit,
+    pin::Pin,
+    sync::Arc,
     task::{Context, Poll, ready},
     time::Duration,
 };
 
 use bytes::{Buf, BytesMut};
-use coalescer_engine::{Reserved, Room};
+use coalescer_engine::{Account, Holder, Memory, Reserved};
+use coalescer_model::Result;
 use tokio::{
-    io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt},
+    io::{AsyncRead, AsyncWrite, AsyncWriteExt, ReadBuf},
     time::{Instant, sleep, timeout},
 };
 
 use crate::reply::Reply;
 
 pub const READ_BYTES: usize = 16 << 10;
-/// What each buffer may hold without a share of the room.
-pub const ALLOWANCE: usize = 64 << 10;
+/// What each buffer may hold without the account.
+pub const ALLOWANCE: usize = 512;
+/// With more than this, replies are sent before others are added, and a request is a large one.
+pub const MUCH: usize = 64 << 10;
 /// How long a large request has to arrive, and a client to read once its replies have no more room.
 pub const PATIENCE: Duration = Duration::from_secs(30);
-const RETRY: Duration = Duration::from_millis(5);
 
 pub trait Socket: AsyncRead + AsyncWrite + Unpin + Send {}
 impl<T: AsyncRead + AsyncWrite + Unpin + Send> Socket for T {}
@@ -34,40 +39,26 @@ impl<T: AsyncRead + AsyncWrite + Unpin + Send> Socket for T {}
 pub struct Gone;
 pub type Flow<T = ()> = Result<T, Gone>;
 
-/// Reads more, or fails at the end.
+/// Reads more, or fails at the end. A connection that is idle keeps no buffer.
 pub fn poll_fill(
     socket: &mut Box<dyn Socket>,
-    input: &mut BytesMut,
+    (input, most): (&mut BytesMut, usize),
     cx: &mut Context<'_>,
 ) -> Poll<Flow> {
-    if input.capacity() - input.len() < READ_BYTES / 4 {
-        input.reserve(READ_BYTES);
+    if input.is_empty() {
+        *input = BytesMut::new();
     }
-    pin!(socket.read_buf(input))
-        .poll(cx)
-        .map(|read| matches!(read, Ok(1..)).then_some(()).ok_or(Gone))
+    let mut bytes = [MaybeUninit::uninit(); MUCH];
+    let mut buffer = ReadBuf::uninit(&mut bytes[..most]);
+    ready!(Pin::new(socket).poll_read(cx, &mut buffer)).map_err(|_| Gone)?;
+    input.extend_from_slice(buffer.filled());
+    Poll::Ready(if buffer.filled().is_empty() { Err(Gone) } else { Ok(()) })
 }
 
-/// One buffer's part of a room.
-struct Reservation {
-    room: Room,
-    reserved: Option<Reserved>,
-}
-
-impl Reservation {
-    fn covers(&mut self, bytes: usize) -> bool {
-        match &mut self.reserved {
-            Some(reserved) => reserved.try_grow_to(bytes),
-            none => self.room.try_take(bytes).map(|reserved| *none = Some(reserved)).is_some(),
-        }
-    }
-
-    /// Also frees the memory that the buffer has grown to.
-    fn give_back(&mut self, buffer: &mut BytesMut) {
-        if self.reserved.take().is_some() {
-            *buffer = buffer[..].into();
-        }
-    }
+/// Bytes are held twice: a buffer grows by doubling, and a command is copied on its way on.
+#[inline]
+fn cost(bytes: usize) -> u64 {
+    if bytes <= ALLOWANCE { 0 } else { 2 * bytes as u64 }
 }
 
 pub struct Wire {
@@ -78,13 +69,13 @@ pub struct Wire {
     socket: Box<dyn Socket>,
     output: BytesMut,
     is_flushed: bool,
-    input_share: Reservation,
-    output_share: Reservation,
+    /// For the input and an open transaction.
+    requests: Reserved,
+    replies: Reserved,
 }
 
 impl Wire {
-    pub fn new(socket: Box<dyn Socket>, requests: &Room, replies: &Room) -> Self {
-        let share = |room: &Room| Reservation { room: room.clone(), reserved: None };
+    pub fn new(socket: Box<dyn Socket>, account: &Arc<Account>) -> Self {
         Self {
             input: BytesMut::new(),
             is_resp3: false,
@@ -92,8 +83,8 @@ impl Wire {
             socket,
             output: BytesMut::new(),
             is_flushed: true,
-            input_share: share(requests),
-            output_share: share(replies),
+            requests: account.open(Holder::Pipelines),
+            replies: account.open(Holder::Pipelines),
         }
     }
 
@@ -125,7 +116,8 @@ impl Wire {
             self.is_flushed = false;
         }
         if self.output.is_empty() && !self.is_flushed {
-            self.output_share.give_back(&mut self.output);
+            self.output = BytesMut::new();
+            self.replies.resize(0);
             ready!(Pin::new(&mut self.socket).poll_flush(cx)).map_err(|_| Gone)?;
             self.is_flushed = true;
         }
@@ -135,13 +127,29 @@ impl Wire {
     /// Sends replies until more input has come.
     pub fn poll_receive(&mut self, cx: &mut Context<'_>) -> Poll<Flow> {
         let _ = self.poll_send(cx, 0)?;
-        poll_fill(&mut self.socket, &mut self.input, cx)
+        let most = if self.is_large() { MUCH } else { self.read_bytes() };
+        ready!(poll_fill(&mut self.socket, (&mut self.input, most), cx))?;
+        self.requests.resize(self.requests.bytes().max(cost(self.input.len())));
+        Poll::Ready(Ok(()))
+    }
+
+    /// How much one read may bring.
+    #[inline]
+    pub fn read_bytes(&self) -> usize {
+        let has_room = self.replies.account().has_room(Holder::Pipelines, cost(READ_BYTES));
+        if has_room { READ_BYTES } else { ALLOWANCE }
+    }
+
+    /// Whether it holds room that others may wait for.
+    #[inline]
+    pub fn is_large(&self) -> bool {
+        self.requests.holder() == Holder::Requests
     }
 
     /// Sends replies, and ends this long after the client has left.
     pub async fn is_left(&mut self, grace: Duration) {
         let end = |cx: &mut Context<'_>| {
-            while self.input.len() < ALLOWANCE {
+            while self.input.len() < 4 * self.read_bytes() {
                 ready!(self.poll_receive(cx))?;
             }
             let _ = self.poll_send(cx, 0)?;
@@ -152,8 +160,14 @@ impl Wire {
     }
 
     #[inline]
-    pub fn is_crowded(&self) -> bool {
-        self.output.len() > ALLOWANCE
+    pub fn is_crowded(&mut self) -> bool {
+        self.output.len() > MUCH || !self.covers_replies()
+    }
+
+    #[inline]
+    fn covers_replies(&mut self) -> bool {
+        let bytes = cost(self.output.len());
+        bytes <= self.replies.bytes() || self.replies.try_resize(bytes + cost(READ_BYTES))
     }
 
     /// Ends when more replies may be added.
@@ -161,30 +175,38 @@ impl Wire {
         while self.is_crowded() {
             let _ = poll_fn(|cx| Poll::Ready(self.poll_send(cx, 0))).await?;
             let bytes = self.output.len();
-            // A buffer grows by doubling.
-            let fits = 2 * bytes <= self.output_share.room.bytes();
-            if bytes <= ALLOWANCE || fits && self.output_share.covers(2 * bytes) {
+            if self.covers_replies() {
                 break;
             }
+            self.replies.resize(self.replies.bytes().max(bytes as u64));
             let sent = timeout(PATIENCE, poll_fn(|cx| self.poll_send(cx, bytes - 1)));
             sent.await.map_err(|_| Gone)??;
         }
         Ok(())
     }
 
-    /// Waits for room for a large request. Says whether it came in time.
-    pub async fn expect_input(&mut self, bytes: usize, deadline: Instant) -> bool {
-        while !self.input_share.covers(bytes) {
-            if Instant::now() > deadline {
-                return false;
-            }
-            sleep(RETRY).await;
+    /// Holds room for so many bytes of requests, which may grow further. It waits only for a large one.
+    pub async fn expect(
+        &mut self,
+        (bytes, may_grow): (usize, bool),
+        memory: &Memory,
+        deadline: Instant,
+    ) -> Result<()> {
+        if cost(bytes) == 0 || bytes <= 2 * MUCH && self.is_large() && !may_grow {
+            self.expect_little();
         }
-        true
+        if bytes <= 2 * MUCH && !self.is_large() && self.requests.try_resize(cost(bytes)) {
+            return Ok(());
+        }
+        let patience = deadline.saturating_duration_since(Instant::now());
+        Box::pin(memory.grow(&mut self.requests, (cost(bytes), may_grow), patience)).await
     }
 
+    /// For input of which no more has to arrive. It frees the memory that the buffer has grown to.
     pub fn expect_little(&mut self) {
-        self.input_share.give_back(&mut self.input);
+        self.input = self.input[..].into();
+        self.requests = self.requests.account().open(Holder::Pipelines);
+        self.requests.resize(cost(self.input.len()));
     }
 
     /// Sends what is left, and closes.

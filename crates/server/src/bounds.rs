@@ -2,39 +2,87 @@
 
 use std::{sync::Arc, time::Duration};
 
-use coalescer_engine::{Reserved, Room};
+use coalescer_engine::{Holder, Memory, Reserved};
 use coalescer_front::backend::Backend;
-use coalescer_model::config::Service;
+use coalescer_model::{Result, config::Service};
 use prost::bytes::Bytes;
 
-/// A request or a reply up to its size reserves nothing, so that it never waits behind a large one.
-pub const SMALL_REQUEST: usize = 256 << 10;
+/// A reply up to this size never waits for room.
 pub const SMALL_REPLY: usize = 64 << 10;
-/// How long a large request may keep others waiting while it arrives.
+/// How long a request may keep its room while it arrives.
 pub const ARRIVAL: Duration = Duration::from_secs(30);
 pub const PAGE_LETTERS: u32 = 1000;
 /// Below the 4 MiB that most gRPC clients take by default.
 pub const PAGE_BYTES: usize = 3 << 20;
 
+/// What a value takes while it is built.
+const VALUE_BYTES: u64 = 56;
+
 pub struct Bounded {
-    /// It limits the writes that wait for room.
     pub backend: Backend,
     pub settings: Service,
-    /// For large requests while they arrive.
-    pub requests: Room,
-    /// For large replies until they have left.
-    pub replies: Room,
+}
+
+/// A request is held as it came, as updates, and as the journal's entries.
+fn copies(len: usize) -> u64 {
+    2048 + 3 * len as u64
 }
 
 impl Bounded {
     pub fn new(backend: &Backend) -> Self {
-        let part = |parts| backend.host().part_of_memory(parts);
-        Self {
-            backend: backend.with_waiting_room(8),
-            settings: backend.host().config.service.clone(),
-            requests: Room::new(part(16)),
-            replies: Room::new(part(16)),
+        Self { backend: backend.clone(), settings: backend.host().config.service.clone() }
+    }
+
+    #[inline]
+    fn memory(&self) -> &Memory {
+        &self.backend.host().memory
+    }
+
+    /// A short update takes thirty times its bytes, and a request has only so many.
+    fn cost(&self, len: usize) -> u64 {
+        let cap = self.memory().account.cap(Holder::Requests);
+        (copies(len) + (32 * len as u64).min(4 << 20)).min(cap).max(copies(len))
+    }
+
+    /// Room for a request, before any of it is read.
+    #[inline]
+    pub async fn admit(&self, len: usize) -> Result<Reserved> {
+        let bytes = self.cost(len);
+        self.memory().take(Holder::of_request(bytes), bytes, self.settings.max_wait).await
+    }
+
+    /// For one whose length shows only as it is read.
+    pub async fn extend(&self, room: &mut Reserved, len: usize) -> Result<()> {
+        self.cover(room, (self.cost(len), true)).await
+    }
+
+    /// For one that has been counted.
+    #[inline]
+    pub async fn add_values(&self, room: &mut Reserved, len: usize, values: usize) -> Result<()> {
+        self.cover(room, (copies(len) + VALUE_BYTES * values as u64, false)).await
+    }
+
+    #[inline]
+    async fn cover(&self, room: &mut Reserved, (bytes, may_grow): (u64, bool)) -> Result<()> {
+        let is_small = Holder::of_request(bytes) == room.holder();
+        if bytes <= room.bytes() || is_small && room.try_resize(bytes) {
+            return Ok(());
         }
+        Box::pin(self.memory().grow(room, (bytes, may_grow), self.settings.max_wait)).await
+    }
+
+    /// Room for a large reply. With no bytes, it never waits.
+    pub async fn reply_room(&self, bytes: usize) -> Result<Reserved> {
+        match bytes {
+            0 => Ok(self.memory().account.open(Holder::Replies)),
+            _ => self.memory().take(Holder::Replies, bytes as u64, self.settings.max_wait).await,
+        }
+    }
+
+    /// What to wait for, where a reply needs `least` and will likely need `likely`.
+    pub fn next_try(&self, (least, likely): (usize, usize), last: usize) -> usize {
+        let cap = self.memory().account.cap(Holder::Replies) as usize;
+        likely.max(last + last / 4).min(cap).max(least)
     }
 }
 

@@ -1,10 +1,6 @@
 //! The service: gRPC and HTTP on one address, and metrics, probes and the status page on another.
 //! The Redis protocol can have a third.
 
-#[cfg(test)]
-#[macro_use]
-extern crate coalescer_deadline;
-
 mod bounds;
 mod grpc;
 mod http;
@@ -200,15 +196,16 @@ impl Serving {
             end.send_replace(true);
             ended
         };
-        let grpc =
-            grpc.serve(move |it| if is_grpc(it) { &calls } else { &api }.clone(), ended.clone());
+        let account = &backend.host().memory.account;
+        let routes = move |it: &Request| if is_grpc(it) { &calls } else { &api }.clone();
+        let grpc = grpc.serve(routes, account, ended.clone());
         let resp = async {
             #[cfg(feature = "resp")]
             if let Some(resp) = self.resp {
                 resp.serve(backend, access, stopping.clone(), ended.clone()).await;
             }
         };
-        tokio::join!(life, grpc, resp, http.serve(move |_| pages.clone(), ended.clone())).0
+        tokio::join!(life, grpc, resp, http.serve(move |_| pages.clone(), account, ended.clone())).0
     }
 }
 

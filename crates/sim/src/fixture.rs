@@ -193,7 +193,9 @@ fn version_3_keeps_ids_on_disk_an_expiry_and_a_withdrawal() {
 fn version_2_of_the_topic_opens_whole() {
     let lines = std::fs::read_to_string(fixture("v3", "topic.hex")).unwrap();
     let mut topic = SimulatedTopic::new(1 << 19, None);
-    lines.lines().for_each(|line| _ = topic.append(&hex::decode(line).unwrap()).unwrap());
+    for line in lines.lines() {
+        futures::executor::block_on(topic.append(&hex::decode(line).unwrap())).unwrap();
+    }
     let log = Shared::new(topic, 7, 12);
     assert_version_3_opens_whole(Instance::on(log, &Config::default(), 1, WRITTEN).unwrap());
 }

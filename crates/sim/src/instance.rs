@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use coalescer_core::{
-    Batch, Core, LocalCopy, Micros, Now, Settings, Submission, Terms,
+    Batch, Core, Found, LocalCopy, Micros, Now, Settings, Submission, Terms,
+    account::{Holder, Reserved},
     history::Recall,
     journal::{Group, GroupNumber, History, Log},
 };
@@ -36,6 +37,11 @@ pub struct Instance {
     pub loses_wakes: bool,
     pub history: Arc<dyn History>,
     recall: Option<Recall>,
+    /// What other engines hold of its account.
+    pub others: Reserved,
+    /// They held so many ids at its start that a takeover has left its own in the log.
+    pub lacks_ids: bool,
+    found: Option<Found>,
     shelver: Shelver,
     /// The reads for local copies, each with what the store has given by now.
     reads: Vec<(RecordId, Vec<u64>, Option<Result<Snapshot>>)>,
@@ -46,8 +52,24 @@ impl Instance {
         Self::on(Segments::new(disk.clone(), seed), config, seed, now)
     }
 
-    pub fn on(mut log: impl Log, config: &Config, seed: u64, now: Now) -> Result<Self> {
+    pub fn on(log: impl Log, config: &Config, seed: u64, now: Now) -> Result<Self> {
+        Self::beside(0, log, config, seed, now)
+    }
+
+    /// Other engines hold so many bytes of its account.
+    pub fn beside(
+        others: u64,
+        mut log: impl Log,
+        config: &Config,
+        seed: u64,
+        now: Now,
+    ) -> Result<Self> {
         let mut settings = Settings::new(config, "simulated".into());
+        let mut others_hold = settings.account.open(Holder::Pending);
+        others_hold.resize(others);
+        let (mut their_ids, lacks_ids) =
+            (settings.account.open(Holder::Ids), others > 0 && seed.is_multiple_of(4));
+        their_ids.resize(u64::from(lacks_ids) << 30);
         // No run is long enough to fill this, so every resend can be told from a new update.
         settings.max_producer_bytes = 1 << 20;
         if log.shelf().is_some() {
@@ -62,6 +84,9 @@ impl Instance {
             core,
             history: log.history(),
             recall: None,
+            others: others_hold,
+            lacks_ids,
+            found: None,
             shelver: Shelver::Idle,
             log: Box::new(log),
             group: None,
@@ -74,6 +99,7 @@ impl Instance {
 
     /// As the runtime does under its lock.
     pub fn with<T>(&mut self, change: impl FnOnce(&mut Core) -> T) -> T {
+        self.core.look_at_account();
         let output = change(&mut self.core);
         let wakes = self.core.wakes();
         if !self.loses_wakes {
@@ -92,7 +118,7 @@ impl Instance {
         let mut submission = Submission::new(terms, 0);
         let mut monitor = coalescer_model::config::Monitor::default();
         monitor.detect = false;
-        let sampler = &mut Detection::new(&monitor).sampler();
+        let sampler = &mut Detection::new(&monitor, 1).sampler();
         assert!(
             self.intake
                 .take(updates.into_iter().map(Ok), &mut submission, sampler, || now.wall)
@@ -146,6 +172,28 @@ impl Instance {
         let synced = if awaits_journal { self.synced } else { GroupNumber::MAX };
         self.shelver.step(&mut self.core, &*shelf, synced, now);
         self.with(|_| ());
+    }
+
+    /// One step of the task that reads what the start has left in the log.
+    pub fn reread(&mut self, now: Now) -> Verdict {
+        if let Some(mut found) = self.found.take() {
+            let has_more = self.with(|core| core.replay().take_found(&mut found, now));
+            self.found = has_more.then_some(found);
+        } else if let Some(reread) = self.with(|core| core.replay().reread(now)) {
+            match reread.run(&*self.history, now) {
+                Ok(found) => self.found = Some(found),
+                Err(error) if error.retry_after().is_some() => {}
+                Err(error) => return Err(format!("what was left in the log is lost: {error}")),
+            }
+        }
+        self.with(|_| Ok(()))
+    }
+
+    /// What the journal's thread does once a second.
+    pub fn look_at_disk(&mut self) {
+        self.log.look();
+        let usage = self.log.usage();
+        self.with(|core| core.journaling().looked(usage));
     }
 
     pub fn repeat_reads(&mut self) {

@@ -124,7 +124,7 @@ pub fn run(seed: u64) -> Verdict {
             scene.unstored.first().is_some_and(|(_, accepted)| steady > accepted + longest_lag);
         // Each stuck table may have some hundred records sealed past the cap.
         let seals = 600 * (256 + u64::from(config.max_batch)) * scene.troubles.len() as u64;
-        let is_over = core.view().memory()
+        let is_over = core.view().stats(at(steady)).memory_bytes
             > config.max_memory + core.view().letters().weight() + seals
             || core.view().letters().weight() > core.view().settings().max_letters;
         if is_late || is_over {

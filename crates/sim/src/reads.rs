@@ -44,7 +44,14 @@ pub struct Reads {
 
 impl Reads {
     pub fn new(config: &Config) -> Self {
-        Self { cache: SharedReads::new(&config.reads), own: Vec::new(), shared: Vec::new() }
+        Self {
+            cache: SharedReads::new(
+                &config.reads,
+                &coalescer_core::Settings::new(config, String::new()),
+            ),
+            own: Vec::new(),
+            shared: Vec::new(),
+        }
     }
 
     pub fn answered(&mut self, flushes: &[Flush], outcomes: &[Outcome], core: &Core, now: Now) {
@@ -65,7 +72,7 @@ impl Reads {
         let chosen = rng.usize(..=self.own.len());
         let Some(Read { record, stage, .. }) = self.own.get_mut(chosen) else {
             let record = RecordId::new(if rng.bool() { MIXED } else { BY_FIELD }, rng.i64(0..2));
-            let capture = core.reading().capture(&record);
+            let Ok(capture) = core.reading().capture(&record) else { return Ok(()) };
             self.own.push(Read {
                 record,
                 capture,

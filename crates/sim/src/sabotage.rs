@@ -36,6 +36,8 @@ pub enum Sabotage {
     EarlyShelf,
     /// An input that resumes gives its lines new numbers.
     Numbers,
+    /// What a start leaves in the log may be in the page cache alone.
+    KeptReplay,
 }
 
 /// A log with the planted bug, if that is one of a log's.
@@ -56,6 +58,14 @@ impl<L: Log> Log for Sabotaged<L> {
 
     fn write(&mut self, group: &mut Group) -> Result<bool> {
         self.0.write(group)
+    }
+
+    fn keep_replayed(&mut self) -> Result<()> {
+        if self.1 == Some(Sabotage::KeptReplay) { Ok(()) } else { self.0.keep_replayed() }
+    }
+
+    fn look(&mut self) {
+        self.0.look();
     }
 
     fn reclaim(&mut self, has_events: bool) -> Result<()> {
@@ -82,6 +92,10 @@ impl<L: Log> Log for Sabotaged<L> {
 struct Swapped(Arc<dyn History>);
 
 impl History for Swapped {
+    fn replay(&self, read: (Offset, Offset), visit: Visitor<'_>) -> Result<()> {
+        self.0.replay(read, visit)
+    }
+
     fn read(&self, from: Offset, visit: Groups<'_>) -> Result<()> {
         let mut held = None::<Vec<u8>>;
         self.0.read(from, &mut |offset, group| {

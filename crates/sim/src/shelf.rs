@@ -52,7 +52,7 @@ pub enum Shelver {
 
 impl Shelver {
     pub fn step(&mut self, core: &mut Core, shelf: &dyn Shelf, synced: GroupNumber, now: Now) {
-        core.change_shelf(|ids| ids.take_expired()).into_iter().for_each(Bundle::remove);
+        core.ids().take_expired().into_iter().for_each(Bundle::remove);
         *self = match std::mem::take(self) {
             Self::Idle if core.ids().wants_shelving() => {
                 let mut draft = Draft::default();
@@ -63,7 +63,7 @@ impl Shelver {
                 Self::Written(draft.shelve(shelf, now).unwrap())
             }
             Self::Written(bundle) => {
-                core.change_shelf(|ids| ids.shelved(bundle));
+                core.ids().shelved(bundle);
                 Self::Idle
             }
             waiting => waiting,

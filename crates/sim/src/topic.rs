@@ -56,7 +56,7 @@ impl SimulatedTopic {
 }
 
 impl Partition for SimulatedTopic {
-    fn append(&mut self, record: &[u8]) -> Result<u64> {
+    async fn append(&mut self, record: &[u8]) -> Result<u64> {
         let (outcome, mut state) = (self.attempt(), self.state.lock());
         if let Some(copy) = state.late.pop_if(|_| self.one_in(4)) {
             state.records.push(copy);

@@ -1,6 +1,6 @@
 //! One run: the real core and journal, stepped in a random order among faults.
 
-use std::time::Duration;
+use std::{borrow::Cow, time::Duration};
 
 use coalescer_core::journal::GroupNumber;
 use coalescer_core::{Batch, Micros, Now};
@@ -91,16 +91,17 @@ fn config(rng: &mut Rng) -> Config {
 fn start(
     (disk, topic): (&SimulatedDisk, &mut Option<SimulatedTopic>),
     (config, sabotage): (&Config, Option<Sabotage>),
-    seed: u64,
+    (seed, others): (u64, u64),
     now: Now,
 ) -> coalescer_model::Result<Instance> {
     let mut instance = match topic {
         Some(topic) => {
             let log = Shared::new(topic.connect(disk), 7, 12);
-            Instance::on(Sabotaged(log, sabotage), config, seed, now)?
+            Instance::beside(others, Sabotaged(log, sabotage), config, seed, now)?
         }
         None => {
-            Instance::on(Sabotaged(Segments::new(disk.clone(), seed), sabotage), config, seed, now)?
+            let log = Segments::new(disk.clone(), seed);
+            Instance::beside(others, Sabotaged(log, sabotage), config, seed, now)?
         }
     };
     instance.loses_wakes = sabotage == Some(Sabotage::Wakes);
@@ -118,7 +119,8 @@ impl World {
         disk.0.lock().rng = rng.fork();
         let largest_record = [100, 1000, 1 << 19][seed as usize / 3 % 3];
         let mut topic = (seed % 3 == 1).then(|| SimulatedTopic::new(largest_record, sabotage));
-        let mut first = || start((&disk, &mut topic), (&config, sabotage), rng.u64(..), at(0)).ok();
+        let mut first =
+            || start((&disk, &mut topic), (&config, sabotage), (rng.u64(..), 0), at(0)).ok();
         let instance = (0..9).find_map(|_| first()).unwrap();
         disk.0.lock().ignores_sync = sabotage == Some(Sabotage::Sync);
         let store = Store {
@@ -197,6 +199,10 @@ impl World {
             }
             if self.rng.u8(..32) == 0 {
                 self.instance.with(|core| core.tick(now));
+                self.instance.look_at_disk();
+            }
+            if self.rng.u8(..16) == 0 {
+                self.instance.reread(now)?;
             }
             if self.keeps_history && !self.config.history.is_zero() && self.rng.u8(..100) == 0 {
                 self.go_back()?;
@@ -244,6 +250,13 @@ impl World {
     fn resend(&mut self) -> Verdict {
         let Some((requests, _)) = self.rng.choice(&self.sent) else { return Ok(()) };
         let requests = requests[self.rng.usize(..requests.len())..].to_vec();
+        let view = self.instance.core.view();
+        if requests
+            .iter()
+            .any(|it| &*it.record.table == SPLIT || view.check_read(&it.record).is_err())
+        {
+            self.read_all()?;
+        }
         self.send(requests, Manner::PLAIN)
     }
 
@@ -264,7 +277,7 @@ impl World {
             .rng
             .choice(Vec::from_iter(self.instance.core.view().letters().after(0).take(10)))
             .filter(|letter| &*letter.record.table != CHECKED)
-            .cloned()
+            .map(Cow::into_owned)
         {
             let _ = self
                 .instance
@@ -338,7 +351,8 @@ impl World {
             14 => _ = self.instance.with(|core| core.hurry()),
             18 => {
                 let others = self.rng.u64(..self.config.max_memory) * u64::from(self.rng.bool());
-                self.instance.with(|core| core.set_memory_elsewhere(others))
+                self.instance.others.resize(others);
+                self.instance.with(|_| ())
             }
             15 => self.skew -= self.rng.i64(0..60_000),
             // Callers in doubt resend within seconds, so time leaps only when there are none.
@@ -367,7 +381,9 @@ impl World {
             (disk.is_full, disk.fails_one_in) = (false, None);
             disk.dies_after = (self.rng.u8(..3) == 0).then(|| self.rng.u32(..14));
             drop(disk);
-            let (seed, now) = (self.rng.u64(..), self.now());
+            // With little room, it leaves some of what is pending in the log.
+            let others = self.config.max_memory / 16 * self.rng.u64(..48).saturating_sub(32);
+            let (seed, now) = ((self.rng.u64(..), others), self.now());
             match start((&self.disk, &mut self.topic), (&self.config, self.sabotage), seed, now) {
                 Ok(instance) => break instance,
                 Err(_) if self.disk.0.lock().is_dead() => {}
@@ -381,6 +397,9 @@ impl World {
             self.deposed.add(last, batches);
         }
         (self.callers, self.last_letter) = Default::default();
+        if self.instance.lacks_ids {
+            self.read_all()?;
+        }
         let letters = self.instance.core.view().letters();
         self.dropped.retain(|(_, dropped)| letters.after(0).all(|it| it.id != dropped.id));
         self.dropped.iter_mut().for_each(|(position, _)| *position = 0);
@@ -392,10 +411,26 @@ impl World {
         }
         // Those who were not told resend. A duplicate shows that the original survived.
         for request in self.model.take_unacknowledged() {
+            self.read_all()?;
             self.model.in_doubt = Some(request.clone());
             self.send(vec![request], Manner::PLAIN)?;
         }
         self.model.in_doubt = None;
+        Ok(())
+    }
+
+    /// For a caller who waits until what it needs has been read from the log.
+    fn read_all(&mut self) -> Verdict {
+        let (others, now) = (self.instance.others.bytes(), self.now());
+        let dies_after = self.disk.0.lock().dies_after.take();
+        self.instance.others.resize(0);
+        for _ in 0..1000 {
+            if self.instance.core.view().has_unread() {
+                self.instance.reread(now)?;
+            }
+        }
+        self.instance.others.resize(others);
+        self.disk.0.lock().dies_after = dies_after;
         Ok(())
     }
 
@@ -475,7 +510,7 @@ impl World {
             // Only a letter that is durable shows, by its absence after a restart, that it was dropped.
             let view = self.instance.core.view();
             let durable = view.letters().after(0).filter(|_| view.staged() <= self.instance.synced);
-            for letter in Vec::from_iter(durable.cloned()) {
+            for letter in Vec::from_iter(durable.map(Cow::into_owned)) {
                 if self.instance.with(|core| core.drop_letter(letter.id, now)).is_ok() {
                     self.dropped.push((self.instance.core.view().staged(), letter));
                 }
@@ -497,6 +532,7 @@ impl World {
             self.note_letters()?;
             self.read_copy()?;
             self.instance.shelve(true, now);
+            self.instance.reread(now)?;
             self.go_on(false)?;
         }
         Err(format!("it does not drain: {:?}", self.instance.core.view().stats(self.now())))
@@ -508,12 +544,13 @@ impl World {
         (disk.is_full, disk.fails_one_in, disk.dies_after) = (false, None, None);
         drop(disk);
         (self.store.is_flaky, self.store.is_down) = (false, false);
-        self.instance.with(|core| core.set_memory_elsewhere(0));
+        self.instance.others.resize(0);
+        self.instance.look_at_disk();
         let mut letters = Vec::new();
         self.settle_down(self.store.always_busy.iter().len() as u64, &mut letters)?;
         self.store.always_busy = None;
         self.settle_down(0, &mut letters)?;
-        letters.extend(self.instance.core.view().letters().after(0).cloned());
+        letters.extend(self.instance.core.view().letters().after(0).map(Cow::into_owned));
         self.store.now = self.now().wall;
         for flush in std::mem::take(&mut self.store.late) {
             self.store.apply(&flush, &mut self.rng);

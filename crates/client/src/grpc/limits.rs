@@ -81,13 +81,13 @@ impl Count {
     }
 }
 
-pub fn check(shape: Shape, bytes: &[u8]) -> Result<()> {
-    let is_small = bytes.len() * limits::MAP_VALUES < limits::VALUES;
-    if is_small || Count::default().add(shape, bytes, 0).is_some() {
-        Ok(())
-    } else {
-        Err(too_much())
+/// How many values it holds, unless it is too small for that to matter.
+pub fn count(shape: Shape, bytes: &[u8]) -> Result<usize> {
+    let mut count = Count::default();
+    if bytes.len() * limits::MAP_VALUES >= limits::VALUES {
+        count.add(shape, bytes, 0).ok_or_else(too_much)?;
     }
+    Ok(count.values)
 }
 
 pub fn too_much() -> Error {
@@ -98,6 +98,6 @@ pub fn too_much() -> Error {
 }
 
 pub fn decode<T: Message + Default>(shape: Shape, bytes: &[u8]) -> Result<T> {
-    check(shape, bytes)?;
+    count(shape, bytes)?;
     T::decode(bytes).map_err(Error::invalid)
 }

@@ -24,6 +24,7 @@ macro_rules! stats {
                 $($count: stats.$count,)+
                 $($time: Some(from_duration(stats.$time)),)+
                 $($text: stats.$text,)+
+                memory_by_holder: stats.memory_by_holder.into_iter().collect(),
             }
         }
 
@@ -32,6 +33,7 @@ macro_rules! stats {
             $(stats.$count = message.$count;)+
             $(stats.$time = time(message.$time);)+
             $(stats.$text = message.$text;)+
+            stats.memory_by_holder = message.memory_by_holder.into_iter().collect();
             stats
         }
     };

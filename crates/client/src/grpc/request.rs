@@ -8,7 +8,7 @@ use coalescer_model::{Error, Key, Patch, RecordId, Result, Update};
 use prost::Message;
 
 use super::{
-    limits::{self, MAX_UPDATES, Shape},
+    limits::{self, MAX_UPDATES},
     pb,
     update::{from_result, from_update, to_result, to_update},
     wire::{self, Field},
@@ -101,8 +101,8 @@ fn read_count<'a>(mut bytes: &'a [u8], last: Option<&Sent<'a>>) -> Option<(Sent<
     ))
 }
 
+/// Its values must have been [counted](limits::count).
 pub fn read_request(bytes: &[u8]) -> Result<Request<'_>> {
-    limits::check(Shape::Write, bytes)?;
     let expected = (bytes.len() / 24).min(MAX_UPDATES);
     let mut request = Request {
         header: Header::default(),

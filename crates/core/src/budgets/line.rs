@@ -13,6 +13,8 @@ pub enum Cap {
     },
     Record(Slot),
     Journal,
+    /// What it needs is still in the log.
+    Unread,
 }
 
 /// A place in the line. Whoever holds it must leave the line.
@@ -69,6 +71,11 @@ impl Line {
     #[inline]
     pub fn has_queue(&self, cap: Cap) -> bool {
         !self.queues.is_empty() && self.queues.contains_key(&cap)
+    }
+
+    #[inline]
+    pub fn awaits_memory(&self) -> bool {
+        matches!(self.queues.keys().next(), Some(Cap::Memory { .. }))
     }
 
     pub fn waiting(&self) -> usize {

@@ -1,4 +1,4 @@
-//! Who holds how much memory, and who may take more.
+//! What one engine holds of the [`Account`], and which of its writers may take more.
 //!
 //! All but a sixteenth goes to whoever comes first. Of that reserve, a share may hold only half of
 //! what is still free. So a share that does not drain never takes the last, however many there are.
@@ -10,6 +10,7 @@ mod line;
 
 use crate::{
     Settings,
+    account::{Divided, Holder, Reserved, Tally},
     shares::{PerShare, Share},
 };
 pub use line::{Cap, Line, Waiter};
@@ -17,68 +18,74 @@ pub use line::{Cap, Line, Waiter};
 /// Whatever memory holds, a share may have one record sealed for each this many bytes of the cap.
 const BYTES_PER_SEAL: u64 = 128 << 10;
 const FEWEST_SEALS: u64 = 256;
-
-/// A cap whose last sixteenth is kept for those who hold little.
-#[derive(Clone, Copy)]
-pub struct Divided(pub u64);
-
-impl Divided {
-    pub fn reserve(self) -> u64 {
-        self.0 / 16
-    }
-
-    pub fn common(self) -> u64 {
-        self.0 - self.reserve()
-    }
-
-    /// Whether one who holds `own` of `used` may take `bytes`, and leave `ahead` for others.
-    #[inline]
-    pub fn admits(self, used: u64, own: u64, bytes: u64, ahead: u64) -> bool {
-        used + ahead + bytes <= self.common()
-            || used + ahead == 0
-            || own + bytes <= self.0.saturating_sub(used).min(self.reserve()) / 2
-    }
-}
+const FEWEST_SEALS_OF_A_SHARD: u64 = 16;
 
 #[derive(Default)]
 struct Usage {
     bytes: u64,
     sealed: u32,
+    is_unpublished: bool,
 }
 
 pub struct Budgets {
     pub line: Line,
     ledger: Ledger,
+    /// Its parts of the account, as of the last [`publish`](Self::publish).
+    pending: Reserved,
+    letters: Reserved,
+    seals: Tally,
+    unread: Tally,
+    unpublished: Vec<Share>,
+    sure_seals: u64,
+    /// In a cluster, the letters of every shard must find room after a takeover.
+    kept_for_letters: u64,
 }
 
 /// The counts, apart from the line so that one can be read while the other moves.
 pub struct Ledger {
     memory: Divided,
-    max_letters: u64,
     records: u64,
     /// What sealing has added to `records`.
     seals: u64,
-    letters: u64,
-    /// What other engines under the same cap hold.
-    elsewhere: u64,
-    /// What it takes to find the ids that are on disk.
-    ids: u64,
+    outside: Outside,
     shares: PerShare<Usage>,
     /// Growth since the windows were last cut short.
     unhurried: u64,
 }
 
+/// What the account held besides this engine's records, at the last look.
+#[derive(Clone, Copy, Default)]
+struct Outside {
+    /// The records of other engines, and the seals among them.
+    records: u64,
+    seals: u64,
+    letters: u64,
+    /// What no flush frees, such as ids and connections.
+    rest: u64,
+    /// What is left for those who wait elsewhere.
+    claimed: u64,
+    /// Likewise, for records that are still in a log.
+    for_unread: u64,
+}
+
 impl Ledger {
-    /// Letters from before a cap was lowered must not lock everyone out.
     #[inline]
     fn used(&self) -> u64 {
-        self.records + self.letters.min(self.max_letters) + self.elsewhere + self.ids
+        let Outside { records, letters, rest, claimed, for_unread, .. } = self.outside;
+        self.records + records + letters + rest + claimed + for_unread
     }
 
     /// What counts against the reserve.
     #[inline]
     fn admitted(&self) -> u64 {
-        self.records - self.seals + self.elsewhere + self.ids
+        let Outside { records, seals, rest, .. } = self.outside;
+        self.records - self.seals + records.saturating_sub(seals) + rest
+    }
+
+    /// What would be left if all were stored and the letters gone.
+    #[inline]
+    fn lasting(&self) -> u64 {
+        self.outside.rest + self.outside.claimed
     }
 
     /// What writers can still take.
@@ -87,40 +94,95 @@ impl Ledger {
         self.memory.0.saturating_sub(self.used()).max(reserve)
     }
 
-    /// `letters` are those of the share's table.
+    /// `besides` is what the share has in other engines, and its table in dead letters.
     #[inline]
-    pub fn fits(&self, share: Share, letters: u64, bytes: u64, ahead: u64) -> bool {
+    pub fn fits(&self, share: Share, besides: u64, bytes: u64, ahead: u64) -> bool {
         let admitted = self.admitted();
-        let own = self.shares[share].bytes + letters;
-        // No flush frees what the ids take, so nobody waits for that alone.
+        let own = self.shares[share].bytes + besides;
         self.memory.admits(admitted, own, bytes, ahead + self.used() - admitted)
-            || self.used() + ahead == self.ids
+            || self.used() + ahead == self.lasting()
     }
 
     pub fn is_half_full(&self) -> bool {
         self.used() > self.memory.0 / 2
     }
+
+    /// What records from a log may take of the common part, and what a table may hold of the reserve.
+    pub fn room_for_log(&self) -> (u64, u64) {
+        let used = self.used() - self.outside.for_unread;
+        (self.memory.common().saturating_sub(used), self.memory.entitlement(self.admitted()))
+    }
+
+    pub fn is_alone(&self) -> bool {
+        self.outside.records == 0
+    }
 }
 
 impl Budgets {
     pub fn new(settings: &Settings) -> Self {
-        let ledger = Ledger {
-            memory: Divided(settings.max_memory),
-            max_letters: settings.max_letters,
-            records: 0,
-            seals: 0,
-            letters: 0,
-            elsewhere: 0,
-            ids: 0,
-            shares: PerShare::default(),
-            unhurried: 0,
+        let (account, memory) = (&settings.account, Divided(settings.max_memory));
+        let (outside, shares) = Default::default();
+        let seals = (memory.0 / BYTES_PER_SEAL).max(FEWEST_SEALS) / u64::from(settings.log.shards);
+        let mut budgets = Self {
+            line: Line::default(),
+            ledger: Ledger { memory, records: 0, seals: 0, outside, shares, unhurried: 0 },
+            pending: account.open(Holder::Pending),
+            letters: account.open(Holder::Letters),
+            seals: account.seals.tally(),
+            unread: account.unread.tally(),
+            unpublished: Vec::new(),
+            sure_seals: seals.max(FEWEST_SEALS_OF_A_SHARD),
+            kept_for_letters: settings.log.shard.map_or(0, |_| account.cap(Holder::Letters)),
         };
-        Self { line: Line::default(), ledger }
+        budgets.look();
+        budgets
     }
 
     #[inline]
     pub fn ledger(&self) -> &Ledger {
         &self.ledger
+    }
+
+    /// Takes what the others hold now.
+    #[inline]
+    pub fn look(&mut self) {
+        let account = self.pending.account();
+        let (records, letters) = (account.held(Holder::Pending), account.drawn_by(Holder::Letters));
+        let before = (self.ledger.used(), self.ledger.admitted());
+        self.ledger.outside = Outside {
+            records: records - self.pending.bytes(),
+            seals: self.seals.others(),
+            letters,
+            rest: account.drawn().saturating_sub(records + letters),
+            claimed: account.claimed() + self.kept_for_letters.saturating_sub(letters),
+            for_unread: if self.unread.all() > 0 { self.ledger.memory.0 / 8 } else { 0 },
+        };
+        if self.ledger.used() < before.0 || self.ledger.admitted() < before.1 {
+            self.line.ease();
+        }
+    }
+
+    /// Tells the account what the records take now, and `tell` what each changed share does.
+    #[inline]
+    pub fn publish(&mut self, mut tell: impl FnMut(Share, u64)) {
+        for share in self.unpublished.drain(..) {
+            let usage = &mut self.ledger.shares[share];
+            usage.is_unpublished = false;
+            tell(share, usage.bytes);
+        }
+        self.seals.set(self.ledger.seals);
+        self.pending.resize(self.ledger.records);
+    }
+
+    /// For records that are being read from the log, and are in no share yet.
+    pub fn set_replayed(&mut self, bytes: u64) {
+        self.pending.resize(self.ledger.records + bytes);
+        self.look();
+    }
+
+    pub fn set_has_unread(&mut self, has_unread: bool) {
+        self.unread.set(has_unread.into());
+        self.look();
     }
 
     pub fn call(&mut self, mut fits: impl FnMut(&Ledger, Cap, u64, u64) -> bool) {
@@ -130,7 +192,12 @@ impl Budgets {
     /// What this engine's records and dead letters take.
     #[inline]
     pub fn memory(&self) -> u64 {
-        self.ledger.records + self.ledger.letters
+        self.ledger.records + self.letters.bytes()
+    }
+
+    #[inline]
+    pub fn records(&self) -> u64 {
+        self.ledger.records
     }
 
     pub fn is_unused(&self, share: Share) -> bool {
@@ -145,12 +212,19 @@ impl Budgets {
     }
 
     #[inline]
+    fn grow(&mut self, share: Share, growth: i64) {
+        let usage = &mut self.ledger.shares[share];
+        usage.bytes = usage.bytes.saturating_add_signed(growth);
+        self.ledger.records = self.ledger.records.saturating_add_signed(growth);
+        if !std::mem::replace(&mut usage.is_unpublished, true) {
+            self.unpublished.push(share);
+        }
+    }
+
+    #[inline]
     pub fn charge(&mut self, share: Share, growth: i64) {
-        let Ledger { records, shares, unhurried, .. } = &mut self.ledger;
-        let own = &mut shares[share].bytes;
-        *own = own.saturating_add_signed(growth);
-        *records = records.saturating_add_signed(growth);
-        *unhurried += growth.max(0) as u64;
+        self.grow(share, growth);
+        self.ledger.unhurried += growth.max(0) as u64;
         if growth < 0 {
             self.line.ease();
         }
@@ -159,10 +233,8 @@ impl Budgets {
     /// Counts a seal. That empties the record's open patch, so its waiting writers may fit.
     #[inline]
     pub fn seal(&mut self, share: Share, growth: u64) {
-        let usage = &mut self.ledger.shares[share];
-        usage.bytes += growth;
-        usage.sealed += 1;
-        self.ledger.records += growth;
+        self.grow(share, growth as i64);
+        self.ledger.shares[share].sealed += 1;
         self.ledger.seals += growth;
         self.line.ease();
     }
@@ -181,26 +253,14 @@ impl Budgets {
     /// Seals that the store does not answer may take half of the reserve.
     pub fn may_seal(&self, share: Share) -> bool {
         let Ledger { memory, shares, .. } = &self.ledger;
-        u64::from(shares[share].sealed) < (memory.0 / BYTES_PER_SEAL).max(FEWEST_SEALS)
+        u64::from(shares[share].sealed) < self.sure_seals
             || self.ledger.used() <= memory.0 - memory.reserve() / 2
     }
 
     pub fn set_letters(&mut self, bytes: u64) {
-        self.ledger.letters = bytes;
+        self.letters.resize(bytes);
+        self.look();
         self.line.ease();
-    }
-
-    /// Ids from before a cap was lowered must not lock everyone out.
-    pub fn set_ids(&mut self, bytes: u64) {
-        self.ledger.ids = bytes.min(self.ledger.memory.0 / 2);
-        self.line.ease();
-    }
-
-    #[inline]
-    pub fn set_elsewhere(&mut self, bytes: u64) {
-        if bytes < std::mem::replace(&mut self.ledger.elsewhere, bytes) {
-            self.line.ease();
-        }
     }
 
     /// Whether memory is short, and enough of it is gathering for shorter windows to matter. What
@@ -215,7 +275,7 @@ impl Budgets {
     pub fn would_hurry_help(&self, bytes: u64) -> bool {
         let left = self.ledger.used().saturating_sub(self.ledger.unhurried);
         self.ledger.unhurried > 0
-            && (left <= self.ledger.ids || left + bytes <= self.ledger.memory.common())
+            && (left <= self.ledger.lasting() || left + bytes <= self.ledger.memory.common())
     }
 
     pub fn hurried(&mut self) {
@@ -262,7 +322,8 @@ mod tests {
     #[test]
     fn a_large_update_does_not_wait_for_the_memory_that_ids_hold() {
         let mut budgets = budgets();
-        budgets.set_ids(6 << 20);
+        let _ids = budgets.pending.account().try_take(Holder::Ids, 6 << 20).unwrap();
+        budgets.look();
         assert!(budgets.ledger().fits(0, 0, 12 << 20, 0));
         budgets.charge(1, 1000);
         assert!(!budgets.ledger().fits(0, 0, 12 << 20, 0) && budgets.would_hurry_help(12 << 20));

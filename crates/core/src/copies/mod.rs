@@ -11,6 +11,7 @@ use coalescer_model::{Error, Millis, Name, Patch, Question, RecordId};
 
 pub use self::copy::LocalCopy;
 use crate::{
+    account::{Holder, Reserved},
     cache::{Cache, Held, Read},
     latch::{Latch, Opener},
     records::RecordHash,
@@ -48,7 +49,10 @@ pub enum Lack {
 pub struct Copies {
     /// A read that has failed stays for a while, with its error.
     pub cache: Cache<Entry, Result<Opener, Error>>,
+    held: Reserved,
     cap: u64,
+    /// What a shard may keep, whatever the others have taken.
+    least: u64,
     refresh: Micros,
     swept_at: Micros,
 }
@@ -57,9 +61,26 @@ impl Copies {
     pub fn new(settings: &Settings) -> Self {
         Self {
             cache: Cache::default(),
-            cap: settings.max_copies,
+            held: settings.account.open(Holder::Copies),
+            cap: settings.account.cap(Holder::Copies),
+            least: settings.account.floor(Holder::Copies) / u64::from(settings.log.shards),
             refresh: settings.refresh,
             swept_at: 0,
+        }
+    }
+
+    #[inline]
+    pub fn publish(&mut self) {
+        self.held.resize(self.cache.weight());
+    }
+
+    /// What others hold may leave it less than its cap, but never too little for `least`.
+    #[inline]
+    fn shrink(&mut self, least: u64) {
+        if !self.held.try_resize(self.cache.weight()) {
+            let account = self.held.account();
+            let others = account.held(Holder::Copies) - self.held.bytes();
+            self.cache.shrink_to(account.room(Holder::Copies).saturating_sub(others).max(least));
         }
     }
 
@@ -122,7 +143,7 @@ impl Copies {
             copy.apply(patch, now);
             let growth = copy.weight() as i64 - before as i64;
             self.cache.grow(index, growth);
-            self.cache.shrink_to(self.cap);
+            self.shrink(self.least);
         }
     }
 
@@ -164,7 +185,7 @@ impl Copies {
         let read_at = read_at.max(now.steady.saturating_sub(self.refresh / 2));
         let value = Entry { copy, is_failing: false, watched };
         self.cache.insert(record, Held { value, read_at, uses: 1, weight });
-        self.cache.shrink_to(self.cap);
+        self.shrink(self.least.max(weight));
         changed
     }
 

@@ -13,7 +13,7 @@ use coalescer_model::{
 };
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
-use super::queue::{Id, STORED_BYTES, load, low_half};
+use super::queue::{Id, Noted, STORED_BYTES, low_half};
 use crate::{
     Now,
     journal::{IdHash, Note, Shelf, Shelved},
@@ -67,21 +67,21 @@ fn words(bytes: &[u8]) -> impl Iterator<Item = u64> {
 #[derive(Default)]
 pub struct Draft {
     ids: Vec<Id>,
-    notes: BTreeMap<IdHash, Note>,
+    notes: BTreeMap<IdHash, Noted>,
     load: usize,
     /// The load that it is meant to have. Filters of one size can share a rack.
     pub(super) planned: usize,
 }
 
 impl Draft {
-    pub(super) fn add(&mut self, id: Id, note: Option<&Note>) {
+    pub(super) fn add(&mut self, id: Id, note: Option<&Noted>) {
         self.ids.push(id);
         // An id that came again meanwhile is here twice, and the later note counts for both.
         match note {
             Some(note) => self.notes.insert(id.hash, note.clone()),
             None => self.notes.remove(&id.hash),
         };
-        self.load += 1 + note.map_or(0, load);
+        self.load += 1 + note.map_or(0, Noted::load);
     }
 
     pub(super) fn load(&self) -> usize {
@@ -108,7 +108,10 @@ impl Draft {
                     .iter_mut()
                     .zip(Block::of(&id.hash).0)
                     .for_each(|(it, bit)| *it |= bit);
-                ((id.hash, id.fingerprint), (newest - id.born, self.notes.get(&id.hash).cloned()))
+                (
+                    (id.hash, id.fingerprint),
+                    (newest - id.born, self.notes.get(&id.hash).and_then(Noted::read)),
+                )
                     .put(&mut bytes);
             }
             let checksum = xxh3_64_with_seed(&bytes[start + 8..], start as u64);

@@ -6,7 +6,7 @@ use coalescer_model::{Fingerprint, Millis, RecordId, Reply, Result, Text, bytes:
 
 use super::{
     bundle::{Bundle, Draft},
-    queue::{Id, Queue, STORED_BYTES},
+    queue::{HELD_BYTES, Id, Noted, Queue, STORED_BYTES},
     racks::Racks,
 };
 use crate::{
@@ -62,10 +62,12 @@ pub struct Ids {
     /// The named ids before these places are on the shelf, and copied for it.
     shelved: u64,
     copied: u64,
+    /// The account has refused it more, so a small bundle is better than none.
+    pub(super) is_pressed: bool,
 }
 
 impl Ids {
-    pub(super) fn new(settings: &Settings) -> Self {
+    pub(crate) fn new(settings: &Settings) -> Self {
         let (cap, memory_cap) = (settings.max_ids, settings.max_ids_in_memory);
         Self { cap, memory_cap, horizon: settings.id_horizon_seconds, ..Self::default() }
     }
@@ -80,20 +82,18 @@ impl Ids {
         (self.in_memory() * STORED_BYTES) as u64
     }
 
-    pub(crate) fn get(&self, hash: &IdHash) -> Result<Option<(Id, Option<Cow<'_, Note>>)>> {
+    pub(crate) fn get(&self, hash: &IdHash) -> Result<Option<(Id, Option<Note>)>> {
         if let Some((id, note)) = self.named.get(hash).or_else(|| self.numbered.get(hash)) {
-            return Ok(Some((id, note.map(Cow::Borrowed))));
+            return Ok(Some((id, note.and_then(Noted::read))));
         }
         if self.racks.is_empty() {
             return Ok(None);
         }
-        let found =
-            self.racks.find(hash)?.filter(|(id, _)| !id.is_older(self.horizon, self.second));
-        Ok(found.map(|(id, note)| (id, note.map(Cow::Owned))))
+        Ok(self.racks.find(hash)?.filter(|(id, _)| !id.is_older(self.horizon, self.second)))
     }
 
     pub(crate) fn reply(&self, hash: &IdHash) -> Option<Reply> {
-        let Note::Reply(reply) = self.get(hash).ok()??.1?.into_owned() else { return None };
+        let Note::Reply(reply) = self.get(hash).ok()??.1? else { return None };
         Some(reply)
     }
 
@@ -121,10 +121,9 @@ impl Ids {
         }
         if self.named.place(hash).is_none_or(|place| place < self.copied) {
             let (id, note) = self.get(hash).ok()??;
-            let note = note.map(Cow::into_owned);
             carry(id, note.as_ref(), false, tail, now);
             self.named.push(id);
-            note.into_iter().for_each(|note| self.named.set_note(*hash, note));
+            note.iter().for_each(|note| self.named.set_note(*hash, note));
         }
         Some(&mut self.named)
     }
@@ -133,7 +132,7 @@ impl Ids {
     pub(crate) fn note(&mut self, hash: IdHash, note: Note, tail: &mut Tail, now: Now) {
         let Some(queue) = self.home(&hash, tail, now) else { return };
         tail.push(now.wall, &Entry::Note(hash, Cow::Borrowed(&note)));
-        queue.set_note(hash, note);
+        queue.set_note(hash, &note);
     }
 
     /// Adds to an id's reply, if the id is remembered.
@@ -160,7 +159,7 @@ impl Ids {
         self.second = second(now.age_clock());
         let room = self.memory_cap.min(self.cap.saturating_sub(self.racks.load()));
         while self.in_memory() + count > room {
-            if !self.forget_one(PROTECTED_SECONDS.min(self.horizon)) {
+            if !self.forget_spare() {
                 return false;
             }
         }
@@ -181,16 +180,56 @@ impl Ids {
         self.memory_cap.saturating_sub(if self.uses_shelf() { self.bundle_load() } else { 0 })
     }
 
-    pub(crate) fn shelf_weight(&self) -> u64 {
-        self.racks.weight() as u64
+    /// With the two copies that writing a bundle makes.
+    #[inline]
+    pub(crate) fn weight(&self) -> u64 {
+        let drafted = if self.uses_shelf() { self.named.load().min(self.bundle_load()) } else { 0 };
+        let queues = self.named.weight() + self.numbered.weight();
+        (queues + 2 * STORED_BYTES * drafted + self.racks.weight()) as u64
+    }
+
+    /// The most that so many more add to that.
+    pub(super) fn growth(count: usize) -> u64 {
+        (count * (HELD_BYTES + 2 * STORED_BYTES)) as u64
+    }
+
+    pub(super) fn shrink(&mut self) {
+        self.named.shrink();
+        self.numbered.shrink();
+    }
+
+    /// Forgets an answer that is past its protection, if there is one.
+    pub(super) fn forget_spare(&mut self) -> bool {
+        self.forget_one(PROTECTED_SECONDS.min(self.horizon))
+    }
+
+    /// Takes those that a replay has left in the log.
+    pub(crate) fn absorb(&mut self, mut older: Self, tail: &mut Tail, now: Now) {
+        for (queue, is_numbered) in [(&mut older.named, false), (&mut older.numbered, true)] {
+            let own = if is_numbered { &mut self.numbered } else { &mut self.named };
+            queue.sort();
+            for (id, note) in (queue.start()..queue.end()).filter_map(|place| queue.at(place)) {
+                let note = note.and_then(Noted::read);
+                if own.place(&id.hash).is_none() {
+                    carry(id, note.as_ref(), is_numbered, tail, now);
+                    own.push(id);
+                    note.iter().for_each(|note| own.set_note(id.hash, note));
+                }
+            }
+        }
+    }
+
+    /// The load of the bundle that is due. There are few sizes, so that filters can share a rack.
+    #[inline]
+    fn due_load(&self) -> Option<usize> {
+        let sizes = [1, 4, 16].into_iter().take(if self.is_pressed { 3 } else { 1 });
+        sizes.map(|part| self.bundle_load().div_ceil(part)).find(|&load| load <= self.named.load())
     }
 
     /// Whether a bundle is due.
     #[inline]
     pub fn wants_shelving(&self) -> bool {
-        self.named.load() >= self.bundle_load()
-            && self.named.start() >= self.shelved
-            && self.uses_shelf()
+        self.due_load().is_some() && self.named.start() >= self.shelved && self.uses_shelf()
     }
 
     /// Whether one is due, or may have expired.
@@ -201,9 +240,11 @@ impl Ids {
     /// Copies some of the oldest, and says whether the draft wants more.
     pub fn copy_for_shelf(&mut self, draft: &mut Draft) -> bool {
         self.copied = self.copied.max(self.named.start());
-        draft.planned = self.bundle_load();
+        if draft.planned == 0 {
+            draft.planned = self.due_load().unwrap_or(self.bundle_load());
+        }
         for _ in 0..COPIED_AT_ONCE {
-            if draft.load() >= self.bundle_load() || self.copied == self.named.end() {
+            if draft.load() >= draft.planned || self.copied == self.named.end() {
                 return false;
             }
             self.named.at(self.copied).into_iter().for_each(|(id, note)| draft.add(id, note));
@@ -214,7 +255,7 @@ impl Ids {
 
     /// Takes the bundle of all that was copied.
     pub fn shelved(&mut self, bundle: Bundle) {
-        self.shelved = self.copied;
+        (self.shelved, self.is_pressed) = (self.copied, false);
         self.racks.add(bundle);
     }
 
@@ -235,7 +276,7 @@ impl Ids {
         let named = left.named.next().map(|place| (self.named.at(place), false));
         let next = named.or_else(|| Some((self.numbered.at(left.numbered.next()?), true)));
         if let Some((Some((id, note)), is_numbered)) = next {
-            carry(id, note, is_numbered, tail, now);
+            carry(id, note.and_then(Noted::read).as_ref(), is_numbered, tail, now);
         }
         next.is_some()
     }
@@ -252,7 +293,7 @@ impl Ids {
                 absorb(queue, hash, reply.into_owned())
             }
             Entry::Note(hash, note) if let Some(queue) = self.queue_of(&hash) => {
-                queue.set_note(hash, note.into_owned())
+                queue.set_note(hash, &note)
             }
             _ => {}
         }
@@ -275,10 +316,13 @@ impl Ids {
 }
 
 fn absorb(queue: &mut Queue, hash: IdHash, more: Reply) {
-    let mut reply =
-        if let Some(Note::Reply(it)) = queue.take_note(&hash) { it } else { Reply::default() };
+    let mut reply = if let Some(Note::Reply(it)) = queue.take_note(&hash).and_then(|it| it.read()) {
+        it
+    } else {
+        Reply::default()
+    };
     reply.absorb(more);
-    queue.set_note(hash, Note::Reply(reply));
+    queue.set_note(hash, &Note::Reply(reply));
 }
 
 fn carry(id: Id, note: Option<&Note>, is_numbered: bool, tail: &mut Tail, now: Now) {

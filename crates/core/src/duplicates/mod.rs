@@ -10,7 +10,11 @@ use std::time::Duration;
 
 use coalescer_model::Text;
 
-use crate::{Now, Settings, journal::IdHash};
+use crate::{
+    Now, Settings,
+    account::{Holder, Reserved},
+    journal::IdHash,
+};
 pub use bundle::{Bundle, Draft};
 pub use ids::{Ids, Places, hash_id};
 pub use producers::Producers;
@@ -47,6 +51,10 @@ impl CallKey {
 pub struct Duplicates {
     pub ids: Ids,
     pub producers: Producers,
+    held: Reserved,
+    /// The room that the account has given. It is kept while the ids come and go, or a stuck
+    /// table would take it.
+    granted: u64,
 }
 
 impl Duplicates {
@@ -58,7 +66,50 @@ impl Duplicates {
                 settings.id_horizon_seconds,
                 settings.log.shard.is_some(),
             ),
+            held: settings.account.open(Holder::Ids),
+            granted: 0,
         }
+    }
+
+    #[inline]
+    fn weight(&self) -> u64 {
+        self.ids.weight() + self.producers.weight()
+    }
+
+    /// `besides` is what else is known of records without being pending.
+    #[inline]
+    pub fn publish(&mut self, besides: u64) {
+        self.held.resize(self.weight().max(self.granted) + besides);
+    }
+
+    /// Whether the account has room for so many more ids.
+    #[inline]
+    pub fn find_memory(&mut self, count: usize) -> bool {
+        while let Some(lack @ 1..) = (self.weight() + Ids::growth(count)).checked_sub(self.granted)
+        {
+            let unpublished = (self.granted + lack).saturating_sub(self.held.bytes());
+            if self.held.account().has_room(Holder::Ids, unpublished) {
+                self.granted += lack;
+                self.held.resize(self.held.bytes() + unpublished);
+            } else if !self.ids.forget_spare() {
+                self.ids.is_pressed = true;
+                return false;
+            }
+        }
+        true
+    }
+
+    /// Gives back the room of a burst that is over.
+    pub fn shrink(&mut self) {
+        if self.weight() < self.granted / 4 {
+            self.ids.shrink();
+            self.granted = 2 * self.weight();
+        }
+    }
+
+    pub fn forget_ids(&mut self, settings: &Settings) {
+        self.ids = Ids::new(settings);
+        self.publish(0);
     }
 
     /// No less than a checkpoint would take for them.

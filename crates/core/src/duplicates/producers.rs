@@ -10,8 +10,11 @@ use std::{
 
 use coalescer_model::{Error, ErrorKind, Millis, Ranges, Reply, Result, Text};
 
-use super::Origin;
-use crate::{Now, journal::Entry};
+use super::{Origin, queue::Noted};
+use crate::{
+    Now,
+    journal::{Entry, Note},
+};
 
 /// Past this many gaps, the oldest are forgotten, and resends from there are refused.
 const MAX_RANGES: usize = 4096;
@@ -35,16 +38,19 @@ struct Producer {
     seen: Millis,
     position: Option<Text>,
     /// What local copies told its updates, by rising number. `None` is a bare yes.
-    replies: VecDeque<(u64, Option<Box<Reply>>)>,
+    replies: VecDeque<(u64, Option<Noted>)>,
     reply_weight: usize,
 }
 
-fn weigh(reply: &Option<Box<Reply>>) -> usize {
-    24 + reply.as_ref().map_or(0, |reply| size_of::<Reply>() + reply.bytes())
+fn weigh(reply: &Option<Noted>) -> usize {
+    24 * (1 + reply.as_ref().map_or(0, Noted::load))
 }
 
-fn unpacked(reply: &Option<Box<Reply>>) -> Reply {
-    reply.as_deref().cloned().unwrap_or(Reply::verdict(true))
+fn unpacked(reply: &Option<Noted>) -> Reply {
+    match reply.as_ref().and_then(Noted::read) {
+        Some(Note::Reply(reply)) => reply,
+        _ => Reply::verdict(true),
+    }
 }
 
 impl Producer {
@@ -208,7 +214,8 @@ impl Producers {
         self.weight -= producer.weight(name);
         for (number, reply) in replies.iter().filter(|(number, _)| *number >= producer.floor) {
             if let Err(place) = producer.replies.binary_search_by_key(number, |(it, _)| *it) {
-                let reply = (*reply != Reply::verdict(true)).then(|| Box::new(reply.clone()));
+                let reply = (*reply != Reply::verdict(true))
+                    .then(|| Noted::new(&Note::Reply(reply.clone())));
                 producer.reply_weight += weigh(&reply);
                 producer.replies.insert(place, (*number, reply));
             }

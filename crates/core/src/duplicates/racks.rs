@@ -30,6 +30,7 @@ impl Rack {
 pub struct Racks {
     racks: Vec<Rack>,
     load: usize,
+    weight: usize,
 }
 
 impl Racks {
@@ -43,7 +44,12 @@ impl Racks {
         self.load
     }
 
+    #[inline]
     pub fn weight(&self) -> usize {
+        self.weight
+    }
+
+    fn weigh(&self) -> usize {
         let bundles =
             |rack: &Rack| rack.bundles.iter().flatten().map(Bundle::weight).sum::<usize>();
         self.racks.iter().map(|rack| size_of_val(&rack.rows[..]) + bundles(rack)).sum()
@@ -59,6 +65,7 @@ impl Racks {
         self.load += bundle.load;
         rack.bundles.push(Some(bundle));
         self.racks.push(rack);
+        self.weight = self.weigh();
     }
 
     /// The newest copy.
@@ -90,6 +97,7 @@ impl Racks {
         let older = Vec::from_iter(all.filter_map(|it| it.take_if(|it| it.newest < second)));
         self.racks.retain(|rack| rack.bundles.iter().any(Option::is_some));
         self.load -= older.iter().map(|it| it.load).sum::<usize>();
+        self.weight = self.weigh();
         older
     }
 }

@@ -1,6 +1,7 @@
 //! How much history the log keeps, and where in it the pending updates lie.
 //!
-//! History gives way to everything. Only its age spares what a rejection may still need.
+//! History gives way to everything. Only its age spares what a rejection may still need, and only
+//! what a replay has left unread always stays.
 
 use std::collections::VecDeque;
 
@@ -29,6 +30,8 @@ pub struct Kept {
     bytes: u64,
     /// All before this is to go.
     discarded: Offset,
+    /// All from here on holds what a replay has left. The second is as of the group being written.
+    pinned: [Offset; 2],
     /// What the running checkpoint replaces, and whether that tells of updates.
     replaced: (Span, bool),
     checkpoint_began: Micros,
@@ -50,6 +53,7 @@ impl Kept {
             spans: VecDeque::new(),
             bytes: 0,
             discarded: 0,
+            pinned: [Offset::MAX; 2],
             replaced: Default::default(),
             checkpoint_began: 0,
             marks: VecDeque::new(),
@@ -63,6 +67,18 @@ impl Kept {
     pub fn restore(&mut self, spans: Vec<Span>) {
         self.bytes = spans.iter().map(|span| span.bytes).sum();
         self.spans = spans.into();
+    }
+
+    pub fn pin(&mut self, from: Offset) {
+        self.pinned = [from; 2];
+    }
+
+    pub fn stage_pin(&mut self, from: Offset) {
+        self.pinned[1] = from;
+    }
+
+    pub fn pin_staged(&mut self) {
+        self.pinned[0] = self.pinned[1];
     }
 
     pub fn read(&mut self, usage: Usage) {
@@ -136,16 +152,21 @@ impl Kept {
             > self.age.max(SHORTEST_SPAN)
     }
 
-    /// Lets go of what is too old, or in the way of a journal of this size. Says whether any went.
-    pub fn trim(&mut self, bytes: u64, oldest: impl Fn() -> Option<Micros>, now: Now) -> bool {
-        let in_journal = (self.max_journal / 8 * 7).saturating_sub(bytes) / self.shards;
+    /// Lets go of what is too old, or in the way of a journal and its reserve. Says whether any went.
+    pub fn trim(
+        &mut self,
+        (bytes, set_aside): (u64, u64),
+        oldest: impl Fn() -> Option<Micros>,
+        now: Now,
+    ) -> bool {
+        let in_journal = (self.max_journal / 8 * 7).saturating_sub(bytes + set_aside) / self.shards;
         let reserve = (self.max_journal / 8).min(128 << 20) + 2 * bytes;
         let room = in_journal.min(self.bytes.saturating_add(self.free).saturating_sub(reserve));
         let before = self.spans.len();
         while let Some(&span) = self.spans.front() {
             let is_needed = || oldest().is_some_and(|stamp| self.offset_of(stamp) < span.end);
             let is_young = now.wall < span.until.saturating_add(self.age);
-            if self.bytes <= room && (is_young || is_needed()) {
+            if span.end > self.pinned[0] || self.bytes <= room && (is_young || is_needed()) {
                 break;
             }
             self.spans.pop_front();

@@ -99,6 +99,41 @@ pub enum Entry<'a> {
     NumberedId(IdHash, u32),
     /// In place of what was noted with this id.
     Note(IdHash, Cow<'a, Note>),
+    /// Dead letters, as a checkpoint carries the older ones.
+    Letters(Cow<'a, Pack>),
+    /// All that only earlier parts of the log hold, in place of what earlier entries say.
+    Unread(Vec<Part>),
+}
+
+#[derive(Clone, Debug)]
+pub struct Pack {
+    /// Deflated, each letter and then what `Sender` would say of it.
+    pub bytes: Box<[u8]>,
+    /// A bit for each that is not gone.
+    pub present: u128,
+}
+
+/// Something that a replay had no room for.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Part {
+    /// What that replay read.
+    pub log: (Offset, Offset),
+    pub content: Content,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Content {
+    Records(Slice),
+    /// All ids. None is younger than this time.
+    Ids(Millis),
+}
+
+/// The records of one table or of all, from one hash of their keys up to another.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Slice {
+    pub table: Option<Text>,
+    pub from: u64,
+    pub to: u64,
 }
 
 /// What is remembered with an id.
@@ -199,6 +234,36 @@ impl Entry<'_> {
         std::iter::from_fn(move || Entry::take(&mut input).ok())
     }
 
+    /// The record whose pending updates it changes.
+    #[inline]
+    pub fn record(&self) -> Option<&RecordId> {
+        match self {
+            Self::Update(record, _) | Self::Updates(record, _) | Self::Ending(record, _) => {
+                Some(record)
+            }
+            Self::Seal(record, _) | Self::Settled(record, _) | Self::Step(record, ..) => {
+                Some(record)
+            }
+            Self::Withdrawn(record, _) => Some(record),
+            Self::Carry(carried) => Some(&carried.0.record),
+            Self::OldCarry(record, _) => Some(record),
+            _ => None,
+        }
+    }
+
+    /// The id under which the record's flush is to be sent from here on, if it says.
+    #[inline]
+    pub fn flush_id(&self) -> Option<FlushId> {
+        let flush = match self {
+            Self::Seal(_, id) => return Some(*id),
+            Self::Step(_, flush, _) => &flush.0,
+            Self::Carry(carried) => &carried.0.flush.as_ref()?.0,
+            Self::OldCarry(_, rest) => &rest.1.as_ref()?.0,
+            _ => return None,
+        };
+        Some(flush.rejected.as_ref().map_or(flush.id, |(_, id)| *id))
+    }
+
     /// Whether it tells of an update, so that the history needs it.
     #[inline]
     pub fn is_event(&self) -> bool {
@@ -277,7 +342,13 @@ layouts! {
         29 => Withdrawn(record, asker),
         30 => NumberedId(hash, second),
         31 => Note(hash, note),
+        32 => Letters(pack),
+        33 => Unread(parts),
     }
+    struct Pack { bytes, present }
+    struct Part { log, content }
+    enum Content { 0 => Records(slice), 1 => Ids(until), }
+    struct Slice { table, from, to }
     enum Note { 0 => Reply(reply), 1 => Withdrawn, 2 => Lacks(places), }
     enum Updates<'_> { 0 => One(patch, tag), 1 => Counts(field, amounts), 2 => Atomic(all), }
     enum Fate { 0 => Rejected, 1 => Missing, 2 => Unknown, }

@@ -1,6 +1,6 @@
 //! Where groups of entries are kept.
 
-use std::{fmt, ops::ControlFlow, path::PathBuf, sync::Arc, time::Duration};
+use std::{fmt, ops::ControlFlow, path::PathBuf, pin::Pin, sync::Arc, time::Duration};
 
 use coalescer_model::Result;
 
@@ -16,7 +16,11 @@ pub struct Scan {
     /// An unfinished last write, which nobody was told of.
     pub torn_bytes: u64,
     pub gaps: Vec<Gap>,
+    /// By this, the [`History`] can replay the same again.
+    pub read: (Offset, Offset),
 }
+
+pub type Sending<'a> = Pin<Box<dyn Future<Output = Result<bool>> + Send + 'a>>;
 
 /// How one kind of log differs from another. The default is a file's on the local disk.
 #[derive(Clone, Copy, Debug)]
@@ -47,7 +51,7 @@ impl Default for Properties {
 
 /// A durable sequence of groups, of which the engine is the only writer.
 ///
-/// It has a thread to itself, so any call may block.
+/// One on the local disk has a thread to itself, so any call may block.
 pub trait Log: Send + 'static {
     fn properties(&self) -> Properties {
         Properties::default()
@@ -60,6 +64,22 @@ pub trait Log: Send + 'static {
     ///
     /// The first group [opens a base](super::Opens::Base), and so does the first after an error.
     fn write(&mut self, group: &mut Group) -> Result<bool>;
+
+    /// The same. One that can be taken over waits here without a thread, since an instance has many.
+    fn send<'a>(&'a mut self, group: &'a mut Group) -> Sending<'a> {
+        Box::pin(std::future::ready(self.write(group)))
+    }
+
+    /// Makes all that the replay has read durable, for when it is to be read again.
+    fn keep_replayed(&mut self) -> Result<()> {
+        Ok(())
+    }
+
+    /// Sets this much of its disk aside as far as there is room, for when the disk is full.
+    fn reserve(&mut self, _bytes: u64) {}
+
+    /// Looks how much room its disk has now.
+    fn look(&mut self) {}
 
     /// Makes history of what came before the checkpoint that has just become durable. Unless that
     /// `has_events`, it may go at once.
@@ -97,6 +117,8 @@ pub struct Usage {
     pub bytes: u64,
     /// What is left on its disk.
     pub free: u64,
+    /// What it has set aside besides.
+    pub reserved: u64,
     /// After the last group that is durable.
     pub end: Offset,
 }
@@ -108,6 +130,9 @@ pub type Groups<'a> = &'a mut dyn FnMut(Offset, &[u8]) -> ControlFlow<()>;
 pub trait History: Send + Sync {
     /// Visits those after an offset in order, and passes over what is gone. It blocks.
     fn read(&self, from: Offset, visit: Groups<'_>) -> Result<()>;
+
+    /// Visits what a [`Scan`] has read once more, or fails. It blocks.
+    fn replay(&self, read: (Offset, Offset), visit: Visitor<'_>) -> Result<()>;
 }
 
 /// A stretch of the journal that cannot be read.

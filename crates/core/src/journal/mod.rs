@@ -9,9 +9,9 @@ mod tail;
 
 pub use self::{
     entry::{
-        Carried, CarriedFlush, Confirmed, Entry, Fate, IdHash, Note, Offset, OldFlush, Run, Span,
-        Store, Updates,
+        Carried, CarriedFlush, Confirmed, Content, Entry, Fate, IdHash, Note, Offset, OldFlush,
+        Pack, Part, Run, Slice, Span, Store, Updates,
     },
-    log::{Gap, Groups, History, Log, Properties, Scan, Shelf, Shelved, Usage, Visitor},
+    log::{Gap, Groups, History, Log, Properties, Scan, Sending, Shelf, Shelved, Usage, Visitor},
     tail::{Group, GroupNumber, Opens, Tail},
 };

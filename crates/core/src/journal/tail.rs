@@ -104,10 +104,8 @@ impl Tail {
         self.taken + u64::from(!self.is_empty())
     }
 
-    /// Takes the staged entries, and goes on in `spare`.
-    pub fn take(&mut self, mut spare: Vec<u8>) -> Group {
-        spare.clear();
-        spare.shrink_to(1 << 20);
+    /// Takes the staged entries, and goes on in `spare`, which is empty.
+    pub fn take(&mut self, spare: Vec<u8>) -> Group {
         self.taken += 1;
         let bytes = std::mem::replace(&mut self.bytes, spare);
         self.named = Text::default();

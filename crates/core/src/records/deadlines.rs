@@ -30,6 +30,11 @@ impl Deadlines {
     }
 
     #[inline]
+    pub fn weight(&self) -> u64 {
+        self.weight as u64
+    }
+
+    #[inline]
     pub fn of(&self, record: &RecordId, hash: RecordHash) -> Option<Millis> {
         if self.all.is_empty() {
             return None;

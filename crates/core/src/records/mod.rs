@@ -13,7 +13,7 @@ use coalescer_model::{Asker, Expiry, Millis, Name, Patch, RecordId};
 use hashbrown::HashTable;
 
 use self::{deadlines::Deadlines, pages::Pages};
-use crate::division::Tag;
+use crate::{division::Tag, unread::Unread};
 pub use open::Open;
 pub use pending::{Conflicted, Pending, Phase, Underway};
 pub use place::{RecordHash, Slot};
@@ -26,12 +26,13 @@ pub struct Records {
     slots: Pages<Pending>,
     index: HashTable<(Slot, RecordHash)>,
     pub deadlines: Deadlines,
+    pub unread: Unread,
 }
 
 impl Records {
-    pub fn new(max_memory: u64) -> Self {
-        let deadlines = Deadlines::new(max_memory / 32);
-        Self { slots: Pages::default(), index: HashTable::new(), deadlines }
+    pub fn new(deadline_bytes: u64) -> Self {
+        let (slots, index, unread) = Default::default();
+        Self { slots, index, deadlines: Deadlines::new(deadline_bytes), unread }
     }
 
     /// The updates that follow a flush are judged by what it does to the expiry, before the store
@@ -63,7 +64,7 @@ impl Records {
     }
 
     pub fn expire_deadlines(&mut self, now: Millis) {
-        let Self { slots, index, deadlines } = self;
+        let Self { slots, index, deadlines, .. } = self;
         deadlines.expire(now, |hash, id| {
             let is_it = |&(slot, _): &(Slot, _)| slots.get(slot).is_some_and(|it| it.id == *id);
             index.find(hash.spread(), is_it).is_some()
@@ -95,7 +96,7 @@ impl Records {
         if let Ok(entry) = self.index.find_entry(pending.hash.spread(), |entry| entry.0 == slot) {
             entry.remove();
         }
-        if self.slots.is_empty() && self.slots.end() > 1 << 16 {
+        if self.slots.is_empty() && self.slots.end() > 1 << 12 {
             (self.slots, self.index) = Default::default();
         }
         pending

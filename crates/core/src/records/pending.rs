@@ -161,6 +161,18 @@ impl Pending {
     }
 
     #[inline]
+    pub fn weight(&self) -> u64 {
+        let underway = self.underway().map_or(0, |it| it.weight);
+        Self::overhead(&self.id) + u64::from(self.open_weight) + underway
+    }
+
+    /// Weighs its open patch anew.
+    pub fn weigh_open(&mut self) {
+        let weight = self.open.weight() + self.ending().map_or(0, |it| it.weight());
+        self.open_weight = weight.try_into().unwrap_or(u32::MAX);
+    }
+
+    #[inline]
     pub fn has_open(&self) -> bool {
         !self.open.is_empty()
     }

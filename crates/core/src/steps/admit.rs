@@ -115,7 +115,9 @@ impl Admission<'_> {
         pass: &mut Pass,
     ) -> Result<Receipt, Refusal> {
         // A refusal says "not accepted", so an update that was accepted before must not get one.
-        if let Some(duplicate) = find_duplicate(self.duplicates, item, submission, pass)? {
+        if let Some(duplicate) =
+            find_duplicate((self.duplicates, self.records), item, submission, pass)?
+        {
             return Ok(self.resends().skip(item, duplicate, submission, pass.now)?);
         }
         if let Some(refusal) = pass.rest.as_ref().or_else(|| pass.records.get(&item.hash)) {
@@ -197,7 +199,9 @@ impl Admission<'_> {
         let holds_all = match refusal.wait {
             None if pass.is_retried && refusal.error.kind() == ErrorKind::Unavailable => false,
             None => return refusal,
-            Some(Wait::ForUnfolding | Wait::ForCopy | Wait::InLine(Cap::Record(_), _)) => false,
+            Some(
+                Wait::ForUnfolding | Wait::ForCopy | Wait::InLine(Cap::Record(_) | Cap::Unread, _),
+            ) => false,
             // The call keeps its order, unless that would have it wait for a table that is stuck.
             Some(Wait::InLine(Cap::Memory { share, .. }, _)) => {
                 !self.schedule.is_stalled(share, pass.now.steady)

@@ -59,8 +59,10 @@ impl Admission<'_> {
         }
         let (mut targets, mut ids) = (Vec::with_capacity(submission.waiting.len()), 0);
         for item in &submission.waiting {
-            if find_duplicate(self.duplicates, item, submission, pass) != Ok(None) {
-                continue;
+            match find_duplicate((self.duplicates, self.records), item, submission, pass) {
+                Err(refusal) if refusal.wait.is_some() => return Err(refusal),
+                Ok(None) => {}
+                _ => continue,
             }
             ids += item.ids().count();
             let Update { record, patch, parts, .. } = &item.update;
@@ -145,8 +147,10 @@ impl Admission<'_> {
     }
 
     fn find_duplicates(&mut self, submission: &Submission, pass: &Pass) -> Result<Plan, Refusal> {
+        let is_held = |index| submission.waiting.iter().any(|item| item.index == index);
         for (index, result) in submission.results.iter().enumerate() {
-            if let Some(error) = result.as_ref().err().filter(|error| !error.is_full()) {
+            if let Some(error) = result.as_ref().err().filter(|it| !it.is_full() && !is_held(index))
+            {
                 return Err(blame(index, error.clone()));
             }
         }
@@ -163,7 +167,7 @@ impl Admission<'_> {
                 ));
             }
             let repeated = || item.ids().find(|id| ids.contains(id)).map(Duplicate::Id);
-            let duplicate = find_duplicate(self.duplicates, item, submission, pass);
+            let duplicate = find_duplicate((self.duplicates, self.records), item, submission, pass);
             let duplicate = duplicate.map_err(|error| blame(item.index, error))?.or_else(repeated);
             plan.duplicates.push(duplicate);
             match duplicate {

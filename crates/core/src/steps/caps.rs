@@ -45,6 +45,11 @@ fn has_room(pending: &Pending, bytes: u64, settings: &Settings, ledger: &Ledger)
     pending.open_weight == 0 || u64::from(pending.open_weight) + bytes <= cap
 }
 
+#[inline]
+fn besides(share: Share, shares: &Shares, letters: &Letters) -> u64 {
+    shares.elsewhere(share) + shares.table(share).map_or(0, |table| letters.bytes_of(table))
+}
+
 pub struct Caps<'a> {
     pub(crate) settings: &'a Settings,
     pub(crate) sink: &'a Arc<dyn Sink>,
@@ -62,7 +67,10 @@ pub struct Caps<'a> {
 impl Caps<'_> {
     pub fn check_producer(&mut self, origin: Option<&Origin>) -> Result<(), Refusal> {
         let Some(origin) = origin else { return Ok(()) };
-        if !self.duplicates.producers.has_room_for(&origin.producer) {
+        let (producers, name) = (&self.duplicates.producers, &origin.producer);
+        if !producers.has_room_for(name)
+            || !producers.knows(name) && !self.duplicates.find_memory(2)
+        {
             return Err(full("too many producers are remembered", Wait::ForTime));
         }
         if let Some(position) = &origin.position {
@@ -85,6 +93,9 @@ impl Caps<'_> {
         now: Now,
     ) -> Result<Target, Refusal> {
         let Some(slot) = self.records.find_hashed(hash, record) else {
+            if self.records.unread.holds(record) {
+                return Err(Refusal::unread(ErrorKind::BufferFull, "the record's earlier updates"));
+            }
             let bytes = Pending::overhead(record) + Open::Empty.growth_limit(patch, weight);
             let share = share_of(record, &**self.sink, self.budgets, self.shares);
             return Ok(Target { slot: None, hash, share, bytes });
@@ -160,10 +171,15 @@ impl Caps<'_> {
             let why = format_args!("the batch has more than {most} ids; see max_ids");
             return Err(Error::invalid(why).into());
         }
-        match self.duplicates.ids.make_room(count, now) {
-            true => Ok(()),
-            false => Err(full("the ids within id_horizon are at max_ids", Wait::ForTime)),
+        if !self.duplicates.ids.make_room(count, now) {
+            return Err(full("the ids within id_horizon are at max_ids", Wait::ForTime));
+        } else if !self.duplicates.find_memory(count) {
+            return Err(full(
+                "the ids within id_horizon have no more of max_memory",
+                Wait::ForTime,
+            ));
         }
+        Ok(())
     }
 
     #[inline]
@@ -178,8 +194,8 @@ impl Caps<'_> {
         let queue = self.budgets.cap_for(share, bytes);
         let has_turn = pass.is_called || !line.has_queue(queue);
         let ahead = if pass.is_called { 0 } else { line.memory_ahead() };
-        let letters = self.shares.table(share).map_or(0, |table| self.letters.bytes_of(table));
-        if has_turn && self.budgets.ledger().fits(share, letters, bytes, ahead) {
+        let besides = besides(share, self.shares, self.letters);
+        if has_turn && self.budgets.ledger().fits(share, besides, bytes, ahead) {
             return Ok(());
         }
         if self.budgets.would_hurry_help(bytes) {
@@ -194,10 +210,12 @@ impl Caps<'_> {
         if self.staging.is_behind() {
             return Err(full("the disk is behind", wait));
         }
-        if !self
-            .staging
-            .make_room(bytes, live_bytes(self.budgets, self.duplicates, self.writers, self.fences))
-        {
+        let live = live_bytes(self.budgets, self.duplicates, self.writers, self.fences);
+        if !self.staging.has_disk(bytes, live) {
+            self.staging.check_disk(bytes, live - self.budgets.records())?;
+            hurry(self.budgets, self.schedule);
+            return Err(full("the disk is nearly full", wait));
+        } else if !self.staging.make_room(bytes, live) {
             hurry(self.budgets, self.schedule);
         } else if is_called || !self.budgets.line.has_queue(Cap::Journal) {
             return Ok(());
@@ -208,12 +226,11 @@ impl Caps<'_> {
     /// Calls the waiting writers that fit now.
     pub fn call_waiters(&mut self) {
         let live = live_bytes(self.budgets, self.duplicates, self.writers, self.fences);
-        let mut unmet = None;
+        let (lasting, mut unmet) = (live - self.budgets.records(), None);
         self.budgets.call(|ledger, cap, bytes, ahead| match cap {
             Cap::Memory { share, .. } => {
-                let letters =
-                    self.shares.table(share).map_or(0, |table| self.letters.bytes_of(table));
-                let fits = ledger.fits(share, letters, bytes, ahead);
+                let besides = besides(share, self.shares, self.letters);
+                let fits = ledger.fits(share, besides, bytes, ahead);
                 if !fits {
                     unmet = Some(bytes.min(unmet.unwrap_or(u64::MAX)));
                 }
@@ -222,7 +239,12 @@ impl Caps<'_> {
             Cap::Record(slot) => {
                 self.records.get(slot).is_none_or(|it| has_room(it, bytes, self.settings, ledger))
             }
+            // It is called to be refused, where no flush would make room.
+            Cap::Journal if !self.staging.has_disk(bytes, live) => {
+                !self.staging.has_disk(bytes, lasting)
+            }
             Cap::Journal => !self.staging.is_behind() && self.staging.make_room(bytes, live),
+            Cap::Unread => false,
         });
         if unmet.is_some_and(|bytes| self.budgets.would_hurry_help(bytes)) {
             hurry(self.budgets, self.schedule);

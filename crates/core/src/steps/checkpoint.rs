@@ -111,6 +111,7 @@ impl Journaling<'_> {
             self.staging.tail.push(now.wall, &Entry::Spans(spans));
         }
         self.ease_journal();
+        self.history.stage_pin(self.records.unread.start());
         let (group, discards) = (self.staging.take(spare)?, self.history.discarded());
         Some(Group { opens, ends_checkpoint, replaces_events, discards, ..group })
     }
@@ -118,15 +119,32 @@ impl Journaling<'_> {
     /// The log discards with its next group, so this makes sure of one.
     pub(crate) fn trim_history(&mut self, now: Now) {
         let bytes = self.staging.journal_bytes() + self.staging.tail.len() as u64;
-        let has_trimmed = self.history.trim(bytes, || self.schedule.ages.oldest_of_all(), now);
+        let taken = (bytes, self.staging.reserve());
+        let has_trimmed = self.history.trim(taken, || self.schedule.ages.oldest_of_all(), now);
         if has_trimmed && self.staging.tail.is_empty() {
             self.mark(now);
         }
     }
 
+    /// How much of its disk the log is to set aside. Only with `may_shrink` is that less than before.
+    pub fn reserve(&mut self, may_shrink: bool) -> u64 {
+        self.staging.plan_reserve(self.live_bytes(), may_shrink)
+    }
+
+    /// Takes the log's word on its disk, between writes.
+    pub fn looked(&mut self, usage: Usage) {
+        self.staging.looked(usage);
+        self.history.read(usage);
+        self.ease_journal();
+    }
+
     /// Takes the log's word on the last group.
     pub fn written(&mut self, group: &Group, outcome: &Result<bool>, usage: Usage) {
         self.staging.written(outcome, usage.bytes);
+        self.staging.looked(usage);
+        if *outcome == Ok(true) {
+            self.history.pin_staged();
+        }
         let ages = &self.schedule.ages;
         self.history.written(usage, ages.next(), || ages.oldest_of_all());
         if group.ends_checkpoint && outcome.is_ok() {
@@ -153,6 +171,7 @@ impl Journaling<'_> {
                 if group.ends_checkpoint {
                     log.reclaim(group.replaces_events)?;
                 }
+                log.reserve(self.reserve(false));
                 self.written(&group, &Ok(true), log.usage());
                 break;
             }
@@ -173,6 +192,9 @@ impl Journaling<'_> {
         self.staging.tail.push(now.wall, &Entry::Runs(self.writers.runs()));
         if let Some((expected, servers)) = self.fences.carried() {
             self.staging.tail.push(now.wall, &Entry::Expected(expected, servers));
+        }
+        if !self.records.unread.is_empty() {
+            self.staging.tail.push(now.wall, &Entry::Unread(self.records.unread.list()));
         }
         self.staging.begin_checkpoint(Cursor {
             slots: 0..self.records.end(),
@@ -216,12 +238,9 @@ impl Journaling<'_> {
         {
             cursor.after_producer = Some(name);
             entries.iter().for_each(|entry| tail.push(now.wall, entry));
-        } else if let Some(letter) = self.letters.after(cursor.after_letter).next() {
-            cursor.after_letter = letter.id;
-            tail.push(now.wall, &Entry::Letter(Cow::Borrowed(letter)));
-            if let Some(tag) = self.letters.sender(letter.id) {
-                tail.push(now.wall, &Entry::Sender(letter.id, tag));
-            }
+        } else if let Some((id, entries)) = self.letters.carried(cursor.after_letter) {
+            cursor.after_letter = id;
+            entries.iter().for_each(|entry| tail.push(now.wall, entry));
         } else {
             return false;
         }

@@ -42,8 +42,7 @@ impl Lettering<'_> {
     }
 
     pub fn remove(&mut self, id: u64, now: Now) -> Result<()> {
-        self.letters.get(id)?;
-        self.letters.remove(id);
+        self.letters.remove(id)?;
         self.staging.tail.push(now.wall, &Entry::LetterGone(id));
         self.budgets.set_letters(self.letters.weight());
         Ok(())

@@ -27,6 +27,7 @@ pub mod pass;
 pub mod read;
 pub mod reject;
 pub mod replay;
+pub mod reread;
 pub mod resend;
 pub mod seal;
 pub mod settle;

@@ -2,13 +2,14 @@
 
 use std::collections::BTreeMap;
 
-use coalescer_model::{Error, Ranges};
+use coalescer_model::{Error, ErrorKind, Ranges};
 
 use crate::{
     budgets::Cap,
     records::{RecordHash, Slot},
     shares::Share,
     time::Now,
+    unread::still_unread,
 };
 
 /// One pass over a submission.
@@ -49,6 +50,12 @@ pub enum Wait {
     ForTime,
     ForCopy,
     ForUnfolding,
+}
+
+impl Refusal {
+    pub fn unread(kind: ErrorKind, what: &str) -> Self {
+        Self { error: still_unread(kind, what), wait: Some(Wait::InLine(Cap::Unread, 0)) }
+    }
 }
 
 impl From<Error> for Refusal {

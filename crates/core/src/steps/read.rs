@@ -84,7 +84,8 @@ pub struct Reading<'a> {
 }
 
 impl<'a> Reading<'a> {
-    pub fn capture(&mut self, record: &RecordId) -> Capture {
+    pub fn capture(&mut self, record: &RecordId) -> Result<Capture> {
+        self.records.unread.check(record)?;
         let slot = self.records.find(record);
         let underway = slot.and_then(|slot| self.records[slot].underway());
         let writers = self.writers.that_reach(self.sink.shard(record), underway);
@@ -97,7 +98,7 @@ impl<'a> Reading<'a> {
             layers = Layer::all_of(pending, open_ticket);
         }
         let rules = self.settings.rules(&record.table);
-        Capture { writers, skips_questions: false, layers, versions, rules }
+        Ok(Capture { writers, skips_questions: false, layers, versions, rules })
     }
 
     /// The copy of an item's record. Without one, a read begins.
@@ -110,6 +111,9 @@ impl<'a> Reading<'a> {
         now: Now,
     ) -> Result<&'a LocalCopy, Refusal> {
         let (record, Self { copies, records, writers, sink, .. }) = (&item.update.record, self);
+        if records.unread.holds(record) {
+            return Err(Refusal::unread(ErrorKind::BufferFull, "the record's earlier updates"));
+        }
         let read = || {
             let underway = records.find(record).and_then(|slot| records[slot].underway());
             submission

@@ -1,38 +1,33 @@
 //! Rebuilds the core from the journal, without the store.
-//!
-//! The oldest segment may start in the middle of a record's history. What that leaves is always
-//! settled or superseded by the time its checkpoint ends.
 
-use std::{
-    borrow::Cow,
-    collections::{BTreeMap, BTreeSet},
-    sync::Arc,
-};
+use std::{collections::BTreeSet, sync::Arc};
 
-use coalescer_model::{
-    Error, ErrorKind, Flush, FlushId, Millis, Patch, RecordId, Rejection, Result, Timing,
-    sink::Sink,
-};
+use coalescer_model::{Error, ErrorKind, Flush, Rejection, Result, sink::Sink};
 
 use super::{common::share_of, letter::Lettering, view::View};
 use crate::{
+    account::Holder,
     budgets::Budgets,
-    division::{Division, Makeup, Piece, Stretch, Whole},
     duplicates::Duplicates,
     fences::Fences,
     history::Kept,
-    journal::{Carried, CarriedFlush, Entry, Log, OldFlush, Scan, Store, Updates},
+    journal::{Content, Entry, Log, Part, Scan, Slice, Store},
     letters::Letters,
-    records::{Open, Pending, Phase, RecordHash, Records, Slot, Underway},
+    rebuilt::Rebuilt,
+    records::{Pending, Phase, Records, Slot, Underway},
     schedule::{Aside, Schedule},
     settings::Settings,
-    shares::Shares,
+    shares::{OVERFLOW, Shares},
     staging::Staging,
     stats::Stats,
     time::Now,
     writers::{Earlier, Writers},
 };
 
+/// What keeps the share of an unread part in use.
+pub(super) const PART_BYTES: i64 = 64;
+/// With more tables than this to leave in the log, all count as one.
+const MOST_SLICES: usize = 64;
 /// Where the dead letters have no room for this much, a rejected flush is held without a try.
 const SMALL_LETTER: u64 = 64 << 10;
 
@@ -57,9 +52,19 @@ impl Replayed {
             return Ok(());
         };
         let new = &core.settings.store;
-        let records = core.records.iter().map(|pending| &pending.id);
-        let letters = core.letters.after(0).map(|letter| &letter.record);
-        let tables: BTreeSet<&str> = records.chain(letters).map(|record| &*record.table).collect();
+        let pending = core.records.iter().map(|pending| &pending.id.table);
+        let mut tables: BTreeSet<&str> =
+            pending.chain(core.letters.tables()).map(|table| &**table).collect();
+        for (part, _) in &core.records.unread.parts {
+            match &part.content {
+                Content::Records(Slice { table: Some(table), .. }) => _ = tables.insert(table),
+                Content::Records(_) => {
+                    let mapped = old.mappings.keys().chain(new.mappings.keys());
+                    tables.extend(mapped.map(String::as_str).chain([""]))
+                }
+                Content::Ids(_) => {}
+            }
+        }
         let remapped =
             tables.iter().find(|&&table| old.mappings.get(table) != new.mappings.get(table));
         let split = |store: &Store, table: &str| {
@@ -108,45 +113,58 @@ pub struct Replay<'a> {
 
 struct Reader<'a, 'b> {
     parts: &'a mut Replay<'b>,
+    rebuilt: Rebuilt,
     store: Option<Store>,
-    clock: Millis,
+    /// What earlier replays have left.
+    unread: Vec<Part>,
+    leaves_ids: bool,
+    /// What the records and the ids may weigh before the account is looked at again.
+    allowed: u64,
     now: Now,
     follows_gap: bool,
-    has_gap: bool,
-    /// Patches that were open before a gap which swallowed seals, so may be stored already.
-    suspects: BTreeMap<RecordId, Vec<Patch>>,
-    /// Suspects that a seal after the gap has taken, if none before did.
-    resealed: BTreeMap<FlushId, RecordId>,
 }
 
 impl Replay<'_> {
     pub fn run(&mut self, log: &mut dyn Log, now: Now) -> Result<Replayed> {
         let mut reader = Reader {
+            rebuilt: Rebuilt::new(std::mem::replace(self.records, Records::new(0)), None),
             parts: self,
             store: None,
-            clock: 0,
+            unread: Vec::new(),
+            leaves_ids: false,
+            allowed: 0,
             now,
             follows_gap: false,
-            has_gap: false,
-            suspects: BTreeMap::new(),
-            resealed: BTreeMap::new(),
         };
         let scan = log.replay(&mut |event| match event {
             Some(entry) => reader.entry(entry),
-            None => (reader.follows_gap, reader.has_gap) = (true, true),
+            None => (reader.follows_gap, reader.rebuilt.has_gap) = (true, true),
         })?;
         if reader.follows_gap {
-            reader.suspect_all();
+            reader.rebuilt.suspect_all();
         }
-        let Reader { store, suspects, .. } = reader;
+        reader.fit();
+        let Reader { store, rebuilt, mut unread, leaves_ids, .. } = reader;
+        let Rebuilt { records, suspects, left, .. } = rebuilt;
+        if !left.is_empty() || leaves_ids {
+            log.keep_replayed()?;
+            self.staging.tail.has_events = true;
+        }
+        let left = left.into_iter().map(Content::Records);
+        let left = left.chain(leaves_ids.then_some(Content::Ids(now.wall)));
+        unread.extend(left.map(|content| Part { log: scan.read, content }));
+        *self.records = records;
         self.duplicates.ids.restore(log.shelf().as_deref(), now)?;
-        self.budgets.set_ids(self.duplicates.ids.shelf_weight());
         self.duplicates.expire(usize::MAX, now);
         self.budgets.set_letters(self.letters.weight());
         self.staging.written(&Ok(false), scan.bytes);
+        self.staging.looked(log.usage());
         self.history.read(log.usage());
         self.fences.expire(now);
-        (0..self.records.end()).for_each(|slot| self.resume(slot, now));
+        self.records.unread.since = self.schedule.ages.stamp(now.steady);
+        (0..self.records.end()).for_each(|slot| self.resume(slot));
+        unread.into_iter().for_each(|part| self.leave(part));
+        self.history.pin(self.records.unread.start());
         self.schedule.ages.recovered_before = self.schedule.ages.next();
         let why = Rejection::new("a gap in the journal hides whether this was stored already");
         for (record, patches) in suspects {
@@ -163,21 +181,35 @@ impl Replay<'_> {
         Ok(Replayed { scan, store })
     }
 
+    /// Records that stay in the log count as one that is pending, so that a flush waits for them.
+    fn leave(&mut self, part: Part) {
+        let mut share = OVERFLOW;
+        if let Content::Records(slice) = &part.content {
+            if let Some(table) = &slice.table {
+                share = self.shares.find(table, 0, |share| self.budgets.is_unused(share));
+            }
+            self.budgets.charge(share, PART_BYTES);
+            self.schedule.ages.add(share, self.records.unread.since);
+            self.totals.pending_records += 1;
+        }
+        self.records.unread.parts.push((part, share));
+        self.budgets.set_has_unread(true);
+    }
+
     /// Counts a replayed record, and makes it due.
-    fn resume(&mut self, slot: Slot, now: Now) {
+    pub(super) fn resume(&mut self, slot: Slot) {
         let Some(pending) = self.records.get(slot) else { return };
         if pending.is_idle() {
             return drop(self.records.remove(slot));
         }
         let share = share_of(&pending.id, &**self.sink, self.budgets, self.shares);
-        let since = self.schedule.ages.stamp(now.steady);
+        let since = self.records.unread.since;
         self.totals.pending_records += 1;
         self.schedule.ages.add(share, since);
         let pending = &mut self.records[slot];
         pending.share = share;
         pending.since = since;
-        let weight = pending.open.weight() + pending.ending().map_or(0, |it| it.weight());
-        pending.open_weight = weight.try_into().unwrap_or(u32::MAX);
+        pending.weigh_open();
         self.budgets
             .charge(share, Pending::overhead(&pending.id) as i64 + i64::from(pending.open_weight));
         let Some(underway) = pending.underway_mut() else {
@@ -209,205 +241,93 @@ impl Replay<'_> {
 }
 
 impl Reader<'_, '_> {
-    fn slot(&mut self, record: RecordId) -> Slot {
-        let records = &mut self.parts.records;
-        let hash = RecordHash::of(&record);
-        // Its share is found once it is known to stay.
-        records
-            .find_hashed(hash, &record)
-            .unwrap_or_else(|| records.insert(Pending::new(record, hash, 0)))
-    }
-
+    #[inline]
     fn entry(&mut self, entry: Entry<'static>) {
-        self.parts.staging.tail.has_events |= entry.is_event();
+        let parts = &mut *self.parts;
+        parts.staging.tail.has_events |= entry.is_event();
+        parts.staging.tail.seals += u64::from(matches!(entry, Entry::Seal(..)));
+        entry.flush_id().into_iter().for_each(|id| parts.writers.earlier.note(id));
         match entry {
+            _ if entry.record().is_some() => self.rebuilt.take(entry),
             Entry::Clock { now, seals } => {
-                if std::mem::take(&mut self.follows_gap) && seals != self.parts.staging.tail.seals {
-                    self.suspect_all();
+                if std::mem::take(&mut self.follows_gap) && seals != parts.staging.tail.seals {
+                    self.rebuilt.suspect_all();
                 }
-                (self.clock, self.parts.staging.tail.seals) = (now, seals);
+                (self.rebuilt.clock, parts.staging.tail.seals) = (now, seals);
             }
-            Entry::Update(record, patch) => {
-                self.merge(record.into_owned(), Updates::One(patch, None))
-            }
-            Entry::Updates(record, updates) => self.merge(record.into_owned(), updates),
-            Entry::Seal(record, id) => {
-                self.parts.staging.tail.seals += 1;
-                if self.suspects.contains_key(&*record) {
-                    self.resealed.insert(id, record.clone().into_owned());
-                }
-                let slot = self.slot(record.into_owned());
-                let pending = &mut self.parts.records[slot];
-                pending.seal(|record, patch, timing| {
-                    Flush::sealed(id, record, patch, [].into(), timing)
-                });
-                if let Some(underway) = pending.underway_mut() {
-                    underway.doubt_since = Some(self.clock);
-                }
-                self.parts.writers.earlier.note(id);
-            }
-            Entry::Settled(record, id) => {
-                if let Some(record) = self.resealed.remove(&id) {
-                    self.suspects.remove(&record);
-                }
-                let Some(slot) = self.parts.records.find(&record) else { return };
-                let pending = &mut self.parts.records[slot];
-                pending.take_underway();
-                if pending.is_idle() {
-                    self.parts.records.remove(slot);
-                }
-            }
-            Entry::Carry(carried) => self.carry(carried.0, carried.1),
-            Entry::OldCarry(record, rest) => {
-                self.carry(from_old(record, rest.0, rest.1), Default::default())
-            }
-            Entry::Step(record, flush, progress) => {
-                let slot = self.slot(record.into_owned());
-                let (makeup, mut division) = self.parts.records[slot]
-                    .take_underway()
-                    .map_or_else(Default::default, |it| (it.makeup, it.division));
-                division.iter_mut().zip(progress).for_each(|(it, now)| it.progress = now);
-                self.set_flush(slot, *flush, makeup, division);
-            }
-            Entry::Ending(record, ending) => {
-                let Some(slot) = self.parts.records.find(&record) else { return };
-                if self.parts.records[slot].has_open() {
-                    self.parts.records[slot].set_ending(ending);
-                }
-            }
-            Entry::Withdrawn(record, asker) => {
-                let Some(slot) = self.parts.records.find(&record) else { return };
-                self.parts.records[slot].withdraw(asker);
-            }
-            Entry::Sender(letter, tag) => self.parts.letters.set_sender(letter, tag),
-            Entry::Fenced(confirmed) => self.parts.fences.confirm(&confirmed),
-            Entry::Expected(confirmed, servers) => self.parts.fences.restore(confirmed, servers),
-            Entry::Unfenced(lost) => self.parts.fences.forget(&lost),
-            Entry::Vetted(server) => self.parts.fences.restore_server(server),
-            Entry::Spans(spans) => self.parts.history.restore(spans),
-            Entry::Id(..)
-            | Entry::OldId(..)
-            | Entry::NumberedId(..)
-            | Entry::Reply(..)
-            | Entry::Note(..) => self.parts.duplicates.ids.replay(entry, self.now),
-            Entry::Letter(letter) => self.parts.letters.insert(letter.into_owned()),
-            Entry::LetterGone(id) => drop(self.parts.letters.remove(id)),
+            Entry::Sender(letter, tag) => parts.letters.set_sender(letter, tag),
+            Entry::Fenced(confirmed) => parts.fences.confirm(&confirmed),
+            Entry::Expected(confirmed, servers) => parts.fences.restore(confirmed, servers),
+            Entry::Unfenced(lost) => parts.fences.forget(&lost),
+            Entry::Vetted(server) => parts.fences.restore_server(server),
+            Entry::Spans(spans) => parts.history.restore(spans),
+            Entry::Letter(letter) => parts.letters.insert(letter.into_owned()),
+            Entry::Letters(pack) => parts.letters.insert_pack(&pack),
+            Entry::LetterGone(id) => drop(parts.letters.remove(id)),
             Entry::Sequences { producer, floor, accepted, seen } => {
                 let seen = self.now.to_age_clock(seen);
-                self.parts.duplicates.producers.add(&producer, floor, &accepted, seen);
+                parts.duplicates.producers.add(&producer, floor, &accepted, seen);
             }
             Entry::CheckpointBegin { store, last_letter } => {
-                self.store = Some(store.into_owned());
-                self.parts.fences.restore(Vec::new(), Vec::new());
-                self.parts.letters.skip_ids_to(last_letter);
+                (self.store, self.unread) = (Some(store.into_owned()), Vec::new());
+                parts.fences.restore(Vec::new(), Vec::new());
+                parts.letters.skip_ids_to(last_letter);
             }
-            Entry::Runs(runs) => self.parts.writers.earlier = Earlier::new(runs),
+            Entry::Unread(unread) => self.unread = unread,
+            Entry::Runs(runs) => parts.writers.earlier = Earlier::new(runs),
             Entry::Replies(producer, replies) => {
-                self.parts.duplicates.producers.keep_replies(&producer, &replies)
+                parts.duplicates.producers.keep_replies(&producer, &replies)
             }
             Entry::Position(producer, position) => {
-                self.parts.duplicates.producers.keep_position(&producer, position)
+                parts.duplicates.producers.keep_position(&producer, position)
             }
-            Entry::CheckpointEnd | Entry::Caller(_) | Entry::Unstored(..) | Entry::Denied(..) => {}
+            _ if self.leaves_ids => {}
+            entry => parts.duplicates.ids.replay(entry, self.now),
+        }
+        if self.rebuilt.weight + self.parts.duplicates.ids.weight() > self.allowed {
+            self.fit();
         }
     }
 
-    #[inline]
-    fn merge(&mut self, record: RecordId, updates: Updates<'_>) {
-        let (slot, (patch, makeup)) = (self.slot(record), updates.merged(self.clock));
-        let pending = &mut self.parts.records[slot];
-        // Only with part of the history missing can an accepted update fail to merge.
-        let open = pending.open.patch();
-        let is_held_back = self.has_gap && open.holds_back(&patch, self.clock);
-        if !is_held_back && open.accepts(&patch, self.clock).is_ok() {
-            pending.merge(patch, makeup, self.clock);
-        } else {
-            self.suspects.entry(pending.id.clone()).or_default().push(patch);
+    /// Tells the account what is here, and leaves in the log what that has no room for.
+    fn fit(&mut self) {
+        let Replay { settings, budgets, duplicates, .. } = &mut *self.parts;
+        let (account, max) = (&settings.account, settings.max_memory);
+        duplicates.publish(0);
+        // Beside a file they move to the shelf instead, as soon as it runs.
+        if settings.log.can_be_taken_over
+            && duplicates.ids.weight() > 0
+            && account.held(Holder::Ids) > account.room(Holder::Ids) + account.floor(Holder::Ids)
+        {
+            duplicates.forget_ids(settings);
+            self.leaves_ids = true;
         }
-    }
-
-    fn carry(&mut self, carried: Carried<'static>, (timing, sealed): (Timing, Option<Timing>)) {
-        let Carried { record, open, open_makeup, flush, division } = carried;
-        self.suspects.remove(&*record);
-        let slot = self.slot(record.into_owned());
-        let pending = &mut self.parts.records[slot];
-        (pending.open, pending.open_makeup) = (open.into_owned().into(), open_makeup);
-        pending.accepted = timing.accepted;
-        pending.set_ending(timing.ending);
-        pending.take_underway();
-        if let Some((flush, makeup)) = flush {
-            self.set_flush(
-                slot,
-                (flush, sealed.unwrap_or_default()),
-                makeup,
-                division.map(Box::new),
-            );
-        }
-    }
-
-    fn set_flush(
-        &mut self,
-        slot: Slot,
-        (carried, timing): (CarriedFlush<'_>, Timing),
-        makeup: Makeup,
-        division: Option<Box<Division>>,
-    ) {
-        let pending = &mut self.parts.records[slot];
-        let flush = Flush::sealed(
-            carried.id,
-            pending.id.clone(),
-            carried.patch.into_owned(),
-            [].into(),
-            timing,
-        );
-        let (flush, rejected) = match carried.rejected {
-            Some((why, id)) => (Flush::cancelling(id, &flush), Some((flush, why))),
-            None => (flush, None),
-        };
-        self.parts.writers.earlier.note(flush.id());
-        let (doubt_since, new) = (Some(carried.doubt_since), Underway::new(flush, 0));
-        pending.set_underway(Underway { rejected, makeup, division, doubt_since, ..new });
-    }
-
-    fn suspect_all(&mut self) {
-        self.resealed.clear();
-        for slot in 0..self.parts.records.end() {
-            if self.parts.records.get(slot).is_none() {
-                continue;
+        budgets.set_replayed(self.rebuilt.weight);
+        let (common, mut reserve) = budgets.ledger().room_for_log();
+        // All that it held before fits again, with the reserve and the seals.
+        let room = if budgets.ledger().is_alone() { common + max / 8 } else { common };
+        if self.rebuilt.weight > room {
+            let (mut room, entitlement) = (room / 8 * 7, reserve);
+            for (table, weight) in self.rebuilt.tables() {
+                if weight <= reserve && account.of_table(&table) + weight <= entitlement {
+                    reserve -= weight;
+                } else if weight <= room {
+                    room -= weight;
+                } else {
+                    let left = &self.rebuilt.left;
+                    let is_named =
+                        left.len() < MOST_SLICES && left.iter().all(|it| it.table.is_some());
+                    let table = is_named.then_some(table);
+                    let most = if is_named { std::mem::take(&mut room) } else { common / 8 * 7 };
+                    let cut = self.rebuilt.cut(table.as_ref(), most);
+                    cut.into_iter().for_each(|from| self.rebuilt.leave(table.clone(), from));
+                    if !is_named {
+                        break;
+                    }
+                }
             }
-            let pending = &mut self.parts.records[slot];
-            let division = pending.underway_mut().and_then(|underway| underway.division.take());
-            let unsent = division.iter().flat_map(|it| it.unsent()).map(|it| it.patch.clone());
-            pending.open_makeup = Makeup::default();
-            pending.set_ending(None);
-            let open =
-                pending.has_open().then(|| std::mem::take(&mut pending.open)).map(Open::into_patch);
-            for patch in unsent.chain(open) {
-                self.suspects.entry(pending.id.clone()).or_default().push(patch);
-            }
+            budgets.set_replayed(self.rebuilt.weight);
         }
-    }
-}
-
-fn from_old(
-    record: RecordId,
-    open: Patch,
-    underway: Option<OldFlush<'static>>,
-) -> Carried<'static> {
-    let divide = |(flush, parts): &OldFlush<'_>| {
-        let patches = [&*flush.patch].into_iter().chain(parts.iter().rev());
-        let pieces =
-            patches.map(|it| Piece::untraced(it.clone(), Stretch { later: 0, updates: 0 }));
-        Division::new(Whole { id: flush.id, digest: 0 }, pieces.collect(), 1)
-    };
-    Carried {
-        record: Cow::Owned(record),
-        open_makeup: Makeup::uncounted(&open),
-        open: Cow::Owned(open),
-        division: underway.as_ref().filter(|(_, parts)| !parts.is_empty()).map(divide),
-        flush: underway.map(|(flush, _)| {
-            let makeup = Makeup::uncounted(&flush.patch);
-            (flush, makeup)
-        }),
+        self.allowed = self.rebuilt.weight + duplicates.ids.weight() + max / 128;
     }
 }

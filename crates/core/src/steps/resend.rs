@@ -2,9 +2,9 @@
 
 use std::borrow::Cow;
 
-use coalescer_model::{DeadLetter, Error, Millis, Patch, Ranges, Reply, Result, Update};
+use coalescer_model::{DeadLetter, Error, ErrorKind, Millis, Patch, Ranges, Reply, Result, Update};
 
-use super::pass::Pass;
+use super::pass::{Pass, Refusal};
 use crate::{
     duplicates::Duplicates,
     journal::{Entry, IdHash, Note},
@@ -37,6 +37,33 @@ impl Duplicate {
 /// The error is for another update under a known id, or one so old that it cannot be told.
 #[inline]
 pub fn find_duplicate(
+    (duplicates, records): (&Duplicates, &Records),
+    item: &Item,
+    submission: &Submission,
+    pass: &Pass,
+) -> Result<Option<Duplicate>, Refusal> {
+    let (found, unread) = (look_up(duplicates, item, submission, pass)?, &records.unread);
+    if unread.is_empty() {
+        return Ok(found);
+    }
+    let is_named = item.identity.as_ref().is_some_and(|it| !it.is_numbered);
+    let follows_original = submission.terms.wants_stored || item.update.patch.asks();
+    match found {
+        None if unread.has_ids() && (is_named || submission.terms.key.is_some()) => {
+            Err(Refusal::unread(ErrorKind::InDoubt, "the ids that were accepted before"))
+        }
+        Some(Duplicate::Number) if unread.has_ids() && item.update.patch.asks() => {
+            Err(Refusal::unread(ErrorKind::InDoubt, "the answers that were given before"))
+        }
+        Some(_) if follows_original && item.update.pieces().any(|it| unread.holds(&it.record)) => {
+            Err(Refusal::unread(ErrorKind::InDoubt, "the record's earlier updates"))
+        }
+        _ => Ok(found),
+    }
+}
+
+#[inline]
+fn look_up(
     duplicates: &Duplicates,
     item: &Item,
     submission: &Submission,
@@ -44,7 +71,7 @@ pub fn find_duplicate(
 ) -> Result<Option<Duplicate>> {
     for id in item.ids() {
         let Some((known, note)) = duplicates.ids.get(&id)? else { continue };
-        if matches!(note.as_deref(), Some(Note::Withdrawn)) {
+        if matches!(note, Some(Note::Withdrawn)) {
             return Ok(None);
         }
         let both = [known.fingerprint, item.update.fingerprint];
@@ -142,7 +169,7 @@ impl Resends<'_> {
         let (Some(key), ids) = (&submission.terms.key, &self.duplicates.ids) else {
             return Ok(None);
         };
-        match ids.get(&key.content)?.map(|(_, note)| note.map(Cow::into_owned)) {
+        match ids.get(&key.content)?.map(|(_, note)| note) {
             Some(Some(Note::Lacks(places))) => Ok(Some(places)),
             Some(_) => Ok(Some(Ranges::default())),
             None if ids.get(&key.name)?.is_none() => Ok(None),
@@ -230,7 +257,7 @@ impl Resends<'_> {
     ) -> Result<()> {
         let (index, tag, may_lack_tag) = (item.index, id.or(item.tag()), id.is_none());
         let fields = records::fields(&update.patch);
-        let may_hold_it = |letter: &&DeadLetter| match self.letters.sender(letter.id) {
+        let may_hold_it = |letter: &Cow<'_, DeadLetter>| match self.letters.sender(letter.id) {
             Some(sender) => sender == tag,
             None => {
                 letter.time.as_millisecond() >= since
@@ -238,9 +265,9 @@ impl Resends<'_> {
             }
         };
         if let Some(letter) = self.letters.of(&update.record).find(may_hold_it) {
-            return Err(records::rejected(letter));
+            return Err(records::rejected(&letter));
         }
-        let is_like_it = |letter: &DeadLetter| {
+        let is_like_it = |letter: Cow<'_, DeadLetter>| {
             self.letters.sender(letter.id) == Some(None)
                 && letter.time.as_millisecond() >= since
                 && letter.patch.fields == update.patch.fields

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use coalescer_model::{Error, Millis, RecordId, Result, Text};
 
+use super::common::live_bytes;
 use crate::{
     budgets::Budgets,
     copies::Copies,
@@ -50,12 +51,6 @@ impl<'a> View<'a> {
         self.letters
     }
 
-    /// What its records and dead letters take.
-    #[inline]
-    pub fn memory(&self) -> u64 {
-        self.budgets.memory()
-    }
-
     /// All that is staged now is durable once this group is.
     pub fn staged(&self) -> GroupNumber {
         self.staging.tail.position()
@@ -85,13 +80,39 @@ impl<'a> View<'a> {
                 oldest.map_or(0, |since| now.steady.saturating_sub(since)),
             ),
             id_horizon: Duration::from_secs(self.settings.id_horizon_seconds.into()),
-            journal_error: self.staging.fault().map(ToString::to_string),
+            journal_error: self.journal_trouble().map(|it| it.to_string()),
             ..self.totals.clone()
         };
         self.schedule.lanes.report(&mut stats);
         stats.store_error =
             stats.store_error.or_else(|| Some(self.letters.blockage()?.to_string()));
         stats
+    }
+
+    fn journal_trouble(&self) -> Option<Error> {
+        let live = live_bytes(self.budgets, self.duplicates, self.writers, self.fences);
+        let failure = self.staging.fault().or(self.records.unread.failure.as_ref()).cloned();
+        failure.or_else(|| self.staging.check_disk(0, live - self.budgets.records()).err())
+    }
+
+    /// Why what is staged may not reach the journal.
+    pub fn fault(&self) -> Option<&'a Error> {
+        self.staging.fault()
+    }
+
+    /// Whether memory that others free could let something here go on.
+    #[inline]
+    pub fn awaits_memory(&self) -> bool {
+        self.budgets.line.awaits_memory() || !self.records.unread.is_empty()
+    }
+
+    /// Fails while the record's pending updates are still in the log.
+    pub fn check_read(&self, record: &RecordId) -> Result<()> {
+        self.records.unread.check(record)
+    }
+
+    pub fn has_unread(&self) -> bool {
+        !self.records.unread.is_empty()
     }
 
     /// Adds what it knows.

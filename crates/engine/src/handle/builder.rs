@@ -151,7 +151,7 @@ impl Coalescer {
 
     fn new(running: Running, intake: Arc<Intake>) -> Self {
         let inner = Arc::new(Inner { running, intake });
-        Self { inner, ack: Ack::default(), max_wait: Duration::MAX, waiting_room: None }
+        Self { inner, ack: Ack::default(), max_wait: Duration::MAX }
     }
 }
 

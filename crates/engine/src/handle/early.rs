@@ -22,7 +22,7 @@ impl Coalescer {
         if !admitted.submission.claims.is_empty() {
             return self.acknowledge(admitted).await;
         }
-        let Admitted { submission, started } = admitted;
+        let Admitted { submission, started, .. } = admitted;
         if submission.results.iter().any(Result::is_ok) {
             unsynced.0 = Some((submission.position, unsynced.0.map_or(started, |it| it.1)));
         }

@@ -1,6 +1,6 @@
 //! Listing, retrying and dropping dead letters.
 
-use std::time::Duration;
+use std::{borrow::Cow, time::Duration};
 
 use coalescer_core::LetterGroup;
 use coalescer_model::{DeadLetter, Error, Patch, RecordId, Result, UNREADABLE};
@@ -34,7 +34,7 @@ impl Coalescer {
                 let mut rest = core.view().letters().after(after).take(limit - count);
                 while let Some(letter) = rest.next().filter(|_| weight < end) {
                     weight += letter.weight();
-                    letters.push(letter.clone());
+                    letters.push(letter.into_owned());
                 }
             });
             if letters.len() == count {
@@ -46,8 +46,9 @@ impl Coalescer {
     /// The newest dead letters, each as `show` gives it.
     #[doc(hidden)]
     pub fn newest_dead_letters<T>(&self, count: usize, show: impl Fn(&DeadLetter) -> T) -> Vec<T> {
-        self.engine()
-            .with(|core, _| core.view().letters().after(0).rev().take(count).map(show).collect())
+        self.engine().with(|core, _| {
+            core.view().letters().newest_first().take(count).map(|it| show(&it)).collect()
+        })
     }
 
     /// The dead letters, grouped by what went wrong.
@@ -77,7 +78,7 @@ impl Coalescer {
     /// Its updates with limits are left out: their callers were told that they failed.
     async fn retry_letter(&self, id: u64) -> Result<()> {
         let DeadLetter { record, patch, .. } =
-            self.engine().with(|core, _| core.view().letters().get(id).cloned())?;
+            self.engine().with(|core, _| core.view().letters().get(id).map(Cow::into_owned))?;
         if &*record.table == UNREADABLE {
             return Err(Error::invalid(format_args!(
                 "dead letter {id} is an event of a topic; mend it, or drop it"
@@ -97,7 +98,7 @@ impl Coalescer {
 
     async fn mend_letter(&self, id: u64, mend: &super::Mend) -> Result<()> {
         let (engine, intake) = (self.engine(), &self.inner.intake);
-        let letter = engine.with(|core, _| core.view().letters().get(id).cloned())?;
+        let letter = engine.with(|core, _| core.view().letters().get(id).map(Cow::into_owned))?;
         let (record, mut patch) = mend.apply(id, letter.record.clone(), letter.patch)?;
         let has_layout = |record: &RecordId| {
             let table = engine.host.config.tables.get(&*record.table);

@@ -10,7 +10,6 @@ mod mend;
 mod read;
 pub mod repair;
 mod request;
-mod room;
 mod routing;
 mod write;
 
@@ -30,8 +29,6 @@ pub use intake::Intake;
 pub use mend::Mend;
 pub use read::find;
 pub use request::{Read, Request, Respond, Response, ask};
-pub use room::Reserved;
-pub use room::Room;
 pub use write::only;
 pub use write::{Accepted, Ack};
 pub use write::{Admitted, Checked};
@@ -45,8 +42,6 @@ pub struct Coalescer {
     inner: Arc<Inner>,
     ack: Ack,
     max_wait: Duration,
-    /// For the updates that wait for room. Without it there is no limit: they are the caller's.
-    waiting_room: Option<Room>,
 }
 
 struct Inner {
@@ -95,8 +90,8 @@ impl Coalescer {
         engine.stopped().await;
         engine.host.publish();
         engine.failure().cloned().map_or(Ok(()), Err)?;
-        let Stats { pending_records, store_error, journal_error, .. } = engine.stats();
-        if let Some(cause) = journal_error {
+        let Stats { pending_records, store_error, .. } = engine.stats();
+        if let Some(cause) = engine.with(|core, _| core.view().fault().cloned()) {
             let message =
                 format_args!("updates that were not acknowledged as durable may be lost: {cause}");
             return Err(Error::new(ErrorKind::InDoubt, message));
@@ -114,7 +109,7 @@ impl Coalescer {
 
     /// Totals since the start, and the present state.
     pub fn stats(&self) -> Stats {
-        self.engine().stats()
+        self.host().with_memory(self.own_stats())
     }
 
     /// The hottest and the largest records.
@@ -129,6 +124,11 @@ impl Coalescer {
     #[inline]
     pub fn host(&self) -> &Arc<Host> {
         &self.engine().host
+    }
+
+    /// Without the memory of the whole process.
+    pub fn own_stats(&self) -> Stats {
+        self.engine().stats()
     }
 
     pub fn intake(&self) -> &Intake {

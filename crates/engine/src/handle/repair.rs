@@ -3,7 +3,7 @@
 use std::{path::Path, sync::Arc};
 
 pub use coalescer_core::journal::Gap;
-use coalescer_core::{Core, Replayed, Settings};
+use coalescer_core::{Core, Replayed, Settings, journal::Log};
 use coalescer_model::{
     Config, Error, Flush, Outcome, RecordId, Result,
     sink::{Sink, Snapshot, async_trait},
@@ -87,8 +87,20 @@ fn read(data: &Path) -> Result<(Report, (Core, Replayed), Segments)> {
     // Without the user's settings, it cannot tell which history is to go.
     let mut config = Config::default();
     (config.history, config.max_journal) = (std::time::Duration::MAX, u64::MAX);
+    // Nor what a start would have room for, so it reads all.
+    config.max_memory = 1 << 50;
     let settings = Settings::new(&config, NoStore.name());
-    let (core, replayed) = Core::recover(&mut log, settings, Arc::new(NoStore), random()?, now)?;
+    let (mut core, mut replayed) =
+        Core::recover(&mut log, settings, Arc::new(NoStore), random()?, now)?;
+    while let Some(reread) = core.replay().reread(now) {
+        let Ok(mut found) = reread.run(&*log.history(), now) else {
+            let cause = "what an earlier start has left in the history is damaged or gone";
+            replayed.scan.gaps.push(Gap::new(data.join("journal"), 0, 0, cause));
+            core.replay().abandon_unread(now);
+            break;
+        };
+        while core.replay().take_found(&mut found, now) {}
+    }
     let (stats, scan) = (core.view().stats(now), &replayed.scan);
     let report = Report {
         bytes: scan.bytes,

@@ -5,7 +5,10 @@ use std::{
     time::{Duration, Instant},
 };
 
-use coalescer_core::{Receipt, Submission, Terms};
+use coalescer_core::{
+    Receipt, Submission, Terms,
+    account::{Holder, Reserved},
+};
 use coalescer_model::{Error, RecordId, Result, Update, Value, layouts};
 use coalescer_support::clock::wall_clock;
 use futures::{FutureExt, future::BoxFuture};
@@ -36,12 +39,31 @@ pub struct Checked {
     sampler: Sampler,
     unsure: Option<Unsure>,
     started: Instant,
+    /// A service's. An embedded call's memory is its caller's.
+    room: Option<Reserved>,
+}
+
+impl Checked {
+    /// What a call keeps once it is judged, and for each update's result and claim.
+    const KEPT: (u64, u64) = (1024, 192);
+
+    /// The call lets go of what it no longer needs, and waits only where waiting calls have room.
+    #[inline]
+    pub fn holding(self, room: Reserved) -> Self {
+        Self { room: Some(room), ..self }
+    }
+
+    pub fn kept_bytes(updates: usize) -> u64 {
+        Self::KEPT.0 + Self::KEPT.1 * updates as u64
+    }
 }
 
 /// A call whose updates are all judged.
 pub struct Admitted {
     pub(super) submission: Submission,
     pub(super) started: Instant,
+    /// To be held until the results have been passed on.
+    pub room: Option<Reserved>,
 }
 
 impl Coalescer {
@@ -64,12 +86,6 @@ impl Coalescer {
     #[doc(hidden)]
     pub fn on_terms(&self, ack: Ack, max_wait: Duration) -> Self {
         Self { ack, max_wait, ..self.clone() }
-    }
-
-    /// A handle whose writes do not wait for room while others that wait fill this one.
-    #[doc(hidden)]
-    pub fn with_room(&self, room: super::Room) -> Self {
-        Self { waiting_room: Some(room), ..self.clone() }
     }
 
     fn terms(&self) -> Terms {
@@ -119,7 +135,7 @@ impl Coalescer {
     /// Await the [`Accepted`] for the acknowledgement, or drop it.
     pub fn try_write(&self, update: Update) -> Result<Accepted> {
         let intake = &self.inner.intake;
-        let Checked { mut submission, mut sampler, unsure, started } =
+        let Checked { mut submission, mut sampler, unsure, started, .. } =
             self.check([Ok(update)], Terms::default());
         if let Some(unsure) = unsure {
             // It cannot wait for the store, but the next try may find the schema learned.
@@ -167,13 +183,13 @@ impl Coalescer {
         } else {
             self.inner.intake.take(updates, &mut submission, &mut sampler, wall_clock)
         };
-        Checked { submission, sampler, unsure, started }
+        Checked { submission, sampler, unsure, started, room: None }
     }
 
     /// Offers the updates to the engine, and waits for room.
     #[doc(hidden)]
     pub async fn admit(&self, checked: Checked) -> Admitted {
-        let Checked { mut submission, mut sampler, unsure, started } = checked;
+        let Checked { mut submission, mut sampler, unsure, started, mut room } = checked;
         if let Some(unsure) = unsure {
             Box::pin(self.inner.intake.take_rest(
                 unsure,
@@ -185,14 +201,20 @@ impl Coalescer {
             .await;
         }
         let will_wait = !self.max_wait.is_zero();
+        let kept = Checked::kept_bytes(submission.results.len());
         self.engine().offer(&mut submission, will_wait);
         if will_wait && submission.is_held_back() {
-            let seat =
-                self.waiting_room.as_ref().map(|room| room.try_take(submission.waiting_weight()));
-            let max_wait = if matches!(seat, Some(None)) { Duration::ZERO } else { self.max_wait };
+            let bytes = kept + submission.waiting_weight() as u64;
+            let has_seat = room.as_mut().is_none_or(|room| room.try_move(Holder::Waiting, bytes));
+            let max_wait = if has_seat { self.max_wait } else { Duration::ZERO };
             Box::pin(self.engine().wait_for_room(&mut submission, max_wait)).await;
         }
-        self.judged(submission, sampler, started)
+        if let Some(room) = &mut room
+            && (submission.claims.is_empty() || !room.try_move(Holder::Waiting, kept))
+        {
+            room.resize(kept.min(room.bytes()));
+        }
+        Admitted { room, ..self.judged(submission, sampler, started) }
     }
 
     #[inline]
@@ -203,13 +225,13 @@ impl Coalescer {
         self.engine()
             .detection
             .count(sampler, is_accepted, || self.engine().host.clock.now().steady);
-        Admitted { submission, started }
+        Admitted { submission, started, room: None }
     }
 
     #[doc(hidden)]
     pub async fn acknowledge(
         &self,
-        Admitted { submission, started }: Admitted,
+        Admitted { submission, started, room: _room }: Admitted,
     ) -> Vec<Result<Receipt>> {
         let results = self.engine().acknowledge(submission, started).await;
         self.engine().host.meters.acks[self.ack as usize].record(started.elapsed());

@@ -44,10 +44,10 @@ pub struct Detector {
 }
 
 impl Detector {
-    pub fn new(settings: &Monitor) -> Self {
+    pub fn new(settings: &Monitor, shards: u16) -> Self {
         Self {
             settings: settings.clone(),
-            trackers: Default::default(),
+            trackers: std::array::from_fn(|_| Tracker::new(shards)),
             slice: (settings.period.as_micros() as u64 / SLICES as u64).max(1),
             slices_past: 0,
             samples: 0,
@@ -178,7 +178,7 @@ mod tests {
     #[test]
     fn the_top_ten_of_zipf_traffic_over_a_million_records_are_found_within_a_tenth() {
         let (detection, mut rng) =
-            (Detection::new(&Monitor::default()), fastrand::Rng::with_seed(7));
+            (Detection::new(&Monitor::default(), 1), fastrand::Rng::with_seed(7));
         fastrand::seed(7);
         let mut sum = 0.0;
         let cumulative = Vec::from_iter((1..=1_000_000).map(|rank| {
@@ -210,7 +210,7 @@ mod tests {
 
     #[test]
     fn a_record_turns_hot_once_and_cools_once() {
-        let (mut detector, record) = (Detector::new(&Monitor::default()), RecordId::from("k"));
+        let (mut detector, record) = (Detector::new(&Monitor::default(), 1), RecordId::from("k"));
         let mut events = Vec::new();
         for second in 0..30 {
             detector.advance(second * 1_000_000);

@@ -33,9 +33,9 @@ pub struct Sampler {
 }
 
 impl Detection {
-    pub fn new(settings: &Monitor) -> Self {
+    pub fn new(settings: &Monitor, shards: u16) -> Self {
         Self {
-            detector: Mutex::new(Detector::new(settings)),
+            detector: Mutex::new(Detector::new(settings, shards)),
             gap: u64::from(settings.detect).into(),
         }
     }

@@ -10,6 +10,7 @@ use coalescer_model::RecordId;
 /// The period slides by one of these at a time.
 pub const SLICES: usize = 10;
 const CAPACITY: usize = 2048;
+const LEAST_CAPACITY: usize = 48;
 
 #[derive(Default)]
 struct Counts {
@@ -24,24 +25,30 @@ impl Counts {
     }
 }
 
-#[derive(Default)]
 pub struct Tracker {
+    capacity: usize,
     records: HashMap<RecordId, Counts, foldhash::fast::RandomState>,
     totals: Counts,
     current: usize,
 }
 
 impl Tracker {
+    /// Shards have a part of the records each, and so a part of the room.
+    pub fn new(shards: u16) -> Self {
+        let (capacity, (records, totals)) = (CAPACITY / usize::from(shards), Default::default());
+        Self { capacity: capacity.max(LEAST_CAPACITY), records, totals, current: 0 }
+    }
+
     pub fn add(&mut self, record: &RecordId, weight: u64) {
         self.totals.slices[self.current] += weight;
         if let Some(counts) = self.records.get_mut(record) {
             counts.slices[self.current] += weight;
             return;
         }
-        if self.records.len() == CAPACITY {
+        if self.records.len() == self.capacity {
             let rank = |counts: &Counts| counts.sum() + counts.credit;
             let mut ranks: Vec<_> = self.records.values().map(rank).collect();
-            let median = *ranks.select_nth_unstable(CAPACITY / 2).1;
+            let median = *ranks.select_nth_unstable(self.capacity / 2).1;
             self.records.retain(|_, counts| rank(counts) > median);
             self.totals.credit = median;
         }

@@ -11,7 +11,7 @@ use coalescer_core::journal::Shelf;
 use coalescer_model::{Error, ErrorKind, Result};
 use coalescer_support::private;
 
-use super::shelf::IdFiles;
+use super::{reserve::Reserve, shelf::IdFiles};
 
 pub trait Source: Read + Seek {}
 impl<T: Read + Seek> Source for T {}
@@ -37,6 +37,11 @@ pub trait Disk: Send + 'static {
     fn uncache(&self, _name: &str) {}
     fn sync_directory(&mut self) -> io::Result<()>;
     fn free_bytes(&self) -> io::Result<u64>;
+    /// What is set aside for when the disk is full, if anything can be.
+    fn reserved(&self) -> Option<u64> {
+        None
+    }
+    fn reserve(&mut self, _bytes: u64) {}
     fn shelf(&self) -> Arc<dyn Shelf>;
 }
 
@@ -62,6 +67,7 @@ impl Files for Folder {
 pub struct Directory {
     path: PathBuf,
     file: Option<Padded>,
+    reserve: Reserve,
     lock: File,
     /// How many zeros are written ahead of small groups.
     pub padding: usize,
@@ -76,10 +82,19 @@ struct Padded {
 }
 
 impl Padded {
-    fn append(&mut self, bytes: &[u8], padding: usize) -> io::Result<()> {
-        self.file.write_all(bytes)?;
+    fn append(&mut self, bytes: &[u8], padding: usize, reserve: &mut Reserve) -> io::Result<()> {
+        let mut tries = 0;
+        reserve.draw_on(bytes.len() as u64, || {
+            tries += 1;
+            if tries > 1 {
+                self.file.seek(io::SeekFrom::Start(self.len))?;
+            }
+            self.file.write_all(bytes)
+        })?;
         self.len += bytes.len() as u64;
-        if self.len > self.padded_len && bytes.len() < padding / 8 {
+        if tries > 1 {
+            Reserve::hand_to(&self.file, self.len);
+        } else if self.len > self.padded_len && bytes.len() < padding / 8 {
             self.padded_len = self.len + padding as u64;
             // On a disk that is nearly full, the group itself has found room.
             let _ = self.file.write_all(&vec![0; padding]);
@@ -111,7 +126,9 @@ impl Directory {
         }
         let lock = private::file().append(true).open(path.join("LOCK")).map_err(failed)?;
         match lock.try_lock() {
-            Ok(()) => Ok(Self { path, file: None, lock, padding: 0 }),
+            Ok(()) => {
+                Ok(Self { reserve: Reserve::open(&path), path, file: None, lock, padding: 0 })
+            }
             Err(TryLockError::Error(error)) => Err(failed(error)),
             Err(TryLockError::WouldBlock) => Err(Error::new(
                 ErrorKind::Locked,
@@ -122,10 +139,10 @@ impl Directory {
             )),
         }
     }
+}
 
-    fn file(&mut self) -> io::Result<&mut Padded> {
-        self.file.as_mut().ok_or_else(|| io::Error::other("no segment is open"))
-    }
+fn no_segment() -> io::Error {
+    io::Error::other("no segment is open")
 }
 
 impl Drop for Directory {
@@ -160,22 +177,22 @@ impl Disk for Directory {
 
     fn create(&mut self, name: &str) -> io::Result<()> {
         self.file = None;
-        let file = private::file().write(true).truncate(true).open(self.path.join(name))?;
+        let create = || private::file().write(true).truncate(true).open(self.path.join(name));
+        let file = self.reserve.draw_on(0, create)?;
         self.file = Some(Padded { file, len: 0, padded_len: 0 });
         Ok(())
     }
 
     fn append(&mut self, bytes: &[u8]) -> io::Result<()> {
-        let padding = self.padding;
-        self.file()?.append(bytes, padding)
+        self.file.as_mut().ok_or_else(no_segment)?.append(bytes, self.padding, &mut self.reserve)
     }
 
     fn sync(&mut self) -> io::Result<()> {
-        self.file()?.file.sync_data()
+        self.file.as_ref().ok_or_else(no_segment)?.file.sync_data()
     }
 
     fn rename(&mut self, from: &str, to: &str) -> io::Result<()> {
-        fs::rename(self.path.join(from), self.path.join(to))
+        self.reserve.draw_on(0, || fs::rename(self.path.join(from), self.path.join(to)))
     }
 
     /// The next groups then reuse its pages, which is cheaper than getting new ones.
@@ -196,6 +213,14 @@ impl Disk for Directory {
 
     fn free_bytes(&self) -> io::Result<u64> {
         fs4::available_space(&self.path)
+    }
+
+    fn reserved(&self) -> Option<u64> {
+        self.reserve.bytes()
+    }
+
+    fn reserve(&mut self, bytes: u64) {
+        self.reserve.resize(bytes);
     }
 
     fn shelf(&self) -> Arc<dyn Shelf> {

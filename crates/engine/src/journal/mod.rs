@@ -7,6 +7,7 @@ mod disk;
 mod format;
 mod past;
 mod reader;
+mod reserve;
 mod segments;
 pub mod shared;
 mod shelf;

@@ -6,13 +6,13 @@ use std::{
     sync::Arc,
 };
 
-use coalescer_core::journal::{Groups, History, Offset};
-use coalescer_model::Result;
+use coalescer_core::journal::{Groups, History, Offset, Visitor};
+use coalescer_model::{Error, ErrorKind, Result};
 
 use super::{
     disk::{Files, Source},
     format::{self, BadHeader, FIRST_WITH_HISTORY, GROUP_HEADER, SEGMENT_HEADER, SegmentHeader},
-    reader::{failed, read_group, read_up_to, unknown_format},
+    reader::{failed, read_group, read_up_to, scan_files, unknown_format},
 };
 
 pub struct Past(pub Arc<dyn Files>);
@@ -41,6 +41,18 @@ impl History for Past {
             }
         }
         Ok(())
+    }
+
+    fn replay(&self, read: (Offset, Offset), visit: Visitor<'_>) -> Result<()> {
+        let [first, last] = [read.0, read.1].map(|offset| format::number_and_place(offset).0);
+        let files = (first..=last).map(|number| (number, format::history_name(number)));
+        match scan_files(&*self.0, files, visit)?.gaps.first() {
+            None => Ok(()),
+            Some(gap) => Err(Error::new(
+                ErrorKind::Corrupt,
+                format_args!("{gap}; restore it, or stop and run `coalescer journal salvage`"),
+            )),
+        }
     }
 }
 

@@ -48,17 +48,29 @@ pub(super) fn failed(path: &std::path::Path, error: io::Error) -> Error {
 /// Visits every entry that can be read, in order. It changes nothing.
 pub fn scan(disk: &dyn Files, visit: Visitor<'_>) -> Result<Scan> {
     let names = disk.list().map_err(|error| failed(&disk.path(""), error))?;
+    let numbers = format::numbers(&names, format::segment_name);
+    scan_files(disk, numbers.into_iter().map(|it| (it, format::segment_name(it))), visit)
+}
+
+/// The same for these segments, each by its number and its name.
+pub(super) fn scan_files(
+    disk: &dyn Files,
+    files: impl Iterator<Item = (u64, String)>,
+    visit: Visitor<'_>,
+) -> Result<Scan> {
     let mut reader =
         Reader { visit, scan: Scan::default(), checkpoint_begun: false, checkpoint_ended: false };
     let mut segments = Vec::new();
-    for number in format::numbers(&names, format::segment_name) {
-        let path = disk.path(&format::segment_name(number));
-        let segment = open(disk, number).map_err(|error| failed(&path, error))??;
+    for (number, name) in files {
+        let segment = open(disk, number, &name).map_err(|it| failed(&disk.path(&name), it))??;
         reader.scan.bytes += segment.len;
         if segment.header_is_sound && segment.header.previous_len == 0 {
             segments.clear();
         }
         segments.push(segment);
+    }
+    if let Some((first, last)) = segments.first().zip(segments.last()) {
+        reader.scan.read = (format::offset(first.number, 0), format::offset(last.number, 0));
     }
     let mut segments = segments.into_iter().peekable();
     while let Some(mut segment) = segments.next() {
@@ -87,9 +99,8 @@ pub fn scan(disk: &dyn Files, visit: Visitor<'_>) -> Result<Scan> {
     Ok(reader.scan)
 }
 
-fn open(disk: &dyn Files, number: u64) -> io::Result<Result<Segment>> {
-    let name = format::segment_name(number);
-    let (mut file, path) = (disk.open(&name)?, disk.path(&name));
+fn open(disk: &dyn Files, number: u64, name: &str) -> io::Result<Result<Segment>> {
+    let (mut file, path) = (disk.open(name)?, disk.path(name));
     let len = file.seek(SeekFrom::End(0))?;
     file.rewind()?;
     let mut bytes = Vec::new();

@@ -32,6 +32,8 @@ pub struct Segments {
     discarded: Offset,
     free: u64,
     unlooked: u64,
+    /// What it was last told to set aside.
+    asked: u64,
 }
 
 impl Log for Segments {
@@ -44,19 +46,49 @@ impl Log for Segments {
     }
 
     fn write(&mut self, group: &mut Group) -> Result<bool> {
+        let reserved = self.disk.reserved();
         let written = self.try_write(group);
         self.unlooked += group.bytes.len().max(256) as u64;
-        if written.is_err() || self.unlooked > LOOK_EVERY {
+        if written.is_err() || self.unlooked > LOOK_EVERY || self.disk.reserved() != reserved {
             self.look_at_disk();
         }
         written.map_err(|error| {
             if self.is_draft && self.disk.remove(DRAFT).is_ok() {
                 self.len = 0;
             }
-            let path = self.files.path("");
-            let what = format!("cannot write the journal in {}", path.display());
-            Error::unavailable(format_args!("{what}: {error}")).caused_by(error)
+            self.unwritable(error)
         })
+    }
+
+    /// A sync would prove nothing of pages that an earlier one has dropped, so it makes a copy.
+    fn keep_replayed(&mut self) -> Result<()> {
+        let mut copy = || {
+            let name = format::segment_name(format::number_and_place(self.end).0);
+            let (mut file, mut bytes) = (self.files.open(&name)?, Vec::new());
+            self.disk.create(DRAFT)?;
+            while reader::read_up_to(&mut file, 1 << 20, &mut bytes).map(|()| !bytes.is_empty())? {
+                self.disk.append(&bytes)?;
+            }
+            self.disk.sync()?;
+            self.disk.rename(DRAFT, &name)?;
+            self.disk.sync_directory()
+        };
+        copy().map_err(|error| self.unwritable(error))
+    }
+
+    fn reserve(&mut self, bytes: u64) {
+        let Some(reserved) = self.disk.reserved() else { return };
+        if bytes < reserved || bytes > reserved && self.free > Self::SPARED {
+            self.look_at_disk();
+            let room = reserved.saturating_add(self.free.saturating_sub(Self::SPARED));
+            self.disk.reserve(bytes.min(room));
+            self.look_at_disk();
+        }
+        self.asked = bytes;
+    }
+
+    fn look(&mut self) {
+        self.look_at_disk();
     }
 
     fn reclaim(&mut self, has_events: bool) -> Result<()> {
@@ -67,7 +99,8 @@ impl Log for Segments {
     }
 
     fn usage(&self) -> Usage {
-        Usage { bytes: self.older_bytes + self.len, free: self.free, end: self.end }
+        let (bytes, reserved) = (self.older_bytes + self.len, self.disk.reserved().unwrap_or(0));
+        Usage { bytes, free: self.free, reserved, end: self.end }
     }
 
     fn history(&self) -> Arc<dyn History> {
@@ -80,6 +113,9 @@ impl Log for Segments {
 }
 
 impl Segments {
+    /// What the reserve leaves free, for the next groups.
+    const SPARED: u64 = 256 << 10;
+
     pub fn new(disk: impl Disk, seed: u64) -> Self {
         Self {
             files: disk.files(),
@@ -95,11 +131,17 @@ impl Segments {
             discarded: 0,
             free: u64::MAX,
             unlooked: 0,
+            asked: 0,
         }
     }
 
     pub fn keeping_old(self) -> Self {
         Self { keeps_old: true, ..self }
+    }
+
+    fn unwritable(&self, error: io::Error) -> Error {
+        let what = format!("cannot write the journal in {}", self.files.path("").display());
+        Error::unavailable(format_args!("{what}: {error}")).caused_by(error)
     }
 
     /// Some file systems do not tell.
@@ -192,6 +234,9 @@ impl Segments {
             self.disk.sync_directory()?;
         }
         self.older_bytes = 0;
+        // Before another program takes what has come free.
+        self.look_at_disk();
+        self.reserve(self.asked);
         Ok(())
     }
 }

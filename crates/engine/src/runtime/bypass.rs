@@ -28,8 +28,10 @@ impl Engine {
     /// Waits until what these records have pending is stored.
     pub async fn settle(&self, records: &[RecordId]) -> Result<()> {
         let tickets = self.locked(|core| {
-            Vec::from_iter(records.iter().filter_map(|it| Some((it, core.hurry_record(it)?))))
-        });
+            records.iter().try_for_each(|record| core.view().check_read(record)).map(|()| {
+                Vec::from_iter(records.iter().filter_map(|it| Some((it, core.hurry_record(it)?))))
+            })
+        })?;
         for (record, ticket) in &tickets {
             loop {
                 tokio::select! {

@@ -10,6 +10,7 @@ use std::sync::{
 
 use coalescer_core::{
     Now, RecordHash, Settings, Stats,
+    account::{Holder, Reserved},
     cache::{Cache, Held, Read},
     micros,
     overlay::lay,
@@ -41,6 +42,7 @@ pub struct Readers {
 
 pub struct SharedReads {
     settings: config::Reads,
+    held: Reserved,
     pub cache: Cache<Arc<Snapshot>, Readers>,
 }
 
@@ -57,8 +59,9 @@ fn catch_up(snapshot: &mut Snapshot, flush: &Flush, settings: &Settings, now: No
 }
 
 impl SharedReads {
-    pub fn new(settings: &config::Reads) -> Self {
-        Self { settings: settings.clone(), cache: Cache::default() }
+    pub fn new(reads: &config::Reads, settings: &Settings) -> Self {
+        let held = settings.account.open(Holder::Cache);
+        Self { settings: reads.clone(), held, cache: Cache::default() }
     }
 
     /// `rate` is the record's reads a second.
@@ -106,8 +109,7 @@ impl SharedReads {
         }
         let (snapshot, old) = (Arc::new(snapshot), self.cache.remove(record));
         let weight = weight + ENTRY_BYTES + record.weight() as u64;
-        if (readers.is_hot || old.is_some()) && self.cache.weight() + weight <= self.settings.cache
-        {
+        if (readers.is_hot || old.is_some()) && self.held.try_resize(self.cache.weight() + weight) {
             let uses = readers.count.saturating_add(old.map_or(0, |old| old.uses));
             self.cache
                 .insert(record, Held { value: snapshot.clone(), read_at: started, uses, weight });
@@ -136,7 +138,7 @@ impl SharedReads {
         let Some(index) = cache.find(record, RecordHash::of(record)) else { return };
         // Weighing the record anew would take as long as it is large. The next refresh does.
         cache.grow(index, flush.patch().weight() as i64 + RANGE_BYTES as i64);
-        if cache.weight() > self.settings.cache
+        if !self.held.try_resize(cache.weight())
             || !catch_up(Arc::make_mut(&mut cache.at(index).value), flush, settings, now)
         {
             cache.discard(record);
@@ -161,6 +163,7 @@ impl SharedReads {
                 self.cache.remove(&record);
             }
         }
+        self.held.resize(self.cache.weight());
         reads
     }
 }
@@ -175,9 +178,9 @@ pub struct Reads {
 }
 
 impl Reads {
-    pub fn new(settings: &config::Reads) -> Self {
-        let cache =
-            (settings.share || settings.cache > 0).then(|| Mutex::new(SharedReads::new(settings)));
+    pub fn new(reads: &config::Reads, settings: &Settings) -> Self {
+        let is_used = reads.share || reads.cache > 0;
+        let cache = is_used.then(|| Mutex::new(SharedReads::new(reads, settings)));
         Self { cache, reads: 0.into(), store_reads: 0.into(), warned: 0.into() }
     }
 

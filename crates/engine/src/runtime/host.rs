@@ -5,7 +5,7 @@ use std::{
     panic::AssertUnwindSafe,
     sync::{
         Arc, Weak,
-        atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
+        atomic::{AtomicU64, Ordering::Relaxed},
     },
     time::{Duration, Instant},
 };
@@ -23,7 +23,7 @@ use coalescer_support::clock::wall_clock;
 use futures::FutureExt;
 use parking_lot::Mutex;
 
-use super::meters::Meters;
+use super::{memory::Memory, meters::Meters};
 use crate::diagnosis::{Log, Signs, Verdict, diagnose};
 
 /// How long a start waits for a store that does not answer.
@@ -51,10 +51,6 @@ impl Clock {
 
 /// An engine, as its host sees it.
 pub trait Guest: Send + Sync {
-    /// Brings its part of the host's count of memory up to date.
-    fn recount(&self);
-    /// Has it look whether its waiting writers fit now.
-    fn wake(&self);
     /// Adds what it knows, and counts its totals into the metrics.
     fn report(&self, facts: &mut Facts) -> Stats;
 }
@@ -63,6 +59,7 @@ pub struct Host {
     pub sink: Arc<dyn Sink>,
     pub config: Config,
     pub settings: Settings,
+    pub memory: Memory,
     pub meters: Meters,
     pub clock: Clock,
     pub runtime: tokio::runtime::Handle,
@@ -70,16 +67,17 @@ pub struct Host {
     log: Mutex<Log>,
     checking: tokio::sync::Mutex<()>,
     engines: Mutex<Vec<Weak<dyn Guest>>>,
-    /// An engine that is alone keeps no count here.
-    is_shared: AtomicBool,
-    memory: AtomicU64,
+    /// When an engine is next to have the diagnosis made.
+    next_look: AtomicU64,
 }
 
 impl Host {
     /// Its metrics go to the recorder that is in place, and its tasks to the current runtime.
     pub fn new(config: Config, sink: Arc<dyn Sink>) -> Self {
+        let settings = Settings::new(&config, sink.name());
         Self {
-            settings: Settings::new(&config, sink.name()),
+            memory: Memory::new(settings.account.clone()),
+            settings,
             meters: Meters::new(&config.monitor),
             clock: Clock::start(),
             runtime: tokio::runtime::Handle::current(),
@@ -87,8 +85,7 @@ impl Host {
             log: Mutex::default(),
             checking: Default::default(),
             engines: Mutex::default(),
-            is_shared: AtomicBool::new(false),
-            memory: AtomicU64::new(0),
+            next_look: AtomicU64::new(0),
             sink,
             config,
         }
@@ -118,40 +115,14 @@ impl Host {
         }
     }
 
-    /// One in so many parts of `max_memory`, for what waits outside the buffer.
-    pub fn part_of_memory(&self, parts: u64) -> usize {
-        const SMALLEST: usize = 4 << 20;
-        ((self.settings.max_memory / parts) as usize).max(SMALLEST)
-    }
-
     pub(super) fn add(&self, engine: Arc<dyn Guest>) {
         let mut engines = self.engines.lock();
         engines.retain(|engine| engine.strong_count() > 0);
         engines.push(Arc::downgrade(&engine));
-        self.is_shared.fetch_or(engines.len() > 1, Relaxed);
-        drop(engines);
-        self.engines().iter().for_each(|engine| engine.recount());
     }
 
     fn engines(&self) -> Vec<Arc<dyn Guest>> {
         self.engines.lock().iter().filter_map(Weak::upgrade).collect()
-    }
-
-    #[inline]
-    pub(super) fn is_shared(&self) -> bool {
-        self.is_shared.load(Relaxed)
-    }
-
-    pub(super) fn memory(&self) -> u64 {
-        self.memory.load(Relaxed)
-    }
-
-    pub(super) fn count_memory(&self, before: u64, now: u64) {
-        self.memory.fetch_add(now.wrapping_sub(before), Relaxed);
-    }
-
-    pub(super) fn wake_all(&self) {
-        self.engines().iter().for_each(|engine| engine.wake());
     }
 
     /// Takes why some work on Kafka stands still and whether that needs a person, if it does.
@@ -164,6 +135,22 @@ impl Host {
         if self.config.log_keys { key.to_string() } else { key.masked().to_string() }
     }
 
+    /// Adds what is the process's, and no one engine's.
+    pub fn with_memory(&self, mut stats: Stats) -> Stats {
+        stats.max_memory_bytes = self.settings.max_memory;
+        stats.memory_by_holder = self.memory.account.report();
+        stats
+    }
+
+    /// Each engine calls it once a period, and the first of them does the work for all.
+    pub(super) fn publish_every(&self, period: Duration) {
+        let now = self.clock.now().steady;
+        let next = |due| (now >= due).then(|| now + micros(period) * 9 / 10);
+        if self.next_look.fetch_update(Relaxed, Relaxed, next).is_ok() {
+            self.publish();
+        }
+    }
+
     /// Works out the diagnosis, and brings the metrics and the log up to date.
     pub fn publish(&self) -> (Facts, Vec<Verdict>) {
         let engines = self.engines();
@@ -172,7 +159,7 @@ impl Host {
         let mut facts = Facts::default();
         let all = Vec::from_iter(engines.iter().map(|engine| engine.report(&mut facts)));
         facts.stats = all.into_iter().reduce(Stats::join).unwrap_or_default();
-        facts.stats.max_memory_bytes = self.settings.max_memory;
+        facts.stats = self.with_memory(facts.stats);
         facts.has_rate_cap = self.settings.rate.is_some();
         let now = self.clock.now().steady;
         facts.uptime = Duration::from_micros(now);

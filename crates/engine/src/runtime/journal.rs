@@ -1,6 +1,11 @@
-//! The thread that writes and syncs the journal, one group at a time.
+//! Writes and syncs the journal, one group at a time.
+//!
+//! One on the local disk has a thread, in which nothing here ever yields. A shard's is a task.
 
-use std::time::{Duration, Instant};
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use coalescer_core::journal::{Group, Log};
 use coalescer_model::Result;
@@ -10,6 +15,8 @@ use super::{Engine, Vital};
 /// After this long without entries, an empty group proves the last one synced. Damage to that
 /// one is then told from a torn write.
 const QUIET: Duration = Duration::from_millis(50);
+/// How often an idle journal looks at its disk.
+const LOOK: Duration = Duration::from_secs(1);
 const REPAIR_PAUSE: Duration = Duration::from_millis(500);
 const LONGEST_LINGER: Duration = Duration::from_millis(2);
 /// After a quicker sync, two groups that take turns do better than one that waits.
@@ -26,37 +33,48 @@ impl Drop for Stopped<'_> {
     }
 }
 
-pub fn run(engine: &std::sync::Arc<Engine>, log: Box<dyn Log>) {
+pub async fn run(engine: Arc<Engine>, log: Box<dyn Log>) {
+    let engine = &engine;
     let _stopped = Stopped(engine);
     let _vital = Vital(engine.clone(), "journal's thread");
     // Declared last, so that the log is free before anyone hears of the end.
     let mut log = log;
     let mut spare = Vec::new();
     let mut needs_proof = false;
+    let (mut looked, has_disk) = (Instant::now(), !engine.log.can_be_taken_over);
     loop {
-        sleep(engine, 0, needs_proof.then_some(QUIET));
-        let (group, callers, is_stopping) = engine.with(|core, now| {
+        sleep(engine, 0, needs_proof.then_some(QUIET).or(has_disk.then_some(LOOK))).await;
+        if has_disk && looked.elapsed() >= LOOK {
+            looked = Instant::now();
+            log.look();
+            log.reserve(engine.locked(|core| core.journaling().reserve(true)));
+            engine.locked(|core| core.journaling().looked(log.usage()));
+        }
+        let (group, reserve, callers, is_stopping) = engine.with(|core, now| {
             let has_entries = core.journaling().has_group();
             if std::mem::replace(&mut needs_proof, has_entries) && !has_entries {
                 core.journaling().mark(now);
             }
             let group = core.journaling().take_group(std::mem::take(&mut spare), now);
-            (group, core.journaling().take_callers(), core.is_stopping())
+            let is_stopping = core.is_stopping();
+            let reserve = core.journaling().reserve(is_stopping);
+            (group, reserve, core.journaling().take_callers(), is_stopping)
         });
+        log.reserve(reserve);
         let Some(mut group) = group else { if is_stopping { return } else { continue } };
         let started = Instant::now();
-        let written = log.write(&mut group);
+        let written = log.send(&mut group).await;
         let took = started.elapsed();
         engine.host.meters.sync.record(took);
         // Counted before anyone is acknowledged: those who come later are the ones coming back.
         let waiting = engine.core.lock().journaling().callers();
         match announce(engine, &mut *log, &group, written) {
             Err(_) if is_stopping => return,
-            Err(_) => pause(engine),
+            Err(_) => pause(engine).await,
             // Without this, callers that each await their own write split into two groups that
             // take turns, and each waits for two syncs.
             Ok(_) if callers > 0 => {
-                sleep(engine, waiting + callers, Some(linger(engine, took, callers)))
+                sleep(engine, waiting + callers, Some(linger(engine, took, callers))).await
             }
             Ok(_) => {}
         }
@@ -105,22 +123,32 @@ fn announce(
 }
 
 /// Sleeps until there is a group with this many callers, or the limit has passed.
-fn sleep(engine: &Engine, callers: usize, limit: Option<Duration>) {
-    let mut core = engine.core.lock();
-    if core.journaling().is_group_ready(callers) {
-        return;
+async fn sleep(engine: &Engine, callers: usize, limit: Option<Duration>) {
+    {
+        let mut core = engine.core.lock();
+        if core.journaling().is_group_ready(callers) {
+            return;
+        }
+        core.journaling().set_awaited(Some(callers));
+        if !engine.log.can_be_taken_over {
+            engine.wake_journal.wait_for(&mut core, limit.unwrap_or(LOOK));
+            return core.journaling().set_awaited(None);
+        }
     }
-    core.journaling().set_awaited(Some(callers));
+    let woken = engine.wake_journal_task.notified();
     match limit {
-        Some(limit) => _ = engine.wake_journal.wait_for(&mut core, limit),
-        None => engine.wake_journal.wait(&mut core),
+        Some(limit) => _ = tokio::time::timeout(limit, woken).await,
+        None => woken.await,
     }
-    core.journaling().set_awaited(None);
+    engine.core.lock().journaling().set_awaited(None);
 }
 
-fn pause(engine: &Engine) {
+async fn pause(engine: &Engine) {
     let until = Instant::now() + REPAIR_PAUSE;
     while Instant::now() < until && !engine.core.lock().is_stopping() {
-        std::thread::sleep(REPAIR_PAUSE / 50);
+        match engine.log.can_be_taken_over {
+            true => tokio::time::sleep(REPAIR_PAUSE / 50).await,
+            false => std::thread::sleep(REPAIR_PAUSE / 50),
+        }
     }
 }

@@ -2,7 +2,7 @@
 //!
 //! Counters and gauges are copied from the statistics, so they cost a write nothing.
 
-use coalescer_core::Stats;
+use coalescer_core::{Stats, account::Holder};
 use coalescer_model::config::Monitor;
 use metrics::{Counter, Gauge, Histogram, Label};
 use parking_lot::Mutex;
@@ -30,6 +30,7 @@ const COUNTERS: [(&str, &str, &str, &[Labelled]); 9] = [
     ("coalescer_store_reads_total", "Reads that went to the store.", "", &[("", |s| s.store_reads)]),
 ];
 
+const HELD: &str = "coalescer_memory_held_bytes";
 const DIAGNOSIS: &str = "coalescer_diagnosis";
 
 type Reading = fn(&Stats) -> f64;
@@ -64,6 +65,7 @@ pub struct Meters {
     counters: Vec<(Counter, Labelled)>,
     gauges: Vec<(Gauge, Reading)>,
     conditions: Vec<(Gauge, &'static str)>,
+    holders: Vec<(Gauge, &'static str)>,
     pub updates_per_flush: Histogram,
     pub lag: Histogram,
     /// For `Buffered`, `Durable` and `Stored`.
@@ -92,6 +94,8 @@ impl Meters {
         metrics::describe_gauge!(DIAGNOSIS, "1 for each condition of the present diagnosis.");
         let conditions =
             condition::ALL.map(|it| (metrics::gauge!(DIAGNOSIS, labels("condition", it)), it));
+        metrics::describe_gauge!(HELD, "All memory that is counted, by what holds it.");
+        let holders = Holder::ALL.map(|(_, it)| (metrics::gauge!(HELD, labels("holder", it)), it));
         let histogram = |name: &'static str, help: &'static str, ack: &'static str| {
             metrics::describe_histogram!(name, help);
             metrics::histogram!(name, labels(if ack.is_empty() { "" } else { "ack" }, ack))
@@ -103,6 +107,7 @@ impl Meters {
             counters,
             gauges: gauges.into(),
             conditions: conditions.into(),
+            holders: holders.into(),
             updates_per_flush: histogram(
                 "coalescer_updates_per_flush",
                 "Updates merged into a flush.",
@@ -140,6 +145,9 @@ impl Meters {
     pub fn show(&self, stats: &Stats, diagnosis: &[Verdict]) {
         for (gauge, condition) in &self.conditions {
             gauge.set(f64::from(diagnosis.iter().any(|it| it.condition == *condition)));
+        }
+        for (gauge, holder) in &self.holders {
+            gauge.set(stats.memory_by_holder.get(*holder).map_or(0.0, |&bytes| bytes as f64));
         }
         self.gauges.iter().for_each(|(gauge, reading)| gauge.set(reading(stats)));
     }

@@ -5,21 +5,20 @@ mod cache;
 mod driver;
 mod host;
 mod journal;
+mod memory;
 mod meters;
 mod others;
 mod read;
 mod repair;
 mod restored;
+mod room;
 mod shelf;
 mod start;
 mod watch;
 mod witness;
 mod write;
 
-use std::sync::{
-    Arc, OnceLock,
-    atomic::{AtomicU64, Ordering::Relaxed},
-};
+use std::sync::{Arc, OnceLock};
 
 use coalescer_core::{
     Core, Now, Stats,
@@ -35,6 +34,7 @@ use crate::hotkeys::{Detection, Top};
 pub use bypass::Twins;
 pub use cache::{Ended, Lookup, SharedReads};
 pub use host::{Clock, Host};
+pub use memory::Memory;
 pub use start::Running;
 
 #[derive(Clone, Default)]
@@ -48,7 +48,10 @@ struct Progress {
 pub struct Engine {
     core: Mutex<Core>,
     wake_journal: Condvar,
+    /// In its place, for a journal that has no thread.
+    wake_journal_task: Notify,
     wake_driver: Notify,
+    wake_room: Notify,
     wake_repair: Notify,
     wake_shelf: Notify,
     /// Signalled when a server may be new.
@@ -60,8 +63,6 @@ pub struct Engine {
     settled: Notify,
     /// Why it stopped by itself.
     failure: OnceLock<Error>,
-    /// Its part of the host's count of memory. Changed only under the lock.
-    counted: AtomicU64,
     reads: Reads,
     restored: Restored,
     log: Properties,
@@ -81,33 +82,31 @@ impl Engine {
 
     #[inline]
     fn locked<T>(&self, change: impl FnOnce(&mut Core) -> T) -> T {
-        let is_shared = self.host.is_shared();
         let mut core = self.core.lock();
-        if is_shared {
-            core.set_memory_elsewhere(
-                self.host.memory().saturating_sub(self.counted.load(Relaxed)),
-            );
-        }
+        core.look_at_account();
         let step = Step(self, &mut core);
         let output = change(step.1);
         std::mem::forget(step);
         let wakes = core.wakes();
-        let memory = core.view().memory();
-        let counted = if is_shared { self.counted.swap(memory, Relaxed) } else { memory };
-        if counted != memory {
-            self.host.count_memory(counted, memory);
-        }
         drop(core);
         if wakes.journal {
-            self.wake_journal.notify_one();
+            self.wake_journal();
         }
         if wakes.driver {
             self.wake_driver.notify_one();
         }
-        if memory < counted {
-            self.host.wake_all();
+        if wakes.memory {
+            self.wake_room.notify_one();
         }
         output
+    }
+
+    #[inline]
+    fn wake_journal(&self) {
+        match self.log.can_be_taken_over {
+            true => self.wake_journal_task.notify_one(),
+            false => _ = self.wake_journal.notify_one(),
+        }
     }
 
     pub fn is_locked(&self) -> bool {
@@ -216,26 +215,11 @@ impl Engine {
 }
 
 impl Guest for Engine {
-    fn recount(&self) {
-        self.locked(|_| ());
-    }
-
-    fn wake(&self) {
-        self.wake_driver.notify_one();
-    }
-
     fn report(&self, facts: &mut Facts) -> Stats {
         let stats = self.stats();
         self.host.meters.count(&stats, &self.published);
         self.with(|core, now| core.view().report(facts, now));
         stats
-    }
-}
-
-impl Drop for Engine {
-    fn drop(&mut self) {
-        self.host.count_memory(*self.counted.get_mut(), 0);
-        self.host.wake_all();
     }
 }
 
@@ -247,7 +231,7 @@ impl Drop for Step<'_> {
         let why = "the coalescer has failed: a panic broke off a change; open it again";
         let error = self.0.failure.get_or_init(|| Error::new(ErrorKind::Closed, why));
         self.1.spoil(error.clone());
-        self.0.wake_journal.notify_one();
+        self.0.wake_journal();
     }
 }
 

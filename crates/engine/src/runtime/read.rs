@@ -33,7 +33,7 @@ impl Engine {
         loop {
             let capture =
                 self.locked(|core| (!core.is_stopping()).then(|| core.reading().capture(id)));
-            let mut capture = capture.ok_or_else(|| self.closed())?;
+            let mut capture = capture.ok_or_else(|| self.closed())??;
             capture.skips_questions = skips_questions;
             capture.detach();
             // A shared read may not ask for the fence of a flush from an earlier start.
@@ -120,8 +120,8 @@ impl Engine {
 async fn read_for_all(engine: Arc<Engine>, record: RecordId, result: Sender<Ended>) {
     let (host, Some(cache)) = (&engine.host, &engine.reads.cache) else { return };
     engine.reads.store_reads.fetch_add(1, Relaxed);
-    let writers = engine.locked(|core| core.reading().capture(&record)).writers;
-    let read = engine.read_store(&record, &writers, false).await;
+    let capture = engine.locked(|core| core.reading().capture(&record));
+    let read = async { engine.read_store(&record, &capture?.writers, false).await }.await;
     let failure = read.as_ref().err().cloned();
     let weighed = read.ok().map(|snapshot| (snapshot.record.weight() as u64, snapshot));
     let weighed = weighed.map(|(weight, snapshot)| (snapshot, weight));

@@ -18,7 +18,7 @@ pub async fn run(vital: Vital, shelf: Held) {
     let engine = &vital.0;
     loop {
         engine.wake_shelf.notified().await;
-        let expired = engine.locked(|core| core.change_shelf(|ids| ids.take_expired()));
+        let expired = engine.locked(|core| core.ids().take_expired());
         if !expired.is_empty() {
             let shelf = shelf.clone();
             let remove = move || {
@@ -30,7 +30,7 @@ pub async fn run(vital: Vital, shelf: Held) {
         }
         if engine.locked(|core| core.ids().wants_shelving()) {
             let bundle = bundle(engine, &shelf).await;
-            engine.locked(|core| core.change_shelf(|ids| ids.shelved(bundle)));
+            engine.locked(|core| core.ids().shelved(bundle));
         }
     }
 }

@@ -5,12 +5,13 @@ use std::{sync::Arc, thread};
 use coalescer_core::{Core, journal::Log};
 use coalescer_model::{Error, Result};
 use coalescer_support::{blocking, clock::random};
+use futures::FutureExt;
 use parking_lot::Mutex;
 use tokio::{sync::watch::Sender, task::JoinHandle};
 
 use super::{
-    Engine, Host, Progress, cache::Reads, driver, journal, read, repair, restored::Restored, shelf,
-    watch,
+    Engine, Host, Progress, cache::Reads, driver, journal, read, repair, restored::Restored, room,
+    shelf, watch,
 };
 use crate::hotkeys::Detection;
 
@@ -43,20 +44,21 @@ impl Running {
             progress: Sender::new(Progress { synced: core.view().staged(), ..Progress::default() }),
             core: Mutex::new(core),
             wake_journal: Default::default(),
+            wake_journal_task: Default::default(),
             wake_driver: Default::default(),
+            wake_room: Default::default(),
             wake_repair: Default::default(),
             wake_shelf: Default::default(),
             wake_others: Default::default(),
             settled: Default::default(),
             failure: Default::default(),
-            counted: Default::default(),
-            reads: Reads::new(&host.config.reads),
+            reads: Reads::new(&host.config.reads, &host.settings),
             restored,
             log: log.properties(),
             history: log.history(),
             published: Default::default(),
             twins: Default::default(),
-            detection: Detection::new(&host.config.monitor),
+            detection: Detection::new(&host.config.monitor, log.properties().shards),
             host,
         });
         engine.host.add(engine.clone());
@@ -65,11 +67,17 @@ impl Running {
 
     fn spawn(engine: Arc<Engine>, log: impl Log) -> Result<Self> {
         let (own, shelf) = (engine.clone(), Arc::new(Mutex::new(log.shelf())));
-        let thread = thread::Builder::new().name("coalescer-journal".into());
-        let thread =
-            thread.spawn(move || journal::run(&own, Box::new(log))).map_err(Error::unavailable)?;
+        let (journal, mut thread) = (journal::run(own, Box::new(log)), None);
+        if engine.log.can_be_taken_over {
+            tokio::spawn(journal);
+        } else {
+            let named = thread::Builder::new().name("coalescer-journal".into());
+            let run = move || _ = journal.now_or_never();
+            thread = Some(named.spawn(run).map_err(Error::unavailable)?);
+        }
         let mut tasks = vec![
             tokio::spawn(driver::run(super::Vital(engine.clone(), "flushing task"))),
+            tokio::spawn(room::run(super::Vital(engine.clone(), "task for memory"))),
             tokio::spawn(watch::run(engine.clone())),
         ];
         if shelf.lock().is_some() {
@@ -82,7 +90,7 @@ impl Running {
         if engine.host.config.reads.cache > 0 {
             tasks.push(tokio::spawn(read::refresh(engine.clone())));
         }
-        Ok(Self { engine, tasks, thread: Mutex::new(Some(thread)), shelf })
+        Ok(Self { engine, tasks, thread: Mutex::new(thread), shelf })
     }
 
     /// What is not stored stays in the journal.
@@ -115,6 +123,9 @@ async fn recover<L: Log>(host: Arc<Host>, mut log: L) -> Result<(Core, L)> {
                 "cutting a torn write from the journal"
             );
         }
+        if core.view().has_unread() {
+            tracing::info!("some of the journal is read later, once max_memory has room for it");
+        }
         recovered.check(&core.view(), host.config.change_store).map(|()| (core, log))
     })
     .await
@@ -126,7 +137,7 @@ mod tests {
 
     use coalescer_core::{
         Submission, Terms,
-        journal::{Entry, Group, Groups, History, Scan, Usage},
+        journal::{Entry, Group, Groups, History, Scan, Usage, Visitor},
     };
     use coalescer_model::bytes::{Input, Stored};
     use coalescer_model::{Config, ErrorKind, Update};
@@ -158,7 +169,7 @@ mod tests {
         }
 
         fn usage(&self) -> Usage {
-            Usage { bytes: 0, free: u64::MAX, end: 0 }
+            Usage { bytes: 0, free: u64::MAX, reserved: 0, end: 0 }
         }
 
         fn history(&self) -> Arc<dyn History> {
@@ -169,6 +180,10 @@ mod tests {
     impl History for Remote {
         fn read(&self, _: u64, _: Groups<'_>) -> Result<()> {
             Ok(())
+        }
+
+        fn replay(&self, _: (u64, u64), visit: Visitor<'_>) -> Result<()> {
+            Log::replay(&mut self.clone(), visit).map(drop)
         }
     }
 

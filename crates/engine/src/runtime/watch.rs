@@ -30,7 +30,7 @@ async fn tick(engine: &Engine) {
         for record in cooled.iter().take(RECORDS_PER_TICK) {
             tracing::info!(table = ?record.table, key = ?engine.host.logged(&record.key), "a record has cooled");
         }
-        engine.host.publish();
+        engine.host.publish_every(TICK);
         tokio::time::sleep(TICK).await;
     }
 }

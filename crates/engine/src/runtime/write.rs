@@ -33,7 +33,12 @@ impl Engine {
     pub fn offer(self: &Arc<Self>, submission: &mut Submission, will_wait: bool) {
         let now = self.host.clock.now();
         submission.encode(now.wall);
-        self.locked(|core| core.submit(submission, will_wait, now));
+        self.locked(|core| {
+            core.submit(submission, will_wait, now);
+            if submission.is_held_back() && core.ids().wants_shelving() {
+                self.wake_shelf.notify_one();
+            }
+        });
         for (record, writers) in submission.to_read.drain(..) {
             self.host.runtime.spawn(read_copy(self.clone(), record, writers));
         }

@@ -117,9 +117,14 @@ impl Cluster {
         };
         let all = self.glance(&Request::Stats).await.into_iter();
         let all = all.map(|response| response.and_then(Stats::try_from).unwrap_or_else(missing));
-        let mut stats = all.reduce(Stats::join).unwrap_or_default();
-        // An instance's shards share its cap.
-        let instances = BTreeSet::from_iter(self.owners().addresses()).len() as u64;
+        let mut all = Vec::from_iter(all);
+        // An instance's shards share its memory, and each tells of all of it.
+        let (owners, mut seen) = (self.owners(), BTreeSet::new());
+        for (stats, _) in all.iter_mut().zip(owners.addresses()).filter(|it| !seen.insert(it.1)) {
+            stats.memory_by_holder.clear();
+        }
+        let mut stats = all.into_iter().reduce(Stats::join).unwrap_or_default();
+        let instances = seen.len() as u64;
         stats.max_memory_bytes = instances * self.host.settings.max_memory;
         stats
     }

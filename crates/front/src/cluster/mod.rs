@@ -14,7 +14,7 @@ use std::{
     time::Duration,
 };
 
-use coalescer_engine::{Coalescer, Host, Intake, Respond, Room};
+use coalescer_engine::{Checked, Coalescer, Host, Intake, Reserved, Respond};
 use coalescer_model::{
     Error, ErrorKind, RecordId, Result, Text,
     route::{self, Owners},
@@ -60,8 +60,6 @@ pub struct Cluster {
     /// Signalled when an owner was not where it should be.
     pub is_misled: Notify,
     peers: Peers,
-    /// For the writes that wait for room, or for an owner.
-    waiting: Room,
 }
 
 impl Cluster {
@@ -76,7 +74,6 @@ impl Cluster {
             shards: Vec::from_iter((0..shards).map(|_| Mutex::default())),
             owners: watch::Sender::new((nobody, Instant::now())),
             is_misled: Notify::new(),
-            waiting: Room::new(host.part_of_memory(8)),
             commands: OnceLock::new(),
             host,
             intake,
@@ -123,7 +120,9 @@ impl Cluster {
         let request = (shard, request);
         loop {
             let cause = match self.here(shard) {
-                Some(Ok(here)) => return Ok(self.serve(here, request.1).await.map(Ok).boxed()),
+                Some(Ok(here)) => {
+                    return Ok(self.serve(here, request.1, None).await.map(Ok).boxed());
+                }
                 Some(Err(cause)) => cause,
                 None => {
                     let owner = self.owners().addresses()[usize::from(shard)].clone();
@@ -160,16 +159,19 @@ impl Cluster {
         &self,
         shard: Coalescer,
         request: Message,
+        room: Option<Reserved>,
     ) -> BoxFuture<'static, Result<Answered>> {
         match request {
             Message::Write { updates, terms, ack, max_wait } => {
-                let shard = shard.on_terms(ack, max_wait).with_room(self.waiting.clone());
-                let admitted = shard.admit(shard.check(updates.into_iter().map(Ok), terms)).await;
+                let shard = shard.on_terms(ack, max_wait);
+                let checked = shard.check(updates.into_iter().map(Ok), terms);
+                let admitted = shard.admit(room.into_iter().fold(checked, Checked::holding)).await;
                 async move { Ok(Answered::Results(shard.acknowledge(admitted).await)) }.boxed()
             }
             Message::Commands(caller, bytes) => match self.commands.get() {
                 Some(run) => {
-                    run(shard, caller, bytes).map(|replies| Ok(Answered::Replies(replies))).boxed()
+                    let replies = run(shard, caller, bytes).inspect(|_| drop(room));
+                    replies.map(|replies| Ok(Answered::Replies(replies))).boxed()
                 }
                 None => {
                     let why = "the key's owner does not speak the Redis protocol; give it --resp";
@@ -186,6 +188,7 @@ impl Cluster {
     pub async fn take(
         &self,
         bytes: prost::bytes::Bytes,
+        room: Reserved,
     ) -> Result<impl Future<Output = Vec<u8>> + use<>> {
         let newer = || Error::unavailable("its owner runs an older release");
         let (shard, request): (u16, Message) = message::decode(&bytes).ok_or_else(newer)?;
@@ -193,6 +196,17 @@ impl Cluster {
         let here = self.here(shard).unwrap_or_else(|| Err(Error::unavailable("it is moving")));
         let here =
             here.map_err(|why| if why.retry_after().is_some() { why } else { Error::config(why) })?;
-        Ok(self.serve(here, request).await.map(|result| message::encode(&result)))
+        Ok(self.serve(here, request, Some(room)).await.map(|result| message::encode(&result)))
     }
+}
+
+/// Panics if a peer's bytes upset the reader of requests or of answers.
+#[doc(hidden)]
+pub fn fuzz_peer(bytes: &[u8]) {
+    fn survives<T: coalescer_model::bytes::Stored>(bytes: &[u8]) {
+        let Some(once) = message::decode::<T>(bytes).map(|it| message::encode(&it)) else { return };
+        assert!(message::decode::<T>(&once).is_some());
+    }
+    survives::<(u16, Message)>(bytes);
+    survives::<Result<Answered>>(bytes);
 }

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
-use coalescer_engine::{Ack, Origin, Receipt, Terms};
+use coalescer_engine::{Ack, Checked, Holder, Origin, Receipt, Reserved, Terms};
 use coalescer_model::{Error, ErrorKind, Result, Update};
 use futures::{
     FutureExt,
@@ -27,18 +27,29 @@ pub struct Divided {
     results: Vec<Result<Receipt>>,
     parts: Vec<(u16, Part)>,
     weight: usize,
+    room: Option<Reserved>,
+}
+
+impl Divided {
+    pub fn holding(self, room: Reserved) -> Self {
+        Self { room: Some(room), ..self }
+    }
 }
 
 impl Cluster {
     /// Ends when the stream's next request may follow. What it gives has the results.
     pub async fn write(
         self: &Arc<Self>,
-        Divided { mut results, parts, weight }: Divided,
+        Divided { mut results, parts, weight, mut room }: Divided,
         (terms, ack, max_wait): (Terms, Ack, Duration),
         order: &mut Order,
     ) -> BoxFuture<'static, Vec<Result<Receipt>>> {
-        let seat = self.waiting.try_take(weight);
-        let max_wait = if seat.is_some() { max_wait } else { Duration::ZERO };
+        // It may wait for room or for an owner, with its updates and their bytes.
+        let kept = Checked::kept_bytes(results.len());
+        let has_seat = room
+            .as_mut()
+            .is_none_or(|room| room.try_move(Holder::Waiting, kept + 2 * weight as u64));
+        let max_wait = if has_seat { max_wait } else { Duration::ZERO };
         // A deposed owner must acknowledge nothing, and only its journal can tell it that it is one.
         let ack = ack.max(Ack::Durable);
         let admit = |(shard, (places, updates)): (u16, Part)| {
@@ -54,12 +65,12 @@ impl Cluster {
             }
         };
         let mut admitted = Box::pin(maybe_done(join_all(parts.into_iter().map(admit))));
-        if seat.is_none() {
+        if !has_seat {
             admitted.as_mut().await;
         }
         async move {
             admitted.as_mut().await;
-            drop(seat);
+            room.iter_mut().for_each(|room| room.resize(kept.min(room.bytes())));
             let (all, mut unplaced) = (admitted.as_mut().take_output().unwrap_or_default(), None);
             for (places, pending) in all {
                 let answer = async { pending?.await.map_err(doubt)? }.await;
@@ -120,7 +131,7 @@ impl Cluster {
             results.fill(Err(error));
             parts.clear();
         }
-        Divided { results, parts, weight }
+        Divided { results, parts, weight, room: None }
     }
 }
 

@@ -4,15 +4,20 @@ mod shard;
 
 use std::{sync::Arc, time::Duration};
 
-use coalescer_engine::{Host, Intake, diagnosis::condition};
+use coalescer_engine::{Host, Intake, Reserved, diagnosis::condition};
 use coalescer_front::cluster::{Cluster, Peers, RETRY};
 use coalescer_model::{Config, Error, Result, route::Owners};
 use metrics::Gauge;
 use parking_lot::Mutex;
-use tokio::time::{sleep, timeout};
+use tokio::{
+    sync::Semaphore,
+    time::{sleep, timeout},
+};
 
 use crate::{
     Group, JournalTopic, Release, Topic, needs_person,
+    partition::Clients,
+    reserve_for_clients,
     stoppage::{patiently, report},
 };
 
@@ -23,6 +28,10 @@ pub struct Member {
     pub cluster: Arc<Cluster>,
     journal: Arc<JournalTopic>,
     group: Arc<Group>,
+    clients: Clients,
+    _room: Reserved,
+    /// A start takes a thread, and there may be hundreds of shards.
+    starts: Semaphore,
     /// By shard, the release of the task that has last set its state.
     holders: Vec<Mutex<Option<Release>>>,
     /// Why the last lookup failed, if it did.
@@ -71,6 +80,9 @@ impl Member {
         let journal = patiently(config.timeout, move || JournalTopic::open(&topic, shards)).await?;
         let topic = (journal.topic.name.clone(), journal.shards);
         Ok(Arc::new(Self {
+            clients: Clients::new(&journal.topic),
+            _room: reserve_for_clients(&host),
+            starts: Semaphore::new(6),
             cluster: Arc::new(Cluster::new((host, intake), peers, address, topic)),
             group: Group::new(&journal.topic)?,
             holders: Vec::from_iter((0..journal.shards).map(|_| Mutex::default())),
@@ -107,6 +119,7 @@ impl Member {
         let watch = async {
             loop {
                 report(host, condition::SHARD_UNSERVED, self.unserved());
+                self.clients.readers.close_idle();
                 sleep(LOOKUP).await;
             }
         };

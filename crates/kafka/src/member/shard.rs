@@ -12,6 +12,7 @@ use crate::{JournalPartition, Release, needs_person};
 /// How long a shard that is given up goes on storing, so that callers who wait get their answers.
 const DRAIN: Duration = Duration::from_millis(250);
 const PAUSE: Duration = Duration::from_millis(100);
+const TURN: Duration = Duration::from_secs(2);
 const LONG_PAUSE: Duration = Duration::from_secs(5);
 
 impl Member {
@@ -22,7 +23,7 @@ impl Member {
         while !release.is_due() {
             self.set(shard, &release, Shard::Waiting(why.clone()));
             let (coalescer, stall) = tokio::select! {
-                started = self.start(shard) => match started {
+                started = self.start_in_turn(shard) => match started {
                     Ok(started) => started,
                     Err(error) => {
                         // The diagnosis tells of what does not pass, as a rebalance does.
@@ -70,11 +71,21 @@ impl Member {
         }
     }
 
+    /// One that takes long, as when its broker is away, lets the next begin.
+    async fn start_in_turn(&self, shard: u16) -> Result<(Coalescer, Stall)> {
+        let turn = self.starts.acquire().await;
+        let mut start = Box::pin(self.start(shard));
+        let started = tokio::time::timeout(TURN, &mut start).await;
+        drop(turn);
+        if let Ok(started) = started { started } else { start.await }
+    }
+
     async fn start(&self, shard: u16) -> Result<(Coalescer, Stall)> {
         // This also keeps an instance that was dropped from the group from claiming the shard back.
         self.group.note(shard.into(), 0, &self.cluster.address).await?;
         let stall = Stall::default();
-        let partition = JournalPartition::new(self.journal.clone(), shard, stall.clone())?;
+        let partition =
+            JournalPartition::new(self.journal.clone(), &self.clients, shard, stall.clone())?;
         let (log, cluster) = (Shared::new(partition, shard, self.journal.shards), &self.cluster);
         Ok((
             Coalescer::open_shard(cluster.host.clone(), cluster.owners(), shard, log).await?,

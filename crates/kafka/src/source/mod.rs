@@ -5,14 +5,19 @@
 //! a note of which journal reads the topic, and any other stops.
 
 mod claim;
+mod feed;
 mod parser;
 mod partition;
 mod position;
 mod run;
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, Weak},
+    time::Duration,
+};
 
-use coalescer_engine::{Ack, Origin, Terms};
+use coalescer_engine::{Ack, Origin, Reserved, Terms};
 use coalescer_front::backend::{Backend, Checked};
 use coalescer_ingest::Rules;
 use coalescer_model::{Error, Result, Text, Update};
@@ -21,7 +26,8 @@ use metrics::Gauge;
 use parking_lot::Mutex;
 use tokio::sync::watch;
 
-use crate::{Group, Reader, Topic, stoppage::patiently};
+use self::feed::Feed;
+use crate::{Group, Reader, Topic, readers::Readers, reserve_for_clients, stoppage::patiently};
 
 const PAUSE: Duration = Duration::from_millis(250);
 /// For trouble that needs a person.
@@ -35,6 +41,12 @@ pub struct Source {
     backend: Backend,
     topic: Topic,
     group: Arc<Group>,
+    feed: Mutex<Weak<Feed>>,
+    /// For finding where a partition goes on.
+    readers: Arc<Readers>,
+    _room: Reserved,
+    /// Where each partition that is being read ends, or why that is unknown.
+    ends: Mutex<BTreeMap<u32, Result<u64>>>,
     /// Names this journal in the group's notes.
     identity: tokio::sync::OnceCell<Text>,
     lag: Gauge,
@@ -64,12 +76,24 @@ impl Source {
         Ok(Arc::new(Self {
             backend: backend.clone(),
             group: Group::new(&topic)?,
+            feed: Mutex::default(),
+            readers: Readers::new(&topic, backend.host().runtime.clone()),
+            _room: reserve_for_clients(backend.host()),
+            ends: Mutex::default(),
             topic,
             identity: Default::default(),
             lag,
             troubles: Mutex::default(),
             refusal: Default::default(),
         }))
+    }
+
+    /// It lives for as long as a partition reads from it.
+    fn feed(&self) -> Result<Arc<Feed>> {
+        let mut feed = self.feed.lock();
+        let new = || Feed::start(&self.topic, self.backend.host().clone());
+        let running = feed.upgrade().filter(|it| !it.has_failed());
+        running.map_or_else(new, Ok).inspect(|it| *feed = Arc::downgrade(it))
     }
 
     /// A cluster goes by its topic, unless it has taken over a local journal's positions.

@@ -2,15 +2,17 @@
 
 use std::{sync::Arc, time::Duration};
 
+use coalescer_engine::{Account, Holder, Reserved};
 use coalescer_ingest::{MOST_RULES, Rules, frames::Frames};
 use coalescer_model::{Error, RecordId, Rejection, Result, UNREADABLE, Update};
 
 use super::position::ReadOffset;
-use crate::Reader;
+use crate::{Reader, reader::Record};
 
 /// Few enough that the gaps in a batch's numbers fit what the engine keeps of a producer.
-const BATCH_UPDATES: usize = 4096 - MOST_RULES;
-const BATCH_BYTES: usize = 1 << 20;
+pub const BATCH_UPDATES: usize = 4096 - MOST_RULES;
+/// What an update takes on its way to the journal, besides three copies of its content.
+const UPDATE_BYTES: usize = 640;
 /// How much of an unreadable event its dead letter holds.
 const KEPT_BYTES: usize = 16 << 10;
 pub const POLL: Duration = Duration::from_millis(100);
@@ -23,6 +25,7 @@ pub struct Batch {
     pub end: ReadOffset,
     pub updates: Numbered,
     pub letters: Numbered,
+    pub room: Reserved,
 }
 
 pub fn letter(name: &str, offset: u64, event: &[u8], why: impl std::fmt::Display) -> Update {
@@ -46,53 +49,88 @@ fn without_schema_id(record: &[u8]) -> Result<&[u8]> {
     rest.filter(|it| it.trim_ascii_start().starts_with(b"{")).ok_or_else(not_json)
 }
 
+/// Makes one partition's batches.
 pub struct Parser {
-    pub reader: Arc<Reader>,
-    pub rules: Option<Rules>,
-    pub name: String,
-    pub position: ReadOffset,
+    name: String,
+    batch: Batch,
+    frames: Frames,
+}
+
+impl Batch {
+    pub fn len(&self) -> usize {
+        self.updates.len() + self.letters.len()
+    }
+
+    /// Takes the one that follows it, if both fit into one.
+    pub fn join(&mut self, mut next: Self) -> Result<(), Box<Self>> {
+        if self.len() + next.len() > BATCH_UPDATES {
+            return Err(next.into());
+        }
+        self.updates.append(&mut next.updates);
+        self.letters.append(&mut next.letters);
+        self.room.resize(self.room.bytes() + next.room.bytes());
+        self.end = next.end;
+        Ok(())
+    }
+
+    fn at(position: ReadOffset, account: &Arc<Account>) -> Self {
+        let ((updates, letters), room) = (Default::default(), account.open(Holder::Source));
+        Self { start: position, end: position, updates, letters, room }
+    }
 }
 
 impl Parser {
-    /// It takes what has arrived, and waits a little for a first record.
-    pub fn next_batch(&mut self) -> Result<Batch> {
-        let (start, frames) = (self.position, Frames::default());
-        let (mut updates, mut letters, mut bytes) = (Numbered::new(), Numbered::new(), 0);
-        let mut last = None;
-        while updates.len() + letters.len() < BATCH_UPDATES && bytes < BATCH_BYTES {
-            let wait = if last.is_none() { POLL } else { Duration::ZERO };
-            let Some(record) = self.reader.next(wait)? else { break };
-            updates.reserve_exact(if last.is_none() { BATCH_UPDATES } else { 0 });
-            let (offset, count) = (record.offset(), updates.len());
-            let mut made = |rule, update| updates.push((start.number(offset, rule), update));
-            let event = without_schema_id(record.bytes());
-            let parsed = match event.clone() {
-                Ok(event) => frames.parse(event, |text| match &mut self.rules {
-                    None => Update::from_json(text).map(|update| made(0, update)),
-                    Some(rules) => rules.apply_to_json(text, made),
-                }),
-                Err(why) => Some(Err(why)),
-            };
-            if let Some(Err(why)) = parsed {
-                updates.truncate(count);
-                let letter = letter(&self.name, offset, event.unwrap_or(record.bytes()), why);
-                letters.push((start.number(offset, 0), letter));
-            }
-            bytes += record.bytes().len() + 1;
-            last = Some(record);
+    pub fn new(name: String, position: ReadOffset, account: &Arc<Account>) -> Self {
+        Self { name, batch: Batch::at(position, account), frames: Frames::default() }
+    }
+
+    pub fn position(&self) -> ReadOffset {
+        self.batch.end
+    }
+
+    /// Adds a record to the batch, and gives how many updates that makes and their weight.
+    pub fn add(&mut self, record: &Record<'_>, rules: &mut Option<Rules>) -> (usize, u64) {
+        let (count, Batch { start, end, updates, letters, .. }) =
+            (self.batch.len(), &mut self.batch);
+        let (offset, first) = (record.offset(), updates.len());
+        let mut made = |rule, update| updates.push((start.number(offset, rule), update));
+        let event = without_schema_id(record.bytes());
+        let parsed = match event.clone() {
+            Ok(event) => self.frames.parse(event, |text| match rules {
+                None => Update::from_json(text).map(|update| made(0, update)),
+                Some(rules) => rules.apply_to_json(text, made),
+            }),
+            Err(why) => Some(Err(why)),
+        };
+        let mut new = &updates[first..];
+        if let Some(Err(why)) = parsed {
+            updates.truncate(first);
+            let letter = letter(&self.name, offset, event.unwrap_or(record.bytes()), why);
+            letters.push((start.number(offset, 0), letter));
+            new = &letters[letters.len() - 1..];
         }
-        if self.reader.may_have_left(start.topic) {
+        let weigh =
+            |(_, it): &(_, Update)| UPDATE_BYTES + 3 * (it.record.weight() + it.patch.weight());
+        let weight = new.iter().map(weigh).sum::<usize>() as u64;
+        (end.next, end.last) = (offset + 1, Some((offset, record.hash())));
+        (self.batch.len() - count, weight)
+    }
+
+    /// Past offsets that hold no record, such as the ends of transactions.
+    pub fn skip_to(&mut self, offset: u64) {
+        self.batch.end.next = self.batch.end.next.max(offset);
+    }
+
+    /// The batch, which holds so many bytes of the account, unless it has come no further.
+    pub fn finish(&mut self, reader: &Reader, weight: u64) -> Result<Option<Batch>> {
+        let Batch { start, end, room, .. } = &mut self.batch;
+        if reader.may_have_left(start.topic) {
             let name = &self.name;
             return Err(Error::unavailable(format_args!("{name} may have been made anew")));
         }
-        self.position.topic = self.reader.topic_id().or(start.topic);
-        match last {
-            Some(record) => {
-                self.position.next = record.offset() + 1;
-                self.position.last = Some((record.offset(), record.hash()));
-            }
-            None => self.position.next = self.reader.position().unwrap_or(0).max(start.next),
-        }
-        Ok(Batch { start, end: self.position, updates, letters })
+        end.topic = reader.topic_id().or(start.topic);
+        room.resize(weight);
+        let next = (end != start).then(|| Batch::at(*end, room.account()));
+        Ok(next.map(|next| std::mem::replace(&mut self.batch, next)))
     }
 }

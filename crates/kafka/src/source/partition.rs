@@ -1,17 +1,18 @@
 //! Reads one partition of the source, a batch at a time.
 
 use std::{
-    sync::Arc,
+    sync::atomic::Ordering::Relaxed,
     time::{Duration, Instant},
 };
 
-use coalescer_ingest::{MOST_RULES, Rules};
-use coalescer_model::{Error, ErrorKind, Result, Text, json};
-use coalescer_support::{blocking, clock::wall_clock};
+use coalescer_ingest::MOST_RULES;
+use coalescer_model::{Error, ErrorKind, Result, Text, Update, json};
+use coalescer_support::clock::wall_clock;
 
 use super::{
     PAUSE, REPLACED, Source,
     claim::Claim,
+    feed::Feed,
     note,
     parser::{Batch, Numbered, POLL, Parser, letter},
     position::ReadOffset,
@@ -54,6 +55,7 @@ impl Drop for Progress<'_> {
     fn drop(&mut self) {
         self.set_lag(0);
         self.set_trouble(None);
+        self.source.ends.lock().remove(&self.number);
     }
 }
 
@@ -63,7 +65,6 @@ struct Reading<'a, 'b> {
     /// As `TOPIC/PARTITION`.
     name: String,
     producer: Text,
-    reader: Arc<Reader>,
     release: &'a Release,
     progress: &'a mut Progress<'b>,
     /// When the lag was last measured, and the offset that was next then.
@@ -80,54 +81,44 @@ pub async fn read(
     progress: &mut Progress<'_>,
 ) -> Result<()> {
     let name = format!("{}/{number}", source.topic.name);
-    let reader = Arc::new(Reader::new(&source.topic, number)?);
     let producer = format!("kafka:{name}").into();
     let measured = (Instant::now(), None);
-    let mut reading = Reading {
-        source,
-        number,
-        name,
-        producer,
-        reader,
-        release,
-        progress,
-        measured,
-        noted: None,
-    };
-    let position = reading.find_start().await?;
-
-    // The next batch is parsed while this one is journaled.
-    let (sender, mut batches) = tokio::sync::mpsc::channel(1);
-    let (rules, reader) =
-        (Rules::new(&source.backend.host().config.rules)?, reading.reader.clone());
-    let mut parser = Parser { reader, rules, name: reading.name.clone(), position };
-    let parse = move || while sender.blocking_send(parser.next_batch()).is_ok() {};
-    std::thread::Builder::new()
-        .name("coalescer-source".into())
-        .spawn(parse)
-        .map_err(Error::unavailable)?;
-
-    while let Some(batch) = batches.recv().await {
-        let Batch { start, end, updates, mut letters } = batch?;
-        letters.extend(reading.send(updates, start, false).await?);
-        letters.sort_by_key(|(number, _)| *number);
-        reading.send(letters, start, true).await?;
-        // Updates are journaled with their batch's start, and the first start names no record.
-        if start.last.is_none() && end.last.is_some() {
-            note(&source.backend, end.origin(&reading.producer, Vec::new())).await?;
+    let mut reading =
+        Reading { source, number, name, producer, release, progress, measured, noted: None };
+    let mut position = reading.find_start().await?;
+    let (feed, name) = (source.feed()?, reading.name.clone());
+    let account = &source.backend.host().memory.account;
+    let subscribe = |from| feed.subscribe(number, Parser::new(name.clone(), from, account));
+    let (mut batches, mut released) = (subscribe(position), release.clone());
+    loop {
+        let batch = tokio::select! {
+            batch = batches.next() => Some(batch?),
+            () = tokio::time::sleep(REPORT.saturating_sub(reading.measured.0.elapsed())) => None,
+            () = released.comes() => None,
+        };
+        if let Some(batch) = batch {
+            let end = batch.end;
+            match reading.send(batch).await? {
+                None => position = end,
+                // It waits with one update in its hands, and then reads the rest again.
+                Some((first, is_letter)) => {
+                    drop(batches);
+                    reading.insist(first, (position, is_letter), Some(&feed)).await?;
+                    batches = subscribe(position);
+                }
+            }
         }
         if release.is_due() {
-            return reading.note(end).await;
+            return reading.note(position).await;
         }
         if reading.is_time_to_measure() {
             // Only a second of reading shows that an earlier trouble is over.
-            match reading.measure(end).await.and(reading.note(end).await) {
+            match reading.measure(position, &feed).and(reading.note(position).await) {
                 Err(error) if needs_person(&error) => return Err(error),
                 outcome => reading.progress.set_trouble(outcome.err()),
             }
         }
     }
-    Err(Error::unavailable("its parser has stopped"))
 }
 
 fn another_journal(name: &str, how_far: &str) -> Error {
@@ -139,11 +130,6 @@ fn another_journal(name: &str, how_far: &str) -> Error {
 }
 
 impl Reading<'_, '_> {
-    async fn span(&self) -> Result<(u64, u64)> {
-        let reader = self.reader.clone();
-        blocking(move || reader.span()).await
-    }
-
     /// The journal comes first, so the group's offset is never past it.
     async fn note(&mut self, position: ReadOffset) -> Result<()> {
         if self.noted != Some(position) {
@@ -160,33 +146,41 @@ impl Reading<'_, '_> {
     }
 
     /// librdkafka retries most failed fetches in silence, so it fails too if events do not come.
-    async fn measure(&mut self, position: ReadOffset) -> Result<()> {
-        let span = self.span().await;
+    fn measure(&mut self, position: ReadOffset, feed: &Feed) -> Result<()> {
+        let end = self.source.ends.lock().get(&self.number).cloned().unwrap_or(Ok(0));
         let (_, before) =
             std::mem::replace(&mut self.measured, (Instant::now(), Some(position.next)));
         let had_lag = self.progress.lag > 0;
-        self.progress.set_lag(span?.1.saturating_sub(position.next));
-        if had_lag && self.progress.lag > 0 && before == Some(position.next) {
+        self.progress.set_lag(end?.saturating_sub(position.next));
+        if had_lag
+            && self.progress.lag > 0
+            && before == Some(position.next)
+            && feed.is_idle.load(Relaxed)
+        {
             let (name, next) = (&self.name, position.next);
-            return Err(Error::unavailable(format_args!(
-                "{name} gives nothing from offset {next}"
-            )));
+            return Err(self
+                .source
+                .topic
+                .failed(format_args!("{name} gives nothing from offset {next}")));
         }
         Ok(())
     }
 
     async fn find_start(&mut self) -> Result<ReadOffset> {
-        let (source, name, reader) = (self.source, self.name.clone(), self.reader.clone());
+        let (source, name) = (self.source, self.name.clone());
         let may_adopt = source.backend.host().config.kafka.adopt_source;
-        blocking(move || reader.describe()).await?;
         let (offset, text) =
             source.group.notes(self.number..self.number + 1).await?.pop().unwrap_or_default();
         let journal = text.trim_end_matches(REPLACED);
         let kept = source.backend.position(&self.producer).await?;
         let kept = kept.map(|(_, text)| ReadOffset::parse(&text)).transpose()?;
-        // Taken first, so that all that is judged below is of this topic or a later one.
-        let topic = self.reader.topic_id();
-        let (mut position, (oldest, end)) = (kept.unwrap_or_default(), self.span().await?);
+        // The id is taken first, so that all that is judged below is of this topic or a later one.
+        let look = |reader: &Reader| {
+            reader.describe().and_then(|_| Ok((reader.topic_id(), reader.span()?)))
+        };
+        let (topic, (oldest, end)) = source.readers.with(self.number, look).await?;
+        let mut position = kept.unwrap_or_default();
+        source.ends.lock().insert(self.number, Ok(end));
         self.progress.set_lag(end.saturating_sub(position.next.max(oldest)));
 
         let (host, identity) = (source.backend.host().clone(), source.identity().await?);
@@ -225,8 +219,8 @@ impl Reading<'_, '_> {
                 oldest - 1
             );
             let letter = letter(&name, oldest - 1, &[], why);
-            self.send(vec![(position.number(oldest - 1, MOST_RULES - 1), letter)], position, true)
-                .await?;
+            let letter = (position.number(oldest - 1, MOST_RULES - 1), letter);
+            self.insist(letter, (position, true), None).await?;
             (position.next, position.last) = (oldest, None);
         }
         self.note(position).await?;
@@ -234,7 +228,6 @@ impl Reading<'_, '_> {
             // The group has vouched for this journal, so a store that is down need not hold it up.
             tokio::spawn(async move { claim.make(&host, true).await });
         }
-        self.reader.start(Some(position.next))?;
         Ok(position)
     }
 
@@ -251,70 +244,93 @@ impl Reading<'_, '_> {
         let Some((offset, hash)) = last else {
             return Ok(position.next > end || has_other_id);
         };
-        let (reader, name, started) = (self.reader.clone(), self.name.clone(), Instant::now());
-        reader.start(Some(offset))?;
-        blocking(move || {
-            while started.elapsed() < FETCH {
-                match reader.next(POLL)? {
-                    Some(it) if it.offset() == offset => return Ok(it.hash() != hash),
-                    None if reader.position() <= Some(offset) => {}
-                    _ => return Ok(has_other_id),
+        let (name, number) = (self.name.clone(), self.number);
+        self.source
+            .readers
+            .with(number, move |reader| {
+                let started = Instant::now();
+                reader.start(offset)?;
+                while started.elapsed() < FETCH {
+                    match reader.next(POLL)?.filter(|it| it.partition() == number) {
+                        Some(it) if it.offset() == offset => return Ok(it.hash() != hash),
+                        None if reader.positions().get(&number) <= Some(&offset) => {}
+                        _ => return Ok(has_other_id),
+                    }
                 }
-            }
-            Err(Error::unavailable(format_args!("{name} gives nothing from offset {offset}")))
-        })
-        .await
+                Err(Error::unavailable(format_args!("{name} gives nothing from offset {offset}")))
+            })
+            .await
     }
 
-    /// Goes on until each is accepted or invalid, and gives the invalid ones as dead letters.
-    async fn send(
+    /// Gives the first update that has found no room, and whether that is a dead letter.
+    async fn send(&mut self, batch: Batch) -> Result<Option<((u64, Update), bool)>> {
+        let Batch { start, end, updates, mut letters, room: _room } = batch;
+        if let Some((first, _)) = self.offer(updates, start, Some(&mut letters)).await {
+            return Ok(Some((first, false)));
+        }
+        letters.sort_by_key(|(number, _)| *number);
+        if let Some((first, _)) = self.offer(letters, start, None).await {
+            return Ok(Some((first, true)));
+        }
+        // Updates are journaled with their batch's start, and the first start names no record.
+        if start.last.is_none() && end.last.is_some() {
+            note(&self.source.backend, end.origin(&self.producer, Vec::new())).await?;
+        }
+        Ok(None)
+    }
+
+    /// Goes on until the update is accepted or invalid.
+    async fn insist(
         &mut self,
-        mut waiting: Numbered,
+        mut update: (u64, Update),
+        (position, is_letter): (ReadOffset, bool),
+        feed: Option<&Feed>,
+    ) -> Result<()> {
+        let mut invalid = Vec::new();
+        while let Some((again, cause)) =
+            self.offer(vec![update], position, (!is_letter).then_some(&mut invalid)).await
+        {
+            if self.release.is_due() {
+                return Err(cause);
+            }
+            tracing::debug!(partition = self.number, %cause, "the source waits");
+            if let Some(feed) = feed.filter(|_| self.is_time_to_measure()) {
+                // The cause says more than a failed measure would. A cap has its own verdict.
+                let _ = self.measure(position, feed);
+                self.progress.set_trouble((!cause.is_full()).then(|| cause.clone()));
+            }
+            tokio::time::sleep(PAUSE).await;
+            update = again;
+        }
+        Ok(())
+    }
+
+    /// One try. It gives the first update that must go again, and adds the invalid ones to `letters`.
+    /// Without those, the updates are dead letters themselves.
+    async fn offer(
+        &self,
+        all: Numbered,
         position: ReadOffset,
-        are_letters: bool,
-    ) -> Result<Numbered> {
-        let mut letters = Vec::new();
-        while !waiting.is_empty() {
-            let origin = position.origin(&self.producer, waiting.iter().map(|it| it.0).collect());
-            let updates = waiting.iter().map(|(_, update)| Ok(update.clone()));
-            let results = self.source.check(updates, origin, are_letters).run().await;
-            if results.iter().all(Result::is_ok) {
-                break;
-            }
-            let mut cause = None;
-            for ((number, update), result) in std::mem::take(&mut waiting).into_iter().zip(results)
-            {
-                match result.as_ref().map_err(Error::kind) {
-                    Ok(_) | Err(ErrorKind::Rejected) => {}
-                    Err(ErrorKind::Invalid) if !are_letters => {
-                        let offset = position.next
-                            + (number - position.number(position.next, 0)) / MOST_RULES as u64;
-                        let (event, why) =
-                            (json::update_to_string(update, wall_clock()), result.err());
-                        letters.extend(why.map(|why| {
-                            (number, letter(&self.name, offset, event.as_bytes(), why))
-                        }));
-                    }
-                    Err(_) => {
-                        waiting.push((number, update));
-                        cause = result.err();
-                    }
+        mut letters: Option<&mut Numbered>,
+    ) -> Option<((u64, Update), Error)> {
+        all.first()?;
+        let origin = position.origin(&self.producer, all.iter().map(|it| it.0).collect());
+        let updates = all.iter().map(|(_, update)| Ok(update.clone()));
+        let results = self.source.check(updates, origin, letters.is_none()).run().await;
+        for ((number, update), result) in all.into_iter().zip(results) {
+            match (result, &mut letters) {
+                (Err(why), Some(letters)) if why.kind() == ErrorKind::Invalid => {
+                    let offset = position.next
+                        + (number - position.number(position.next, 0)) / MOST_RULES as u64;
+                    let event = json::update_to_string(update, wall_clock());
+                    letters.push((number, letter(&self.name, offset, event.as_bytes(), why)));
                 }
-            }
-            match cause {
-                Some(cause) if self.release.is_due() => return Err(cause),
-                Some(cause) => {
-                    tracing::debug!(partition = self.number, %cause, "the source waits");
-                    if self.is_time_to_measure() {
-                        // The cause says more than a failed measure would. A cap has its own verdict.
-                        let _ = self.measure(position).await;
-                        self.progress.set_trouble((!cause.is_full()).then(|| cause.clone()));
-                    }
-                    tokio::time::sleep(if cause.is_full() { Duration::ZERO } else { PAUSE }).await;
+                (Err(why), _) if why.kind() != ErrorKind::Rejected => {
+                    return Some(((number, update), why));
                 }
-                None => {}
+                _ => {}
             }
         }
-        Ok(letters)
+        None
     }
 }

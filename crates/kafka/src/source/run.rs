@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use coalescer_engine::diagnosis::condition::SOURCE_STOPPED;
 use coalescer_model::{ErrorKind, Result};
+use coalescer_support::blocking;
 
 use super::{LONG_PAUSE, PAUSE, Source, partition};
 use crate::{Release, needs_person, stoppage::report};
@@ -21,10 +22,26 @@ impl Source {
             }
         };
         let stop = async {
-            tokio::select! { () = stop => {}, () = watch => {}, _ = refusal.wait_for(Option::is_some) => {} }
+            tokio::select! { () = stop => {}, () = watch => {}, () = self.follow_ends() => {}, _ = refusal.wait_for(Option::is_some) => {} }
         };
         self.group.run(|number, release| self.clone().follow(number, release), stop).await?;
         self.refusal.borrow().clone().map_or(Ok(()), Err)
+    }
+
+    /// One request serves all partitions, and none of them waits for it.
+    async fn follow_ends(&self) {
+        loop {
+            tokio::time::sleep(2 * PAUSE).await;
+            self.readers.close_idle();
+            let partitions = Vec::from_iter(self.ends.lock().keys().copied());
+            let feed = self.feed.lock().upgrade().filter(|_| !partitions.is_empty());
+            let Some(reader) = feed.map(|feed| feed.reader.clone()) else { continue };
+            let found = blocking(move || reader.ends(partitions)).await;
+            for (partition, end) in &mut *self.ends.lock() {
+                let found = found.as_ref().map(|ends| ends.get(partition).copied()).transpose();
+                found.into_iter().for_each(|found| *end = found.map_err(Clone::clone));
+            }
+        }
     }
 
     /// After any error it starts again from the position in the journal.

@@ -152,7 +152,7 @@ impl Link {
     }
 
     pub fn poll_fill(&mut self, cx: &mut Context<'_>) -> Poll<Flow> {
-        poll_fill(&mut self.socket, &mut self.input, cx)
+        poll_fill(&mut self.socket, (&mut self.input, ALLOWANCE), cx)
     }
 
     pub fn has_input(&self) -> bool {
@@ -160,10 +160,10 @@ impl Link {
     }
 
     async fn fill(&mut self, wire: &mut Wire) -> Flow {
-        let grace = self.grace;
+        let (grace, most) = (self.grace, wire.read_bytes());
         tokio::select! {
             biased;
-            filled = poll_fn(|cx| self.poll_fill(cx)) => filled,
+            filled = poll_fn(|cx| poll_fill(&mut self.socket, (&mut self.input, most), cx)) => filled,
             () = wire.is_left(grace) => Err(Gone),
         }
     }

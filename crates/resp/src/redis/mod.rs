@@ -54,6 +54,10 @@ pub fn raw_record(key: &[u8]) -> RecordId {
 }
 
 impl Redis {
+    pub fn has_tls(&self) -> bool {
+        self.tls.is_some()
+    }
+
     /// `None` if the store is another.
     pub fn new(config: &Config) -> Result<Option<Self>> {
         let url = config.sink.as_ref().and_then(|url| url.expose().split_once("://"));

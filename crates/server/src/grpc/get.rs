@@ -2,36 +2,25 @@
 
 use std::sync::Arc;
 
-use axum::body::Body;
+use axum::response::Response;
 use coalescer_client::grpc::{
     limits::{MAX_GETS, Shape, decode},
     pb,
     value::{from_record, to_id},
 };
-use coalescer_engine::{Read, Reserved, Room};
-use coalescer_front::backend::Backend;
+use coalescer_engine::{Read, Reserved};
+use coalescer_front::{backend::Backend, connections::Prepaid};
 use coalescer_model::{Error, RecordId, Result};
 use futures::{StreamExt, stream};
-use http_body_util::{BodyStream, StreamBody};
-use hyper::body::Frame;
 use prost::{Message, bytes::Bytes};
 
-use crate::bounds::{SMALL_REPLY, leaving};
+use super::messages::{header, respond, respond_once};
+use crate::bounds::{Bounded, SMALL_REPLY, leaving};
 
 const READS_AT_ONCE: usize = 16;
 const REPLY_BYTES: usize = 64 << 20;
-/// A record is held twice while it is encoded.
-const COPIES: usize = 2;
 
-/// A large reply, record by record. It leaves as it is, since joining would copy it twice.
-#[derive(Clone)]
-struct Pieces(Vec<Bytes>);
-
-pub async fn get(
-    backend: &Backend,
-    room: &Room,
-    request: Bytes,
-) -> Result<tonic::Response<Vec<u8>>> {
+pub async fn get(bounded: &Bounded, request: Bytes) -> Result<Response> {
     let pb::GetRequest { records, fields, fresh } = decode(Shape::Get, &request)?;
     drop(request);
     if records.len() > MAX_GETS {
@@ -44,20 +33,20 @@ pub async fn get(
     };
     let mut wanted = 0;
     loop {
-        let mut reserved = room.take(wanted).await.ok_or_else(Error::closed)?;
-        match read(backend, &ids, &how, &mut reserved).await? {
+        let mut reserved = bounded.reply_room(wanted).await?;
+        match read(&bounded.backend, &ids, &how, &mut reserved).await? {
             // It waits with nothing in its hands, and reads again.
-            Attempt::NeedsRoom(bytes) => wanted = bytes.max(2 * wanted),
+            Attempt::NeedsRoom(bytes) => wanted = bounded.next_try(bytes, wanted),
             Attempt::Reply(records, bytes) if bytes <= SMALL_REPLY => {
-                return Ok(tonic::Response::new(records.concat()));
+                return Ok(respond_once(records.concat()));
             }
             Attempt::Reply(records, bytes) => {
-                let header = [&[0][..], &(bytes as u32).to_be_bytes()].concat();
+                // Record by record, since joining would copy it.
                 let reserved = Arc::new(reserved);
-                let piece = |bytes| leaving(bytes, reserved.clone());
-                let pieces = [header].into_iter().chain(records).map(piece).collect();
-                let mut response = tonic::Response::new(Vec::new());
-                response.extensions_mut().insert(Pieces(pieces));
+                let pieces = [header(bytes).into()].into_iter().chain(records);
+                let pieces = pieces.map(move |bytes| Ok(leaving(bytes, reserved.clone())));
+                let mut response = respond(stream::iter(pieces));
+                response.extensions_mut().insert(Prepaid);
                 return Ok(response);
             }
         }
@@ -66,7 +55,8 @@ pub async fn get(
 
 enum Attempt {
     Reply(Vec<Vec<u8>>, usize),
-    NeedsRoom(usize),
+    /// At least, and likely.
+    NeedsRoom((usize, usize)),
 }
 
 async fn read(
@@ -96,19 +86,10 @@ async fn read(
             bytes += reply.len();
             count += 1;
             replies[place] = reply;
-            if bytes > SMALL_REPLY && !reserved.try_grow_to(COPIES * bytes) {
-                return Ok(Attempt::NeedsRoom(COPIES * bytes.div_ceil(count) * ids.len()));
+            if bytes > SMALL_REPLY && !reserved.try_resize(reserved.bytes().max(bytes as u64)) {
+                return Ok(Attempt::NeedsRoom((bytes, bytes.div_ceil(count) * ids.len())));
             }
         }
     }
     Ok(Attempt::Reply(replies, bytes))
-}
-
-/// Puts a large reply in the place of the empty message that stands for it.
-pub fn send_pieces(mut response: axum::response::Response) -> axum::response::Response {
-    let Some(Pieces(pieces)) = response.extensions_mut().remove() else { return response };
-    response.map(|body| {
-        let pieces = stream::iter(pieces).map(|piece| Ok(Frame::data(piece)));
-        Body::new(StreamBody::new(pieces.chain(BodyStream::new(body).skip(1))))
-    })
 }

@@ -1,19 +1,18 @@
 //! The calls of the contract.
 
 mod get;
-mod incoming;
+mod messages;
 mod peer;
 mod write;
 
 use std::{sync::Arc, time::Duration};
 
-use axum::{Router, body::Body, routing::post};
+use axum::{Router, extract::Request, response::Response, routing::post};
 use coalescer_client::grpc::{
     DESCRIPTORS, SERVICE_NAME,
-    codec::Raw,
     error::to_status,
     history::{from_page, to_query},
-    limits::{Shape, decode},
+    limits::{self, Shape, decode},
     pb,
     report::{from_letter, from_stats, from_top, to_mend},
     status::from_instance,
@@ -21,12 +20,15 @@ use coalescer_client::grpc::{
 use coalescer_engine::{Request as Call, ask};
 use coalescer_front::{Stopping, access::Caller};
 use coalescer_model::{DeadLetter, Error, Result};
-use prost::{Message, bytes::Bytes};
-use tonic::{Request, Response, codec::CompressionEncoding::Gzip, server::Grpc, service::Routes};
+use futures::TryFutureExt;
+use prost::Message as _;
+use tonic::{Status, codec::CompressionEncoding::Gzip, service::Routes};
 use tonic_health::server::HealthReporter;
-use tower::service_fn;
 
-use self::write::Writes;
+use self::{
+    messages::{Message, Messages, respond_once, respond_with_each},
+    write::Writes,
+};
 use crate::{
     bounds::{Bounded, PAGE_BYTES, PAGE_LETTERS},
     status::Lookout,
@@ -43,7 +45,7 @@ pub fn routes(
     lookout: &Arc<Lookout>,
     stopping: &Stopping,
 ) -> Result<(HealthReporter, Router)> {
-    let writes = Writes::new(bounded.backend.clone(), &bounded.settings, stopping);
+    let writes = Writes::new(bounded, stopping);
     let api = Arc::new(Api {
         bounded: bounded.clone(),
         writes: Arc::new(writes),
@@ -80,7 +82,7 @@ pub fn routes(
         let api = api.clone();
         routes.route(
             &format!("/{SERVICE_NAME}/{name}"),
-            post(move |request| api.serve(name, request)),
+            post(move |request| api.serve(name, request).unwrap_or_else(Status::into_http)),
         )
     };
     let routes = calls.into_iter().fold(routes.into_axum_router(), add);
@@ -89,8 +91,8 @@ pub fn routes(
 }
 
 /// The `grpc-timeout` header: up to eight digits and a unit.
-fn deadline<T>(request: &Request<T>) -> Option<Duration> {
-    let text = request.metadata().get("grpc-timeout")?.to_str().ok()?;
+fn deadline(request: &Request) -> Option<Duration> {
+    let text = request.headers().get("grpc-timeout")?.to_str().ok()?;
     let (count, unit) = text.split_at_checked(text.len().checked_sub(1)?)?;
     let nanos = [
         ("H", 3_600_000_000_000),
@@ -108,53 +110,44 @@ impl Api {
     async fn serve(
         self: Arc<Self>,
         name: &'static str,
-        request: axum::extract::Request,
-    ) -> axum::response::Response {
-        let Bounded { settings, requests, .. } = &*self.bounded;
-        let max_message = settings.max_message as usize;
+        request: Request,
+    ) -> Result<Response, Status> {
         let caller: Caller = request.extensions().get().cloned().unwrap_or_default();
-        let request = request.map(|body| incoming::reserving(body, requests.clone(), max_message));
-        let mut grpc =
-            Grpc::new(Raw).accept_compressed(Gzip).max_decoding_message_size(max_message);
-        let response = if name == "WriteStream" {
-            let stream = |request: Request<_>| {
-                let deadline = deadline(&request);
-                std::future::ready(
-                    self.writes
-                        .clone()
-                        .stream(request.into_inner(), caller.clone(), deadline)
-                        .map(Response::new)
-                        .map_err(to_status),
-                )
-            };
-            grpc.streaming(service_fn(stream), request).await
-        } else {
-            grpc.unary(
-                service_fn(|request| async {
-                    self.call(name, &caller, request).await.map_err(to_status)
-                }),
-                request,
-            )
-            .await
-        };
-        get::send_pieces(response.map(Body::new))
+        let (deadline, most) = (deadline(&request), self.bounded.settings.max_message as usize);
+        let mut requests = Messages::new(request, self.bounded.clone(), most)?;
+        if name == "WriteStream" {
+            let responses = self.writes.clone().stream(requests, caller, deadline);
+            return responses.map(respond_with_each).map_err(to_status);
+        }
+        let request = requests.next().await?;
+        // A body that is dropped before its end would reset the call.
+        if requests.has_more().await? {
+            return Err(Status::internal("this call takes one message"));
+        }
+        drop(requests);
+        self.call(name, &caller, request, deadline).await.map_err(to_status)
     }
 
     async fn call(
         &self,
         name: &str,
         caller: &Caller,
-        request: Request<Bytes>,
-    ) -> Result<Response<Vec<u8>>> {
-        let (deadline, bytes) = (deadline(&request), request.into_inner());
+        request: Message,
+        deadline: Option<Duration>,
+    ) -> Result<Response> {
+        if name == "Write" {
+            return self.writes.batch(request, caller, deadline).await.map(respond_once);
+        }
+        let Message { bytes, mut room } = request;
+        let values = limits::count(if name == "Get" { Shape::Get } else { Shape::Ids }, &bytes)?;
+        self.bounded.add_values(&mut room, bytes.len(), values).await?;
         let ids =
             || decode::<pb::RetryDeadLettersRequest>(Shape::Ids, &bytes).map(|request| request.ids);
-        let Bounded { backend, replies, .. } = &*self.bounded;
+        let backend = &self.bounded.backend;
         // A message without fields is no bytes.
         let empty = |()| Vec::new();
         let reply = match name {
-            "Write" => self.writes.batch(bytes, caller, deadline).await?,
-            "Get" => return get::get(backend, replies, bytes).await,
+            "Get" => return get::get(&self.bounded, bytes).await,
             "Flush" => ask(backend, Call::Flush).await.map(empty)?,
             "GetPosition" => {
                 let request = pb::GetPositionRequest::decode(bytes).map_err(Error::invalid)?;
@@ -164,7 +157,7 @@ impl Api {
             }
             "ClaimInput" => {
                 let pb::ClaimInputRequest { input, reader } =
-                    Message::decode(bytes).map_err(Error::invalid)?;
+                    prost::Message::decode(bytes).map_err(Error::invalid)?;
                 let reader =
                     coalescer_ingest::claim::claim_input(backend.host(), &input, &reader).await?;
                 pb::ClaimInputResponse { reader }.encode_to_vec()
@@ -185,7 +178,8 @@ impl Api {
                 pb::GetStatusResponse { instances }.encode_to_vec()
             }
             "ListDeadLetters" => {
-                self.list_dead_letters(Message::decode(bytes).map_err(Error::invalid)?).await?
+                self.list_dead_letters(prost::Message::decode(bytes).map_err(Error::invalid)?)
+                    .await?
             }
             "RetryDeadLetters" => ask(backend, Call::RetryLetters(ids()?)).await.map(empty)?,
             "MendDeadLetters" => {
@@ -194,12 +188,12 @@ impl Api {
             }
             "DropDeadLetters" => ask(backend, Call::DropLetters(ids()?)).await.map(empty)?,
             "ListHistory" => {
-                let query = to_query(Message::decode(bytes).map_err(Error::invalid)?)?;
+                let query = to_query(prost::Message::decode(bytes).map_err(Error::invalid)?)?;
                 from_page(ask(backend, Call::History(query)).await?).encode_to_vec()
             }
             _ => return Err(Error::invalid("there is no such call")),
         };
-        Ok(Response::new(reply))
+        Ok(respond_once(reply))
     }
 
     async fn list_dead_letters(

@@ -7,6 +7,7 @@ use std::{
 
 use coalescer_client::grpc::{
     error::to_status,
+    limits::{self, Shape},
     pb,
     request::{Request, Sent, read_request, write_response},
     update::to_ack,
@@ -16,19 +17,21 @@ use coalescer_engine::{Origin, Terms};
 use coalescer_front::{
     Stopping,
     access::Caller,
-    backend::{Backend, Checked, Order},
+    backend::{Checked, Order},
 };
-use coalescer_model::{Error, Result, config::Service};
+use coalescer_model::{Error, Result};
 use futures::{
     StreamExt,
     stream::{self, BoxStream},
 };
-use prost::bytes::Bytes;
 use tokio::{
     sync::Semaphore,
     time::{Instant, timeout},
 };
-use tonic::{Status, Streaming};
+use tonic::Status;
+
+use super::messages::{Message, Messages};
+use crate::bounds::Bounded;
 
 const UNANSWERED_REQUESTS: usize = 16_384;
 const POSITION_BYTES: usize = 512;
@@ -36,7 +39,7 @@ const LARGE_REQUEST: usize = 128;
 const UNANSWERED_UPDATES: usize = 65_536;
 
 pub struct Writes {
-    backend: Backend,
+    bounded: Arc<Bounded>,
     max_wait: Duration,
     idle_timeout: Duration,
     stopping: Stopping,
@@ -66,9 +69,10 @@ fn origin(producer: Option<pb::Producer>, sequences: Vec<u64>) -> Result<Option<
 }
 
 impl Writes {
-    pub fn new(backend: Backend, settings: &Service, stopping: &Stopping) -> Self {
+    pub fn new(bounded: &Arc<Bounded>, stopping: &Stopping) -> Self {
+        let settings = &bounded.settings;
         Self {
-            backend,
+            bounded: bounded.clone(),
             max_wait: settings.max_wait,
             idle_timeout: settings.idle_timeout,
             stopping: stopping.clone(),
@@ -97,18 +101,24 @@ impl Writes {
         let (is_atomic, caller) = (header.atomic, caller.0.clone());
         let terms = Terms { is_atomic, answer_wait, origin, caller, ..Terms::default() };
         let updates = updates.into_iter().map(Sent::into_update);
-        Ok(self.backend.check(updates, terms, (to_ack(header.ack)?, max_wait)))
+        Ok(self.bounded.backend.check(updates, terms, (to_ack(header.ack)?, max_wait)))
+    }
+
+    async fn counted(&self, mut request: Message) -> Result<Message> {
+        let (len, values) = (request.bytes.len(), limits::count(Shape::Write, &request.bytes)?);
+        self.bounded.add_values(&mut request.room, len, values).await.map(|()| request)
     }
 
     pub async fn batch(
         &self,
-        bytes: Bytes,
+        request: Message,
         caller: &Caller,
         deadline: Option<Duration>,
     ) -> Result<Vec<u8>> {
+        let Message { bytes, room } = self.counted(request).await?;
         let request = read_request(&bytes)?;
         let request_id = request.header.request_id;
-        let checked = self.check(request, caller, deadline)?;
+        let checked = self.check(request, caller, deadline)?.holding(room);
         drop(bytes);
         let results = checked.run().await;
         // The call itself fails if it did nothing and can be sent again, which gRPC's own retries need.
@@ -124,7 +134,7 @@ impl Writes {
 
     pub fn stream(
         self: Arc<Self>,
-        requests: Streaming<Bytes>,
+        requests: Messages,
         caller: Caller,
         deadline: Option<Duration>,
     ) -> Result<BoxStream<'static, Result<Vec<u8>, Status>>> {
@@ -144,7 +154,7 @@ impl Writes {
                     if last_count >= LARGE_REQUEST {
                         tokio::task::yield_now().await;
                     }
-                    let bytes = this
+                    let Message { bytes, room } = this
                         .next(&mut requests, &window)
                         .await
                         .map_err(|status| noted.set(status))
@@ -152,14 +162,14 @@ impl Writes {
                     let request =
                         read_request(&bytes).map_err(|error| noted.set(to_status(error))).ok()?;
                     let (request_id, count) = (request.header.request_id, request.updates.len());
-                    let room = window.acquire_many_owned(count as u32).await;
+                    let place = window.acquire_many_owned(count as u32).await;
                     let left = deadline.map(|deadline| {
                         deadline.saturating_sub(opened.elapsed()).min(this.max_wait)
                     });
                     let checked = this.check(request, &caller, left);
                     drop(bytes);
                     let admitted = match checked {
-                        Ok(checked) => Ok(checked.admit(&mut order).await),
+                        Ok(checked) => Ok(checked.holding(room).admit(&mut order).await),
                         Err(error) => Err(error),
                     };
                     let response = async move {
@@ -167,7 +177,7 @@ impl Writes {
                             Ok(admitted) => admitted.acknowledge().await,
                             Err(error) => vec![Err(error); count],
                         };
-                        drop(room);
+                        drop(place);
                         Ok(write_response(request_id, &results))
                     };
                     Some((response, (requests, order, count)))
@@ -182,12 +192,15 @@ impl Writes {
 
     async fn next(
         &self,
-        requests: &mut Streaming<Bytes>,
+        requests: &mut Messages,
         window: &Semaphore,
-    ) -> Result<Option<Bytes>, Status> {
+    ) -> Result<Option<Message>, Status> {
         loop {
-            match timeout(self.idle_timeout, requests.message()).await {
-                Ok(request) => return request,
+            match timeout(self.idle_timeout, requests.has_more()).await {
+                Ok(Ok(true)) => {
+                    return self.counted(requests.next().await?).await.map(Some).map_err(to_status);
+                }
+                Ok(ended) => return ended.map(|_| None),
                 Err(_) if window.available_permits() < UNANSWERED_UPDATES => {}
                 Err(_) => {
                     return Err(to_status(Error::unavailable("the stream was idle for too long")));

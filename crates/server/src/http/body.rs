@@ -6,17 +6,17 @@ use axum::{
 };
 use coalescer_engine::Reserved;
 use coalescer_ingest::frames::BYTE_ORDER_MARK;
-use coalescer_model::{Error, json::count_values, limits};
+use coalescer_model::{ErrorKind, json::count_values, limits};
 use futures::StreamExt;
 use tokio::time::{Instant, timeout_at};
 
 use super::failure::Failure;
-use crate::bounds::{ARRIVAL, Bounded, SMALL_REQUEST};
+use crate::bounds::{ARRIVAL, Bounded};
 
 pub struct Json {
     pub bytes: Vec<u8>,
     pub is_lines: bool,
-    _reserved: Option<Reserved>,
+    pub room: Reserved,
 }
 
 pub async fn read(api: &Bounded, request: Request) -> Result<Json, Failure> {
@@ -39,33 +39,37 @@ pub async fn read(api: &Bounded, request: Request) -> Result<Json, Failure> {
         return Err(too_large());
     }
 
-    let mut bytes = Vec::with_capacity(len.unwrap_or(0).min(SMALL_REQUEST));
-    let (mut chunks, mut reserved) = (body.into_data_stream(), None::<(_, Instant)>);
+    let no_room = |error: coalescer_model::Error| {
+        let is_final = error.kind() == ErrorKind::Invalid;
+        let mut failure = Failure::from(error);
+        failure.status = if is_final { StatusCode::PAYLOAD_TOO_LARGE } else { failure.status };
+        failure
+    };
+    let mut room = api.admit(len.unwrap_or(0)).await.map_err(no_room)?;
+    let (mut bytes, mut chunks) = (Vec::with_capacity(len.unwrap_or(0)), body.into_data_stream());
     let cut = |why: &dyn std::fmt::Display| {
         Failure::new(StatusCode::REQUEST_TIMEOUT, "unavailable", format_args!("the request {why}"))
     };
-    loop {
-        let next = match &reserved {
-            Some((_, deadline)) => timeout_at(*deadline, chunks.next()).await,
-            None => Ok(chunks.next().await),
-        };
-        let Some(chunk) = next.map_err(|_| cut(&"took too long to arrive"))? else { break };
+    let deadline = Instant::now() + ARRIVAL;
+    while let Some(chunk) =
+        timeout_at(deadline, chunks.next()).await.map_err(|_| cut(&"took too long to arrive"))?
+    {
         let chunk = chunk.map_err(|error| cut(&format_args!("did not arrive whole: {error}")))?;
         if bytes.len() + chunk.len() > most {
             return Err(too_large());
         }
-        if bytes.len() + chunk.len() > SMALL_REQUEST && reserved.is_none() {
-            let room = api.requests.take(len.unwrap_or(most)).await.ok_or_else(Error::closed)?;
-            reserved = Some((room, Instant::now() + ARRIVAL));
-            bytes.reserve_exact(len.unwrap_or(0).saturating_sub(bytes.len()));
-        }
+        api.extend(&mut room, bytes.len() + chunk.len()).await.map_err(no_room)?;
         bytes.extend_from_slice(&chunk);
     }
-    if bytes.len() * limits::MAP_VALUES > limits::VALUES && count_values(&bytes) > limits::VALUES {
-        return Err(Failure::too_large(format_args!("{} values", limits::VALUES)));
+    if bytes.len() * limits::MAP_VALUES > limits::VALUES {
+        let values = count_values(&bytes);
+        if values > limits::VALUES {
+            return Err(Failure::too_large(format_args!("{} values", limits::VALUES)));
+        }
+        api.add_values(&mut room, bytes.len(), values).await.map_err(no_room)?;
     }
     if bytes.starts_with(BYTE_ORDER_MARK.as_bytes()) {
         bytes.drain(..BYTE_ORDER_MARK.len());
     }
-    Ok(Json { bytes, is_lines, _reserved: reserved.map(|(room, _)| room) })
+    Ok(Json { bytes, is_lines, room })
 }

@@ -18,7 +18,10 @@ use coalescer_engine::{
     Read, Request as Call, ask, find,
     history::{Cursor, Line, Page, Query, parse_time},
 };
-use coalescer_front::access::{Access, Role};
+use coalescer_front::{
+    access::{Access, Role},
+    connections::Prepaid,
+};
 use coalescer_model::{DeadLetter, Error, Text};
 use serde::Deserialize;
 
@@ -80,12 +83,17 @@ where
 {
     let mut wanted = 0;
     loop {
-        let mut reserved = api.replies.take(wanted).await.ok_or_else(Error::closed)?;
-        let reply = make().await? + "\n";
-        if reply.len() <= SMALL_REPLY || reserved.try_grow_to(reply.len()) {
-            return Ok(json(leaving(reply.into(), reserved.into())));
+        let mut reserved = api.reply_room(wanted).await?;
+        let mut reply = make().await? + "\n";
+        reply.shrink_to_fit();
+        if reply.len() <= SMALL_REPLY {
+            return Ok(json(reply));
+        } else if reserved.try_resize(reply.len() as u64) {
+            let mut response = json(leaving(reply.into(), reserved.into()));
+            response.extensions_mut().insert(Prepaid);
+            return Ok(response);
         }
-        wanted = reply.len().max(2 * wanted);
+        wanted = api.next_try((reply.len(), 0), wanted);
     }
 }
 

@@ -62,8 +62,8 @@ pub async fn write(api: Api, request: Request) -> Reply {
         caller,
         ..Terms::default()
     };
-    let checked = api.backend.check(updates, terms, (ack, max_wait));
-    drop(body);
+    let checked = api.backend.check(updates, terms, (ack, max_wait)).holding(body.room);
+    drop(body.bytes);
     let results = checked.run().await;
 
     let error = verdict(&lines, &results, key.is_some());

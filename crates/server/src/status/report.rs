@@ -63,6 +63,9 @@ pub async fn report(lookout: &Lookout) -> String {
     let letters = engines.iter().flat_map(|it| it.newest_dead_letters(ROWS, letter));
     let slowest =
         [&top.writes, &top.bytes, &top.busy].into_iter().flatten().max_by_key(|hot| hot.lag);
+    let mut held = Vec::from_iter(fleet.stats().memory_by_holder);
+    held.retain(|(_, bytes)| *bytes > 0);
+    held.sort_by_key(|(_, bytes)| std::cmp::Reverse(*bytes));
     let mut shared = fleet.to_json();
     let mut report = json!({
         "diagnosis": shared["diagnosis"].take(),
@@ -73,6 +76,7 @@ pub async fn report(lookout: &Lookout) -> String {
         "figures": fleet.figures(),
         "points": lookout.history.points(),
         "hot": {"writes": hot(&top.writes), "reads": hot(&top.reads), "bytes": hot(&top.bytes), "busy": hot(&top.busy)},
+        "memory": Vec::from_iter(held),
         "large": Vec::from_iter(large),
         "groups": Vec::from_iter(fleet.letters().into_iter().take(ROWS).map(group)),
         // Scripts may read these. The counts are this instance's alone.

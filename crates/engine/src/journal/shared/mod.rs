@@ -13,8 +13,9 @@ use std::{
     time::Duration,
 };
 
-use coalescer_core::journal::{Group, History, Log, Properties, Scan, Usage, Visitor};
+use coalescer_core::journal::{Group, History, Log, Properties, Scan, Sending, Usage, Visitor};
 use coalescer_model::{Error, Result};
+use futures::executor::block_on;
 
 pub use self::record::{Header, Partition, Reader, Readers, Records};
 use self::{
@@ -38,14 +39,13 @@ pub struct Shared<P> {
     /// Before the running checkpoint, and since.
     older_bytes: u64,
     bytes: u64,
-    record: Vec<u8>,
 }
 
 impl<P: Partition> Shared<P> {
     /// The replay claims the partition.
     pub fn new(partition: P, shard: u16, shards: u16) -> Self {
         Self {
-            past: Arc::new(Past { readers: partition.readers(), end: 0.into() }),
+            past: Arc::new(Past { readers: partition.readers(), end: 0.into(), shards }),
             partition,
             shard,
             header: Header::new(shards),
@@ -55,37 +55,38 @@ impl<P: Partition> Shared<P> {
             deleted: 0,
             older_bytes: 0,
             bytes: 0,
-            record: Vec::new(),
         }
     }
 
-    fn append(&mut self, flags: u8, body: &[u8]) -> Result<()> {
-        Header { flags, ..self.header }.encode(body, &mut self.record);
-        let offset = self.partition.append(&self.record)?;
+    async fn append(&mut self, flags: u8, body: &[u8]) -> Result<()> {
+        let offset = self.partition.append(&Header { flags, ..self.header }.encode(body)).await?;
         let deposed = || Error::unavailable("another instance has taken the shard over");
         if offset <= self.last {
             return Err(Error::unavailable("the journal's topic has lost records"));
         }
         if offset > self.last + 1 {
             let mut expected = self.last + 1..;
-            (self.past.readers)()?.read(self.last + 1, offset, &mut |offset, record| {
+            let mut check = |offset, record: &[u8]| {
                 let is_claim = Header::decode(record)?.is_some_and(|(it, _)| it.has(CLAIMS));
                 // Only a later owner deletes what follows this one's last record.
                 let is_deleted = expected.next() != Some(offset);
                 if is_claim || is_deleted { Err(deposed()) } else { Ok(Continue(())) }
-            })?;
+            };
+            // It is rare, and must not hold up the other shards' tasks.
+            let read = || (self.past.readers)()?.read(self.last + 1, offset, &mut check);
+            tokio::task::block_in_place(read)?;
         }
         (self.last, self.header.number) = (offset, self.header.number + 1);
         Ok(())
     }
 
-    fn try_write(&mut self, group: &Group) -> Result<()> {
+    async fn try_write(&mut self, group: &Group) -> Result<()> {
         let body = &group.bytes[Group::HEADER..];
         let mut pieces = body.chunks(self.partition.largest_record() - HEADER).peekable();
         let mut opens = group.opens.is_some();
         while let Some(piece) = pieces.next() {
             let ends = if pieces.peek().is_none() { ENDS_GROUP } else { 0 };
-            self.append(ends | if opens { OPENS_CHECKPOINT } else { 0 }, piece)?;
+            self.append(ends | if opens { OPENS_CHECKPOINT } else { 0 }, piece).await?;
             if std::mem::take(&mut opens) {
                 self.opened_at = self.last;
                 self.older_bytes += std::mem::take(&mut self.bytes);
@@ -118,22 +119,31 @@ impl<P: Partition> Log for Shared<P> {
     }
 
     fn replay(&mut self, visit: Visitor<'_>) -> Result<Scan> {
-        self.last = self.partition.append(&Header::claim(self.header.shards))?;
+        self.last = block_on(self.partition.append(&Header::claim(self.header.shards)))?;
         self.header.epoch = self.last;
         self.past.end.store(self.last, Relaxed);
+        if self.last == 0 {
+            return Ok(Scan::default());
+        }
         let reader = &mut *(self.past.readers)()?;
         self.header.checkpoint = read::find_checkpoint(reader, self.last)?;
         let span = (self.header.checkpoint, self.last);
         self.older_bytes = read::replay(reader, span, self.header.shards, visit)?;
-        Ok(Scan { bytes: self.older_bytes, ..Scan::default() })
+        Ok(Scan { bytes: self.older_bytes, read: span, ..Scan::default() })
     }
 
     /// Nothing is ever replaced here, so a base is woven in like any other checkpoint.
     fn write(&mut self, group: &mut Group) -> Result<bool> {
-        if self.failure.is_none() {
-            self.failure = self.try_write(group).err();
-        }
-        self.failure.clone().map_or(Ok(true), Err)
+        block_on(self.send(group))
+    }
+
+    fn send<'a>(&'a mut self, group: &'a mut Group) -> Sending<'a> {
+        Box::pin(async {
+            if self.failure.is_none() {
+                self.failure = self.try_write(group).await.err();
+            }
+            self.failure.clone().map_or(Ok(true), Err)
+        })
     }
 
     fn reclaim(&mut self, _: bool) -> Result<()> {
@@ -144,7 +154,7 @@ impl<P: Partition> Log for Shared<P> {
     /// The brokers do not tell how much room they have.
     fn usage(&self) -> Usage {
         let end = self.past.end.load(Relaxed);
-        Usage { bytes: self.older_bytes + self.bytes, free: u64::MAX, end }
+        Usage { bytes: self.older_bytes + self.bytes, free: u64::MAX, reserved: 0, end }
     }
 
     fn history(&self) -> Arc<dyn History> {

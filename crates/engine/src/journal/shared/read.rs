@@ -85,9 +85,14 @@ pub struct Past {
     pub readers: Readers,
     /// Of the owner's last whole group.
     pub end: AtomicU64,
+    pub shards: u16,
 }
 
 impl History for Past {
+    fn replay(&self, read: (Offset, Offset), visit: Visitor<'_>) -> Result<()> {
+        replay(&mut *(self.readers)()?, read, self.shards, visit).map(drop)
+    }
+
     fn read(&self, from: Offset, visit: Groups<'_>) -> Result<()> {
         let (mut joiner, end) = (Joiner::default(), self.end.load(Relaxed));
         if from >= end {

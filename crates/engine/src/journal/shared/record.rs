@@ -7,7 +7,7 @@ use coalescer_model::{Error, Result};
 /// Numbered records that are durable once they are appended.
 pub trait Partition: Send + 'static {
     /// Gives the record's offset. Copies of it may land too, at any time, even after an error.
-    fn append(&mut self, record: &[u8]) -> Result<u64>;
+    fn append(&mut self, record: &[u8]) -> impl Future<Output = Result<u64>> + Send;
 
     fn readers(&self) -> Readers;
 
@@ -58,20 +58,19 @@ impl Header {
 
     /// The record that takes a partition over.
     pub fn claim(shards: u16) -> Vec<u8> {
-        let mut record = Vec::new();
-        Self { flags: CLAIMS, ..Self::new(shards) }.encode(&[], &mut record);
-        record
+        Self { flags: CLAIMS, ..Self::new(shards) }.encode(&[])
     }
 
     pub(super) fn has(self, flags: u8) -> bool {
         self.flags & flags != 0
     }
 
-    pub(super) fn encode(self, body: &[u8], out: &mut Vec<u8>) {
-        out.clear();
+    pub(super) fn encode(self, body: &[u8]) -> Vec<u8> {
+        let mut out = Vec::with_capacity(HEADER + body.len());
         out.extend(MAGIC.iter().chain(&[VERSION, self.flags]).chain(&self.shards.to_le_bytes()));
         out.extend([self.epoch, self.number, self.checkpoint].map(u64::to_le_bytes).as_flattened());
         out.extend_from_slice(body);
+        out
     }
 
     /// With the body. `None` for a record that another program has written.

@@ -14,7 +14,7 @@
  * @typedef {{
  *   address: string, store: string, uptime: string, diagnosis: Verdict[], instances: Instance[],
  *   figures: [name: string, value: string][], points: Point[], hot: Record<string, Hot[]>,
- *   large: Large[], groups: Group[],
+ *   large: Large[], groups: Group[], memory: [holder: string, bytes: number][],
  * }} Status
  */
 
@@ -133,7 +133,7 @@ function letters({ title, time, reason, retry, drop }) {
 }
 
 /** @param {Status} status */
-function show({ address, store, uptime, diagnosis, instances, figures, points, hot, large, groups }) {
+function show({ address, store, uptime, diagnosis, instances, figures, points, hot, large, groups, memory }) {
   const isFleet = instances.length > 1;
   fill("about", `${store} · ${address} · started ${uptime} ago`);
   fill("diagnosis", ...diagnosis.map(banner));
@@ -161,6 +161,7 @@ function show({ address, store, uptime, diagnosis, instances, figures, points, h
     (hot[measure] ?? []).map((it) => [...name(it), count(it.rate), percent(it.share * 100), seconds(it.window), seconds(it.lag)]));
   table("large", heads, ["Bytes", "Members", "Patch bytes"],
     large.map((it) => [...name(it), ...[it.bytes, it.members, it.patch].map((size) => (size ? count(size) : "–"))]));
+  table("holders", ["Holder"], ["MiB"], memory.map(([holder, bytes]) => [holder.replace("_", " "), (bytes / 2 ** 20).toFixed(1)]));
 }
 
 /** @returns {Promise<Status | string>} The status, or why there is none. */
