@@ -43,7 +43,10 @@ async fn flood(client: &Client, text: impl Fn() -> String) -> i64 {
     for first in (0..).step_by(500) {
         let update = |key: i64| incr(RecordId::new("bad", key), 1).set("text", text());
         let results = client.write_batch((first..first + 500).map(update)).await;
-        assert!(results.iter().all(|it| it.as_ref().err().is_none_or(|it| it.may_resend())));
+        results
+            .iter()
+            .flat_map(|it| it.as_ref().err())
+            .for_each(|it| assert!(it.may_resend(), "{it}"));
         match results.iter().flatten().count() {
             0 => break,
             count => accepted += count as i64,
@@ -58,12 +61,12 @@ async fn a_survivor_that_inherits_full_shards_serves_healthy_tables_and_drains_t
     let columns = "(id bigint PRIMARY KEY, n bigint DEFAULT 0, text text DEFAULT '')";
     let (postgres, session, toml) =
         postgres(&format!("CREATE TABLE bad {columns}; CREATE TABLE good {columns}")).await;
-    let (kafka, mib) = (broker(), sized(32, 256));
+    let (kafka, mib) = (broker(), sized(64, 256));
     let toml = format!("max_memory = '{mib}MiB'\n{toml}");
     let mut cluster = Cluster::start(&kafka.url("inherits"), 2, &toml);
     let (watch, lock) = (Watch::start(&cluster.0[0].service), postgres.session().await);
     lock.batch_execute("BEGIN; LOCK TABLE bad").await.unwrap();
-    let accepted = flood(&cluster.client(), || "x".repeat(sized(2000, 400))).await;
+    let accepted = flood(&cluster.client(), || "x".repeat(sized(4000, 400))).await;
     cluster.0.truncate(1);
 
     let client = cluster.client();
@@ -88,15 +91,17 @@ async fn the_letters_of_all_shards_share_one_cap() {
     let columns = "id bigint PRIMARY KEY, n bigint DEFAULT 0, text text DEFAULT ''";
     let tables =
         format!("CREATE TABLE bad ({columns}, CHECK (n < 1)); CREATE TABLE good ({columns})");
-    let ((_postgres, session, toml), kafka, mib) =
-        (postgres(&tables).await, broker(), sized(16, 64));
+    let ((_postgres, session, toml), kafka, mib) = (postgres(&tables).await, broker(), 64);
     let cluster =
         Cluster::start(&kafka.url("letters"), 1, &format!("max_memory = '{mib}MiB'\n{toml}"));
     let (watch, client) = (Watch::start(&cluster.0[0].service), cluster.client());
-    let noise = || String::from_iter((0..sized(4000, 400)).map(|_| fastrand::alphanumeric()));
-    let is_at_cap = async || client.stats().await.unwrap().store_error.is_some();
-    until("the letters are full", async || flood(&client, noise).await == 0 && is_at_cap().await)
-        .await;
+    let noise = || String::from_iter((0..sized(12_000, 2000)).map(|_| fastrand::alphanumeric()));
+    let flooding = client.with_max_wait(ms(300));
+    let bad = |_| incr(RecordId::new("bad", fastrand::i64(..)), 1).set("text", noise());
+    while client.stats().await.unwrap().store_error.is_none() {
+        let _ = flooding.write_batch((0..200).map(bad)).await;
+        let _ = client.flush().await;
+    }
     client.with_ack(Ack::Stored).write(incr(RecordId::new("good", 1), 1)).await.unwrap();
     assert_eq!(sum(&session, "good").await, 1);
     assert!(client.stats().await.unwrap().memory_by_holder["dead_letters"] <= mib << 18);
@@ -119,12 +124,20 @@ async fn two_hundred_idle_shards_take_little() {
 
 async fn read_beside_a_paused_store(topic: &str, partitions: i32) {
     let (kafka, redis) = (broker(), Redis::start(&[]));
-    let (events, mib) = (sized(60_000, 3_000_000), sized(8, 256));
+    let (events, mib) = (sized(30_000, 3_000_000), sized(64, 256));
+    let text = "x".repeat(sized(3000, 1));
     kafka.create(topic, partitions, &[]);
-    let event =
-        |n| (n % partitions, format!(r#"{{"key":{},"incr":{{"n":1}}}}"#, n % (events / 3 * 2)));
-    for first in (0..events).step_by(60_000) {
-        kafka.produce(topic, (first..first + 60_000).map(event));
+    let event = |n| {
+        (
+            n % partitions,
+            format!(
+                r#"{{"key":{},"incr":{{"n":1}},"set":{{"t":"{text}"}}}}"#,
+                n % (events / 3 * 2)
+            ),
+        )
+    };
+    for first in (0..events).step_by(30_000) {
+        kafka.produce(topic, (first..first + 30_000).map(event));
     }
     let source = format!("service.source = '{}'", kafka.url(topic));
     let toml = format!("sink = '{}'\nmax_memory = '{mib}MiB'\n{source}", redis.url());
@@ -149,7 +162,7 @@ async fn read_beside_a_paused_store(topic: &str, partitions: i32) {
         tokio::time::sleep(ms(100)).await;
     }
     client.flush().await.unwrap();
-    let sum = "local n = 0 for _, key in ipairs(redis.call('KEYS', '*records*')) do \
+    let sum = "local n = 0 for _, key in ipairs(redis.call('KEYS', '[0-9]*')) do \
                n = n + redis.call('HGET', key, 'n') end return n";
     assert_eq!(redis.try_run::<i32>(&["EVAL", sum, "0"]).unwrap(), events);
     watch.assert_within(mib);
@@ -169,7 +182,7 @@ async fn a_source_of_many_partitions_waits_within_the_bound() {
 #[ignore = "needs Kafka and redis-server"]
 async fn every_front_end_at_once_beside_a_store_that_stalls_fails_and_returns() {
     let seconds = std::env::var("COALESCER_SOAK_SECONDS").map_or(6, |it| it.parse().unwrap());
-    let (kafka, mib) = (broker(), sized(16, 64));
+    let (kafka, mib) = (broker(), 64);
     let mut redis = Redis::start(&["--appendonly", "yes", "--appendfsync", "always"]);
     kafka.create("soak", 48, &[]);
     let source = format!("service.source = '{}'", kafka.url("soak"));

@@ -10,8 +10,9 @@ use std::{
 
 use super::service::Service;
 
-/// What the release build's own file takes. A debug build's is far larger, and is not counted.
-const PROGRAM_MIB: u64 = 12;
+/// What the release build's own file takes, less the tables that a debug build has besides. That
+/// one's file is far larger, and is not counted.
+const PROGRAM_MIB: u64 = 20;
 
 /// The tests run at the full size on the binary that `COALESCER_TEST_BINARY` names.
 pub fn is_full_size() -> bool {

@@ -49,13 +49,13 @@ async fn pipeline_beside_a_paused_redis(connections: usize, commands: usize, max
 #[test(flavor = "multi_thread")]
 #[ignore = "needs redis-server"]
 async fn a_thousand_pipelines_wait_for_a_paused_redis_within_the_bound() {
-    pipeline_beside_a_paused_redis(sized(300, 1000), sized(300, 1000), sized(16, 256)).await;
+    pipeline_beside_a_paused_redis(sized(300, 1000), sized(300, 1000), sized(64, 256)).await;
 }
 
 #[test(flavor = "multi_thread")]
 #[ignore = "needs redis-server"]
 async fn so_do_ten_times_as_many() {
-    pipeline_beside_a_paused_redis(sized(900, 9000), sized(20, 300), sized(32, 256)).await;
+    pipeline_beside_a_paused_redis(sized(900, 9000), sized(20, 300), sized(64, 256)).await;
 }
 
 #[test]

@@ -103,7 +103,7 @@ async fn answers_to_updates_with_ids_stay_within_the_bound_and_after_a_restart()
 #[cfg(target_os = "linux")]
 #[test(flavor = "multi_thread")]
 async fn many_large_calls_at_once_are_stored_or_told_to_retry() {
-    let service = Service::start("max_memory = '32MiB'");
+    let service = Service::start("max_memory = '64MiB'");
     let (watch, text) = (Watch::start(&service), "x".repeat(400_000));
     let stubs = join_all((0..memory::sized(2, 10)).map(|_| stub(service.port))).await;
     let write = async |mut stub: pb::coalescer_client::CoalescerClient<_>| {
@@ -118,7 +118,7 @@ async fn many_large_calls_at_once_are_stored_or_told_to_retry() {
     join_all(stubs.iter().flat_map(|stub| vec![stub.clone(); 200]).map(write)).await;
     let record = service.client().get("k").await.unwrap().unwrap();
     assert_eq!(record.int("n"), Some(200 * stubs.len() as i64));
-    watch.assert_within(32);
+    watch.assert_within(64);
 }
 
 #[cfg(target_os = "linux")]

@@ -12,13 +12,14 @@ use mimalloc::MiMalloc;
 const LARGE: usize = 64 << 10;
 
 /// Has the system take back the largest blocks at once. Left alone, glibc raises these two limits
-/// as it goes, and then keeps tens of MiB for each thread.
+/// as it goes, and then keeps tens of MiB in each of its arenas, of which it makes eight for a core.
 pub fn return_large_blocks() {
-    // SAFETY: it only sets two numbers, before there is a second thread.
+    // SAFETY: it only sets three numbers, before there is a second thread.
     #[cfg(all(target_os = "linux", target_env = "gnu"))]
     unsafe {
         libc::mallopt(libc::M_MMAP_THRESHOLD, 2 << 20);
         libc::mallopt(libc::M_TRIM_THRESHOLD, 4 << 20);
+        libc::mallopt(libc::M_ARENA_MAX, 2);
     }
 }
 

@@ -25,6 +25,8 @@ pub enum Holder {
     Letters,
     /// With their answers, and producers' numbers.
     Ids,
+    /// The copies that a sink makes of the flushes that it is writing.
+    Batches,
     Copies,
     Cache,
     Connections,
@@ -44,10 +46,11 @@ pub enum Holder {
 
 impl Holder {
     /// With the names that users see, in the order above.
-    pub const ALL: [(Self, &str); 13] = [
+    pub const ALL: [(Self, &str); 14] = [
         (Self::Pending, "pending"),
         (Self::Letters, "dead_letters"),
         (Self::Ids, "ids"),
+        (Self::Batches, "batches"),
         (Self::Copies, "copies"),
         (Self::Cache, "cache"),
         (Self::Connections, "connections"),
@@ -122,6 +125,7 @@ impl Account {
                 Holder::Pending => (0, u64::MAX),
                 Holder::Letters => (0, max_letters),
                 Holder::Ids => half(max / 32 + 256 * KIB),
+                Holder::Batches => half(max / 64 + MIB),
                 Holder::Copies => own(max / 64 + 256 * KIB, config.max_copies),
                 Holder::Cache => own(256 * KIB, config.reads.cache),
                 Holder::Connections => half(max / 32 + 2 * MIB),
@@ -131,7 +135,7 @@ impl Account {
                 Holder::Replies => half(max / 64 + 2 * MIB),
                 Holder::Pipelines => half(max / 128 + MIB),
                 Holder::Source => (max / 64 + 2 * MIB, max / 16 + 2 * MIB),
-                Holder::Kafka => (0, max / 4),
+                Holder::Kafka => (0, max / 2),
             }
         });
         Self {
@@ -410,7 +414,7 @@ mod tests {
             };
             let all = holders.map(fill);
             let reserve = 16 * MIB;
-            assert!(all.iter().map(Reserved::bytes).sum::<u64>() + reserve <= (256 + 66) * MIB);
+            assert!(all.iter().map(Reserved::bytes).sum::<u64>() + reserve <= (256 + 72) * MIB);
             drop(all);
             assert_eq!(account.drawn(), 0);
         }

@@ -2,10 +2,13 @@
 
 use coalescer_model::{Flush, Millis};
 
-use crate::{journal::GroupNumber, records::Slot, schedule::Call, time::Micros};
+use crate::{account::Reserved, journal::GroupNumber, records::Slot, schedule::Call, time::Micros};
 
 /// A patch of this weight, or a record of this size, travels apart from small ones.
 pub const HUGE_BYTES: u64 = 256 << 10;
+
+/// A sink holds a patch about this often: as values, as arguments, and as the bytes that it sends.
+pub const COPIES: u64 = 3;
 
 /// The flushes of one call to the store.
 pub struct Batch {
@@ -16,6 +19,7 @@ pub struct Batch {
     pub position: GroupNumber,
     pub(crate) call: Call,
     pub(crate) sealed_at: Millis,
+    pub(crate) _room: Reserved,
 }
 
 impl Batch {

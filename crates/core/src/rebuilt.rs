@@ -9,7 +9,7 @@ use coalescer_model::{Flush, FlushId, Millis, Patch, RecordId, Text, Timing};
 
 use crate::{
     division::{Division, Makeup, Piece, Stretch, Whole},
-    journal::{Carried, CarriedFlush, Entry, OldFlush, Slice, Updates},
+    journal::{Carried, CarriedFlush, Content, Entry, Offset, OldFlush, Part, Slice, Updates},
     records::{Open, Pending, RecordHash, Records, Slot, Underway},
 };
 
@@ -20,6 +20,8 @@ pub struct Rebuilt {
     pub wanted: Option<Slice>,
     /// These are followed no further.
     pub left: Vec<Slice>,
+    /// The stretches of the log in which other replays have left something.
+    stretches: Vec<(Offset, Offset)>,
     pub clock: Millis,
     pub has_gap: bool,
     /// Patches that were open before a gap which swallowed seals, so may be stored already.
@@ -30,8 +32,18 @@ pub struct Rebuilt {
 
 impl Rebuilt {
     pub fn new(records: Records, wanted: Option<Slice>) -> Self {
-        let (left, suspects, resealed) = Default::default();
-        Self { records, weight: 0, wanted, left, clock: 0, has_gap: false, suspects, resealed }
+        let (left, stretches, suspects, resealed) = Default::default();
+        Self {
+            records,
+            weight: 0,
+            wanted,
+            left,
+            stretches,
+            clock: 0,
+            has_gap: false,
+            suspects,
+            resealed,
+        }
     }
 
     /// Takes an entry that [names a record](Entry::record).
@@ -179,13 +191,31 @@ impl Rebuilt {
         let overlaps = |it: &mut Slice| table.is_none() || it.table == table;
         from = self.left.extract_if(.., overlaps).fold(from, |from, it| from.min(it.from));
         let slice = Slice { table, from, to: Slice::END };
+        self.remove(&slice);
+        self.left.push(slice);
+    }
+
+    /// Takes what another replay has left. Where this one began before that, it has those records
+    /// too, and they must be read only once.
+    pub fn follow(&mut self, parts: &[Part]) {
+        let known = self.stretches.len();
+        for Part { log, content } in parts {
+            if let (Content::Records(slice), false) =
+                (content, self.stretches[..known].contains(log))
+            {
+                self.remove(slice);
+                self.stretches.push(*log);
+            }
+        }
+    }
+
+    fn remove(&mut self, slice: &Slice) {
         for slot in 0..self.records.end() {
             if self.records.get(slot).is_some_and(|it| slice.holds(&it.id)) {
                 self.weight -= self.records.remove(slot).weight();
             }
         }
         self.suspects.retain(|record, _| !slice.holds(record));
-        self.left.push(slice);
     }
 }
 

@@ -60,7 +60,7 @@ impl Unread {
 
     #[inline]
     pub fn has_ids(&self) -> bool {
-        self.parts.iter().any(|(part, _)| matches!(part.content, Content::Ids(_)))
+        self.parts.iter().any(|(part, _)| matches!(part.content, Content::Ids(..)))
     }
 
     pub fn list(&self) -> Vec<Part> {

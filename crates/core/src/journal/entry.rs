@@ -124,8 +124,8 @@ pub struct Part {
 #[derive(Clone, Debug, PartialEq)]
 pub enum Content {
     Records(Slice),
-    /// All ids. None is younger than this time.
-    Ids(Millis),
+    /// All ids. None is younger than this time, and they take about so many bytes.
+    Ids(Millis, u64),
 }
 
 /// The records of one table or of all, from one hash of their keys up to another.
@@ -347,7 +347,7 @@ layouts! {
     }
     struct Pack { bytes, present }
     struct Part { log, content }
-    enum Content { 0 => Records(slice), 1 => Ids(until), }
+    enum Content { 0 => Records(slice), 1 => Ids(until, bytes), }
     struct Slice { table, from, to }
     enum Note { 0 => Reply(reply), 1 => Withdrawn, 2 => Lacks(places), }
     enum Updates<'_> { 0 => One(patch, tag), 1 => Counts(field, amounts), 2 => Atomic(all), }

@@ -22,6 +22,8 @@ use crate::{
 
 /// A batch ends at this weight.
 const BATCH_BYTES: u64 = 4 << 20;
+/// With memory for no more than this, a lane has one such call at a time.
+const LEAST_BYTES: u64 = 32 << 10;
 /// For this long after it has stored a flush, a share's failures are put down to single records.
 const ALIVE: Micros = 1_000_000;
 /// The pause between failed probes of one node, however many of its lanes are open.
@@ -102,6 +104,8 @@ impl Condition {
 }
 
 pub struct Lanes {
+    /// What the account has room for in the next call.
+    pub call_bytes: u64,
     lanes: BTreeMap<LaneId, Lane>,
     pools: BTreeMap<PoolId, Pool>,
     conditions: PerShare<Condition>,
@@ -125,6 +129,7 @@ impl Lanes {
             max_in_flight: settings.max_in_flight,
             max_batch: settings.max_batch,
             calls: 0,
+            call_bytes: BATCH_BYTES,
             rng: fastrand::Rng::with_seed(seed),
         }
     }
@@ -192,7 +197,8 @@ impl Lanes {
                 _ => return None,
             };
             let probes_at = if lane.gate.is_closed() { 0 } else { pool.probes_at };
-            (id.track >= Track::Again || may_seal(id.share)).then_some((
+            let has_memory = self.call_bytes >= LEAST_BYTES || lane.gate.in_flight() == 0;
+            (has_memory && (id.track >= Track::Again || may_seal(id.share))).then_some((
                 id,
                 lane,
                 opens_at.max(has_call_at).max(probes_at).max(allowed_at),
@@ -221,7 +227,10 @@ impl Lanes {
             open.truncate(1);
         }
         let allowed = self.rate.as_ref().map_or(u32::MAX, |rate| rate.lock().available(now));
-        let mut room = Room { records: self.max_batch.min(allowed) as usize, bytes: BATCH_BYTES };
+        let mut room = Room {
+            records: self.max_batch.min(allowed) as usize,
+            bytes: self.call_bytes.clamp(LEAST_BYTES, BATCH_BYTES),
+        };
         let mut call = Call { pool, lanes: Vec::new() };
         self.calls += 1;
         for (_, id) in open {

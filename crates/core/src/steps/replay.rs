@@ -28,6 +28,8 @@ use crate::{
 pub(super) const PART_BYTES: i64 = 64;
 /// With more tables than this to leave in the log, all count as one.
 const MOST_SLICES: usize = 64;
+/// About what an id or an answer takes.
+const ID_BYTES: u64 = 64;
 /// Where the dead letters have no room for this much, a rejected flush is held without a try.
 const SMALL_LETTER: u64 = 64 << 10;
 
@@ -62,7 +64,7 @@ impl Replayed {
                     let mapped = old.mappings.keys().chain(new.mappings.keys());
                     tables.extend(mapped.map(String::as_str).chain([""]))
                 }
-                Content::Ids(_) => {}
+                Content::Ids(..) => {}
             }
         }
         let remapped =
@@ -117,7 +119,8 @@ struct Reader<'a, 'b> {
     store: Option<Store>,
     /// What earlier replays have left.
     unread: Vec<Part>,
-    leaves_ids: bool,
+    /// What the ids would take, once they are left in the log.
+    left_ids: Option<u64>,
     /// What the records and the ids may weigh before the account is looked at again.
     allowed: u64,
     now: Now,
@@ -131,7 +134,7 @@ impl Replay<'_> {
             parts: self,
             store: None,
             unread: Vec::new(),
-            leaves_ids: false,
+            left_ids: None,
             allowed: 0,
             now,
             follows_gap: false,
@@ -144,14 +147,14 @@ impl Replay<'_> {
             reader.rebuilt.suspect_all();
         }
         reader.fit();
-        let Reader { store, rebuilt, mut unread, leaves_ids, .. } = reader;
+        let Reader { store, rebuilt, mut unread, left_ids, .. } = reader;
         let Rebuilt { records, suspects, left, .. } = rebuilt;
-        if !left.is_empty() || leaves_ids {
+        if !left.is_empty() || left_ids.is_some() {
             log.keep_replayed()?;
             self.staging.tail.has_events = true;
         }
         let left = left.into_iter().map(Content::Records);
-        let left = left.chain(leaves_ids.then_some(Content::Ids(now.wall)));
+        let left = left.chain(left_ids.map(|bytes| Content::Ids(now.wall, bytes)));
         unread.extend(left.map(|content| Part { log: scan.read, content }));
         *self.records = records;
         self.duplicates.ids.restore(log.shelf().as_deref(), now)?;
@@ -273,7 +276,10 @@ impl Reader<'_, '_> {
                 parts.fences.restore(Vec::new(), Vec::new());
                 parts.letters.skip_ids_to(last_letter);
             }
-            Entry::Unread(unread) => self.unread = unread,
+            Entry::Unread(unread) => {
+                self.rebuilt.follow(&unread);
+                self.unread = unread;
+            }
             Entry::Runs(runs) => parts.writers.earlier = Earlier::new(runs),
             Entry::Replies(producer, replies) => {
                 parts.duplicates.producers.keep_replies(&producer, &replies)
@@ -281,7 +287,15 @@ impl Reader<'_, '_> {
             Entry::Position(producer, position) => {
                 parts.duplicates.producers.keep_position(&producer, position)
             }
-            _ if self.leaves_ids => {}
+            Entry::Id(..)
+            | Entry::OldId(..)
+            | Entry::NumberedId(..)
+            | Entry::Note(..)
+            | Entry::Reply(..)
+                if let Some(bytes) = &mut self.left_ids =>
+            {
+                *bytes += ID_BYTES
+            }
             entry => parts.duplicates.ids.replay(entry, self.now),
         }
         if self.rebuilt.weight + self.parts.duplicates.ids.weight() > self.allowed {
@@ -299,8 +313,8 @@ impl Reader<'_, '_> {
             && duplicates.ids.weight() > 0
             && account.held(Holder::Ids) > account.room(Holder::Ids) + account.floor(Holder::Ids)
         {
+            self.left_ids = Some(duplicates.ids.weight());
             duplicates.forget_ids(settings);
-            self.leaves_ids = true;
         }
         budgets.set_replayed(self.rebuilt.weight);
         let (common, mut reserve) = budgets.ledger().room_for_log();

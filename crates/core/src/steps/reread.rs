@@ -45,6 +45,7 @@ impl Reread {
         history.replay(part.log, &mut |entry| match entry {
             Some(entry) if wants_ids => ids.replay(entry, now),
             Some(Entry::Clock { now, .. }) => rebuilt.clock = now,
+            Some(Entry::Unread(parts)) => rebuilt.follow(&parts),
             Some(entry) => {
                 rebuilt.take(entry);
                 if rebuilt.weight > allowed {
@@ -69,14 +70,18 @@ impl Replay<'_> {
     pub fn reread(&mut self, now: Now) -> Option<Reread> {
         let (account, max) = (&self.settings.account, self.settings.max_memory);
         let horizon = 1000 * Millis::from(self.settings.id_horizon_seconds);
-        let is_over = |it: &Part| matches!(it.content, Content::Ids(at) if now.wall > at + horizon);
+        let is_over =
+            |it: &Part| matches!(it.content, Content::Ids(at, _) if now.wall > at + horizon);
         for part in self.records.unread.list().iter().filter(|part| is_over(part)) {
             self.replace(part, None, now);
         }
         let (common, entitlement) = self.budgets.ledger().room_for_log();
         let room_for = |part: &Part| match &part.content {
-            _ if common >= max / 4 => Some(max / 4),
-            Content::Ids(_) => None,
+            Content::Ids(_, bytes) => {
+                let bytes = (*bytes).min(account.cap(Holder::Ids) / 2);
+                account.has_room(Holder::Ids, bytes).then_some(bytes)
+            }
+            Content::Records(_) if common >= max / 4 => Some(max / 4),
             Content::Records(_) if common >= max / 16 => Some(common),
             // A table that the store takes goes on beside one that is stuck.
             Content::Records(Slice { table, .. }) => {

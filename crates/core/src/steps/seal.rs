@@ -6,7 +6,8 @@ use coalescer_model::{Flush, Millis, Timing, sink::Sink};
 
 use super::common::forget;
 use crate::{
-    batch::{Batch, HUGE_BYTES, Sending},
+    account::Holder,
+    batch::{Batch, COPIES, HUGE_BYTES, Sending},
     budgets::Budgets,
     journal::Entry,
     records::{Conflicted, Pending, Phase, Records, Slot, Underway},
@@ -51,6 +52,10 @@ impl Sealing<'_> {
     pub fn next_call(&mut self, now: Now) -> Option<Call> {
         self.review_conflicts();
         self.queue_due(now);
+        // Half of the room, so that a call which hangs leaves some to the others.
+        let account = &self.settings.account;
+        let room = account.room(Holder::Batches).saturating_sub(account.held(Holder::Batches));
+        self.schedule.lanes.call_bytes = room / 2 / COPIES;
         let may_seal = |share| self.budgets.may_seal(share);
         self.schedule.lanes.start(may_seal, |slot| load(&self.records[slot]), now.steady)
     }
@@ -82,7 +87,11 @@ impl Sealing<'_> {
             }
         }
         let position = self.staging.tail.position();
-        Batch { flushes, sendings, position, call, sealed_at: now.wall }
+        let content =
+            |(flush, it): (&Flush, &Sending)| it.weight - Underway::overhead(flush.record());
+        let mut _room = self.settings.account.open(Holder::Batches);
+        _room.resize(COPIES * flushes.iter().zip(&sendings).map(content).sum::<u64>());
+        Batch { flushes, sendings, position, call, sealed_at: now.wall, _room }
     }
 
     fn sweeps_before(&self, now: Now) -> Millis {
