@@ -39,8 +39,6 @@ pub struct Instance {
     recall: Option<Recall>,
     /// What other engines hold of its account.
     pub others: Reserved,
-    /// They held so many ids at its start that a takeover has left its own in the log.
-    pub lacks_ids: bool,
     found: Option<Found>,
     shelver: Shelver,
     /// The reads for local copies, each with what the store has given by now.
@@ -85,7 +83,6 @@ impl Instance {
             history: log.history(),
             recall: None,
             others: others_hold,
-            lacks_ids,
             found: None,
             shelver: Shelver::Idle,
             log: Box::new(log),

@@ -397,7 +397,7 @@ impl World {
             self.deposed.add(last, batches);
         }
         (self.callers, self.last_letter) = Default::default();
-        if self.instance.lacks_ids {
+        if self.instance.core.view().has_unread_ids() {
             self.read_all()?;
         }
         let letters = self.instance.core.view().letters();

@@ -12,4 +12,4 @@ mod tasks;
 pub mod tls;
 pub mod witness;
 
-pub use self::tasks::{Relearning, blocking};
+pub use self::tasks::{Relearning, blocking, blocking_apart};

@@ -14,6 +14,18 @@ pub async fn blocking<T: Send + 'static>(
         .map_err(|error| Error::new(ErrorKind::InDoubt, error))?
 }
 
+/// For work that blocks and leaves much memory for others to free. An allocator keeps that memory
+/// for the thread that took it, so this one ends with the work.
+pub async fn blocking_apart<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Result<T> {
+    blocking(|| {
+        let thread = std::thread::Builder::new().spawn(work).map_err(Error::unavailable)?;
+        thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    })
+    .await
+}
+
 /// Lets callers share one [`relearn`](coalescer_model::sink::Sink::relearn), and spaces those out.
 #[derive(Default)]
 pub struct Relearning(Mutex<Option<(Instant, bool)>>);

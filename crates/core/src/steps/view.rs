@@ -111,6 +111,10 @@ impl<'a> View<'a> {
         self.records.unread.check(record)
     }
 
+    pub fn has_unread_ids(&self) -> bool {
+        self.records.unread.has_ids()
+    }
+
     pub fn has_unread(&self) -> bool {
         !self.records.unread.is_empty()
     }

@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use coalescer_core::Reread;
 use coalescer_model::Result;
-use coalescer_support::blocking;
+use coalescer_support::blocking_apart;
 use tokio::time::{sleep, timeout};
 
 use super::{Engine, Vital};
@@ -39,7 +39,7 @@ pub async fn run(vital: Vital) {
 
 async fn read(engine: &Arc<Engine>, reread: Reread) -> Result<()> {
     let (history, now) = (engine.history.clone(), engine.host.clock.now());
-    let mut found = blocking(move || reread.run(&*history, now)).await?;
+    let mut found = blocking_apart(move || reread.run(&*history, now)).await?;
     while engine.with(|core, now| core.replay().take_found(&mut found, now)) {
         // A failed write is followed by a checkpoint, which has what was taken.
         let _ = engine.journaled().await;

@@ -4,7 +4,7 @@ use std::{sync::Arc, thread};
 
 use coalescer_core::{Core, journal::Log};
 use coalescer_model::{Error, Result};
-use coalescer_support::{blocking, clock::random};
+use coalescer_support::{blocking, blocking_apart, clock::random};
 use futures::FutureExt;
 use parking_lot::Mutex;
 use tokio::{sync::watch::Sender, task::JoinHandle};
@@ -113,7 +113,7 @@ impl Drop for Running {
 }
 
 async fn recover<L: Log>(host: Arc<Host>, mut log: L) -> Result<(Core, L)> {
-    blocking(move || {
+    blocking_apart(move || {
         let (settings, sink) = (host.settings.clone(), host.sink.clone());
         let (core, recovered) =
             Core::recover(&mut log, settings, sink, random()?, host.clock.now())?;
