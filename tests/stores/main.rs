@@ -19,6 +19,7 @@ mod keys;
 mod layouts;
 mod limits;
 mod mysql;
+mod outbox;
 mod owned_rows;
 mod postgres;
 mod postgres_access;

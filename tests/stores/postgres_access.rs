@@ -1,6 +1,6 @@
 //! PostgreSQL's roles, grants and row policies, and the URLs that lead to it.
 
-mod logins;
+pub mod logins;
 mod tls;
 
 use coalescer::{

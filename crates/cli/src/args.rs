@@ -50,6 +50,24 @@ pub enum Command {
     DeadLetters(Letters),
     /// Print the recent updates, who sent each, and what became of it
     History(History),
+    /// Print the tables and triggers that the outbox and the counters need, for a migration
+    Sql {
+        /// Have the triggers change the counts at once, for an application's tests
+        #[arg(long)]
+        direct: bool,
+        /// Print a JSON list of single statements, for a migration tool
+        #[arg(long)]
+        json: bool,
+    },
+    /// Mend the counters that differ from their rows, and print them
+    Recount {
+        /// Only the counters of this table
+        #[arg(long)]
+        table: Option<String>,
+        /// Change nothing, and exit with 1 if any differs
+        #[arg(long)]
+        dry_run: bool,
+    },
     /// Check or salvage the journal
     #[command(subcommand)]
     Journal(Journal),

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use clap::{ArgGroup, Subcommand};
 use coalescer_client::target::Target;
-use coalescer_engine::{LetterGroup, Mend, Request, ask};
+use coalescer_engine::{FIRST_OUTBOX_LETTER, LetterGroup, Mend, Request, ask};
 use coalescer_model::{Config, DeadLetter, Error, ErrorKind, Key, Result};
 
 use crate::{
@@ -149,6 +149,8 @@ struct Holder {
     instance: Option<String>,
     /// The flags that lead a command to it.
     options: String,
+    /// All instances have the letters of their outbox, which the first alone lists.
+    is_first: bool,
 }
 
 async fn holders(mut config: Config) -> Result<Vec<Holder>> {
@@ -156,7 +158,7 @@ async fn holders(mut config: Config) -> Result<Vec<Holder>> {
     let options = target::options(&config);
     let whole = target::open_existing(config.clone()).await?;
     if !whole.is_fleet().await {
-        return Ok(vec![Holder { target: whole, instance: None, options }]);
+        return Ok(vec![Holder { target: whole, instance: None, options, is_first: true }]);
     }
     config.client.retry_for = config.client.retry_for.min(PATIENCE);
     let mut holders = Vec::new();
@@ -167,6 +169,7 @@ async fn holders(mut config: Config) -> Result<Vec<Holder>> {
             target: target::open_existing(config.clone()).await?,
             instance,
             options,
+            is_first: holders.is_empty(),
         });
     }
     Ok(holders)
@@ -202,7 +205,11 @@ impl Holder {
     async fn run(&self, command: &Letters, timeout: Duration) -> Result<Success> {
         let target = &self.target;
         match command {
-            Letters::List(choice) => self.list(&choice.letters(target).await?),
+            Letters::List(choice) => {
+                let mut letters = choice.letters(target).await?;
+                letters.retain(|it| self.is_first || it.id < FIRST_OUTBOX_LETTER);
+                self.list(&letters)
+            }
             Letters::Summary => {
                 let all = Choice::default().letters(target).await?;
                 let place = self.instance.as_ref().map_or(String::new(), |it| format!(" on {it}"));
@@ -255,6 +262,7 @@ impl Holder {
     ) -> Result<Success> {
         let target = &self.target;
         let (before, mut sent) = (target::letters_before(target).await?, Ok(()));
+        let newest = target::newest_in_outbox(target).await;
         for ids in choice.ids(target).await?.chunks(AT_ONCE) {
             sent = sent.and(match mend {
                 Some(mend) => ask(&**target, Request::MendLetters(ids.into(), mend.clone())).await,
@@ -262,7 +270,8 @@ impl Holder {
             });
         }
         let drained = target.drain(timeout, |_| ()).await;
-        sent.and(drained).and(target::report_letters(target, before).await)
+        let all_went = sent.and(drained).and(target::report_letters(target, before).await)?;
+        Ok(target::report_outbox(target, newest).await && all_went)
     }
 }
 

@@ -8,6 +8,7 @@ pub mod allocator;
 mod args;
 mod bench;
 mod check;
+mod counters;
 mod flag;
 mod history;
 mod letters;
@@ -67,7 +68,8 @@ pub fn main() -> ExitCode {
 
 async fn run(args: Args) -> Result<Success> {
     let is_file = matches!(&args.command, Command::Load(load) if load.source.is_file());
-    let config = args.options.config(is_file.then_some(load::FILE_WINDOW));
+    let mut config = args.options.config(is_file.then_some(load::FILE_WINDOW));
+    config.iter_mut().for_each(|it| it.is_brief = !matches!(args.command, Command::Serve(_)));
     match args.command {
         Command::Load(flags) => load::run(config?, flags).await,
         Command::Get { key, table } => records::get(config?, &table, &key).await,
@@ -75,6 +77,10 @@ async fn run(args: Args) -> Result<Success> {
         Command::Flush => records::flush(config?).await,
         Command::DeadLetters(command) => letters::run(config?, command).await,
         Command::History(flags) => history::run(config?, flags).await,
+        Command::Sql { direct, json } => counters::sql(config?, direct, json).await,
+        Command::Recount { table, dry_run } => {
+            counters::recount(config?, table.as_deref(), dry_run).await
+        }
         Command::Journal(command) => repair::run(&config?, command),
         Command::Check(flags) => check::command::run(config, flags).await,
         Command::Serve(flags) => serve::run(config?, flags).await,

@@ -24,11 +24,13 @@ pub async fn flush(config: Config) -> Result<Success> {
 
 async fn drain(target: &Target, timeout: Duration) -> Result<Success> {
     let before = target::letters_before(target).await?;
+    let newest = target::newest_in_outbox(target).await;
     let drained = target.drain(timeout, |_| ()).await;
-    match (drained, target) {
+    let all_went = match (drained, target) {
         (Err(error), Target::Service(_)) => Err(error),
         (drained, _) => drained.and(target::report_letters(target, before).await),
-    }
+    }?;
+    Ok(target::report_outbox(target, newest).await && all_went)
 }
 
 pub async fn dump(config: Config) -> Result<Success> {

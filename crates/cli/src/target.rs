@@ -1,8 +1,8 @@
 //! Opening what a command talks to, and reporting on it.
 
 use coalescer_client::target::Target;
-use coalescer_engine::Builder;
-use coalescer_model::{Config, Error, ErrorKind, Result};
+use coalescer_engine::{Builder, FIRST_OUTBOX_LETTER};
+use coalescer_model::{Config, DeadLetter, Error, ErrorKind, Result};
 
 use crate::output::{Success, note};
 
@@ -39,6 +39,25 @@ pub async fn letters_before(target: &Target) -> Result<u64> {
     }
 }
 
+/// A token that may not list them sees none.
+async fn in_outbox(target: &Target, after: u64) -> Vec<DeadLetter> {
+    target.dead_letters(after, usize::MAX).await.unwrap_or_default()
+}
+
+/// Any instance may make the outbox's letters, so they are told apart by id, and not counted.
+pub async fn newest_in_outbox(target: &Target) -> u64 {
+    in_outbox(target, FIRST_OUTBOX_LETTER).await.last().map_or(FIRST_OUTBOX_LETTER, |it| it.id)
+}
+
+/// Names the outbox's letters after this one, and says whether there were none.
+pub async fn report_outbox(target: &Target, newest: u64) -> Success {
+    in_outbox(target, newest).await.iter().map(note_letter).count() == 0
+}
+
+fn note_letter(DeadLetter { id, record, reason, .. }: &DeadLetter) {
+    note(format_args!("dead letter {id}: {record}: {reason}"));
+}
+
 /// Names the dead letters made since then, and says whether there were none.
 pub async fn report_letters(target: &Target, before: u64) -> Result<Success> {
     let made = target.stats().await?.dead_letters_made.saturating_sub(before) as usize;
@@ -52,10 +71,7 @@ pub async fn report_letters(target: &Target, before: u64) -> Result<Success> {
             for letter in
                 letters.skip((coalescer.stats().dead_letters as usize).saturating_sub(made))
             {
-                note(format_args!(
-                    "dead letter {}: {}: {}",
-                    letter.id, letter.record, letter.reason
-                ));
+                note_letter(&letter);
             }
         }
         Target::Service(_) => {

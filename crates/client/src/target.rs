@@ -167,7 +167,7 @@ impl Target {
                 }
             }
         };
-        let Stats { store_error, pending_records, .. } = tokio::select! {
+        let Stats { store_error, pending_records, outbox_rows, .. } = tokio::select! {
             biased;
             output = work => return Ok(output),
             stats = stalled => stats?,
@@ -176,19 +176,27 @@ impl Target {
             humantime::format_duration(timeout),
             store_error.map_or(String::new(), |error| format!(" ({error})")),
         );
+        let outbox = if outbox_rows > 0 {
+            format!(", and {outbox_rows} row(s) in the outbox")
+        } else {
+            String::new()
+        };
         let message = format_args!(
-            "no progress for {timeout}{cause}; {pending_records} record(s) stay in the journal for `coalescer flush`"
+            "no progress for {timeout}{cause}; {pending_records} record(s) stay in the journal for `coalescer flush`{outbox}"
         );
         Err(Error::new(ErrorKind::TimedOut, message))
     }
 
     fn has_progressed(&self, before: &Stats, now: &Stats, between: Duration) -> bool {
-        let count = |stats: &Stats| stats.accepted + stats.store_writes + stats.rejected;
+        let count = |stats: &Stats| {
+            stats.accepted + stats.store_writes + stats.rejected + stats.outbox_applied
+        };
         match self {
             Self::Embedded(_) => count(now) > count(before),
             // Other callers keep a service's counts rising, whatever is stuck.
             Self::Service(_) => {
                 now.pending_records < before.pending_records
+                    || now.outbox_rows < before.outbox_rows
                     || now.store_writes > before.store_writes
                         && now.oldest_age + Duration::from_millis(100) < before.oldest_age + between
             }

@@ -78,6 +78,14 @@ pub struct Stats {
     pub in_flight: u64,
     /// How many such calls are allowed now, over all nodes.
     pub in_flight_limit: u64,
+    /// Rows of the outbox that were applied.
+    pub outbox_applied: u64,
+    /// Rows that wait in the outbox, as last counted.
+    pub outbox_rows: u64,
+    /// How long ago the oldest of those was inserted.
+    pub outbox_age: Duration,
+    /// Rows of the outbox that are dead letters now. They are not among `dead_letters`.
+    pub outbox_letters: u64,
     /// The last error of a node that has not recovered since.
     pub store_error: Option<String>,
     /// Why no update can be accepted: the journal cannot be written, or the engine has failed.
@@ -103,6 +111,9 @@ impl Stats {
                     $($sum: self.$sum.saturating_add(other.$sum),)+
                     memory_by_holder: self.memory_by_holder,
                     oldest_age: self.oldest_age.max(other.oldest_age),
+                    outbox_rows: self.outbox_rows.max(other.outbox_rows),
+                    outbox_age: self.outbox_age.max(other.outbox_age),
+                    outbox_letters: self.outbox_letters.max(other.outbox_letters),
                     id_horizon: self.id_horizon.min(other.id_horizon),
                     store_error: self.store_error.or(other.store_error),
                     journal_error: self.journal_error.or(other.journal_error),
@@ -114,7 +125,8 @@ impl Stats {
             dead_letters_made, takes_granted, takes_denied, reads, store_reads, record_wait,
             buffer_wait, hot_records, large_records, cache_bytes, dead_letters, pending_records,
             widened_records, memory_bytes, max_memory_bytes, journal_bytes, max_journal_bytes,
-            open_breakers, in_flight, in_flight_limit, outside_changes, copy_bytes, missing_rows
+            open_breakers, in_flight, in_flight_limit, outside_changes, copy_bytes, missing_rows,
+            outbox_applied
         }
     }
 }

@@ -151,6 +151,13 @@ impl Backend {
 #[async_trait]
 impl Respond for Backend {
     async fn respond(&self, request: Request) -> Result<Response> {
-        either!(self, it => it.respond(request), it => it.respond(request)).await
+        match self {
+            Self::Cluster(it)
+                if let Some(outbox) = coalescer_engine::Outbox::new(&it.host, &it.intake) =>
+            {
+                outbox.respond(request, |request| it.respond(request)).await
+            }
+            _ => either!(self, it => it.respond(request), it => it.respond(request)).await,
+        }
     }
 }

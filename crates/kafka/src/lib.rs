@@ -74,7 +74,7 @@ impl ClientContext for Trouble {
 /// What the clients of a cluster's member or of a source take, with their queues.
 fn reserve_for_clients(host: &Host) -> Reserved {
     let mut reserved = host.memory.account.open(Holder::Kafka);
-    reserved.resize((host.settings.max_memory / 4).min(20 << 20));
+    reserved.resize((host.settings.max_memory / 8 * 3).min(28 << 20));
     reserved
 }
 

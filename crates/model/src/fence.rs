@@ -70,6 +70,9 @@ impl Fence {
     /// Notes that a flush is applied, with what [`Patch::apply`](super::Patch::apply) gave, and
     /// returns its outcome.
     pub fn insert(&mut self, flush: &Flush, answer: Answer) -> Outcome {
+        if flush.claims().is_some() {
+            return Outcome::Applied;
+        }
         if let Some(id) = flush.cancels() {
             self.writers.entry(id.writer).or_default().applied.insert(id.sequence, id.sequence);
         }

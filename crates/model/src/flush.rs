@@ -9,7 +9,8 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Answer, Asker, Expiry, Millis, Patch, Record, RecordId, Rejection, Text, Timing, timestamp,
+    Answer, Asker, Expiry, Millis, Patch, Ranges, Record, RecordId, Rejection, Text, Timing,
+    timestamp,
 };
 
 const UNREPORTED: Millis = Millis::MIN;
@@ -35,6 +36,7 @@ struct Sealed {
     record: RecordId,
     patch: Patch,
     cancels: Option<FlushId>,
+    claims: Option<Box<Ranges>>,
     /// The writer's earlier flushes whose answers the fence need not keep any longer.
     releases: Box<[u64]>,
     /// What the sink said of the record's size, plus one.
@@ -82,6 +84,7 @@ impl Flush {
             record,
             patch,
             cancels,
+            claims: None,
             releases,
             bytes,
             members,
@@ -93,8 +96,31 @@ impl Flush {
     /// The same flush, as the store is to get it.
     #[doc(hidden)]
     pub fn with(&self, record: RecordId, patch: Patch) -> Self {
-        let Sealed { id, cancels, releases, timing, .. } = &*self.0;
+        let Sealed { id, cancels, claims, releases, timing, .. } = &*self.0;
         Self::of(*id, record, patch, *cancels, releases.clone(), timing.clone())
+            .claim(claims.clone())
+    }
+
+    /// The merged updates of these rows of the outbox. It enters no fence: the store deletes the
+    /// rows in the same step, and applies nothing if one is gone.
+    #[doc(hidden)]
+    pub fn claiming(rows: Ranges, record: RecordId, patch: Patch, accepted: Millis) -> Self {
+        let id = FlushId { writer: 0, sequence: 0 };
+        Self::sealed(id, record, patch, Box::default(), Timing::at(accepted))
+            .claim(Some(rows.into()))
+    }
+
+    fn claim(mut self, rows: Option<Box<Ranges>>) -> Self {
+        if let Some(own) = Arc::get_mut(&mut self.0) {
+            own.claims = rows;
+        }
+        self
+    }
+
+    #[inline]
+    #[doc(hidden)]
+    pub fn claims(&self) -> Option<&Ranges> {
+        self.0.claims.as_deref()
     }
 
     /// An empty flush that [cancels](Self::cancels) another.

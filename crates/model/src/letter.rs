@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Patch, RecordId, Text, value::stored_time};
 
-/// The table of the dead letters that hold an event of a topic, and no change to a record.
+/// The table of the dead letters that hold an event or a row that could not be read.
 pub const UNREADABLE: &str = "(source)";
 
 /// What the store refused for good, or has lost. It is kept until retried or dropped.

@@ -9,6 +9,10 @@ use serde::{Deserialize, Serialize};
 pub struct Ranges(Vec<(u64, u64)>);
 
 impl Ranges {
+    pub fn of(first: u64, last: u64) -> Self {
+        Self(vec![(first, last)])
+    }
+
     pub fn contains(&self, number: u64) -> bool {
         self.overlaps(number, number)
     }

@@ -6,6 +6,8 @@ extern crate coalescer_deadline;
 
 #[cfg(feature = "mysql")]
 pub mod mysql;
+#[cfg(any(feature = "server", feature = "sqlite"))]
+mod outbox;
 #[cfg(feature = "postgres")]
 pub mod postgres;
 #[cfg(feature = "server")]

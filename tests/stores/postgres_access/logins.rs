@@ -15,14 +15,14 @@ use crate::{
 };
 
 /// A pooler that offers TLS, with the databases `shop` and `down`. Gives its port.
-fn pgbouncer(postgres: &Postgres, method: &str) -> (Guard, u16) {
+pub fn pgbouncer(postgres: &Postgres, method: &str) -> (Guard, u16) {
     let (directory, port, closed) = (postgres.directory.path(), free_port(), free_port());
     Postgres::hand_over(&certificates::issue(directory).key.unwrap());
     Postgres::hand_over(&directory.join("cert.pem"));
     let settings = format!(
         "[databases]\nshop = host=127.0.0.1 port={} dbname=postgres\ndown = host=127.0.0.1 port={closed}
 [pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {port}\nunix_socket_dir =\npool_mode = transaction
-auth_type = {method}\nauth_file = users\nclient_login_timeout = 1\nquery_wait_timeout = 1
+auth_type = {method}\nauth_file = users\nclient_login_timeout = 1\nserver_login_retry = 1\nquery_wait_timeout = 1
 client_tls_sslmode = allow\nclient_tls_cert_file = cert.pem\nclient_tls_key_file = key.pem\n",
         postgres.port
     );

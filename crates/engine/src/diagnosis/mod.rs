@@ -46,6 +46,7 @@ pub mod condition {
     pub const JOURNAL_FAILING: &str = "journal_failing";
     pub const SHARD_UNSERVED: &str = "shard_unserved";
     pub const SOURCE_STOPPED: &str = "source_stopped";
+    pub const OUTBOX_STUCK: &str = "outbox_stuck";
     pub const JOURNAL_GROWING: &str = "journal_growing";
     pub const JOURNAL_AT_RISK: &str = "journal_at_risk";
     pub const STORE_UNAVAILABLE: &str = "store_unavailable";
@@ -61,10 +62,11 @@ pub mod condition {
     pub const KEEPING_UP: &str = "keeping_up";
 
     /// Those that an instance can say of itself.
-    pub const ALL: [&str; 16] = [
+    pub const ALL: [&str; 17] = [
         JOURNAL_FAILING,
         SHARD_UNSERVED,
         SOURCE_STOPPED,
+        OUTBOX_STUCK,
         JOURNAL_GROWING,
         JOURNAL_AT_RISK,
         STORE_UNAVAILABLE,

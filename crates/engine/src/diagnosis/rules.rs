@@ -72,6 +72,12 @@ fn stopped(&Stoppage { condition, ref why, needs_person, lasted }: &Stoppage) ->
             "Mend what the cause names, and the reading goes on. Events wait in the topic until \
              its retention ends.",
         ),
+        OUTBOX_STUCK => (
+            "Updates in the outbox are late, or counters are not kept",
+            TAKEOVER,
+            "Mend what the cause names. The instance that drains knows most, and rows wait in \
+             coalescer_outbox for any length of time.",
+        ),
         JOURNAL_AT_RISK => (
             "Kafka no longer keeps the journal safe",
             Duration::ZERO,
@@ -330,11 +336,12 @@ fn went_back(facts: &Facts) -> Option<Verdict> {
 }
 
 fn letters(facts: &Facts) -> Option<Verdict> {
-    let letters = counted(facts.stats.dead_letters, "dead letter");
+    let count = facts.stats.dead_letters + facts.stats.outbox_letters;
+    let letters = counted(count, "dead letter");
     let what = format!("The store has refused changes for good: {letters}.");
     let (level, what) = match &facts.letters_blockage {
         Some(why) => (Level::Critical, format!("{what} More wait, as {}.", excerpt(why))),
-        None if facts.stats.dead_letters > 0 => (Level::Warning, what),
+        None if count > 0 => (Level::Warning, what),
         None => return None,
     };
     let next = "`coalescer dead-letters summary` gives the reasons, and the commands that retry \

@@ -114,10 +114,15 @@ impl Signs {
         self.check_error = error;
     }
 
-    /// Takes why some work on Kafka stands still, or that it goes on.
+    /// Takes why some work on Kafka or the outbox stands still, or that it goes on.
     pub fn stopped(&mut self, condition: &'static str, cause: Option<(String, bool)>, now: Micros) {
         let began = self.stoppages.remove(condition).map_or(now, |it| it.2);
         self.stoppages.extend(cause.map(|(why, person)| (condition, (why, person, began))));
+    }
+
+    /// Rows of the outbox have been applied.
+    pub fn stored(&mut self, now: Micros) {
+        self.stored_at = Some(now);
     }
 
     /// Whether only another check could show that the store is there.

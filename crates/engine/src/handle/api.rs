@@ -89,17 +89,26 @@ pub trait Api: Respond {
 #[async_trait]
 impl Respond for Coalescer {
     async fn respond(&self, request: Request) -> Result<Response> {
+        match &self.inner.outbox {
+            Some((outbox, _)) => outbox.respond(request, |it| self.respond_alone(it)).await,
+            None => self.respond_alone(request).await,
+        }
+    }
+}
+
+impl Coalescer {
+    async fn respond_alone(&self, request: Request) -> Result<Response> {
         Ok(match request {
             Request::Get(record, how) => self.get_with(record, &how).await?.into(),
-            Request::Flush => self.flush().await?.into(),
+            Request::Flush => self.engine().flush().await?.into(),
             Request::Stats => self.stats().into(),
             Request::Top => self.top().into(),
             Request::Letters { after, limit } => {
                 self.dead_letters_within(after, limit as usize, PAGE_BYTES).into()
             }
-            Request::RetryLetters(ids) => self.retry_dead_letters(&ids).await?.into(),
+            Request::RetryLetters(ids) => self.retry_own_letters(&ids).await?.into(),
             Request::MendLetters(ids, mend) => self.mend_dead_letters(&ids, &mend).await?.into(),
-            Request::DropLetters(ids) => self.drop_dead_letters(&ids).await?.into(),
+            Request::DropLetters(ids) => self.drop_own_letters(&ids).await?.into(),
             Request::Position(producer) => self.engine().position(&producer).await?.into(),
             Request::Settle(records) => self.engine().settle(&records).await?.into(),
             Request::History(query) => self.engine().history_page(query).await?.into(),

@@ -9,7 +9,7 @@ use std::{
 use coalescer_model::{Config, Patch, RecordId, Result, config::Table, route::Owners, sink::Sink};
 use coalescer_support::{blocking, clock::random};
 
-use super::{Ack, Coalescer, Inner, Intake, routing::Routing};
+use super::{Ack, Coalescer, Inner, Intake, Outbox, routing::Routing};
 use crate::{
     journal::{Directory, Segments},
     layout::Layouts,
@@ -104,7 +104,9 @@ impl Builder {
         let layouts = Layouts::new(&config)?;
         let sink = layouts.guard(sink.map_or_else(|| crate::connect(&config), Ok)?);
         let intake = Arc::new(Intake::new(&config, sink.clone(), layouts)?);
-        Ok((Arc::new(Host::new(config, sink)), intake))
+        let host = Arc::new(Host::new(config, sink));
+        Outbox::new(&host, &intake).iter().try_for_each(|it| it.store().map(drop))?;
+        Ok((host, intake))
     }
 }
 
@@ -114,13 +116,14 @@ impl Coalescer {
     /// The two share the sink and its connections, `max_memory`, `max_writes_per_second` and the
     /// metrics. Each has its own ids and dead letters, so send a record's updates to one of them.
     pub async fn open_beside(&self, data: impl AsRef<Path>) -> Result<Self> {
-        start(self.engine().host.clone(), self.inner.intake.clone(), data.as_ref().into()).await
+        start(self.engine().host.clone(), self.inner.intake.clone(), data.as_ref().into(), None)
+            .await
     }
 
     #[doc(hidden)]
     pub async fn open_local((host, intake): (Arc<Host>, Arc<Intake>)) -> Result<Self> {
-        let data = host.config.data.clone();
-        start(host, intake, data).await
+        let (data, outbox) = (host.config.data.clone(), Outbox::new(&host, &intake));
+        start(host, intake, data, outbox).await
     }
 
     #[doc(hidden)]
@@ -132,7 +135,7 @@ impl Coalescer {
     ) -> Result<Self> {
         let mut intake = Intake::new(&host.config, host.sink.clone(), Layouts::new(&host.config)?)?;
         intake.routing = Some(Routing { owners, own: shard.into() });
-        Ok(Self::new(Running::start(host, log).await?, Arc::new(intake)))
+        Ok(Self::new(Running::start(host, log).await?, Arc::new(intake), None))
     }
 
     /// An earlier release's journal can hold updates under `"7"`, where reads and new updates now
@@ -144,22 +147,31 @@ impl Coalescer {
                 && sink.respell(record, &mut Patch::default()).is_some()
         };
         if self.engine().with(|core, _| core.view().any_pending(is_old)) {
-            let _ =
-                tokio::time::timeout(self.engine().host.config.store_timeout, self.flush()).await;
+            let _ = tokio::time::timeout(
+                self.engine().host.config.store_timeout,
+                self.engine().flush(),
+            )
+            .await;
         }
     }
 
-    fn new(running: Running, intake: Arc<Intake>) -> Self {
-        let inner = Arc::new(Inner { running, intake });
+    fn new(running: Running, intake: Arc<Intake>, outbox: Option<Outbox>) -> Self {
+        let outbox = outbox.map(|it| (it.clone(), it.start().into()));
+        let inner = Arc::new(Inner { running, intake, outbox });
         Self { inner, ack: Ack::default(), max_wait: Duration::MAX }
     }
 }
 
-async fn start(host: Arc<Host>, intake: Arc<Intake>, data: PathBuf) -> Result<Coalescer> {
+async fn start(
+    host: Arc<Host>,
+    intake: Arc<Intake>,
+    data: PathBuf,
+    outbox: Option<Outbox>,
+) -> Result<Coalescer> {
     let mut disk = blocking(move || Directory::lock(&data)).await?;
     disk.padding = (host.config.max_journal / 1024).min(PADDING) as usize;
     let running = Running::start(host, Segments::new(disk, random()?)).await?;
-    let coalescer = Coalescer::new(running, intake);
+    let coalescer = Coalescer::new(running, intake, outbox);
     coalescer.store_old_spellings().await;
     Ok(coalescer)
 }

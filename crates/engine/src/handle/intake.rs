@@ -173,6 +173,37 @@ impl Intake {
         Ok(())
     }
 
+    /// A row of the outbox belongs to no instance, and has no caller.
+    pub(super) fn check_for_outbox(
+        &self,
+        mut update: Update,
+        time: Millis,
+    ) -> Result<(RecordId, Patch)> {
+        update.check_size()?;
+        self.check_table(&update.record.table)?;
+        if update.patch.asks() || update.is_returning {
+            return Err(Error::invalid(
+                "a limit, a take or returning has nobody to answer in the outbox",
+            ));
+        }
+        if update.id.is_some() {
+            return Err(Error::invalid(
+                "id: each row of the outbox takes effect once, and none is compared with another",
+            ));
+        }
+        self.layouts.lay_out(&mut update, &*self.sink)?;
+        if update.parts.is_some() {
+            return Err(Error::invalid("the outbox cannot reach the records of a split field"));
+        }
+        if update.patch.as_count().is_none() {
+            update.patch.has_defaults = self.sink.has_defaults(&update.record.table);
+        }
+        if update.lifetime.is_some() || update.patch.delete {
+            update.resolve(time);
+        }
+        Ok((update.record, update.patch))
+    }
+
     #[inline]
     pub(super) fn check_table(&self, table: &Text) -> Result<()> {
         if self.is_strict && !self.tables.contains_key(&**table) {

@@ -5,7 +5,7 @@ use std::{borrow::Cow, time::Duration};
 use coalescer_core::LetterGroup;
 use coalescer_model::{DeadLetter, Error, Patch, RecordId, Result, UNREADABLE};
 
-use super::Coalescer;
+use super::{Coalescer, Request, ask};
 
 /// How often a retry that a cap holds back is tried again.
 const PAUSE: Duration = Duration::from_millis(10);
@@ -14,6 +14,8 @@ const PAGE_BYTES: usize = 256 << 10;
 
 impl Coalescer {
     /// Up to `limit` dead letters with an id above `after`, oldest first. Ids start at 1.
+    ///
+    /// Those of the outbox lie in the store, so only [`Api::dead_letters`](super::Api) has them too.
     pub fn dead_letters(&self, after: u64, limit: usize) -> Vec<DeadLetter> {
         self.dead_letters_within(after, limit, usize::MAX)
     }
@@ -60,6 +62,10 @@ impl Coalescer {
     /// Sends each of these dead letters again, as a new update. If the store still refuses it, it
     /// comes back under a new id. One that fails stops no other, and the first error is returned.
     pub async fn retry_dead_letters(&self, ids: &[u64]) -> Result<()> {
+        ask(self, Request::RetryLetters(ids.into())).await
+    }
+
+    pub(super) async fn retry_own_letters(&self, ids: &[u64]) -> Result<()> {
         let mut outcome = Ok(());
         for &id in ids {
             outcome = outcome.and(self.retry_letter(id).await);
@@ -69,6 +75,10 @@ impl Coalescer {
 
     /// Discards these dead letters. One that fails stops no other, and the first error is returned.
     pub async fn drop_dead_letters(&self, ids: &[u64]) -> Result<()> {
+        ask(self, Request::DropLetters(ids.into())).await
+    }
+
+    pub(super) async fn drop_own_letters(&self, ids: &[u64]) -> Result<()> {
         let dropped =
             ids.iter().map(|&id| self.engine().with(|core, now| core.drop_letter(id, now)));
         let outcome = dropped.fold(Ok(()), Result::and);

@@ -32,7 +32,7 @@ impl Mend {
         if &*record.table == UNREADABLE {
             if self.table.is_none() || self.key.is_none() {
                 return Err(Error::invalid(
-                    "it is an event of a topic, so give the table, the key and the whole update",
+                    "it could not be read, so give the table, the key and the whole update",
                 ));
             }
             patch = Patch::default();

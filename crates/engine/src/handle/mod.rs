@@ -7,6 +7,7 @@ mod early;
 mod intake;
 mod letters;
 mod mend;
+mod outbox;
 mod read;
 pub mod repair;
 mod request;
@@ -27,6 +28,7 @@ pub use builder::Builder;
 pub use early::Unsynced;
 pub use intake::Intake;
 pub use mend::Mend;
+pub use outbox::{Difference, FIRST_OUTBOX_LETTER, Outbox, Recounted};
 pub use read::find;
 pub use request::{Read, Request, Respond, Response, ask};
 pub use write::only;
@@ -47,6 +49,8 @@ pub struct Coalescer {
 struct Inner {
     running: Running,
     intake: Arc<Intake>,
+    /// With the task that drains it.
+    outbox: Option<(Outbox, parking_lot::Mutex<tokio::task::JoinSet<()>>)>,
 }
 
 impl std::fmt::Debug for Coalescer {
@@ -74,8 +78,10 @@ impl Coalescer {
 
     /// Ends when everything accepted so far is stored or a dead letter. While the store is down,
     /// it waits. It fails where the dead letters have no room for what the store has rejected.
+    ///
+    /// With an outbox, that includes the rows that were committed before.
     pub async fn flush(&self) -> Result<()> {
-        self.engine().flush().await
+        ask(self, Request::Flush).await
     }
 
     /// Refuses new writes, stores what is pending, and frees the data directory.
@@ -85,8 +91,9 @@ impl Coalescer {
     pub async fn shutdown(&self, deadline: Duration) -> Result<()> {
         let engine = self.engine();
         engine.with(|core, _| core.close(Error::closed()));
-        let drained = tokio::time::timeout(deadline, self.flush()).await;
+        let drained = tokio::time::timeout(deadline, engine.flush()).await;
         self.inner.running.stop();
+        self.inner.outbox.iter().for_each(|(_, draining)| draining.lock().abort_all());
         engine.stopped().await;
         engine.host.publish();
         engine.failure().cloned().map_or(Ok(()), Err)?;

@@ -23,7 +23,10 @@ use coalescer_support::clock::wall_clock;
 use futures::FutureExt;
 use parking_lot::Mutex;
 
-use super::{memory::Memory, meters::Meters};
+use super::{
+    memory::Memory,
+    meters::{Meters, Published},
+};
 use crate::diagnosis::{Log, Signs, Verdict, diagnose};
 
 /// How long a start waits for a store that does not answer.
@@ -69,6 +72,8 @@ pub struct Host {
     engines: Mutex<Vec<Weak<dyn Guest>>>,
     /// When an engine is next to have the diagnosis made.
     next_look: AtomicU64,
+    /// The statistics of the outbox alone.
+    outbox: (Mutex<Stats>, Published),
 }
 
 impl Host {
@@ -86,6 +91,7 @@ impl Host {
             checking: Default::default(),
             engines: Mutex::default(),
             next_look: AtomicU64::new(0),
+            outbox: Default::default(),
             sink,
             config,
         }
@@ -125,7 +131,7 @@ impl Host {
         self.engines.lock().iter().filter_map(Weak::upgrade).collect()
     }
 
-    /// Takes why some work on Kafka stands still and whether that needs a person, if it does.
+    /// Takes why some work on Kafka or the outbox stands still and whether that needs a person, if it does.
     pub fn note_stoppage(&self, condition: &'static str, cause: Option<(String, bool)>) {
         self.signs.lock().stopped(condition, cause, self.clock.now().steady);
     }
@@ -139,7 +145,20 @@ impl Host {
     pub fn with_memory(&self, mut stats: Stats) -> Stats {
         stats.max_memory_bytes = self.settings.max_memory;
         stats.memory_by_holder = self.memory.account.report();
+        let outbox = self.outbox.0.lock();
+        (stats.outbox_applied, stats.outbox_rows) = (outbox.outbox_applied, outbox.outbox_rows);
+        (stats.outbox_age, stats.outbox_letters) = (outbox.outbox_age, outbox.outbox_letters);
         stats
+    }
+
+    pub(crate) fn note_outbox(&self, change: impl FnOnce(&mut Stats)) {
+        let mut stats = self.outbox.0.lock();
+        let before = stats.outbox_applied;
+        change(&mut stats);
+        self.meters.count(&stats, &self.outbox.1);
+        if stats.outbox_applied > before {
+            self.signs.lock().stored(self.clock.now().steady);
+        }
     }
 
     /// Each engine calls it once a period, and the first of them does the work for all.

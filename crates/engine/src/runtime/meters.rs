@@ -13,7 +13,7 @@ type Labelled = (&'static str, fn(&Stats) -> u64);
 
 /// Each with its help, the name of its label, and its series.
 #[rustfmt::skip]
-const COUNTERS: [(&str, &str, &str, &[Labelled]); 9] = [
+const COUNTERS: [(&str, &str, &str, &[Labelled]); 10] = [
     ("coalescer_updates_total", "Updates, by what became of them.", "result",
         &[("accepted", |s| s.accepted), ("duplicate", |s| s.duplicates), ("refused", |s| s.refused)]),
     ("coalescer_flushes_total", "Flushes sent, by the store's answer.", "outcome",
@@ -26,6 +26,7 @@ const COUNTERS: [(&str, &str, &str, &[Labelled]); 9] = [
     ("coalescer_missing_rows_total", "Updates that changed nothing, because their row does not exist.", "", &[("", |s| s.missing_rows)]),
     ("coalescer_dead_letters_made_total", "Dead letters made.", "", &[("", |s| s.dead_letters_made)]),
     ("coalescer_outside_changes_total", "Changes by other writers to fields that local answers judge.", "", &[("", |s| s.outside_changes)]),
+    ("coalescer_outbox_applied_total", "Rows of the outbox that were applied.", "", &[("", |s| s.outbox_applied)]),
     ("coalescer_reads_total", "Reads of a record.", "", &[("", |s| s.reads)]),
     ("coalescer_store_reads_total", "Reads that went to the store.", "", &[("", |s| s.store_reads)]),
 ];
@@ -36,7 +37,7 @@ const DIAGNOSIS: &str = "coalescer_diagnosis";
 type Reading = fn(&Stats) -> f64;
 
 #[rustfmt::skip]
-const GAUGES: [(&str, &str, Reading); 17] = [
+const GAUGES: [(&str, &str, Reading); 20] = [
     ("coalescer_oldest_unstored_age_seconds", "Age of the oldest unstored update.", |s| s.oldest_age.as_secs_f64()),
     ("coalescer_pending_records", "Records with something unstored.", |s| s.pending_records as f64),
     ("coalescer_memory_bytes", "Memory of pending records and dead letters.", |s| s.memory_bytes as f64),
@@ -53,6 +54,9 @@ const GAUGES: [(&str, &str, Reading); 17] = [
     ("coalescer_hot_records", "Records past a threshold of traffic.", |s| s.hot_records as f64),
     ("coalescer_large_records", "Records past a threshold of size, up to 100.", |s| s.large_records as f64),
     ("coalescer_copy_bytes", "Memory of the copies for local answers.", |s| s.copy_bytes as f64),
+    ("coalescer_outbox_rows", "Rows that wait in the outbox.", |s| s.outbox_rows as f64),
+    ("coalescer_outbox_age_seconds", "Age of the outbox's oldest row.", |s| s.outbox_age.as_secs_f64()),
+    ("coalescer_outbox_dead_letters", "Rows of the outbox that are dead letters.", |s| s.outbox_letters as f64),
     ("coalescer_cache_bytes", "Memory of the read cache.", |s| s.cache_bytes as f64),
 ];
 

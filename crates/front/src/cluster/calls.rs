@@ -118,10 +118,11 @@ impl Cluster {
         let all = self.glance(&Request::Stats).await.into_iter();
         let all = all.map(|response| response.and_then(Stats::try_from).unwrap_or_else(missing));
         let mut all = Vec::from_iter(all);
-        // An instance's shards share its memory, and each tells of all of it.
+        // An instance's shards share its memory and its outbox, and each tells of all.
         let (owners, mut seen) = (self.owners(), BTreeSet::new());
         for (stats, _) in all.iter_mut().zip(owners.addresses()).filter(|it| !seen.insert(it.1)) {
             stats.memory_by_holder.clear();
+            stats.outbox_applied = 0;
         }
         let mut stats = all.into_iter().reduce(Stats::join).unwrap_or_default();
         let instances = seen.len() as u64;

@@ -96,6 +96,8 @@ impl Member {
     /// for as long as that should take.
     pub async fn run(self: &Arc<Self>, stop: impl Future<Output = ()>) -> Result<()> {
         let Cluster { host, address, owners, .. } = &*self.cluster;
+        let _draining =
+            coalescer_engine::Outbox::new(host, &self.cluster.intake).map(|it| it.start());
         let own = |partition: u32, release| {
             let (this, shard) = (self.clone(), u16::try_from(partition).unwrap_or(u16::MAX));
             async move {

@@ -1,6 +1,7 @@
 //! Settings, as a TOML file gives them. `docs/configuration.md` describes each.
 
 mod aerospike;
+mod counter;
 mod kafka;
 mod monitor;
 mod parse;
@@ -22,6 +23,7 @@ use serde::Deserialize;
 pub use self::redis::{ReadFrom, Redis};
 use crate::{Error, Result};
 pub use aerospike::{Aerospike, CommitLevel, ReadMode, Replica};
+pub use counter::Counter;
 pub use kafka::Kafka;
 pub use monitor::Monitor;
 pub use reads::Reads;
@@ -121,6 +123,14 @@ pub struct Config {
     pub tables: BTreeMap<String, Table>,
     /// How events become updates.
     pub rules: Vec<Rule>,
+    /// Applies the updates that applications insert into the SQL table `coalescer_outbox`.
+    pub outbox: bool,
+    /// Counts and sums that follow the rows of SQL tables. They turn the outbox on.
+    pub counters: Vec<Counter>,
+    /// It is a command that ends soon, and so must not take the outbox from a service.
+    #[serde(skip)]
+    #[doc(hidden)]
+    pub is_brief: bool,
 }
 
 impl Default for Config {
@@ -162,6 +172,9 @@ impl Default for Config {
             client: Client::default(),
             tables: BTreeMap::new(),
             rules: Vec::new(),
+            outbox: false,
+            counters: Vec::new(),
+            is_brief: false,
         }
     }
 }
@@ -190,7 +203,14 @@ impl Config {
     }
 
     #[doc(hidden)]
+    pub fn has_outbox(&self) -> bool {
+        self.outbox || !self.counters.is_empty()
+    }
+
+    #[doc(hidden)]
     pub fn validate(&self) -> Result<()> {
+        counter::check(&self.counters, &self.tables)
+            .map_err(|why| Error::config(why).context("counters"))?;
         let windows = self.tables.values().flat_map(|table| [table.window, table.max_window]);
         let longest =
             windows.flatten().chain([self.window, self.max_window, self.store_timeout]).max();

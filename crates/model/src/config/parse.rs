@@ -5,12 +5,13 @@ use crate::{Error, Result};
 
 /// Reads settings. No error quotes a value, since a secret can be put in any place by mistake.
 pub(super) fn parse(text: &str) -> Result<Config> {
-    let config: Config = toml::from_str(text).map_err(|error| {
+    let mut config: Config = toml::from_str(text).map_err(|error| {
         // The parser's own report quotes the line.
         let before = &text.as_bytes()[..error.span().map_or(0, |span| span.start)];
         let line = 1 + before.iter().filter(|&&byte| byte == b'\n').count();
         Error::config(format_args!("line {line}: {}", without_value(error.message())))
     })?;
+    super::counter::imply_tables(&config.counters, &mut config.tables);
     let misplaced = printed(&config).find(|(_, text)| Secret::is_in(text));
     match misplaced {
         Some((name, _)) => Err(Error::config(format_args!(

@@ -5,6 +5,8 @@ pub mod document;
 mod finding;
 pub mod inventory;
 pub mod names;
+#[doc(hidden)]
+pub mod outbox;
 mod server;
 pub mod snapshot;
 
@@ -111,6 +113,12 @@ pub trait Sink: Send + Sync + 'static {
         None
     }
 
+    /// Only the SQL stores have one.
+    #[doc(hidden)]
+    fn outbox(&self) -> Option<Box<dyn outbox::Outbox + '_>> {
+        self.inner()?.outbox()
+    }
+
     /// Whether it shows each server to the engine's witness before it uses that.
     #[doc(hidden)]
     fn is_witnessed(&self) -> bool {
@@ -146,7 +154,8 @@ pub trait Sink: Send + Sync + 'static {
 
 /// The writers whose fences a batch needs, in order.
 pub fn writers(flushes: &[Flush]) -> Vec<u64> {
-    let ids = flushes.iter().flat_map(|flush| [Some(flush.id()), flush.cancels()]).flatten();
+    let flushes = flushes.iter().filter(|flush| flush.claims().is_none());
+    let ids = flushes.flat_map(|flush| [Some(flush.id()), flush.cancels()]).flatten();
     let mut writers: Vec<_> = ids.map(|id| id.writer).collect();
     writers.dedup();
     writers.sort_unstable();

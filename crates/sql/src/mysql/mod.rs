@@ -22,6 +22,7 @@ use coalescer_model::{
 use self::pool::{Lease, Pool};
 pub use self::{failure::unavailable, url::Servers};
 use crate::{
+    outbox::{Flavor, Mode, Reply},
     server::{
         Attempt, Cells, Dialect, Failure, Found, ServerSink, Session, Statement, Table, Turn,
     },
@@ -51,6 +52,8 @@ impl Dialect for Pool {
 
 #[async_trait]
 impl Session for Lease {
+    const FLAVOR: Flavor = Flavor::Mysql;
+
     fn turn(&self) -> &Turn {
         &self.turn
     }
@@ -113,6 +116,10 @@ impl Session for Lease {
         statements: &[Statement<'_>],
     ) -> Result<Fence, Failure> {
         rows::change(self, attempt, statements).await
+    }
+
+    async fn execute(&mut self, mode: Option<Mode>, statements: Vec<String>) -> Result<Reply> {
+        own::execute(self, mode, &statements.join(";\n")).await
     }
 
     async fn commit(&mut self, fence: &Fence) -> Result<()> {

@@ -12,6 +12,7 @@ use super::{
     pool::{Lease, Reply, is_on},
 };
 use crate::{
+    outbox::{self, Mode},
     server::{parse_fence, review},
     shared::{self, backtick},
 };
@@ -143,17 +144,39 @@ pub fn read_fence(writers: &[i64]) -> String {
 /// Goes back to UTC. The insert locks each row, whether it is there or not.
 pub fn lock_fence(writers: &[i64]) -> String {
     let rows = Vec::from_iter(writers.iter().map(|writer| format!("({writer}, '', now())")));
+    let insert = match rows.join(", ") {
+        rows if rows.is_empty() => rows,
+        rows => format!(
+            "INSERT INTO coalescer_fences VALUES {rows} ON DUPLICATE KEY UPDATE seen = now();"
+        ),
+    };
     format!(
-        "SET innodb_lock_wait_timeout = 5, time_zone = '+00:00';
-         INSERT INTO coalescer_fences VALUES {}
-         ON DUPLICATE KEY UPDATE seen = now(); {}",
-        rows.join(", "),
+        "SET innodb_lock_wait_timeout = 5, time_zone = '+00:00'; {insert} {}",
         read_fence(writers)
     )
 }
 
 pub fn fence(reply: &Reply) -> Result<Fence> {
     parse_fence(reply.arrays().filter_map(|[writer, mark]| Some((writer.parse().ok()?, mark))))
+}
+
+pub async fn execute(lease: &mut Lease, mode: Option<Mode>, sql: &str) -> Result<outbox::Reply> {
+    let level = mode.map(|mode| match mode {
+        Mode::Look | Mode::Write => "READ COMMITTED",
+        Mode::Read => "REPEATABLE READ",
+        Mode::Peek => "READ UNCOMMITTED",
+    });
+    let sql = level.map_or(sql.into(), |level| {
+        format!("SET innodb_lock_wait_timeout = 2; SET TRANSACTION ISOLATION LEVEL {level}; BEGIN; {sql}; COMMIT")
+    });
+    let mut all = outbox::Reply { server: lease.server.identity.id, ..Default::default() };
+    for reply in lease.run(sql).await.map_err(unavailable)? {
+        all.changed += reply.matched;
+        for row in reply.rows {
+            all.push(row.into_iter().map(|cell| String::from_utf8(cell?).ok()));
+        }
+    }
+    Ok(all)
 }
 
 pub async fn commit(lease: &mut Lease, fence: &Fence) -> Result<()> {

@@ -33,7 +33,7 @@ const SETTINGS: &str = "SET NAMES utf8mb4; SET SESSION TRANSACTION ISOLATION LEV
     SET sql_mode = 'STRICT_ALL_TABLES,ERROR_FOR_DIVISION_BY_ZERO,NO_AUTO_VALUE_ON_ZERO,NO_ENGINE_SUBSTITUTION',
         time_zone = '+00:00', autocommit = 1, completion_type = 0, foreign_key_checks = 1,
         unique_checks = 1, sql_safe_updates = 0, sql_big_selects = 1, sql_quote_show_create = 1,
-        sql_select_limit = 18446744073709551615, lock_wait_timeout = 1";
+        sql_select_limit = 18446744073709551615, lock_wait_timeout = 1, @coalescer_writing = 1";
 
 /// Leaves the session as [`SETTINGS`] made it, wherever its transaction had got to.
 pub const ROLLBACK: &str = "ROLLBACK; SET time_zone = '+00:00'";

@@ -26,6 +26,7 @@ use self::pool::{Lease, Pool};
 pub use self::url::Address;
 pub use self::{connect::Connection, failure::unavailable};
 use crate::{
+    outbox::{Flavor, Mode, Reply},
     server::{
         Attempt, Cells, Dialect, Failure, Found, ServerSink, Session, Statement, Table, Turn,
     },
@@ -66,6 +67,8 @@ impl Dialect for Pool {
 
 #[async_trait]
 impl Session for Lease {
+    const FLAVOR: Flavor = Flavor::Postgres;
+
     fn turn(&self) -> &Turn {
         &self.slot().turn
     }
@@ -122,6 +125,10 @@ impl Session for Lease {
         statements: &[Statement<'_>],
     ) -> Result<Fence, Failure> {
         write::change(self, attempt, statements).await
+    }
+
+    async fn execute(&mut self, mode: Option<Mode>, statements: Vec<String>) -> Result<Reply> {
+        own::execute(self, mode, &statements.join(";\n")).await
     }
 
     async fn commit(&mut self, fence: &Fence) -> Result<()> {

@@ -4,13 +4,14 @@ use coalescer_model::{
     Error, Fence, Result,
     sink::{FENCE_KEPT_SECONDS, Finding, Server, Severity},
 };
-use tokio_postgres::{Client, types::Type};
+use tokio_postgres::{Client, SimpleQueryMessage, types::Type};
 
 use super::{
     failure::{denied, not_connected, unavailable},
     pool::Lease,
 };
 use crate::{
+    outbox::{Mode, Reply},
     server::{Failure, Purpose, parse_fence, review},
     shared,
 };
@@ -143,6 +144,32 @@ pub async fn open(lease: &Lease) -> Result<()> {
     let begin = lease.opening(Purpose::Write);
     let (begun, identified) = futures::join!(lease.batch_execute(&begin), identify(lease));
     begun.and(identified).map_err(unavailable)
+}
+
+pub async fn execute(lease: &Lease, mode: Option<Mode>, sql: &str) -> Result<Reply> {
+    let level = if mode == Some(Mode::Write) { "READ COMMITTED" } else { "REPEATABLE READ" };
+    // A recount may take long. Every other caller has a deadline of its own.
+    let whole = mode.map(|_| {
+        format!(
+            "BEGIN ISOLATION LEVEL {level}; SET LOCAL lock_timeout = '2s'; SET LOCAL statement_timeout = 0;
+             SET LOCAL jit = off; SET LOCAL DateStyle = ISO; {sql};
+             SELECT timestamptz_send(pg_postmaster_start_time()); COMMIT"
+        )
+    });
+    let mut reply = Reply::default();
+    for message in lease.simple_query(whole.as_deref().unwrap_or(sql)).await.map_err(unavailable)? {
+        match message {
+            SimpleQueryMessage::Row(row) => {
+                reply.push((0..row.len()).map(|it| row.get(it).map(Into::into)))
+            }
+            SimpleQueryMessage::CommandComplete(rows) => reply.changed += rows,
+            _ => {}
+        }
+    }
+    if let Some(started) = reply.rows.pop_if(|_| mode.is_some()) {
+        reply.server = Server::named(started.text(0).as_bytes()).id;
+    }
+    Ok(reply)
 }
 
 pub async fn commit(lease: &Lease, fence: &Fence) -> Result<()> {

@@ -54,7 +54,8 @@ impl Pool {
              SET LOCAL idle_in_transaction_session_timeout = {patience}; SET LOCAL jit = off;
              SET LOCAL extra_float_digits = 3; SET LOCAL DateStyle = ISO;
              SET LOCAL IntervalStyle = postgres; SET LOCAL bytea_output = hex;
-             SET LOCAL array_nulls = on; SET LOCAL row_security = on"
+             SET LOCAL array_nulls = on; SET LOCAL row_security = on;
+             SET LOCAL coalescer.writing = 1"
         );
         Ok(Self {
             name,

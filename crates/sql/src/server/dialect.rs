@@ -8,7 +8,10 @@ use coalescer_model::{
 };
 
 use super::{Attempt, Cells, Statement, Table, Turn};
-use crate::shared::{Definition, Inputs, Mapped};
+use crate::{
+    outbox::{Flavor, Mode, Reply},
+    shared::{Definition, Inputs, Mapped},
+};
 
 /// How long an abandoned statement may go on before it is cancelled.
 pub const GRACE: Duration = Duration::from_millis(100);
@@ -35,6 +38,8 @@ pub trait Dialect: Send + Sync + 'static {
 /// A connection. Unless it is [released](Self::release), it is cleaned before its next use.
 #[async_trait]
 pub trait Session: Pages + Send {
+    const FLAVOR: Flavor;
+
     fn turn(&self) -> &Turn;
 
     /// Gives back a connection that has no transaction open.
@@ -78,6 +83,9 @@ pub trait Session: Pages + Send {
         attempt: &Attempt<'_>,
         statements: &[Statement<'_>],
     ) -> Result<Fence, Failure>;
+
+    /// Runs statements in one round trip: with a mode as a transaction, and else in the open one.
+    async fn execute(&mut self, mode: Option<Mode>, statements: Vec<String>) -> Result<Reply>;
 
     /// Writes the fence and commits.
     async fn commit(&mut self, fence: &Fence) -> Result<()>;

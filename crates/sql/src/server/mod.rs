@@ -22,7 +22,7 @@ use std::sync::{
 
 use coalescer_model::{
     Config, Error, ErrorKind, Flush, Key, Outcome, Patch, RecordId, Rejection, Result,
-    sink::{Finding, Severity, Sink, Snapshot, async_trait},
+    sink::{Finding, Severity, Sink, Snapshot, async_trait, outbox::Outbox},
 };
 use coalescer_support::clock::wall_clock;
 use tokio::sync::OnceCell;
@@ -36,7 +36,10 @@ pub use self::{
     table::Table,
     turns::{Purpose, Turn},
 };
-use crate::shared::{Mapped, Mappings, Schema};
+use crate::{
+    outbox::{self, Flavor, Mode, Reply},
+    shared::{Mapped, Mappings, Schema},
+};
 
 pub struct ServerSink<D> {
     dialect: D,
@@ -173,7 +176,30 @@ impl<D: Dialect> ServerSink<D> {
                 );
             }
         }
+        found.extend(outbox::findings(self).await);
         found
+    }
+}
+
+#[async_trait]
+impl<D: Dialect> outbox::Database for ServerSink<D> {
+    fn flavor(&self) -> Flavor {
+        D::Session::FLAVOR
+    }
+
+    fn mappings(&self) -> &Mappings {
+        &self.mappings
+    }
+
+    async fn schema(&self, table: &str) -> Result<Arc<Schema>> {
+        let mapped =
+            self.mappings.get(table).ok_or_else(|| Error::config("the table is not mapped"))?;
+        self.learn(mapped, Purpose::Read).await
+    }
+
+    async fn run(&self, mode: Mode, statements: Vec<String>) -> Result<Reply> {
+        let mut session = self.connect(0, Purpose::Write).await?;
+        session.execute(Some(mode), statements).await.inspect(|_| session.release())
     }
 }
 
@@ -205,18 +231,7 @@ impl<D: Dialect> Sink for ServerSink<D> {
     }
 
     async fn check(&self) -> Result<()> {
-        let mut errors = Vec::new();
-        for finding in self.survey(self.session(0, Purpose::Write).await?).await {
-            match finding {
-                Ok(Finding { severity: Severity::Fine, .. }) => {}
-                Ok(Finding { severity: Severity::Risk, subject, message, .. }) => {
-                    tracing::warn!("{subject}: {message}");
-                }
-                Ok(failure) => errors.push(Error::config(failure.message).context(failure.subject)),
-                Err(error) => errors.push(error),
-            }
-        }
-        crate::shared::report(errors)
+        crate::shared::judge(self.survey(self.session(0, Purpose::Write).await?).await)
     }
 
     async fn inspect(&self) -> Vec<Finding> {
@@ -257,6 +272,10 @@ impl<D: Dialect> Sink for ServerSink<D> {
 
     fn inventory(&self) -> Option<&dyn coalescer_model::sink::Inventory> {
         Some(self)
+    }
+
+    fn outbox(&self) -> Option<Box<dyn Outbox + '_>> {
+        Some(Box::new(outbox::Tables(self)))
     }
 
     fn is_witnessed(&self) -> bool {

@@ -160,6 +160,7 @@ impl Table {
         };
         let change = wide::change(schema, || stored.as_ref().map(record), patch)
             .map_err(Outcome::Rejected)?;
+        schema.check_answer(flush, &change.answer).map_err(Outcome::Rejected)?;
         let (columns, cells): (Vec<_>, _) =
             change.cells.into_iter().map(|it| (it.column, it.value)).unzip();
         let inserted = || schema.key.iter().chain(columns.iter().copied());

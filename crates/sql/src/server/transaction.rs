@@ -15,7 +15,7 @@ use super::{
     statement::{Attempt, Statement, Verb},
     table::Edit,
 };
-use crate::shared::Column;
+use crate::{outbox, shared::Column};
 
 /// A smaller batch says little of the table, and gains little by going unread.
 const LARGE: usize = 100;
@@ -48,7 +48,7 @@ impl<'a> Attempt<'a> {
     }
 
     /// Ends with a commit, or else leaves the transaction for the caller to undo.
-    pub(super) async fn run(&self, session: &mut impl Session) -> Result<Vec<Outcome>, Failure> {
+    pub(super) async fn run<S: Session>(&self, session: &mut S) -> Result<Vec<Outcome>, Failure> {
         let Self { table, flushes, .. } = *self;
         let key = |flush: &Flush| {
             (!flush.patch().is_empty()).then(|| table.key(flush.record(), flush.patch()))
@@ -104,6 +104,12 @@ impl<'a> Attempt<'a> {
         });
         let mut fence = session.change(self, &statements).await?;
         let outcomes = self.settle(&mut fence, plans)?;
+        let applied = flushes.iter().zip(&outcomes).filter(|(_, it)| it.is_stored()).map(|it| it.0);
+        let (deletes, rows) = outbox::claims(S::FLAVOR, applied);
+        if rows > 0 && session.execute(None, deletes).await.map_err(Failure::Store)?.changed != rows
+        {
+            return Err(Failure::Store(Error::unavailable(outbox::TAKEN)));
+        }
         let in_doubt = |error| Failure::Store(Error::new(ErrorKind::InDoubt, error));
         session.commit(&fence).await.map(|()| outcomes).map_err(in_doubt)
     }

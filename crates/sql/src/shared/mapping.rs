@@ -8,7 +8,7 @@ use std::{
 
 use coalescer_model::{
     Config, Error, Expiry, Key, Patch, RecordId, Rejection, Result, Text,
-    config::{OnMissing, Table},
+    config::{Counter, OnMissing, Table},
     sink::names,
 };
 use coalescer_support::Relearning;
@@ -27,6 +27,7 @@ pub struct Mapped {
     pub node: u64,
     pub relearning: Relearning,
     config: Table,
+    has_counter: bool,
     /// Every mapped table's name in the configuration, and in the store.
     all: Arc<[(Text, String)]>,
     /// Unknown until the store has been reached.
@@ -44,6 +45,8 @@ pub struct Mappings {
     by_name: BTreeMap<String, Mapped>,
     /// Beside mapped tables, those without a `key`, as if they had one. It may have been forgotten.
     pub keyless: Vec<Mapped>,
+    pub has_outbox: bool,
+    pub counters: Vec<Counter>,
 }
 
 impl Mappings {
@@ -61,13 +64,19 @@ impl Mappings {
             node,
             relearning: Relearning::default(),
             config: table.clone(),
+            has_counter: config.counters.iter().any(|it| it.table == *name),
             all: all.clone(),
             learned: RwLock::default(),
         };
         let by_name = (1..).zip(tables).map(|(node, it)| (it.0.clone(), mapped(node, it)));
         let may_be_slips = config.is_strict() && !all.is_empty();
         let keyless = config.tables.iter().filter(|(_, it)| may_be_slips && it.key.is_empty());
-        Self { by_name: by_name.collect(), keyless: keyless.map(|it| mapped(0, it)).collect() }
+        Self {
+            by_name: by_name.collect(),
+            keyless: keyless.map(|it| mapped(0, it)).collect(),
+            has_outbox: config.has_outbox(),
+            counters: config.counters.clone(),
+        }
     }
 
     #[inline]
@@ -145,8 +154,12 @@ impl Mapped {
         let linked = self.all.iter().filter(|(own, name)| **own != *self.name && is_linked(name));
         let linked = linked.map(|(own, _)| own.clone()).collect();
         let name = self.sql_name(definition.traits.quote());
-        let schema = Schema::new(definition, &self.config)
+        let mut schema = Schema::new(definition, &self.config)
             .map_err(|what| Error::config(format_args!("tables.{}: {name} {what}", self.name)))?;
+        // The application makes these rows, and a count outlives none of them.
+        if self.has_counter && schema.on_missing == OnMissing::Unset {
+            schema.on_missing = OnMissing::Skip;
+        }
         let schema = Arc::new(Schema { name, linked, ..schema });
         *self.learned.write() =
             Some(Learned { schema: schema.clone(), stale_at: Instant::now() + SCHEMA_LIFE });

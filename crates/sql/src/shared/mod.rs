@@ -14,7 +14,10 @@ mod review;
 mod row;
 mod schema;
 
-use coalescer_model::{Error, ErrorKind, Result};
+use coalescer_model::{
+    Error, ErrorKind, Result,
+    sink::{Finding, Severity},
+};
 pub use column::{Column, Folding, Initial, Origin, Rights};
 pub use kind::ColumnType;
 pub use limit::Limit;
@@ -53,6 +56,22 @@ pub fn report(errors: Vec<Error>) -> Result<()> {
         return other.into_iter().next().map_or(Ok(()), Err);
     }
     Err(Error::config(Vec::from_iter(wrong.iter().map(Error::to_string)).join("; ")))
+}
+
+/// Logs the risks, and makes one error of the failures.
+pub fn judge(findings: impl IntoIterator<Item = Result<Finding>>) -> Result<()> {
+    let mut errors = Vec::new();
+    for finding in findings {
+        match finding {
+            Ok(Finding { severity: Severity::Fine, .. }) => {}
+            Ok(Finding { severity: Severity::Risk, subject, message, .. }) => {
+                tracing::warn!("{subject}: {message}");
+            }
+            Ok(failure) => errors.push(Error::config(failure.message).context(failure.subject)),
+            Err(error) => errors.push(error),
+        }
+    }
+    report(errors)
 }
 
 pub const NO_ROW_CHANGED: &str =

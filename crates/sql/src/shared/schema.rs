@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use coalescer_model::{
-    Conflict, Name, Outcome, Patch, Rejection, Text,
+    Answer, Conflict, Flush, Name, Outcome, Patch, Rejection, Text,
     config::{OnMissing, Table},
 };
 
@@ -179,6 +179,15 @@ impl Schema {
 
     pub(super) fn has_defaults(&self) -> bool {
         self.fields.values().any(|column| column.initial != Initial::Null)
+    }
+
+    /// A row of the outbox must stay in it if it is to become a dead letter.
+    pub fn check_answer(&self, flush: &Flush, answer: &Answer) -> Result<(), Rejection> {
+        match flush.claims().is_some() && answer.is_missing() && self.on_missing != OnMissing::Skip
+        {
+            true => Err(Rejection::new("its row does not exist")),
+            false => Ok(()),
+        }
     }
 
     /// The answer for a flush that a constraint between rows, or a trigger, has refused.

@@ -7,8 +7,11 @@ use coalescer_model::{
 use coalescer_support::clock::wall_clock;
 use rusqlite::{Connection, TransactionBehavior};
 
-use super::{Failure, catalogue, fence, mapped, records};
-use crate::shared::{Mapped, Mappings};
+use super::{Failure, catalogue, fence, mapped, outbox::run, records};
+use crate::{
+    outbox::{self, Flavor},
+    shared::{Mapped, Mappings},
+};
 
 pub fn write(db: &mut Connection, mappings: &Mappings, flushes: &[Flush]) -> Result<Vec<Outcome>> {
     let written = match transact(db, mappings, flushes, false) {
@@ -46,6 +49,11 @@ fn transact(
     let db = db.transaction_with_behavior(TransactionBehavior::Immediate)?;
     let (now, version) = (wall_clock(), catalogue::version(&db)?);
     let mut fence = fence::read(&db, &writers(flushes))?;
+    let set_writing = |is_writing| match mappings.counters.is_empty() {
+        true => Ok(()),
+        false => db.execute_batch(&Flavor::Sqlite.set_writing(is_writing)),
+    };
+    set_writing(true)?;
     let mut outcomes = Vec::with_capacity(flushes.len());
     let mut documents = records::Table::new(&db)?;
     for flushes in flushes.chunk_by(|a, b| a.record().table == b.record().table) {
@@ -75,6 +83,12 @@ fn transact(
     }
     documents.sweep(&db, Flush::sweeps_before(flushes), flushes.len())?;
     drop(documents);
+    set_writing(false)?;
+    let applied = flushes.iter().zip(&outcomes).filter(|(_, it)| it.is_stored()).map(|it| it.0);
+    let (deletes, rows) = outbox::claims(Flavor::Sqlite, applied);
+    if run(&db, &deletes)?.changed != rows {
+        return Err(Error::unavailable(outbox::TAKEN).into());
+    }
     fence::write(&db, &fence, now)?;
     db.commit().map_err(|error| match error.into() {
         Failure::Store(error) | Failure::Table(error) => {

@@ -242,6 +242,7 @@ impl<'a> Rows<'a> {
             }
         }
         let mut change = schema.change(self.read(&key, &schema.inputs(patch), patch)?, patch)?;
+        schema.check_answer(flush, &change.answer)?;
         if !uses_savepoint {
             return match self.change(&mut change, &key) {
                 Ok(()) => Ok(change.answer),

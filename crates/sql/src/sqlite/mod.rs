@@ -9,6 +9,7 @@ mod fence;
 mod file;
 mod inspect;
 mod mapped;
+mod outbox;
 mod queue;
 mod records;
 
@@ -20,7 +21,9 @@ use std::{
 
 use coalescer_model::{
     Config, Error, Flush, Outcome, Patch, Record, RecordId, Rejection, Result,
-    sink::{Finding, Inventory, Severity, Sink, Snapshot, async_trait, inventory::PAGE},
+    sink::{
+        Finding, Inventory, Severity, Sink, Snapshot, async_trait, inventory::PAGE, outbox::Outbox,
+    },
 };
 use coalescer_support::{blocking, clock::wall_clock};
 use rusqlite::{Connection, types::Value as Cell};
@@ -120,13 +123,17 @@ impl Sink for SqliteSink {
             let slips = slips.map(|it| Error::config(it.message).context(it.subject));
             shared::report(wrong.chain(slips).collect())
         };
-        self.0.writer.run(check).await
+        self.0.writer.run(check).await?;
+        shared::judge(crate::outbox::findings(&self.0).await)
     }
 
     async fn inspect(&self) -> Vec<Finding> {
         let this = self.0.clone();
         let found = blocking(move || Ok(inspect::findings(&this))).await;
-        found.unwrap_or_else(|error| vec![Finding::new(Severity::Failure, "store", error)])
+        let failure = |error| Finding::new(Severity::Failure, "store", error);
+        let outbox =
+            crate::outbox::findings(&self.0).await.into_iter().map(|it| it.unwrap_or_else(failure));
+        found.unwrap_or_else(|error| vec![failure(error)]).into_iter().chain(outbox).collect()
     }
 
     #[inline]
@@ -149,6 +156,10 @@ impl Sink for SqliteSink {
 
     fn inventory(&self) -> Option<&dyn coalescer_model::sink::Inventory> {
         Some(self)
+    }
+
+    fn outbox(&self) -> Option<Box<dyn Outbox + '_>> {
+        Some(Box::new(crate::outbox::Tables(&self.0)))
     }
 
     fn has_defaults(&self, table: &str) -> bool {

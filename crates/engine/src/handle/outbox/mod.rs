@@ -1,0 +1,115 @@
+//! Drains the table in which applications leave updates. For these the table is the journal, and
+//! deleting a row with its update is the fence. So two drainers only waste each other's work, and
+//! the lease is there to spare them that.
+
+mod cursor;
+mod drain;
+mod letters;
+mod recount;
+mod watch;
+
+use std::{sync::Arc, time::Duration};
+
+use coalescer_model::{Error, Result, sink::outbox};
+use tokio::{task::JoinSet, time::sleep};
+
+use self::drain::{Drainer, in_time};
+pub use self::{
+    letters::FIRST_OUTBOX_LETTER,
+    recount::{Difference, Recounted},
+};
+use super::{
+    intake::Intake,
+    request::{Request, Response},
+};
+use crate::runtime::Host;
+
+#[derive(Clone)]
+pub struct Outbox {
+    host: Arc<Host>,
+    intake: Arc<Intake>,
+}
+
+impl Outbox {
+    /// `None` unless the settings ask for one.
+    pub fn new(host: &Arc<Host>, intake: &Arc<Intake>) -> Option<Self> {
+        host.config.has_outbox().then(|| Self { host: host.clone(), intake: intake.clone() })
+    }
+
+    pub fn store(&self) -> Result<Box<dyn outbox::Outbox + '_>> {
+        let needs = || {
+            Error::config(
+                "outbox and counters need SQLite, PostgreSQL, MySQL or MariaDB as the sink",
+            )
+        };
+        self.host.sink.outbox().ok_or_else(needs)
+    }
+
+    /// It drains, or stands by, until the set is dropped.
+    pub fn start(&self) -> JoinSet<()> {
+        let (mut tasks, this) = (JoinSet::new(), self.clone());
+        if !self.host.config.is_brief {
+            tasks.spawn(async move {
+                if let Ok(store) = this.store() {
+                    watch::run(&this.host, &this.intake, &*store).await;
+                }
+            });
+        }
+        tasks
+    }
+
+    /// Ends when each row that was committed before is applied, or a dead letter.
+    pub async fn flush(&self) -> Result<()> {
+        let (host, store) = (&self.host, self.store()?);
+        let (mut drainer, mut last) = (Drainer::new(host, &self.intake, &*store), None);
+        loop {
+            // An outage is waited out, and the diagnosis tells of it.
+            if let Ok(survey) = in_time(host, store.survey()).await {
+                watch::note(host, &survey);
+                if survey.rows == 0 || survey.first > *last.get_or_insert(survey.last) {
+                    return Ok(());
+                }
+                if !drainer.cursor.expects(survey.first) {
+                    drainer.cursor = Default::default();
+                }
+            }
+            let is_past =
+                |it: &Drainer<'_>| it.seen.as_slice().first().is_some_and(|it| Some(it.0) > last);
+            while drainer.turn(async { Ok(true) }).await == Ok(Some(true)) && !is_past(&drainer) {}
+            sleep(Duration::from_millis(if drainer.cursor.held.is_empty() { 5 } else { 100 }))
+                .await;
+        }
+    }
+
+    /// Adds the outbox's part to what `journal` answers.
+    pub async fn respond<F: Future<Output = Result<Response>>>(
+        &self,
+        request: Request,
+        journal: impl FnOnce(Request) -> F,
+    ) -> Result<Response> {
+        let take = |ids: &mut Vec<u64>| {
+            Vec::from_iter(ids.extract_if(.., |id| *id >= FIRST_OUTBOX_LETTER))
+        };
+        let mut request = request;
+        let own = match &mut request {
+            Request::Flush => {
+                journal(request).await?;
+                return self.flush().await.map(Into::into);
+            }
+            &mut Request::Letters { after, limit } => {
+                let first = Vec::try_from(journal(request).await?)?;
+                return Ok(if first.is_empty() {
+                    self.letters(after, limit).await?
+                } else {
+                    first
+                }
+                .into());
+            }
+            Request::RetryLetters(ids) => self.resend(&take(ids), None).await,
+            Request::MendLetters(ids, mend) => self.resend(&take(ids), Some(mend)).await,
+            Request::DropLetters(ids) => self.drop_letters(&take(ids)).await,
+            _ => Ok(()),
+        };
+        journal(request).await.and_then(|response| own.map(|()| response))
+    }
+}

@@ -1,0 +1,38 @@
+//! The outbox and declared counters. Each scenario runs on every SQL store.
+
+mod counters;
+mod differential;
+mod rows;
+mod store;
+
+use self::store::Store;
+use crate::common::servers::{Postgres, mysql::Mysql};
+
+async fn every_scenario(store: Store) {
+    rows::apply_once_and_in_order(&store).await;
+    rows::bad_ones_become_letters_alone(&store).await;
+    counters::follow_their_rows(&store).await;
+    counters::are_filled_and_mended_by_a_recount(&store).await;
+    counters::refuse_what_is_not_exact(&store).await;
+    counters::change_at_once_in_tests(&store).await;
+    if !matches!(store, Store::Sqlite(_)) {
+        rows::a_lock_or_an_open_transaction_delays_only_its_own(&store).await;
+    }
+}
+
+#[test(flavor = "multi_thread")]
+async fn on_sqlite() {
+    every_scenario(Store::sqlite()).await;
+}
+
+#[test(flavor = "multi_thread")]
+#[ignore = "needs PostgreSQL"]
+async fn on_postgres() {
+    every_scenario(Store::Postgres(Postgres::start(&[]), None)).await;
+}
+
+#[test(flavor = "multi_thread")]
+#[ignore = "needs MariaDB or MySQL"]
+async fn on_mysql() {
+    every_scenario(Store::Mysql(Mysql::start(&[]))).await;
+}
