@@ -16,6 +16,7 @@ mod limits;
 mod load;
 mod lock;
 mod mixed;
+mod outbox;
 mod peers;
 mod remedies;
 mod report;
@@ -46,6 +47,8 @@ async fn main() {
         ("latency", speed::latency().boxed_local()),
         ("stores", stores::against_direct().boxed_local()),
         ("drain", stores::drain().boxed_local()),
+        ("outbox", outbox::rates().boxed_local()),
+        ("long_transaction", outbox::beside_a_long_transaction().boxed_local()),
         ("takes", stores::takes().boxed_local()),
         ("limits", limits::limits().boxed_local()),
         ("busy", busy::neighbours().boxed_local()),

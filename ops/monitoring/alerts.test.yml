@@ -190,6 +190,16 @@ tests:
             exp_annotations: {summary: "Old records of the journal's topic are not deleted."}
   - interval: 15s
     input_series:
+      - {series: 'coalescer_diagnosis{job="coalescer",condition="outbox_stuck"}', values: 0 1 0x6 1x20}
+    alert_rule_test:
+      - {eval_time: 15s, alertname: CoalescerOutboxStuck, exp_alerts: []}
+      - eval_time: 5m
+        alertname: CoalescerOutboxStuck
+        exp_alerts:
+          - exp_labels: {job: coalescer, condition: outbox_stuck, severity: critical}
+            exp_annotations: {summary: "Updates in the outbox are late, or counters are not kept."}
+  - interval: 15s
+    input_series:
       - {series: 'coalescer_diagnosis{job="coalescer",condition="source_stopped"}', values: 0 1 0x6 1x20}
     alert_rule_test:
       - {eval_time: 15s, alertname: CoalescerSourceStopped, exp_alerts: []}

@@ -27,6 +27,11 @@ groups:
         for: 30s
         labels: {severity: critical}
         annotations: {summary: "The source topic, or a part of it, is not being read."}
+      - alert: CoalescerOutboxStuck
+        expr: coalescer_diagnosis{condition="outbox_stuck"} == 1
+        for: 30s
+        labels: {severity: critical}
+        annotations: {summary: "Updates in the outbox are late, or counters are not kept."}
       - alert: CoalescerStoreUnavailable
         expr: coalescer_diagnosis{condition="store_unavailable"} == 1
         for: 30s
