@@ -26,13 +26,15 @@ const PLAIN: &str = "INSERT INTO plain_likes (post_id) VALUES (1);";
 /// Transactions a second.
 async fn pgbench(postgres: &Postgres, statements: &str, seconds: u64, flags: &[&str]) -> f64 {
     let script = postgres.directory.path().join("script");
-    std::fs::write(&script, format!("\\set slot random(0, 15)\nBEGIN;\n{statements}\nCOMMIT;\n")).unwrap();
+    std::fs::write(&script, format!("\\set slot random(0, 15)\nBEGIN;\n{statements}\nCOMMIT;\n"))
+        .unwrap();
     let mut command = Command::new("pgbench");
     command.args(["-n", "-c", "64", "-j", "2", "-M", "prepared", "-T", &seconds.to_string()]);
     command.args(flags).arg("-f").arg(script).arg(postgres.url());
     let output = tokio::task::spawn_blocking(move || command.output().unwrap()).await.unwrap();
     let text = String::from_utf8_lossy(&output.stdout);
-    let rate = text.lines().find_map(|line| line.strip_prefix("tps = ")?.split(' ').next()?.parse().ok());
+    let rate =
+        text.lines().find_map(|line| line.strip_prefix("tps = ")?.split(' ').next()?.parse().ok());
     rate.unwrap_or_else(|| panic!("{output:?}"))
 }
 
@@ -69,11 +71,16 @@ fn percentile(lags: &[Duration], percent: usize) -> u128 {
 async fn start() -> (Postgres, Client, Service) {
     let (postgres, files) = (Postgres::start(&[]), scratch());
     let (db, config) = (postgres.session().await, files.path().join("config.toml"));
-    let counter = "[[counters]]\nfrom = 'likes'\ntable = 'posts'\nkey = ['post_id']\ncount = 'likes'";
+    let counter =
+        "[[counters]]\nfrom = 'likes'\ntable = 'posts'\nkey = ['post_id']\ncount = 'likes'";
     let settings = format!("sink = '{}'\n{counter}", postgres.url());
     std::fs::write(&config, &settings).unwrap();
     db.batch_execute(TABLES).await.unwrap();
-    db.batch_execute(&command::run(files.path(), &["sql", "--config", config.to_str().unwrap()]).out).await.unwrap();
+    db.batch_execute(
+        &command::run(files.path(), &["sql", "--config", config.to_str().unwrap()]).out,
+    )
+    .await
+    .unwrap();
     let service = Service::start(&settings);
     (postgres, db, service)
 }
@@ -85,7 +92,8 @@ async fn check(db: &Client, service: &Service) {
 }
 
 pub async fn rates() {
-    let ((postgres, db, mut service), mut table, mut all) = (start().await, Table::new(), Vec::new());
+    let ((postgres, db, mut service), mut table, mut all) =
+        (start().await, Table::new(), Vec::new());
     for (peer, more, target) in [
         ("no counter", "", Some(0.75)),
         ("a direct UPDATE", "UPDATE plain_posts SET likes = likes + 1 WHERE id = 1;", Some(4.0)),
@@ -99,7 +107,8 @@ pub async fn rates() {
         table.row("64 clients like one post", peer, median(round).await, target);
     }
     service.kill();
-    let backlog = "INSERT INTO likes (post_id) SELECT 1 + n % 1000 FROM generate_series(1, 1000000) AS n";
+    let backlog =
+        "INSERT INTO likes (post_id) SELECT 1 + n % 1000 FROM generate_series(1, 1000000) AS n";
     db.batch_execute(backlog).await.unwrap();
     db.batch_execute("CREATE TABLE bare (LIKE coalescer_outbox INCLUDING INDEXES); INSERT INTO bare TABLE coalescer_outbox").await.unwrap();
     let started = Instant::now();
@@ -112,7 +121,12 @@ pub async fn rates() {
         tokio::time::sleep(ms(20)).await;
     }
     let own = 1e6 / started.elapsed().as_secs_f64();
-    table.row("A backlog of a million rows, for 1,000 posts", "DELETE … RETURNING", (own, bare), Some(0.5));
+    table.row(
+        "A backlog of a million rows, for 1,000 posts",
+        "DELETE … RETURNING",
+        (own, bare),
+        Some(0.5),
+    );
     check(&db, &service).await;
     let lag = percentile(&all, 99);
     println!("\n99th percentile of lag: {lag} ms; target 300, {}", verdict(lag < 300));
@@ -123,11 +137,17 @@ pub async fn beside_a_long_transaction() {
     let seconds = std::env::var("COALESCER_SOAK_SECONDS").map_or(600, |it| it.parse().unwrap());
     let (postgres, db, service) = start().await;
     let long = postgres.session().await;
-    long.batch_execute("BEGIN ISOLATION LEVEL REPEATABLE READ; INSERT INTO likes (post_id) VALUES (3)").await.unwrap();
+    long.batch_execute(
+        "BEGIN ISOLATION LEVEL REPEATABLE READ; INSERT INTO likes (post_id) VALUES (3)",
+    )
+    .await
+    .unwrap();
     let (rate, all) = lags(&db, pgbench(&postgres, LIKE, seconds, &["-R", "2000"])).await;
     long.batch_execute("COMMIT").await.unwrap();
     check(&db, &service).await;
-    println!("{rate:.0} likes a second for {seconds} s\n\n| Fifth | Median lag, ms | 99th percentile |\n|--:|--:|--:|");
+    println!(
+        "{rate:.0} likes a second for {seconds} s\n\n| Fifth | Median lag, ms | 99th percentile |\n|--:|--:|--:|"
+    );
     for (fifth, lags) in (1..).zip(all.chunks(all.len().div_ceil(5))) {
         println!("| {fifth} | {} | {} |", percentile(lags, 50), percentile(lags, 99));
     }

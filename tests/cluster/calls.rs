@@ -95,6 +95,25 @@ async fn dead_letters_of_all_shards_are_listed_retried_and_dropped_from_any_inst
 
 #[test(flavor = "multi_thread")]
 #[ignore = "needs Kafka"]
+async fn a_cluster_drains_an_outbox_and_lists_its_letters_once() {
+    let (kafka, files) = (broker(), scratch());
+    let path = files.path().join("app.db");
+    let db = rusqlite::Connection::open(&path).unwrap();
+    db.execute_batch("PRAGMA journal_mode = WAL").unwrap();
+    db.execute_batch(include_str!("../fixtures/v1/outbox.sql")).unwrap();
+    let toml = format!("sink = 'sqlite://{}'\noutbox = true", path.display());
+    let cluster = Cluster::start(&kafka.url("outbox"), 2, &toml);
+    let client = cluster.client();
+    until("it is drained", async || client.stats().await.unwrap().outbox_applied == 1).await;
+    assert_eq!(client.get("k").await.unwrap().unwrap().int("n"), Some(2));
+    let letters = client.dead_letters(0, 9).await.unwrap();
+    assert_eq!(letters.len(), 1);
+    through(&cluster, 1).drop_dead_letters(&[letters[0].id]).await.unwrap();
+    assert_eq!(through(&cluster, 0).dead_letters(0, 9).await.unwrap(), []);
+}
+
+#[test(flavor = "multi_thread")]
+#[ignore = "needs Kafka"]
 async fn top_and_the_page_show_the_whole_cluster_and_a_mend_crosses_shards() {
     let (kafka, (_store, sink)) = (broker(), store());
     let mut cluster =

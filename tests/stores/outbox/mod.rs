@@ -36,3 +36,13 @@ async fn on_postgres() {
 async fn on_mysql() {
     every_scenario(Store::Mysql(Mysql::start(&[]))).await;
 }
+
+#[test]
+async fn tables_of_version_1_open_whole() {
+    let store = Store::sqlite();
+    let store::Session::Sqlite(db) = store.session().await else { unreachable!() };
+    db.lock().unwrap().execute_batch(include_str!("../../fixtures/v1/outbox.sql")).unwrap();
+    store.ok("outbox = true", &["flush"]);
+    assert!(store.ok("outbox = true", &["get", "k"]).contains(r#""n":2"#));
+    assert!(store.ok("outbox = true", &["dead-letters", "list"]).contains(r#"{\"key\":1}x"#));
+}

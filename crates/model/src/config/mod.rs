@@ -10,6 +10,7 @@ mod redis;
 mod rule;
 mod secret;
 mod service;
+mod size;
 mod table;
 
 use std::{
@@ -56,7 +57,7 @@ pub struct Config {
     /// Who answers limits, takes and `returning`.
     pub answers: Answers,
     /// Bytes of memory for the copies that local answers are given from.
-    #[serde(deserialize_with = "bytes")]
+    #[serde(deserialize_with = "size::bytes")]
     pub max_copies: u64,
     /// How long a record's updates gather.
     #[serde(with = "humantime_serde")]
@@ -67,22 +68,22 @@ pub struct Config {
     /// Sends a quiet record's first update at once, then at most one write a window.
     pub eager: bool,
     /// Bytes of memory for pending records and dead letters.
-    #[serde(deserialize_with = "bytes")]
+    #[serde(deserialize_with = "size::bytes")]
     pub max_memory: u64,
     /// Bytes that one record's gathering patch may take before its writers wait.
-    #[serde(deserialize_with = "bytes")]
+    #[serde(deserialize_with = "size::bytes")]
     pub max_record_memory: u64,
     /// Bytes at which a patch is flushed before its window ends.
-    #[serde(deserialize_with = "bytes")]
+    #[serde(deserialize_with = "size::bytes")]
     pub flush_size: u64,
     /// Bytes of disk for the journal.
-    #[serde(deserialize_with = "bytes")]
+    #[serde(deserialize_with = "size::bytes")]
     pub max_journal: u64,
     /// How long the journal keeps updates, as far as `max_journal` and the disk have room.
     #[serde(with = "humantime_serde")]
     pub history: Duration,
     /// Bytes of memory for dead letters. Near it, those who would make more are refused.
-    #[serde(deserialize_with = "bytes")]
+    #[serde(deserialize_with = "size::bytes")]
     pub max_dead_letters: u64,
     /// How long update ids and idle producers are remembered.
     #[serde(with = "humantime_serde")]
@@ -241,12 +242,4 @@ impl Config {
         ];
         rules.iter().find(|(holds, _)| !holds).map_or(Ok(()), |(_, rule)| Err(Error::config(rule)))
     }
-}
-
-fn bytes<'a, D: serde::Deserializer<'a>>(input: D) -> Result<u64, D::Error> {
-    bytesize::ByteSize::deserialize(input).map(|size| size.as_u64())
-}
-
-fn optional_bytes<'a, D: serde::Deserializer<'a>>(input: D) -> Result<Option<u64>, D::Error> {
-    bytes(input).map(Some)
 }

@@ -19,7 +19,7 @@ pub struct Monitor {
     /// The share of all writes or reads at which a record is hot, from a tenth of `hot_rate` on.
     pub hot_share: f64,
     /// Bytes at which a record or a patch is large.
-    #[serde(deserialize_with = "super::bytes")]
+    #[serde(deserialize_with = "super::size::bytes")]
     pub large_bytes: u64,
     /// Members at which a list, set or map is large.
     pub large_members: u64,

@@ -12,7 +12,7 @@ pub struct Reads {
     /// Lets concurrent reads of a record share one store read. A cache implies it.
     pub share: bool,
     /// Bytes of memory for hot records. 0 is no cache.
-    #[serde(deserialize_with = "super::bytes")]
+    #[serde(deserialize_with = "super::size::bytes")]
     pub cache: u64,
     /// Reads a second at which a record enters the cache.
     pub cache_rate: f64,

@@ -78,7 +78,7 @@ pub struct Service {
     /// Allows listening beyond loopback without authentication.
     pub allow_unauthenticated: bool,
     /// The largest request, in bytes.
-    #[serde(deserialize_with = "super::bytes")]
+    #[serde(deserialize_with = "super::size::bytes")]
     pub max_message: u64,
     /// Connections open at once, on each address.
     pub max_connections: u32,

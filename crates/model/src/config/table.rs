@@ -31,10 +31,10 @@ pub struct Table {
     #[serde(skip_serializing)]
     pub plain_delete: bool,
     /// Compresses text and bytes longer than this with Zstandard.
-    #[serde(deserialize_with = "super::optional_bytes", skip_serializing)]
+    #[serde(deserialize_with = "super::size::optional_bytes", skip_serializing)]
     pub compress_above: Option<u64>,
     /// Redis, Aerospike: stores text and bytes that are still longer than this in parts.
-    #[serde(deserialize_with = "super::optional_bytes", skip_serializing)]
+    #[serde(deserialize_with = "super::size::optional_bytes", skip_serializing)]
     pub chunk_above: Option<u64>,
     /// Redis Cluster: keeps each record in this many slots, and spreads its reads over them.
     #[serde(skip_serializing)]

@@ -4,7 +4,8 @@
 
 use std::time::Duration;
 
-use super::async_trait;
+use async_trait::async_trait;
+
 use crate::{Decimal, Millis, Ranges, Rejection, Result, Text};
 
 /// How long an instance that has gone silent keeps the others from draining.

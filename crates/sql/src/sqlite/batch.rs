@@ -7,7 +7,7 @@ use coalescer_model::{
 use coalescer_support::clock::wall_clock;
 use rusqlite::{Connection, TransactionBehavior};
 
-use super::{Failure, catalogue, fence, mapped, outbox::run, records};
+use super::{Failure, catalogue, fence, mapped, records, statements::run};
 use crate::{
     outbox::{self, Flavor},
     shared::{Mapped, Mappings},

@@ -12,6 +12,7 @@ mod mapped;
 mod outbox;
 mod queue;
 mod records;
+mod statements;
 
 use std::{
     ops::ControlFlow,
