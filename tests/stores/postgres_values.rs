@@ -317,3 +317,28 @@ async fn a_column_that_is_added_while_serving_is_accepted() {
     until("it is accepted", async || coalescer.write(incr(row(1), 1)).await.is_ok()).await;
     assert_eq!(text(&session, "SELECT n FROM t").await, "1");
 }
+
+#[test]
+#[ignore = "needs PostgreSQL"]
+async fn rows_that_all_fail_a_simple_check_are_found_without_a_transaction_each() {
+    let postgres = crate::common::servers::Postgres::start(&[]);
+    let session = postgres.session().await;
+    let table = "CREATE TABLE stock (id int PRIMARY KEY, n int DEFAULT 0 CHECK (n >= 0))";
+    session.batch_execute(table).await.unwrap();
+    let (coalescer, _data) =
+        crate::shared::open(&postgres.url(), "[tables.stock]\nkey = ['id']").await;
+    let transactions =
+        async || session.query_one("SELECT txid_current()", &[]).await.unwrap().get::<_, i64>(0);
+    let before = transactions().await;
+    let update = |key: i64| {
+        incr(coalescer::RecordId::new("stock", key), if key % 100 == 0 { 1 } else { -1 })
+    };
+    assert!(coalescer.write_batch((0..2000).map(update)).await.iter().all(Result::is_ok));
+    coalescer.flush().await.unwrap();
+    assert!(transactions().await - before < 500);
+    assert_eq!(coalescer.stats().dead_letters, 1980);
+    assert_eq!(
+        session.query_one("SELECT sum(n) FROM stock", &[]).await.unwrap().get::<_, i64>(0),
+        20
+    );
+}

@@ -281,7 +281,7 @@ pub struct Options {
     #[arg(long, global = true, env = "COALESCER_EAGER", value_name = "BOOL", num_args = 0..=1, require_equals = true,
           default_missing_value = "true", value_parser = BoolishValueParser::new())]
     eager: Option<bool>,
-    /// The cap on memory for pending updates [default: 256MiB]
+    /// The cap on memory; the process stays within 1.25 times this plus 32 MiB [default: 256MiB]
     #[arg(long, global = true, env = "COALESCER_MAX_MEMORY", value_name = "SIZE")]
     max_memory: Option<ByteSize>,
     /// The cap on the journal [default: 1GiB]

@@ -48,13 +48,13 @@ pub async fn recount(config: Config, table: Option<&str>, is_dry: bool) -> Resul
             Ok(())
         })
         .await?;
-    let fate = if is_dry { "found" } else { "mended" };
+    let refused = outbox.store()?.survey().await?.letters.saturating_sub(letters?);
+    let fate = if is_dry || refused > 0 { "found" } else { "mended" };
     note(format_args!(
         "{} compared, {} {fate}",
         counted(records, "record"),
         counted(wrong, "difference")
     ));
-    let refused = outbox.store()?.survey().await?.letters.saturating_sub(letters?);
     if refused > 0 {
         note(format_args!("{refused} new dead letter(s); see `coalescer dead-letters list`"));
     }

@@ -143,3 +143,38 @@ pub async fn change_at_once_in_tests(store: &Store) {
     assert_eq!(db.run(WRONG).await, "");
     db.run("ROLLBACK").await;
 }
+
+pub async fn survive_a_key_that_is_used_again(store: &Store) {
+    let replies = "CREATE TABLE posts (id int PRIMARY KEY, parent int, n int, replies int DEFAULT 0, \
+        total bigint DEFAULT 0, FOREIGN KEY (parent) REFERENCES posts (id) ON DELETE CASCADE)";
+    let settings = "[[counters]]\nfrom = 'posts'\ntable = 'posts'\nkey = ['parent']\n\
+        count = 'replies'\nincr = { total = 'n' }";
+    let db = store.begin(replies).await;
+    store.migrate(settings, &[]).await;
+    db.run("INSERT INTO posts (id, parent, n) VALUES (1, NULL, 0), (2, 1, 5), (3, 2, -2147483648)")
+        .await;
+    db.run("DELETE FROM posts WHERE id = 1").await;
+    db.run("INSERT INTO posts (id, parent, n) VALUES (2, NULL, 0), (4, 2, 7), (5, 5, 1)").await;
+    assert_eq!(store.ok(settings, &["recount", "--dry-run"]), "");
+    store.ok(settings, &["flush"]);
+    assert_eq!(db.run("SELECT replies, total FROM posts ORDER BY id").await, "1 7, 0 0, 1 1");
+
+    // A counter's letter is not retried, and keeps no other from it.
+    db.run(r#"INSERT INTO coalescer_outbox_letters (body, reason) VALUES
+        ('{"table":"posts","key":4,"incr":{"replies":1}}', ''), ('{"table":"posts","key":4,"incr":{"n":1}}', '')"#).await;
+    assert!(
+        store.run(settings, &["dead-letters", "retry", "--all"]).err.contains("coalescer recount")
+    );
+    assert_eq!(db.run("SELECT replies, n FROM posts WHERE id = 4").await, "0 8");
+
+    // As after a dump of the schema alone.
+    if let Store::Postgres(..) = store {
+        db.run("ALTER TABLE coalescer_outbox ALTER id DROP IDENTITY").await;
+    }
+    db.run("DELETE FROM coalescer_format").await;
+    db.run("DELETE FROM coalescer_outbox_state").await;
+    store.migrate(settings, &[]).await;
+    db.run("DELETE FROM posts WHERE id = 4").await;
+    store.ok(settings, &["flush"]);
+    assert_eq!(db.run("SELECT replies FROM posts WHERE id = 2").await, "0");
+}

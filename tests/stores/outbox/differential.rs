@@ -120,7 +120,7 @@ async fn on_postgres_through_a_pooler() {
         .batch_execute("ALTER ROLE app SUPERUSER PASSWORD 'right'")
         .await
         .unwrap();
-    let (_pooler, port) = pgbouncer(&postgres, "scram-sha-256");
+    let (_pooler, port) = pgbouncer(&postgres, "md5", 60);
     counters_equal_their_rows(Store::Postgres(postgres, Some(port))).await;
 }
 

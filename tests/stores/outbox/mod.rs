@@ -14,6 +14,7 @@ async fn every_scenario(store: Store) {
     counters::follow_their_rows(&store).await;
     counters::are_filled_and_mended_by_a_recount(&store).await;
     counters::refuse_what_is_not_exact(&store).await;
+    counters::survive_a_key_that_is_used_again(&store).await;
     counters::change_at_once_in_tests(&store).await;
     if !matches!(store, Store::Sqlite(_)) {
         rows::a_lock_or_an_open_transaction_delays_only_its_own(&store).await;

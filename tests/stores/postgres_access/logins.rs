@@ -15,14 +15,15 @@ use crate::{
 };
 
 /// A pooler that offers TLS, with the databases `shop` and `down`. Gives its port.
-pub fn pgbouncer(postgres: &Postgres, method: &str) -> (Guard, u16) {
+/// It waits for a login or a server for `patience` seconds.
+pub fn pgbouncer(postgres: &Postgres, method: &str, patience: u8) -> (Guard, u16) {
     let (directory, port, closed) = (postgres.directory.path(), free_port(), free_port());
     Postgres::hand_over(&certificates::issue(directory).key.unwrap());
     Postgres::hand_over(&directory.join("cert.pem"));
     let settings = format!(
         "[databases]\nshop = host=127.0.0.1 port={} dbname=postgres\ndown = host=127.0.0.1 port={closed}
 [pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {port}\nunix_socket_dir =\npool_mode = transaction
-auth_type = {method}\nauth_file = users\nclient_login_timeout = 1\nserver_login_retry = 1\nquery_wait_timeout = 1
+auth_type = {method}\nauth_file = users\nclient_login_timeout = {patience}\nserver_login_retry = 1\nquery_wait_timeout = {patience}
 client_tls_sslmode = allow\nclient_tls_cert_file = cert.pem\nclient_tls_key_file = key.pem\n",
         postgres.port
     );
@@ -42,7 +43,7 @@ client_tls_sslmode = allow\nclient_tls_cert_file = cert.pem\nclient_tls_key_file
 async fn a_poolers_refusal_stops_the_start_and_its_outage_does_not() {
     let postgres = Postgres::start(&[]);
     for method in ["scram-sha-256", "md5"] {
-        let (_pooler, port) = pgbouncer(&postgres, method);
+        let (_pooler, port) = pgbouncer(&postgres, method, 1);
         let url =
             |login: &str, database: &str| format!("postgres://{login}@127.0.0.1:{port}/{database}");
         for (url, cause) in [

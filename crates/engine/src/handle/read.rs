@@ -59,6 +59,16 @@ impl super::Intake {
     pub fn has_typed_keys(&self) -> bool {
         self.sink.name().starts_with("aerospike://")
     }
+
+    /// The record, if the key is digits that the store takes alike as text and as a number. Then
+    /// nobody has to hold one copy of it while [`find`] reads another.
+    pub fn only_record(&self, table: &str, key: &str) -> Option<RecordId> {
+        let number = coalescer_model::sink::names::integer(key)?;
+        let spelled =
+            |mut id: RecordId| self.spell(&mut id, &mut Patch::default()).ok().map(|()| id);
+        let text = RecordId::new(table, key);
+        (spelled(text.clone())? == spelled(RecordId::new(table, number))?).then_some(text)
+    }
 }
 
 /// A shell or a URL cannot say whether 42 is text, so the text is tried first, and then the JSON

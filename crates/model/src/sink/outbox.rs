@@ -54,7 +54,7 @@ pub enum Fate<'a> {
 /// A range of one counter's keys, as of one moment.
 pub struct Piece {
     pub tallies: Vec<Tally>,
-    /// The bodies that the outbox holds for the counter's table.
+    /// The bodies that the outbox holds for the counter's table, in their order.
     pub pending: Vec<String>,
     /// For [`Outbox::correct`].
     pub version: i64,

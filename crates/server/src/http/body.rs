@@ -45,8 +45,12 @@ pub async fn read(api: &Bounded, request: Request) -> Result<Json, Failure> {
         failure.status = if is_final { StatusCode::PAYLOAD_TOO_LARGE } else { failure.status };
         failure
     };
-    let mut room = api.admit(len.unwrap_or(0)).await.map_err(no_room)?;
-    let (mut bytes, mut chunks) = (Vec::with_capacity(len.unwrap_or(0)), body.into_data_stream());
+    let mut chunks = body.into_data_stream();
+    let mut room = match api.admit(len.unwrap_or(0)).await {
+        Ok(room) => room,
+        Err(error) => return Err(no_room(discard(chunks, error).await)),
+    };
+    let mut bytes = Vec::with_capacity(len.unwrap_or(0));
     let cut = |why: &dyn std::fmt::Display| {
         Failure::new(StatusCode::REQUEST_TIMEOUT, "unavailable", format_args!("the request {why}"))
     };
@@ -58,7 +62,10 @@ pub async fn read(api: &Bounded, request: Request) -> Result<Json, Failure> {
         if bytes.len() + chunk.len() > most {
             return Err(too_large());
         }
-        api.extend(&mut room, bytes.len() + chunk.len()).await.map_err(no_room)?;
+        if let Err(error) = api.extend(&mut room, bytes.len() + chunk.len()).await {
+            drop((bytes, room));
+            return Err(no_room(discard(chunks, error).await));
+        }
         bytes.extend_from_slice(&chunk);
     }
     if bytes.len() * limits::MAP_VALUES > limits::VALUES {
@@ -72,4 +79,18 @@ pub async fn read(api: &Bounded, request: Request) -> Result<Json, Failure> {
         bytes.drain(..BYTE_ORDER_MARK.len());
     }
     Ok(Json { bytes, is_lines, room })
+}
+
+/// Most clients read no reply until they have sent all, and would take a refusal for a broken pipe.
+async fn discard(
+    mut chunks: axum::body::BodyDataStream,
+    refusal: coalescer_model::Error,
+) -> coalescer_model::Error {
+    const SILENCE: std::time::Duration = std::time::Duration::from_secs(1);
+    let deadline = Instant::now() + ARRIVAL;
+    while refusal.is_full()
+        && let Ok(Some(Ok(_))) =
+            timeout_at(deadline.min(Instant::now() + SILENCE), chunks.next()).await
+    {}
+    refusal
 }

@@ -114,7 +114,10 @@ async fn record(api: Api, path: Result<Path<(String, String)>, PathRejection>, u
     let get = |id| async move { backend.get(&id, how).await };
     let read = || async {
         let intake = backend.intake();
-        let found = find(&table, &key, async { Ok(intake.has_typed_keys()) }, get).await?;
+        let found = match intake.only_record(&table, &key) {
+            Some(id) => get(id.clone()).await?.map(|record| (id, record)),
+            None => find(&table, &key, async { Ok(intake.has_typed_keys()) }, get).await?,
+        };
         let (id, record) = found.ok_or_else(absent)?;
         Ok(record.to_json(&intake.sink.as_stored(&id).unwrap_or(id)))
     };

@@ -3,6 +3,7 @@
 use coalescer_model::{Error, ErrorKind, Result, config, sink::document::plain_json};
 
 use super::{
+    cascades::{self, Links},
     database::{Cells, Database},
     flavor::{
         Flavor::{self, *},
@@ -25,8 +26,7 @@ pub struct Counter {
     pub collate: String,
     pub creates_rows: bool,
     pub has_guard: bool,
-    /// MySQL: a foreign key to the target changes rows of the source, and fires no trigger.
-    pub has_silent_cascade: bool,
+    pub links: Links,
 }
 
 pub struct Table {
@@ -195,7 +195,10 @@ impl Counter {
         let watched =
             Vec::from_iter(named.iter().chain(&declared.key).chain(declared.incr.values()));
         let link = (joined(&declared.key, ","), target.0.own_name(), joined(&key, ","));
-        let has_silent_cascade = flavor == Mysql && cascades(db, &source.0, link, &watched).await?;
+        let links = match flavor {
+            Mysql => cascades::find(db, source.0.own_name(), link, &watched).await?,
+            Postgres | Sqlite => Links::default(),
+        };
 
         let identity = plain_json(&(&target.0.path, fields.first().map(|it| &it.column)));
         let collation =
@@ -216,7 +219,7 @@ impl Counter {
             collate: collation.map_or(String::new(), |it| format!(" COLLATE {it}")),
             creates_rows: schema.creates_rows(),
             has_guard: declared.guard,
-            has_silent_cascade,
+            links,
         })
     }
 
@@ -231,11 +234,11 @@ impl Counter {
         flavor.concat(parts.chain(["']'".into()]))
     }
 
-    /// The SQL that makes the update which adds these amounts, one for each field.
-    pub fn body(&self, key: &[String], amounts: &[String]) -> String {
+    /// The SQL that makes the update with this operation and these amounts, one for each field.
+    pub fn body(&self, operation: &str, key: &[String], amounts: &[String]) -> String {
         let flavor = self.flavor;
         let (mut parts, mut before) =
-            (vec![flavor.text(&self.prefix), self.key_json(key)], r#","incr":{"#.to_owned());
+            (vec![flavor.text(&self.prefix), self.key_json(key)], format!(r#","{operation}":{{"#));
         for (field, amount) in self.fields.iter().zip(amounts) {
             let (open, close) =
                 if field.is_decimal { (r#"{"$decimal":""#, r#""}"#) } else { ("", "") };
@@ -261,40 +264,4 @@ impl Counter {
         let condition = joined(keys.chain(self.filter.iter().map(|it| it.0.clone())), " AND ");
         format!("FROM {} WHERE {condition}", self.source.sql)
     }
-}
-
-/// MySQL's foreign keys change rows without firing triggers. Says whether the one that leads to the
-/// target does, which the target's triggers can make up for, and refuses any other that matters.
-async fn cascades(
-    db: &dyn Database,
-    source: &Table,
-    link: (String, &str, String),
-    watched: &[&String],
-) -> Result<bool> {
-    let sql = format!(
-        "SELECT r.constraint_name, delete_rule, update_rule, group_concat(column_name ORDER BY ordinal_position),
-             r.referenced_table_name, group_concat(referenced_column_name ORDER BY ordinal_position)
-         FROM information_schema.referential_constraints AS r JOIN information_schema.key_column_usage AS k
-             ON k.constraint_schema = database() AND k.table_name = {0} AND k.constraint_name = r.constraint_name
-             AND k.referenced_column_name IS NOT NULL
-         WHERE r.constraint_schema = database() AND r.table_name = {0} GROUP BY 1, 2, 3, 5",
-        Mysql.text(source.own_name())
-    );
-    let mut has_one = false;
-    for key in db.look(sql).await? {
-        let changes = [1, 2].map(|rule| !["RESTRICT", "NO ACTION"].contains(&key.text(rule)));
-        let is_watched = key.text(3).split(',').any(|it| watched.iter().any(|own| *own == it));
-        if key.text(1) != "CASCADE" && !(is_watched && changes.contains(&true)) {
-            continue;
-        }
-        if (key.text(3), key.text(4), key.text(5)) != (&link.0, link.1, &link.2) {
-            return Err(Error::config(format_args!(
-                "the foreign key {:?} changes its rows without firing triggers; make it RESTRICT, \
-                 and have the application change them",
-                key.text(0)
-            )));
-        }
-        has_one = true;
-    }
-    Ok(has_one)
 }

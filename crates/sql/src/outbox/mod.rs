@@ -1,5 +1,6 @@
 //! The outbox and the declared counters, once for all SQL stores. A store only runs statements.
 
+mod cascades;
 mod counter;
 mod database;
 mod flavor;

@@ -76,7 +76,7 @@ pub async fn piece(db: &dyn Database, place: usize, after: Option<&str>) -> Resu
     let statements = unhidden.into_iter().chain([
         "SELECT 'version', value FROM coalescer_outbox_state WHERE name = 'recount'".into(),
         compare(&counter, after, next.as_deref()),
-        format!("SELECT 'pending', body FROM coalescer_outbox WHERE substr(body, 1, {length}) = {prefix}"),
+        format!("SELECT 'pending', body FROM coalescer_outbox WHERE substr(body, 1, {length}) = {prefix} ORDER BY id"),
     ]);
     let mut piece = Piece { tallies: Vec::new(), pending: Vec::new(), version: 0, next };
     for mut row in db.run(Mode::Read, statements.collect()).await?.rows {

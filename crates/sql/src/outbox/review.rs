@@ -117,8 +117,11 @@ async fn triggers(db: &dyn Database) -> Result<Vec<Finding>> {
                 .push(format!("the trigger {} on {} is {fault}", trigger.name, trigger.table.sql));
         }
         let (from, to) = (&counter.source.sql, &counter.target.sql);
-        let hidden =
-            if db.flavor() == Mysql { ", or this account lacks the right TRIGGER" } else { "" };
+        let hidden = if db.flavor() == Mysql {
+            ", unless this account cannot see it for lack of GRANT TRIGGER"
+        } else {
+            ""
+        };
         findings.push(match faults.first() {
             Some(fault) => {
                 let message =

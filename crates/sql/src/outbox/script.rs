@@ -50,6 +50,17 @@ fn tables(flavor: Flavor) -> Vec<String> {
     ]
 }
 
+/// A dump such as Rails's `schema.rb` makes the tables without these.
+fn identities(flavor: Flavor) -> Vec<String> {
+    let mend = |table| {
+        let alter = format!("ALTER TABLE {table} ALTER id ADD GENERATED ALWAYS AS IDENTITY");
+        let is_lost = format!("pg_get_serial_sequence('{table}', 'id') IS NULL");
+        format!("DO $$ BEGIN\n  IF {is_lost} THEN\n    {alter};\n  END IF;\nEND $$")
+    };
+    let tables = ["coalescer_outbox", "coalescer_outbox_letters"].into_iter();
+    tables.filter(|_| flavor == Postgres).map(mend).collect()
+}
+
 /// PostgreSQL's quotes for a function's text.
 fn enclosed(text: &str) -> String {
     let mut mark = String::from("$coalescer$");
@@ -121,7 +132,7 @@ pub async fn write(db: &dyn Database, is_direct: bool) -> Result<Script> {
         Sqlite => (vec!["SAVEPOINT coalescer".into()], vec!["RELEASE coalescer".into()]),
         Postgres | Mysql => Default::default(),
     };
-    let statements = [tables(flavor), before, changes, after].concat();
+    let statements = [tables(flavor), identities(flavor), before, changes, after].concat();
     let spell = |it: &String| match flavor {
         Mysql if it.starts_with("CREATE TRIGGER") => format!("DELIMITER //\n{it}//\nDELIMITER ;\n"),
         _ => format!("{it};\n"),

@@ -22,10 +22,6 @@ fn of(row: &str, columns: &[String]) -> Vec<String> {
     columns.iter().map(|it| format!("{row}.{it}")).collect()
 }
 
-fn negated(amounts: Vec<String>) -> Vec<String> {
-    amounts.iter().map(|it| format!("-({it})")).collect()
-}
-
 fn has_key(columns: &[String], key: &[String]) -> String {
     joined(columns.iter().zip(key).map(|(column, part)| format!("{column} = {part}")), " AND ")
 }
@@ -67,7 +63,11 @@ impl Counter {
             all.push(("guard", target, event, self.guard()));
         }
         if !is_direct {
-            all.extend(self.of_target().map(|(name, event, steps)| (name, target, event, steps)));
+            // First, for a row that counts for itself: MySQL fires them in this order.
+            all.splice(
+                ..0,
+                self.of_target().map(|(name, event, steps)| (name, target, event, steps)),
+            );
         }
         if !is_direct && self.flavor == Postgres {
             all.push(("emptied", source, "BEFORE TRUNCATE", self.empty_source()));
@@ -83,8 +83,33 @@ impl Counter {
         .collect()
     }
 
+    fn negated(&self, amounts: Vec<String>) -> Vec<String> {
+        // The smallest integer has no opposite in its own type.
+        let wide = if self.flavor == Postgres { "::numeric" } else { "" };
+        amounts.iter().map(|it| format!("-({it}){wide}")).collect()
+    }
+
     fn insert(&self, condition: &str, key: &[String], amounts: &[String]) -> String {
-        let (insert, body) = ("INSERT INTO coalescer_outbox (body)", self.body(key, amounts));
+        self.insert_body(condition, &self.body("incr", key, amounts))
+    }
+
+    /// MySQL: the key's last row may have gone by a cascade, and left changes in the outbox.
+    fn restart(&self, only: &str) -> String {
+        let key = of(NEW, &self.target.key);
+        let totals = match self.links.leads_to_target {
+            true => vec!["0".into(); self.fields.len()],
+            false => self.totals_of(&key),
+        };
+        self.insert_body(&format!("{only}{}", is_whole(&key)), &self.body("set", &key, &totals))
+    }
+
+    fn totals_of(&self, key: &[String]) -> Vec<String> {
+        let rows = format!("{} AND {}", self.counted_rows(), has_key(&self.source.key, key));
+        self.totals().iter().map(|it| format!("(SELECT {it} {rows})")).collect()
+    }
+
+    fn insert_body(&self, condition: &str, body: &str) -> String {
+        let insert = "INSERT INTO coalescer_outbox (body)";
         match self.flavor {
             Sqlite => format!("{insert} SELECT {body}\n    WHERE {condition};"),
             // An INSERT from a SELECT would lock MariaDB's whole table for its id.
@@ -119,7 +144,7 @@ impl Counter {
             it.amount.as_ref().map_or("1".into(), |it| format!("coalesce({row}.{it}, 0)"))
         };
         let amounts = Vec::from_iter(self.fields.iter().map(amount));
-        let amounts = if row == OLD { negated(amounts) } else { amounts };
+        let amounts = if row == OLD { self.negated(amounts) } else { amounts };
         let condition =
             joined([is_whole(&key)].into_iter().chain(self.passes(row)), " AND ") + only;
         if !is_direct {
@@ -189,25 +214,23 @@ impl Counter {
         // Counting the source before and after shows what a cascade has done to it.
         let around = |only: &str, rows: &[&'static str], is_before: bool| {
             let step = |&row: &&'static str| {
-                let rows =
-                    format!("{} AND {}", self.counted_rows(), has_key(&self.source.key, &key(row)));
-                let totals =
-                    Vec::from_iter(self.totals().iter().map(|it| format!("(SELECT {it} {rows})")));
-                let totals = if is_before { negated(totals) } else { totals };
+                let totals = self.totals_of(&key(row));
+                let totals = if is_before { self.negated(totals) } else { totals };
                 self.insert(&format!("{only}{}", is_whole(&key(row))), &key(row), &totals)
             };
-            Vec::from_iter(rows.iter().filter(|_| self.has_silent_cascade).map(step))
+            Vec::from_iter(rows.iter().filter(|_| self.links.changes_source).map(step))
         };
         let is_foreign = format!("{} AND ", self.flavor.is_foreign());
         let moved = self.stored(if self.has_guard { OLD } else { NEW });
-        let moved = vec![insert(moves, OLD, self.stored(OLD)), insert(moves, NEW, negated(moved))];
+        let moved =
+            vec![insert(moves, OLD, self.stored(OLD)), insert(moves, NEW, self.negated(moved))];
         let removed = vec![insert("", OLD, self.stored(OLD))];
+        let added = match self.links.removes_target {
+            true => self.restart(&is_foreign),
+            false => insert(&is_foreign, NEW, self.negated(self.stored(NEW))),
+        };
         [
-            (
-                "row_added",
-                "AFTER INSERT",
-                vec![insert(&is_foreign, NEW, negated(self.stored(NEW)))],
-            ),
+            ("row_added", "AFTER INSERT", vec![added]),
             ("row_moves", "BEFORE UPDATE", around(moves, &[OLD, NEW], true)),
             ("row_moved", "AFTER UPDATE", [moved, around(moves, &[OLD, NEW], false)].concat()),
             ("row_goes", "BEFORE DELETE", around("", &[OLD], true)),
@@ -217,13 +240,13 @@ impl Counter {
 
     fn empty_source(&self) -> Vec<String> {
         let key = &self.source.key;
-        let body = self.body(key, &negated(self.totals()));
+        let body = self.body("incr", key, &self.negated(self.totals()));
         emptying(format!("{body} {} GROUP BY {}", self.counted_rows(), key.join(", ")))
     }
 
     fn empty_target(&self) -> Vec<String> {
         let (key, stored) = (of("t", &self.target.key), self.stored("t"));
-        let (body, condition) = (self.body(&key, &stored), is_some(&key, &stored));
+        let (body, condition) = (self.body("incr", &key, &stored), is_some(&key, &stored));
         emptying(format!("{body} FROM {} AS t WHERE {condition}", self.target.sql))
     }
 }

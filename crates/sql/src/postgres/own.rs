@@ -39,16 +39,21 @@ async fn find_tables(lease: &Lease) -> Result<Result<(), String>> {
     let row = lease.query_typed_one(sql, &[]).await.map_err(unavailable)?;
     let text = |index| row.try_get::<_, &str>(index).map_err(unavailable);
     let (role, schema) = (text(1)?, text(2)?);
+    let missing = format!(
+        "coalescer needs its own tables: run GRANT USAGE, CREATE ON SCHEMA {schema} TO {role}, \
+         or create them as docs/sql.md shows"
+    );
     if !row.try_get(0).map_err(unavailable)? {
-        return Ok(Err(format!(
-            "coalescer needs its own tables: run GRANT USAGE, CREATE ON SCHEMA {schema} TO {role}, \
-             or create them as docs/sql.md shows"
-        )));
+        return Ok(Err(missing));
     }
     let sql = "SELECT coalesce(max(version), 0)::bigint FROM coalescer_format";
     let version = lease.query_typed_one(sql, &[]).await.and_then(|row| row.try_get(0));
     let remedy = format!("run: GRANT SELECT ON coalescer_format TO {role}");
-    shared::check_format(version.map_err(|error| denied(error, remedy))?).map(Ok)
+    match version.map_err(|error| denied(error, remedy))? {
+        // A dump of the schema has no rows.
+        0 => Ok(Err(missing)),
+        version => shared::check_format(version).map(Ok),
+    }
 }
 
 /// A pooler may make its own login to the server only now.

@@ -19,6 +19,7 @@ use crate::{outbox, shared::Column};
 
 /// A smaller batch says little of the table, and gains little by going unread.
 const LARGE: usize = 100;
+const FEW: usize = 16;
 
 fn add<'a>(statements: &mut Vec<Statement<'a>>, key: Vec<Value>, edit: Edit<'a>) {
     let mut add = |verb, columns: Vec<&'a Column>, key: Vec<Value>, cells| {
@@ -76,6 +77,9 @@ impl<'a> Attempt<'a> {
         }
 
         let (now, mut statements, mut found) = (wall_clock(), Vec::new(), found.into_iter());
+        // Halving takes two transactions for each bad row. Few still get the server's own words.
+        let judges_checks =
+            self.is_retry && flushes.len() > FEW && !table.schema.traits.has_before_trigger;
         let plan = |(flush, key): (_, Option<Result<Vec<Value>, Rejection>>)| {
             let found = if matches!(key, Some(Ok(_))) { found.next() } else { None };
             before.check(flush).map_or(Ok(()), Err)?;
@@ -88,6 +92,14 @@ impl<'a> Attempt<'a> {
                 Found::Row { cells, .. } => Some(cells),
             };
             let (edit, answer) = table.edit(flush, &inputs, stored, now)?;
+            if judges_checks {
+                let mut cells = edit.columns.iter().zip(&edit.cells);
+                cells
+                    .try_for_each(|(column, value)| {
+                        column.check(value).map_err(|why| why.at(table.schema.field_of(column)))
+                    })
+                    .map_err(Outcome::Rejected)?;
+            }
             add(&mut statements, key, edit);
             Ok(answer)
         };

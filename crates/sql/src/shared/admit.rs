@@ -86,6 +86,14 @@ impl Schema {
 }
 
 impl Column {
+    /// Judges the CHECK constraints that are simple enough to be understood here.
+    pub fn check(&self, value: &Value) -> Result<(), Rejection> {
+        match self.rules.iter().any(|rule| rule.is_broken_by(value)) {
+            true => Err(Rejection::new("the value violates a CHECK constraint")),
+            false => Ok(()),
+        }
+    }
+
     fn admit(&self, step: &Change, has_rules: bool) -> Result<(), Rejection> {
         if let Some(arithmetic) = step.arithmetic() {
             return self.admit_arithmetic(&arithmetic);
@@ -97,10 +105,7 @@ impl Column {
             Change::Put(_) | Change::Default(_) if self.kind == ColumnType::Json => Ok(()),
             Change::Put(value) | Change::Default(value) => {
                 let value = self.hold(value.clone())?;
-                match has_rules && self.rules.iter().any(|rule| rule.is_broken_by(&value)) {
-                    true => Err(Rejection::new("the value violates a CHECK constraint")),
-                    false => Ok(()),
-                }
+                if has_rules { self.check(&value) } else { Ok(()) }
             }
             _ if self.kind == ColumnType::Json => Ok(()),
             Change::Append(_) | Change::Members(_) if self.is_container() => {

@@ -163,6 +163,11 @@ impl Schema {
         Err(Rejection::new(why).at(field.clone()))
     }
 
+    pub fn field_of(&self, column: &Column) -> Text {
+        let field = self.fields.iter().find(|(_, own)| own.name == column.name);
+        field.map_or_else(|| column.name.as_str().into(), |(field, _)| field.clone())
+    }
+
     pub fn readable(&self) -> Inputs<'_> {
         self.fields.iter().filter(|(_, column)| column.is_readable()).collect()
     }

@@ -76,8 +76,9 @@ fn open_privately(path: &Path) -> Result<Connection> {
     Ok(db)
 }
 
+/// A dump of the schema has no rows.
 pub fn format(db: &Connection) -> rusqlite::Result<i64> {
-    db.query_one("SELECT max(version) FROM coalescer_format", [], |row| row.get(0))
+    db.query_one("SELECT coalesce(max(version), 1) FROM coalescer_format", [], |row| row.get(0))
 }
 
 /// An empty file gets WAL when it is first opened.

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use coalescer_model::{
-    Decimal, Error, Key, Number, Patch, RecordId, Result, Update, Value,
+    Change, Decimal, Error, Key, Number, Patch, RecordId, Result, Update, Value,
     config::Counter,
     json::{AsSent, read},
     sink::{document::plain_json, outbox::Piece},
@@ -118,14 +118,17 @@ impl Outbox {
     }
 
     fn compare(&self, counter: &Counter, piece: &Piece) -> Result<Vec<Difference>> {
-        let mut pending = HashMap::<_, Decimal>::new();
+        // Each is a sum, and whether that takes the place of the stored value.
+        let mut pending = HashMap::<_, (Decimal, bool)>::new();
         for update in piece.pending.iter().filter_map(|it| Update::from_json(it).ok()) {
             let record = self.spelled(update.record);
             for (field, _) in counter.fields() {
-                let change = update.patch.fields.get(&field.into());
-                if let Some(by) = change.and_then(|it| exact(it.arithmetic()?.add?)) {
-                    let sum = pending.entry((record.clone(), field)).or_default();
-                    *sum = sum.checked_add(by).ok_or_else(too_large)?;
+                let Some(change) = update.patch.fields.get(&field.into()) else { continue };
+                let sum = pending.entry((record.clone(), field)).or_default();
+                if let Change::Put(value) = change {
+                    *sum = (Number::of(value).ok().and_then(exact).unwrap_or_default(), true);
+                } else if let Some(by) = change.arithmetic().and_then(|it| exact(it.add?)) {
+                    sum.0 = sum.0.checked_add(by).ok_or_else(too_large)?;
                 }
             }
         }
@@ -139,8 +142,10 @@ impl Outbox {
             for ((field, _), (stored, &counted)) in
                 counter.fields().zip(tally.stored.iter().zip(&tally.counted))
             {
-                let by = pending.get(&(record.clone(), field)).copied().unwrap_or_default();
-                let stored = stored.checked_add(by).ok_or_else(too_large)?;
+                let (by, is_whole) =
+                    pending.get(&(record.clone(), field)).copied().unwrap_or_default();
+                let stored =
+                    if is_whole { by } else { stored.checked_add(by).ok_or_else(too_large)? };
                 if stored != counted {
                     differences.push(Difference {
                         record: record.clone(),
