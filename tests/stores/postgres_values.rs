@@ -333,8 +333,7 @@ async fn rows_that_all_fail_a_simple_check_are_found_without_a_transaction_each(
     let update = |key: i64| {
         incr(coalescer::RecordId::new("stock", key), if key % 100 == 0 { 1 } else { -1 })
     };
-    assert!(coalescer.write_batch((0..2000).map(update)).await.iter().all(Result::is_ok));
-    coalescer.flush().await.unwrap();
+    assert_eq!(coalescer.write_batch((0..2000).map(update)).await.iter().flatten().count(), 20);
     assert!(transactions().await - before < 500);
     assert_eq!(coalescer.stats().dead_letters, 1980);
     assert_eq!(
