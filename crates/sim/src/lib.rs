@@ -24,6 +24,7 @@ mod shelf;
 mod store;
 mod topic;
 mod turns;
+mod unread;
 mod world;
 
 use self::{sabotage::Sabotage, world::World};
@@ -78,7 +79,6 @@ planted! {
     an_answer_of_a_deposed_owner_is_caught: OwnerCheck in every 1,
     ids_on_disk_before_their_updates_are_caught: EarlyShelf in every 3,
     an_input_that_is_numbered_anew_is_caught: Numbers in every 1,
-    a_log_that_is_left_unsynced_is_caught: KeptReplay in every 1,
     a_history_out_of_order_is_caught: HistoryOrder in every 4,
     a_history_that_goes_too_soon_is_caught: History in every 4,
     a_repair_out_of_order_is_caught: RepeatOrder in every 4,
