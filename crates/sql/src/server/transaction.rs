@@ -21,6 +21,9 @@ use crate::{outbox, shared::Column};
 const LARGE: usize = 100;
 const FEW: usize = 16;
 
+/// A flush's answer, with its row's key and what it does to that.
+type Plan<'a> = Result<(Answer, Option<(Vec<Value>, Edit<'a>)>), Outcome>;
+
 fn add<'a>(statements: &mut Vec<Statement<'a>>, key: Vec<Value>, edit: Edit<'a>) {
     let mut add = |verb, columns: Vec<&'a Column>, key: Vec<Value>, cells| {
         let is_same = |own: &Statement<'_>| {
@@ -77,14 +80,11 @@ impl<'a> Attempt<'a> {
         }
 
         let (now, mut statements, mut found) = (wall_clock(), Vec::new(), found.into_iter());
-        // Halving takes two transactions for each bad row. Few still get the server's own words.
-        let judges_checks =
-            self.is_retry && flushes.len() > FEW && !table.schema.traits.has_before_trigger;
         let plan = |(flush, key): (_, Option<Result<Vec<Value>, Rejection>>)| {
             let found = if matches!(key, Some(Ok(_))) { found.next() } else { None };
             before.check(flush).map_or(Ok(()), Err)?;
             let Some(key) = key.transpose().map_err(Outcome::Rejected)? else {
-                return Ok(Answer::default());
+                return Ok((Answer::default(), None));
             };
             let stored = match found.unwrap_or_default() {
                 Found::Nothing => None,
@@ -92,18 +92,19 @@ impl<'a> Attempt<'a> {
                 Found::Row { cells, .. } => Some(cells),
             };
             let (edit, answer) = table.edit(flush, &inputs, stored, now)?;
-            if judges_checks {
-                let mut cells = edit.columns.iter().zip(&edit.cells);
-                cells
-                    .try_for_each(|(column, value)| {
-                        column.check(value).map_err(|why| why.at(table.schema.field_of(column)))
-                    })
-                    .map_err(Outcome::Rejected)?;
-            }
-            add(&mut statements, key, edit);
-            Ok(answer)
+            Ok((answer, Some((key, edit))))
         };
-        let plans = Vec::from_iter(flushes.iter().zip(keys).map(plan));
+        let mut plans = Vec::from_iter(flushes.iter().zip(keys).map(plan));
+        if self.is_retry && !table.schema.traits.has_before_trigger {
+            judge_checks(table, &mut plans);
+        }
+        let add_edit = |plan: Plan<'a>| {
+            plan.map(|(answer, edit)| {
+                edit.into_iter().for_each(|(key, edit)| add(&mut statements, key, edit));
+                answer
+            })
+        };
+        let plans = Vec::from_iter(plans.into_iter().map(add_edit));
 
         // Only an insert proves that its row was missing.
         let inserts = statements.iter().filter(|statement| statement.verb == Verb::Insert);
@@ -139,6 +140,20 @@ impl<'a> Attempt<'a> {
             (Err(outcome), known) => Ok(known.unwrap_or(outcome)),
         };
         self.flushes.iter().zip(plans).map(settle).collect()
+    }
+}
+
+/// Halving takes two transactions for each bad row. A few are worth that, for the server's own words.
+fn judge_checks(table: &Table, plans: &mut [Plan<'_>]) {
+    let broken = plans.iter().enumerate().filter_map(|(place, plan)| {
+        let (_, edit) = plan.as_ref().ok()?.1.as_ref()?;
+        edit.columns.iter().zip(&edit.cells).find_map(|(column, value)| {
+            Some((place, column.check(value).err()?.at(table.schema.field_of(column))))
+        })
+    });
+    let broken = Vec::from_iter(broken);
+    if broken.len() > FEW {
+        broken.into_iter().for_each(|(place, why)| plans[place] = Err(Outcome::Rejected(why)));
     }
 }
 
