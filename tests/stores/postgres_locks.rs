@@ -188,3 +188,23 @@ async fn a_locked_or_missing_partition_holds_back_its_own_rows() {
     coalescer.flush().await.unwrap();
     assert_eq!(text(&session, "SELECT array_agg(n ORDER BY day) FROM hits").await, "{1,2,1}");
 }
+
+#[test(flavor = "multi_thread")]
+#[ignore = "needs PostgreSQL"]
+async fn two_instances_that_ask_of_one_slow_row_take_turns() {
+    let slow = "CREATE FUNCTION slow() RETURNS trigger LANGUAGE plpgsql
+            AS 'BEGIN PERFORM pg_sleep(0.03); RETURN NULL; END';
+        CREATE TRIGGER slow AFTER UPDATE ON a FOR EACH ROW EXECUTE FUNCTION slow()";
+    let (postgres, _session) = with_schema(&format!("{TWO}; {slow}")).await;
+    let instances = [open(&postgres.url(), MAPPING).await, open(&postgres.url(), MAPPING).await];
+    let answered = [0, 0].map(std::sync::atomic::AtomicU32::new);
+    let counts = || answered.each_ref().map(|it| it.load(std::sync::atomic::Ordering::SeqCst));
+    let ask = async |place: usize| {
+        while counts().iter().sum::<u32>() < 300 {
+            instances[place].0.write(incr(row("a", 1), 1).at_most("n", 1000)).await.unwrap();
+            answered[place].fetch_add(1, std::sync::atomic::Ordering::SeqCst);
+        }
+    };
+    tokio::join!(ask(0), ask(1));
+    assert!(counts().iter().all(|&count| count >= 30), "{:?}", counts());
+}

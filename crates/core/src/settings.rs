@@ -16,6 +16,9 @@ use crate::{
     time::micros,
 };
 
+/// With longer pauses, an instance that holds a row most of the time keeps the others from it.
+const LONGEST_HURRIED_PAUSE: Micros = 16_000;
+
 #[derive(Clone, Copy)]
 pub struct Rules {
     pub window: Micros,
@@ -42,7 +45,8 @@ impl Rules {
 
     /// The rules for a patch whose callers wait for answers: no window, and short pauses.
     pub fn hurried_if(self, asks: bool) -> Self {
-        if asks { Self { window: 0, ..self } } else { self }
+        let max_window = self.max_window.min(LONGEST_HURRIED_PAUSE);
+        if asks { Self { window: 0, max_window, ..self } } else { self }
     }
 
     /// The window after it has doubled `steps` times.
