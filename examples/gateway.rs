@@ -1,40 +1,46 @@
-//! An API gateway that holds budgets in PostgreSQL tables which it already has.
+//! An API gateway that keeps monthly budgets in PostgreSQL tables which it already has.
 //!
 //! `psql "$URL" -f examples/gateway.sql && cargo run --example gateway -- "$URL"`
 
 use std::time::Duration;
 
 use coalescer::{
-    Bound, Coalescer, Decimal, RecordId, Update,
-    config::{Answers, OnMissing, Table},
+    Bound, Coalescer, Decimal, Hold, RecordId, Update,
+    config::{Every, OnMissing, Reset, Table},
 };
 
-/// A NULL budget is no limit.
-fn charge(record: RecordId, cost: Decimal, request: &str) -> Update {
-    Update::new(record)
-        .incr("spend", cost)
-        .incr("requests", 1)
-        .at_most("spend", Bound::field("budget"))
-        .id(request)
-}
+/// Longer than any request takes.
+const TTL: Duration = Duration::from_secs(300);
 
-/// Charges the key and its team together or not at all. Gives the reason for a no.
-async fn admit(
+/// Reserves the most that a request can cost on its key and its team, and then charges what it did
+/// cost. Gives the reason for a no.
+async fn serve(
     coalescer: &Coalescer,
     key: &str,
     request: &str,
 ) -> coalescer::Result<Option<&'static str>> {
-    let (key, team) = (RecordId::new("api_keys", key), RecordId::new("teams", "search"));
-    let charges = [key, team].map(|record| charge(record, Decimal::new(30, 2), request));
-    let receipts = coalescer.write_atomic(charges).await?;
-    let failed = receipts.iter().position(|receipt| receipt.failed_limit().is_some());
-    Ok(failed.map(|place| ["the key's budget", "the team's budget"][place]))
+    let records = [RecordId::new("api_keys", key), RecordId::new("teams", "search")];
+    let charges =
+        |cents| records.clone().map(|it| Update::new(it).incr("spend", Decimal::new(cents, 2)));
+    // A NULL budget is no limit.
+    let most = charges(50).map(|charge| charge.at_most("spend", Bound::field("budget")));
+    let hold = Hold::take(coalescer, request, TTL, most).await?;
+    match hold.receipts() {
+        [key, _] if key.missing() => return Ok(Some("an unknown key")),
+        [key, _] if key.failed_limit().is_some() => return Ok(Some("the key's budget")),
+        _ if !hold.granted() => return Ok(Some("the team's budget")),
+        _ => {}
+    }
+    // The real work goes here. An early return drops the hold, which releases it.
+    let cost = 30;
+    hold.settle(charges(cost).map(|charge| charge.incr("requests", 1))).await?;
+    Ok(None)
 }
 
-/// A charge to a key or a team that does not exist is told no.
-fn existing_rows(table: &mut Table) {
+fn monthly_budgets(table: &mut Table) {
     table.key = vec!["id".into()];
     table.on_missing = OnMissing::Skip;
+    table.reset = Some(Reset::new(["spend"], Every::Month));
 }
 
 #[tokio::main]
@@ -42,24 +48,19 @@ async fn main() -> Result<(), Box<dyn std::error::Error>> {
     let url = std::env::args().nth(1).ok_or("give the database's URL")?;
     // A real gateway keeps this directory: it holds what is acknowledged and not yet stored.
     let data = tempfile::tempdir()?;
-    let coalescer = Coalescer::builder(data.path())
-        .sink_url(url)
-        .with(|config| config.answers = Answers::Local)
-        .table("api_keys", existing_rows)
-        .table("teams", existing_rows)
-        .open()
-        .await?;
+    let builder = Coalescer::builder(data.path()).sink_url(url);
+    let coalescer =
+        builder.table("api_keys", monthly_budgets).table("teams", monthly_budgets).open().await?;
 
-    for key in ["trial", "unlimited"] {
-        let mut requests = tokio::task::JoinSet::new();
-        for number in 0..1000 {
-            let coalescer = coalescer.clone();
-            requests.spawn(async move { admit(&coalescer, key, &format!("{key}-{number}")).await });
-        }
-        let answers = requests.join_all().await.into_iter().collect::<Result<Vec<_>, _>>()?;
-        let served = answers.iter().filter(|answer| answer.is_none()).count();
-        let reason = answers.iter().flatten().next().unwrap_or(&"nothing");
-        println!("{key}: {served} of 1000 served, then stopped by {reason}");
+    for key in ["guess", "trial", "unlimited"] {
+        let (mut served, run) = (0, coalescer::Timestamp::now());
+        let reason = loop {
+            match serve(&coalescer, key, &format!("{run}-{served}")).await? {
+                Some(reason) => break reason,
+                None => served += 1,
+            }
+        };
+        println!("{key}: {served} served, then stopped by {reason}");
     }
     Ok(coalescer.shutdown(Duration::from_secs(5)).await?)
 }

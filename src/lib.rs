@@ -45,7 +45,7 @@
 
 #[cfg(feature = "client")]
 pub use coalescer_client::Client;
-pub use coalescer_engine::{Accepted, Ack, Api, Builder, Coalescer, Read, Receipt, Stats};
+pub use coalescer_engine::{Accepted, Ack, Api, Builder, Coalescer, Hold, Read, Receipt, Stats};
 pub use coalescer_model::{
     Bound, DeadLetter, Decimal, Error, ErrorKind, Key, Name, Path, Record, RecordId, Result, Side,
     Text, Timestamp, Update, Value, config,
@@ -106,3 +106,7 @@ struct Readme;
 #[cfg(doctest)]
 #[doc = include_str!("../docs/limits.md")]
 struct Limits;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/holds.md")]
+struct Holds;

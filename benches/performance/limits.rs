@@ -75,7 +75,7 @@ pub async fn limits() {
     table.row(
         "The store's answers",
         "a Lua script in Redis",
-        (with(Answers::Store, true).await, rates.1),
-        None,
+        median(async || (with(Answers::Store, true).await, lua_rate())).await,
+        Some(1.5),
     );
 }

@@ -11,6 +11,7 @@ mod cluster;
 #[path = "../../tests/common/mod.rs"]
 mod common;
 mod footprint;
+mod holds;
 mod input;
 mod limits;
 mod load;
@@ -50,6 +51,7 @@ async fn main() {
         ("outbox", outbox::rates().boxed_local()),
         ("long_transaction", outbox::beside_a_long_transaction().boxed_local()),
         ("takes", stores::takes().boxed_local()),
+        ("holds", holds::holds().boxed_local()),
         ("limits", limits::limits().boxed_local()),
         ("busy", busy::neighbours().boxed_local()),
         ("remedies", remedies::busiest_node().boxed_local()),

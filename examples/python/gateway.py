@@ -1,4 +1,4 @@
-"""An API gateway that holds budgets in PostgreSQL tables which it already has.
+"""An API gateway that keeps monthly budgets in PostgreSQL tables which it already has.
 
 psql "$URL" -f examples/gateway.sql && python examples/python/gateway.py "$URL"
 """
@@ -8,41 +8,38 @@ import sys
 import tempfile
 from decimal import Decimal
 
-from coalescer import aio
+from coalescer import NotGranted, aio
 
 
-def charge(table: str, key: str, cost: Decimal, request: str) -> dict[str, object]:
-    """A NULL budget is no limit."""
-    return {
-        "table": table,
-        "key": key,
-        "id": request,
-        "incr": {"spend": cost, "requests": 1},
-        "limit": {"spend": {"at_most": {"field": "budget"}}},
-    }
-
-
-async def admit(budgets: aio.Coalescer, key: str, request: str) -> str | None:
-    """Charges the key and its team together or not at all. Gives the reason for a no."""
-    cost = Decimal("0.30")
-    own, team = await budgets.write_atomic(
-        [charge("api_keys", key, cost, request), charge("teams", "search", cost, request)]
-    )
-    if own.failed_limit:
-        return "the key's budget"
-    return "the team's budget" if team.failed_limit else None
+async def serve(budgets: aio.Coalescer, key: str) -> str | None:
+    """Reserves the most that a request can cost on its key and its team, and then charges what it
+    did cost. Gives the reason for a no."""
+    try:
+        async with budgets.hold(
+            key,
+            table="api_keys",
+            also=[{"table": "teams", "key": "search"}],
+            incr={"spend": Decimal("0.50")},
+            limit={"spend": {"at_most": {"field": "budget"}}},  # a NULL budget is no limit
+        ) as hold:
+            cost = Decimal("0.30")  # The real work goes here. An exception releases the hold.
+            await hold.settle(incr={"spend": cost, "requests": 1})
+    except NotGranted as no:
+        own = no.receipts[0]
+        if own.missing:
+            return "an unknown key"
+        return "the key's budget" if own.failed_limit else "the team's budget"
+    return None
 
 
 async def main(url: str, data: str) -> None:
-    existing_rows = {"key": ["id"], "on_missing": "skip"}
-    tables = {"api_keys": existing_rows, "teams": existing_rows}
-    async with aio.open(data, sink=url, answers="local", tables=tables) as budgets:
-        for key in ("trial", "unlimited"):
-            answers = await asyncio.gather(
-                *(admit(budgets, key, f"{key}-{n}") for n in range(1000))
-            )
-            reason = next(filter(None, answers), "nothing")
-            print(f"{key}: {answers.count(None)} of 1000 served, then stopped by {reason}")
+    monthly = {"key": ["id"], "on_missing": "skip", "reset": {"fields": ["spend"], "every": "month"}}
+    async with aio.open(data, sink=url, tables={"api_keys": monthly, "teams": monthly}) as budgets:
+        for key in ("guess", "trial", "unlimited"):
+            served = 0
+            while (reason := await serve(budgets, key)) is None:
+                served += 1
+            print(f"{key}: {served} served, then stopped by {reason}")
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ with coalescer.connect("127.0.0.1:7420") as c:  # or coalescer.open("data", sink
 import pkgutil
 
 from . import aio
-from ._blocking import Coalescer, connect, open
+from ._blocking import Coalescer, Hold, connect, open
 from ._errors import (
     BatchFailed,
     BufferFull,
@@ -22,6 +22,7 @@ from ._errors import (
     Invalid,
     Locked,
     Misconfigured,
+    NotGranted,
     RecordFull,
     Rejected,
     RetryLater,
@@ -39,12 +40,14 @@ __all__ = [
     "DeadLetter",
     "Denied",
     "Error",
+    "Hold",
     "InDoubt",
     "Invalid",
     "Key",
     "Locked",
     "Members",
     "Misconfigured",
+    "NotGranted",
     "Receipt",
     "Record",
     "RecordFull",

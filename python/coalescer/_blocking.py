@@ -2,13 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable, Iterable
-from typing import ParamSpec, TypeVar
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
 from . import _calls
 from ._calls import Path
+from ._errors import Error
+from ._holds import Plan
 from ._native import Call
+from ._values import Key, Members, Receipt
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
@@ -40,6 +47,16 @@ class Coalescer(_calls.Base):
     retry_dead_letters = _waited(_calls.retry_dead_letters)
     drop_dead_letters = _waited(_calls.drop_dead_letters)
 
+    def hold(
+        self, key: Key, *, also: Iterable[Mapping[str, Any]] = (), **members: Unpack[Members]
+    ) -> Hold:
+        """Holds the update's increments for a `with` block, or raises `NotGranted`.
+
+        `id` and `ttl` are the hold's. Each of `also` names another record to hold alike.
+        An exception releases it, and a block that ends without a `settle` is charged all of it.
+        """
+        return Hold(self, Plan(key, members, also))
+
     def open_beside(self, data: Path) -> Coalescer:
         """Opens another with a journal of its own, which shares the store and the caps."""
         return Coalescer(self._handle.open_beside(data).wait())
@@ -49,6 +66,38 @@ class Coalescer(_calls.Base):
 
     def __exit__(self, *raised: object) -> None:
         self.close()
+
+
+class Hold:
+    """A hold within its `with` block."""
+
+    def __init__(self, coalescer: Coalescer, plan: Plan) -> None:
+        self._coalescer, self._plan = coalescer, plan
+        self.id = plan.id
+
+    @property
+    def receipts(self) -> list[Receipt]:
+        """One for each of its records."""
+        return self._plan.receipts
+
+    def renew(self) -> None:
+        """Starts its `ttl` anew. If that has passed, it is judged again."""
+        self._plan.answered(self._coalescer.write_atomic(self._plan.holds()))
+
+    def settle(self, **members: Unpack[Members]) -> list[Receipt]:
+        """Writes this update to each of its records in its place. With none, it releases it."""
+        return self._coalescer.write_atomic(self._plan.settles(members))
+
+    def __enter__(self) -> Hold:
+        self.renew()
+        return self
+
+    def __exit__(self, kind: object, *raised: object) -> None:
+        updates = self._plan.endings(kind is not None)
+        # Where a release fails, the ttl does its work, and the block's own error matters more.
+        with contextlib.suppress(*([Error] if kind else [])):
+            if updates:
+                self._coalescer.write_atomic(updates)
 
 
 def open(data: Path | None = None, *, config: Path | None = None, **settings: object) -> Coalescer:

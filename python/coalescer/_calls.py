@@ -90,7 +90,7 @@ def write_batch(self: Base, updates: Iterable[Mapping[str, Any]]) -> Call[list[R
 
 
 def write_atomic(self: Base, updates: Iterable[Mapping[str, Any]]) -> Call[list[Receipt]]:
-    """Accepts all of the updates or none. Their records still reach the store one by one."""
+    """Accepts all of the updates or none. If a limit of one fails, none is granted."""
     return self._handle.write_atomic(map(dict, updates))
 
 
@@ -114,9 +114,13 @@ def get(
     table: str = DEFAULT_TABLE,
     fields: Iterable[str] | None = None,
     fresh: bool = False,
+    held: bool = False,
 ) -> Call[Record | None]:
-    """The record with the pending updates laid over it, or `None` if it has no fields."""
-    return self._handle.get([(table, key)], _names(fields), fresh, True)
+    """The record with the pending updates laid over it, or `None` if it has no fields.
+
+    With `held`, each of its numbers is how much of that is held.
+    """
+    return self._handle.get([(table, key)], _names(fields), (fresh, held), True)
 
 
 def get_many(
@@ -126,9 +130,10 @@ def get_many(
     table: str = DEFAULT_TABLE,
     fields: Iterable[str] | None = None,
     fresh: bool = False,
+    held: bool = False,
 ) -> Call[list[Record | None]]:
     """Reads several records of a table at once, and gives them in order."""
-    return self._handle.get([(table, key) for key in keys], _names(fields), fresh, False)
+    return self._handle.get([(table, key) for key in keys], _names(fields), (fresh, held), False)
 
 
 def flush(self: Base) -> Call[None]:

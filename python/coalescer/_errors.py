@@ -43,6 +43,14 @@ class TimedOut(Error):
     """The wait ended first. What was accepted is still on its way, so do not resend it."""
 
 
+class NotGranted(Error):
+    """A hold was told no, so nothing is held. The `receipts` say by which limit or missing row."""
+
+    def __init__(self, message: str, receipts: list[Receipt] | None = None) -> None:
+        super().__init__(message)
+        self.receipts = receipts or []
+
+
 class Closed(Error):
     """Not accepted: the handle is closed, or the service is stopping. Use another."""
 

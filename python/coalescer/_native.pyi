@@ -35,7 +35,7 @@ class Handle:
         self,
         records: list[tuple[str, object]],
         fields: list[str] | None,
-        is_fresh: bool,
+        how: tuple[bool, bool],
         is_one: bool,
     ) -> Call[Any]: ...
     def flush(self) -> Call[None]: ...

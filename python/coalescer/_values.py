@@ -45,6 +45,8 @@ class Members(TypedDict, total=False):
     limit: Mapping[str, Mapping[str, Number | date | Mapping[str, str]]]
     take: Mapping[str, Number]
     returning: bool
+    hold: Mapping[str, Any]
+    settle: str | UUID
 
 
 @dataclass(frozen=True)
@@ -102,7 +104,7 @@ def plain(value: object, member: str) -> tuple[str, object]:
         if member in ("min", "max", "limit", "expire_at"):
             return "time", f"{value.isoformat()}T00:00:00Z"
         return "value", value.isoformat()
-    if isinstance(value, timedelta) and member in ("ttl", "ttl_if_none"):
+    if isinstance(value, timedelta) and member in ("ttl", "ttl_if_none", "hold"):
         return "value", value.total_seconds()
     if isinstance(value, UUID):
         return "value", str(value)

@@ -3,17 +3,24 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import functools
 import itertools
 import weakref
-from collections.abc import Callable, Coroutine, Generator, Iterable
-from typing import Any, ParamSpec, TypeVar
+from collections.abc import Callable, Coroutine, Generator, Iterable, Mapping
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
 from . import _calls
 from ._calls import Path
+from ._errors import Error
+from ._holds import Plan
 from ._native import Bell, Call, Handle
+from ._values import Key, Members, Receipt
 
-__all__ = ["Coalescer", "connect", "open"]
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+__all__ = ["Coalescer", "Hold", "connect", "open"]
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
@@ -83,6 +90,16 @@ class Coalescer(_calls.Base):
     retry_dead_letters = _awaited(_calls.retry_dead_letters)
     drop_dead_letters = _awaited(_calls.drop_dead_letters)
 
+    def hold(
+        self, key: Key, *, also: Iterable[Mapping[str, Any]] = (), **members: Unpack[Members]
+    ) -> Hold:
+        """Holds the update's increments for a `async with` block, or raises `NotGranted`.
+
+        `id` and `ttl` are the hold's. Each of `also` names another record to hold alike.
+        An exception releases it, and a block that ends without a `settle` is charged all of it.
+        """
+        return Hold(self, Plan(key, members, also))
+
     async def open_beside(self, data: Path) -> Coalescer:
         """Opens another with a journal of its own, which shares the store and the caps."""
         return Coalescer(await _finish(self._handle.open_beside(data)))
@@ -92,6 +109,38 @@ class Coalescer(_calls.Base):
 
     async def __aexit__(self, *raised: object) -> None:
         await self.close()
+
+
+class Hold:
+    """A hold within its `async with` block."""
+
+    def __init__(self, coalescer: Coalescer, plan: Plan) -> None:
+        self._coalescer, self._plan = coalescer, plan
+        self.id = plan.id
+
+    @property
+    def receipts(self) -> list[Receipt]:
+        """One for each of its records."""
+        return self._plan.receipts
+
+    async def renew(self) -> None:
+        """Starts its `ttl` anew. If that has passed, it is judged again."""
+        self._plan.answered(await self._coalescer.write_atomic(self._plan.holds()))
+
+    async def settle(self, **members: Unpack[Members]) -> list[Receipt]:
+        """Writes this update to each of its records in its place. With none, it releases it."""
+        return await self._coalescer.write_atomic(self._plan.settles(members))
+
+    async def __aenter__(self) -> Hold:
+        await self.renew()
+        return self
+
+    async def __aexit__(self, kind: object, *raised: object) -> None:
+        updates = self._plan.endings(kind is not None)
+        # Where a release fails, the ttl does its work, and the block's own error matters more.
+        with contextlib.suppress(*([Error] if kind else [])):
+            if updates:
+                await self._coalescer.write_atomic(updates)
 
 
 class _Opening:

@@ -163,12 +163,14 @@ impl Handle {
         py: Python<'_>,
         records: Vec<(String, Bound<'_, PyAny>)>,
         fields: Option<Vec<String>>,
-        is_fresh: bool,
+        how: (bool, bool),
         is_one: bool,
     ) -> PyResult<Call> {
         let id = |(table, key): &(String, _)| value::record_id(table, key)?.map_err(raised);
         let (ids, target) = (records.iter().map(id).collect::<PyResult<_>>()?, self.target(py)?);
+        let (is_fresh, is_held) = how;
         let how = if is_fresh { Read::default().fresh() } else { Read::default() };
+        let how = if is_held { how.held() } else { how };
         let how = fields.into_iter().fold(how, Read::fields);
         let read = async move { target.get_many(ids, &how).await };
         Ok(Call::new(read, move |py, mut all| match is_one {

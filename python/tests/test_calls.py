@@ -178,3 +178,25 @@ def test_a_missing_row_is_a_no(tmp_path):
         assert receipt.missing and not receipt
         with pytest.raises(coalescer.Invalid, match="strict_tables"):
             c.write(7, table="team", take={"n": 1})
+
+
+def test_a_hold_is_settled_released_or_charged_with_its_block(c):
+    def hold(amount, **more):
+        most, team = {"spend": {"at_most": 100}}, [{"table": "teams", "key": "t"}]
+        return c.hold("k", also=team, incr={"spend": amount}, limit=most, **more)
+
+    def spends():
+        return [c.get("k")["spend"], c.get("t", table="teams")["spend"]]
+
+    with hold(60, ttl=timedelta(minutes=1), id=ID) as h:
+        with pytest.raises(coalescer.NotGranted, match="spend of records"), hold(60):
+            pytest.fail("it was not granted")
+        h.renew()
+        assert (c.get("k", held=True), h.id) == ({"spend": 60}, str(ID))
+        h.settle(incr={"spend": 4})
+    with pytest.raises(KeyError), hold(50):
+        raise KeyError
+    assert spends() == [4, 4]
+    with hold(10):
+        pass
+    assert spends() == [14, 14]

@@ -13,9 +13,10 @@ async fn the_gateway_example_holds_its_budgets() {
     let run =
         Command::new("python3").args(["examples/python/gateway.py", &postgres.url()]).output();
     let run = run.unwrap();
-    let expected = "trial: 33 of 1000 served, then stopped by the key's budget\n\
-                    unlimited: 300 of 1000 served, then stopped by the team's budget\n";
+    let expected = "guess: 0 served, then stopped by an unknown key\n\
+                    trial: 32 served, then stopped by the key's budget\n\
+                    unlimited: 300 served, then stopped by the team's budget\n";
     assert_eq!(String::from_utf8_lossy(&run.stdout), expected, "{run:?}");
     let spend = session.query_one("SELECT spend::text FROM teams", &[]).await.unwrap();
-    assert_eq!(spend.get::<_, &str>(0), "99.90");
+    assert_eq!(spend.get::<_, &str>(0), "99.60");
 }

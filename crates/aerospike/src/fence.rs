@@ -104,7 +104,8 @@ impl FenceBin {
             is_gone.then(|| entry(FlushId { writer: GONE as u64, sequence: 0 }, None, now)),
         );
         self.0.extend(flush.cancels().map(|id| entry(id, None, now)));
-        self.0.extend([entry(flush.id(), flush.patch().asks().then_some(answer), now)]);
+        let answer = (flush.patch().asks() && !flush.is_unfenced()).then_some(answer);
+        self.0.extend([entry(flush.id(), answer, now)]);
         Stored::SortedMap(self.0)
     }
 }

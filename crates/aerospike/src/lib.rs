@@ -9,6 +9,7 @@ pub mod cluster;
 mod codes;
 mod counters;
 mod fence;
+mod holds;
 mod info;
 mod inspect;
 mod limits;
@@ -27,10 +28,16 @@ use std::{collections::BTreeMap, sync::Arc};
 use aerospike::{BatchOperation, BatchWritePolicy, Bins, ResultCode, Value as Stored};
 use coalescer_model::{
     Config, Error, Flush, Key, Outcome, Patch, RecordId, Rejection, Result,
+    book::Book,
     config::{KeyType, Table},
     no_other,
-    sink::{Finding, Sink, Snapshot, async_trait, failed, names},
+    sink::{
+        Finding, Sink, Snapshot, async_trait, failed,
+        holds::{Holds, Usage},
+        names,
+    },
 };
+use coalescer_support::agenda::Agenda;
 use futures::future::try_join;
 
 use self::{
@@ -45,6 +52,8 @@ pub struct AerospikeSink {
     tables: BTreeMap<String, Table>,
     warnings: Vec<&'static str>,
     cluster: Lazy,
+    usage: Usage,
+    agenda: Agenda,
 }
 
 impl AerospikeSink {
@@ -56,6 +65,8 @@ impl AerospikeSink {
             tables: config.tables.clone(),
             warnings,
             cluster: Lazy::default(),
+            usage: Usage::new(config),
+            agenda: Agenda::default(),
         })
     }
 
@@ -71,6 +82,19 @@ impl AerospikeSink {
             composite => Stored::String(composite.to_string()),
         };
         aerospike::Key::new(&self.settings.namespace, &*record.table, key).map_err(Error::invalid)
+    }
+
+    async fn read_found(&self, record: &RecordId) -> Result<rewrite::Found> {
+        // A login that is refused now is no fault of the caller's.
+        let (cluster, key) = (self.cluster().await.map_err(Error::unavailable)?, self.key(record)?);
+        let _turn = cluster.turn_to_read(&key).await;
+        let answer = cluster.read(&self.settings.read, &[(&key, Bins::All)]).await.pop();
+        match answer.map(|answer| self.found(answer)) {
+            Some(Ok(found)) => Ok(found),
+            Some(Err(Outcome::Rejected(why))) => Err(why.into()),
+            Some(Err(Outcome::Unavailable(why))) => Err(Error::unavailable(why)),
+            _ => Err(Error::unavailable("Aerospike: the record is busy")),
+        }
     }
 
     fn policy(&self, record: &RecordId) -> BatchWritePolicy {
@@ -105,16 +129,7 @@ impl Sink for AerospikeSink {
     }
 
     async fn read(&self, record: &RecordId, _: &[u64]) -> Result<Snapshot> {
-        // A login that is refused now is no fault of the caller's.
-        let (cluster, key) = (self.cluster().await.map_err(Error::unavailable)?, self.key(record)?);
-        let _turn = cluster.turn_to_read(&key).await;
-        let answer = cluster.read(&self.settings.read, &[(&key, Bins::All)]).await.pop();
-        match answer.map(|answer| self.found(answer)) {
-            Some(Ok(found)) => Ok(found.into_snapshot()),
-            Some(Err(Outcome::Rejected(why))) => Err(why.into()),
-            Some(Err(Outcome::Unavailable(why))) => Err(Error::unavailable(why)),
-            _ => Err(Error::unavailable("Aerospike: the record is busy")),
-        }
+        self.read_found(record).await.map(rewrite::Found::into_snapshot)
     }
 
     async fn check(&self) -> Result<()> {
@@ -152,6 +167,7 @@ impl Sink for AerospikeSink {
             |name| {
                 let why = match &*name.to_text() {
                     bin if bin == self.settings.section.fence_bin => "the fence has this name",
+                    holds::BIN => "the record's holds have this name",
                     bin if !(1..=15).contains(&bin.len()) || bin.contains('\0') => {
                         "a bin's name has 1 to 15 bytes, and no NUL"
                     }
@@ -174,10 +190,35 @@ impl Sink for AerospikeSink {
         Some(self)
     }
 
+    fn holds(&self) -> Option<&dyn Holds> {
+        Some(self)
+    }
+
     fn node(&self, record: &RecordId) -> u64 {
         self.cluster
             .get()
             .zip(self.key(record).ok())
             .map_or(0, |(cluster, key)| cluster.master(&key))
+    }
+}
+
+#[async_trait]
+impl Holds for AerospikeSink {
+    fn batch_key(&self, _: &[&RecordId]) -> Result<Key> {
+        Err(Error::invalid(
+            "Aerospike writes each record by itself, so it cannot judge an atomic batch; set \
+             answers = \"local\" on its tables",
+        ))
+    }
+
+    async fn book(&self, record: &RecordId, _: bool) -> Result<Book> {
+        match self.agenda.is_used(self, &self.usage).await? {
+            true => Ok(self.read_found(record).await?.holds()?.book()),
+            false => Ok(Book::default()),
+        }
+    }
+
+    async fn sweep(&self) -> Result<bool> {
+        self.agenda.sweep(self, &self.usage).await
     }
 }

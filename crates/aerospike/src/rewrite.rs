@@ -10,12 +10,14 @@ use aerospike::{
 };
 use coalescer_model::{
     Answer, Expiry, Fence, Flush, Millis, Name, Outcome, Patch, Record, Rejection, Value,
-    sink::{FENCE_KEPT_SECONDS, Snapshot},
+    copy::Terms,
+    sink::{FENCE_KEPT_SECONDS, Snapshot, holds::is_case},
     timestamp,
 };
 
 use crate::{
     fence::FenceBin,
+    holds::{self, Decided, HoldsBin},
     limits::LONGEST_TTL_SECONDS,
     native,
     place::{equals, particle},
@@ -61,6 +63,7 @@ pub struct Found {
     expires: Option<Millis>,
     fence_bin: FenceBin,
     fence: Fence,
+    holds: Option<Vec<u8>>,
 }
 
 pub struct Rules<'a> {
@@ -79,6 +82,10 @@ impl Found {
         };
         let (fence_bin, fence) =
             FenceBin::parse(record.bins.swap_remove(fence_bin)).ok_or_else(foreign)?;
+        let holds = match record.bins.swap_remove(holds::BIN) {
+            Some(Stored::Blob(bytes)) => Some(bytes),
+            _ => None,
+        };
         // Another program may have filled it again, and left the mark.
         let is_gone = fence_bin.is_gone() && record.bins.is_empty();
         let expires = expires(&record);
@@ -90,6 +97,7 @@ impl Found {
             bins: record.bins.into_iter().map(|(name, value)| (name.into(), value)).collect(),
             fence_bin,
             fence,
+            holds,
         })
     }
 
@@ -101,6 +109,21 @@ impl Found {
         let names = replaced.cloned().chain([fence_bin.into()]);
         self.bins.extend(names.map(|name| (name, Stored::Bool(true))));
         Self { is_gone: false, deadline: self.expires, ..self }
+    }
+
+    pub fn holds(&self) -> coalescer_model::Result<HoldsBin> {
+        HoldsBin::parse(self.holds.as_deref())
+    }
+
+    /// Decides a flush that is a case.
+    pub fn decide(&self, flush: &Flush, terms: Terms) -> Result<Option<Decided>, Outcome> {
+        if !is_case(flush, self.holds.is_some()) || self.fence.check(flush).is_some() {
+            return Ok(None);
+        }
+        let mut record = to_record(self.bins.clone(), self.deadline);
+        record.expire(terms.now);
+        let holds = self.holds().map_err(|error| Outcome::Unavailable(error.to_string()))?;
+        holds.decide(flush, Snapshot::new(record, Fence::default()), terms).map(Some)
     }
 
     pub fn into_snapshot(self) -> Snapshot {
@@ -152,7 +175,7 @@ impl Found {
     /// The operations to send under `policy`, which may be none, and the outcome if they succeed.
     pub fn rewrite(
         mut self,
-        flush: &Flush,
+        (flush, case): (&Flush, Option<Decided>),
         rules: &Rules<'_>,
         policy: &mut BatchWritePolicy,
         now: Millis,
@@ -178,14 +201,17 @@ impl Found {
             true => Ok((Patch::default(), Answer::stale())),
             false => given.decide_from(start),
         };
-        let (decided, answer) = given.asks().then(decide).transpose()?.unzip();
+        let (case, holds) = case.map(|it| ((it.patch, it.answer), it.bin)).unzip();
+        let decided = case.map(Ok).or_else(|| given.is_judged().then(decide));
+        let (decided, answer) = decided.transpose()?.unzip();
         let (patch, answer) = (decided.as_ref().unwrap_or(given), answer.unwrap_or_default());
         if patch.fields.len() > MOST_BINS {
             return Err(Rejection::new(format_args!(
                 "Aerospike writes at most {MOST_BINS} bins at once"
             )));
         }
-        let inputs_are_unchanged = self.inputs_are_unchanged(given, rules.fence_bin);
+        let inputs_are_unchanged =
+            self.inputs_are_unchanged(given, rules.fence_bin).filter(|_| holds.is_none());
         if !patch.delete {
             let sizes = self.bins.values().map(size);
             let (bytes, members) = sizes.fold((0, 0), |all, bin| (all.0 + bin.0, all.1.max(bin.1)));
@@ -208,7 +234,7 @@ impl Found {
         match self.generation {
             None => policy.record_exists_action = RecordExistsAction::CreateOnly,
             // Outside writers cannot starve a delete: it needs only the fence to stay as it was.
-            Some(_) if patch.delete && !given.has_premises() => {
+            Some(_) if patch.delete && !given.has_premises() && holds.is_none() => {
                 policy.filter_expression = Some(self.fence_bin.is_unchanged(rules.fence_bin))
             }
             // Nor can they starve a take or a cancel by writing other bins.
@@ -241,6 +267,7 @@ impl Found {
         let operations = (clears.then(operations::delete).into_iter())
             .chain(removed.map(|name| put(&name.to_text(), Stored::Nil)))
             .chain(changed.flat_map(write))
+            .chain(holds.map(|bin| put(holds::BIN, bin.map_or(Stored::Nil, Stored::Blob))))
             .chain([put(rules.fence_bin, fence)]);
         Ok((operations.collect(), outcome))
     }

@@ -13,7 +13,7 @@ use crate::{
     cluster::Cluster,
     codes::Verdict,
     counters::Counters,
-    fence, native, place,
+    fence, holds, native, place,
     rewrite::{self, Found, Rules},
 };
 
@@ -54,7 +54,8 @@ impl AerospikeSink {
     ) -> Option<BatchOperation> {
         let now = wall_clock();
         let (patch, fence_bin) = (flush.patch(), &self.settings.section.fence_bin);
-        let needs_read = patch.delete || patch.asks() || patch.is_empty();
+        let needs_read =
+            patch.delete || patch.is_judged() || patch.is_empty() || flush.is_unfenced();
         if needs_read || patch.is_expired(now) || patch.has_lapsed(now) {
             return None;
         }
@@ -137,7 +138,7 @@ impl AerospikeSink {
         let needed = |flush: &Flush| {
             let patch = flush.patch();
             let names = rewrite::inputs(patch).into_iter().map(|name| name.to_text().to_string());
-            Bins::Some(names.chain([fence_bin.clone()]).collect())
+            Bins::Some(names.chain([fence_bin.clone(), holds::BIN.into()]).collect())
         };
         let wanted = Vec::from_iter(jobs.iter().map(|job| {
             (&job.key, if job.flush.patch().delete { needed(job.flush) } else { Bins::All })
@@ -159,16 +160,33 @@ impl AerospikeSink {
     async fn rewrite(&self, cluster: &Cluster, jobs: &mut [Job<'_>]) {
         let open = Vec::from_iter(jobs.iter_mut().filter(|job| job.outcome.is_none()));
         let (mut rows, mut sent) = (Vec::new(), Vec::new());
-        for (found, job) in self.find(cluster, &open).await.into_iter().zip(open) {
+        let decide = |(found, job): (Result<Found, _>, &&mut Job<'_>)| {
+            found.and_then(|it| Ok((it.decide(job.flush, self.usage.terms(wall_clock()))?, it)))
+        };
+        let found =
+            Vec::from_iter(self.find(cluster, &open).await.into_iter().zip(&open).map(decide));
+        let dues = found.iter().zip(&open).filter_map(|(found, job)| {
+            Some((job.flush.record().clone(), found.as_ref().ok()?.0.as_ref()?.new_due?))
+        });
+        let dues = Vec::from_iter(dues);
+        if !dues.is_empty() {
+            self.usage.note(true, 0);
+        }
+        let listed = self.agenda.add(self, &dues).await;
+        for (found, job) in found.into_iter().zip(open) {
             let table = self.tables.get(&*job.flush.record().table);
             let rules = Rules {
                 fence_bin: &self.settings.section.fence_bin,
-                plain_delete: table.is_some_and(|table| table.plain_delete),
+                plain_delete: job.flush.is_unfenced()
+                    || table.is_some_and(|table| table.plain_delete),
                 allows_ttl: cluster.limits(|limits| limits.allows_ttl),
             };
             let mut policy = self.policy(job.flush.record());
-            let plan = found.and_then(|found| {
-                let plan = found.rewrite(job.flush, &rules, &mut policy, wall_clock());
+            let plan = found.and_then(|(case, found)| {
+                if case.as_ref().is_some_and(|it| it.new_due.is_some()) {
+                    listed.clone().map_err(|error| Outcome::Unavailable(error.to_string()))?;
+                }
+                let plan = found.rewrite((job.flush, case), &rules, &mut policy, wall_clock());
                 plan.map_err(Outcome::Rejected)
             });
             let (operations, planned) = plan.unwrap_or_else(|failure| (Vec::new(), failure));

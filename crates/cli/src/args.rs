@@ -40,6 +40,9 @@ pub enum Command {
         /// The record's table
         #[arg(long, default_value = RecordId::DEFAULT_TABLE)]
         table: String,
+        /// Print how much of each number is held, in place of its value
+        #[arg(long)]
+        held: bool,
     },
     /// Print every record of the embedded store
     Dump,

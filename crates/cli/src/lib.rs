@@ -72,7 +72,7 @@ async fn run(args: Args) -> Result<Success> {
     config.iter_mut().for_each(|it| it.is_brief = !matches!(args.command, Command::Serve(_)));
     match args.command {
         Command::Load(flags) => load::run(config?, flags).await,
-        Command::Get { key, table } => records::get(config?, &table, &key).await,
+        Command::Get { key, table, held } => records::get(config?, &table, &key, held).await,
         Command::Dump => records::dump(config?).await,
         Command::Flush => records::flush(config?).await,
         Command::DeadLetters(command) => letters::run(config?, command).await,

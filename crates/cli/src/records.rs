@@ -11,9 +11,10 @@ use crate::{
     target,
 };
 
-pub async fn get(config: Config, table: &str, key: &str) -> Result<Success> {
+pub async fn get(config: Config, table: &str, key: &str, is_held: bool) -> Result<Success> {
     let target = target::open_existing(config).await?;
-    let Some((id, record)) = target.find(table, key).await? else { return Ok(false) };
+    let how = coalescer_engine::Read { is_held, ..Default::default() };
+    let Some((id, record)) = target.find(table, key, &how).await? else { return Ok(false) };
     print(record.to_json(&id)).map(|_| true)
 }
 

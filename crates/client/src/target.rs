@@ -50,9 +50,10 @@ impl Target {
         &self,
         table: &str,
         key: &str,
+        how: &coalescer_engine::Read,
     ) -> Result<Option<(coalescer_model::RecordId, coalescer_model::Record)>> {
-        let found =
-            coalescer_engine::find(table, key, self.has_typed_keys(), |id| self.get(id)).await?;
+        let get = |id| ask(&**self, Request::Get(id, how.clone()));
+        let found = coalescer_engine::find(table, key, self.has_typed_keys(), get).await?;
         let Self::Embedded(coalescer) = self else { return Ok(found) };
         let sink = &coalescer.intake().sink;
         Ok(found.map(|(id, record)| (sink.as_stored(&id).unwrap_or(id), record)))

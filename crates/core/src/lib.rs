@@ -50,7 +50,6 @@ mod writers;
 pub use self::{
     batch::Batch,
     budgets::Waiter,
-    copies::LocalCopy,
     duplicates::{Bundle, CallKey, Draft, Ids, Origin},
     groups::LetterGroup,
     receipt::Receipt,

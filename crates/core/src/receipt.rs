@@ -1,12 +1,12 @@
 //! What the caller of a write is told.
 
-use coalescer_model::{Error, ErrorKind, Reply, Result, Side, Value, layouts};
+use coalescer_model::{Error, ErrorKind, Refusal, Reply, Result, Side, Value, layouts};
 
 /// What became of an update that was not refused.
 #[derive(Clone, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub struct Receipt {
-    /// It had been accepted before, so it was skipped.
+    /// It had been accepted before, so it was skipped. A hold that comes again is renewed.
     pub duplicate: bool,
     #[doc(hidden)]
     pub reply: Option<Box<Reply>>,
@@ -48,7 +48,13 @@ impl Receipt {
 
     /// The result for an update that asked, once nothing more is to come.
     #[doc(hidden)]
-    pub fn answered(self) -> Result<Self> {
+    pub fn answered(mut self) -> Result<Self> {
+        if self.reply.as_ref().is_some_and(|it| it.refusal == Some(Refusal::TooManyHolds)) {
+            return Err(Error::unavailable(
+                "the record has as many holds as it may, so this one changes nothing; retry later",
+            ));
+        }
+        self.duplicate |= self.reply.as_ref().is_some_and(|reply| reply.is_repeat);
         match self.reply.as_ref().map(|reply| &reply.rejection) {
             Some(None) => Ok(self),
             Some(Some(why)) => Err(Error::new(ErrorKind::Rejected, why)),

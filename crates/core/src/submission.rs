@@ -3,7 +3,7 @@
 use std::{borrow::Cow, ops::Range, sync::Arc, time::Duration};
 
 use coalescer_model::{
-    Asker, Error, ErrorKind, Millis, Patch, Question, RecordId, Result, Text, Update,
+    Asker, Error, ErrorKind, HoldStep, Millis, Patch, Question, RecordId, Result, Text, Update,
     bytes::Stored, layouts,
 };
 use hashbrown::HashTable;
@@ -72,6 +72,8 @@ pub struct Identity {
     pub asker: Option<Asker>,
     /// One that is answered from a local copy, whereupon the update is a plain one.
     pub question: Option<Question>,
+    /// For a hold that is answered locally, the id that its settle has.
+    pub settle: Option<IdHash>,
 }
 
 /// An increment that was folded into the item at `leader`.
@@ -118,6 +120,10 @@ impl Item {
     pub fn ids(&self) -> impl Iterator<Item = IdHash> {
         self.identity.iter().flat_map(|identity| identity.ids).flatten()
     }
+}
+
+fn settle_id(hold: &Text) -> Text {
+    format!("\0\0{hold}").into()
 }
 
 /// The amounts of an item's increments, in order.
@@ -224,6 +230,17 @@ impl Submission {
         asks_locally: bool,
     ) -> Box<Identity> {
         let question = asks_locally.then(|| update.patch.take_questions().pop()).flatten();
+        // Its hold and it may never reach the store, so only an id can tell of a local settle.
+        let settle = match question.as_ref().and_then(|it| it.hold.as_deref()) {
+            Some(HoldStep::Settle { id }) => {
+                (update.id, update.fingerprint) = (Some(settle_id(id)), [0; 2]);
+                None
+            }
+            Some(HoldStep::Take { id, .. }) => {
+                Some(hash_id(&update.record, &settle_id(id), &mut self.bytes))
+            }
+            _ => None,
+        };
         let numbered = |origin: &Origin| {
             Text::from(format!("\0{}\0{}", origin.producer, origin.sequences[index]))
         };
@@ -242,7 +259,7 @@ impl Submission {
             update.id = name;
         }
         let ids = if update.id.is_some() { hashes } else { [None; 2] };
-        Box::new(Identity { ids, is_numbered, tag, asker, question })
+        Box::new(Identity { ids, is_numbered, tag, asker, question, settle })
     }
 
     /// Fixes the deadlines as of acceptance at `now`, and encodes the journal's entries.
@@ -279,6 +296,20 @@ impl Submission {
             }
             item.entries = start..self.bytes.len();
         }
+    }
+
+    /// The item with another patch.
+    pub(super) fn recast(&mut self, item: &Item, patch: Patch) -> Item {
+        let start = self.bytes.len();
+        if !patch.is_empty() {
+            let update = Updates::One(Cow::Borrowed(&patch), item.tag());
+            Entry::Updates(Cow::Borrowed(&item.update.record), update).put(&mut self.bytes);
+        }
+        let (weight, entries) = (patch.weight() as u64, start..self.bytes.len());
+        let (update, identity) =
+            (Update::of(item.update.record.clone(), patch), item.identity.clone());
+        let update = Update { fingerprint: item.update.fingerprint, ..update };
+        Item { update, identity, weight, entries, ..*item }
     }
 
     #[inline]

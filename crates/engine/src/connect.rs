@@ -61,7 +61,7 @@ pub fn connect(config: &Config) -> Result<Arc<dyn Sink>> {
         ("sled", path) => {
             // sled reports a directory that it cannot make.
             let _ = coalescer_support::private::create_directory(path.as_ref());
-            Ok(Arc::new(coalescer_sled::SledSink::open(path)?))
+            Ok(Arc::new(coalescer_sled::SledSink::open(path)?.with_config(config)))
         }
         // The URL itself may hold a password.
         _ => Err(Error::config(

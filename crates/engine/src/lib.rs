@@ -14,6 +14,7 @@ pub mod history;
 pub mod hotkeys;
 pub mod journal;
 pub mod layout;
+mod periods;
 mod runtime;
 
 pub use coalescer_core::account::{Account, Holder, Reserved};

@@ -20,6 +20,7 @@ impl Update {
                 limits::ID_BYTES
             )));
         }
+        self.hold_step().map_or(Ok(()), |step| self.check_hold(step))?;
         self.record.validate()
     }
 

@@ -3,13 +3,15 @@
 //! The store gives back only what each asked field held before the flush. Going through the
 //! sequence from there gives every caller's reply, and does so again after a crash.
 
-use std::{collections::BTreeMap, fmt};
+use std::{borrow::Cow, collections::BTreeMap, fmt};
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Asker, Millis, Name, Number, Patch, Premise, Question, Record, Rejection, Reply, Value, json,
+    Asker, Millis, Name, Number, Patch, Premise, Question, Record, Rejection, Reply, Value,
+    bytes::{Input, Stored},
+    json,
     patch::Expiry,
 };
 
@@ -27,6 +29,20 @@ impl Answer {
     /// record was missing. No field that is asked for holds a boolean.
     pub(crate) const MISSING: &str = "(missing)";
     const STALE: &str = "(stale)";
+    const REPLIES: &str = "(replies)";
+
+    /// For a flush whose replies depend on more than its record's numbers.
+    pub(crate) fn of_replies(replies: &[Reply]) -> Self {
+        let (mut record, mut bytes) = (Record::default(), Vec::new());
+        Cow::Borrowed(replies).put(&mut bytes);
+        record.insert(Self::REPLIES, Value::Bytes(bytes));
+        Self(record)
+    }
+
+    fn replies(&self) -> Option<Vec<Reply>> {
+        let Value::Bytes(bytes) = self.0.fields.get(&Self::REPLIES.into())? else { return None };
+        Stored::take(&mut Input::new(bytes)).ok()
+    }
 
     /// The record does not exist and may not be made, so no field has changed.
     pub fn missing() -> Self {
@@ -78,6 +94,25 @@ fn follow(patch: &Patch, values: &mut Values<'_>) -> Result<(), Rejection> {
     })
 }
 
+/// Like [`follow`], for changes that may have a period. It adds them to `all` without that.
+fn follow_in_period(
+    (piece, is_conditional): (&Patch, bool),
+    values: &mut Values<'_>,
+    all: &mut Option<&mut Patch>,
+) -> Result<(), Rejection> {
+    if piece.period.is_none() && all.is_none() {
+        return follow(piece, values);
+    }
+    let plain = piece.in_period_of(|it| values.get(it).unwrap_or(&Value::Null), is_conditional)?;
+    follow(&plain, values)?;
+    match all {
+        Some(all) if all.is_empty() => **all = plain,
+        Some(all) => all.follow_with(plain)?,
+        None => {}
+    }
+    Ok(())
+}
+
 impl Patch {
     /// Judges the patch's limits against the stored record, of which only the
     /// [asked fields](Self::asked_fields) need be there, and none if it has expired.
@@ -85,9 +120,10 @@ impl Patch {
     /// It gives the patch without questions to make in this one's place, in the same atomic step as
     /// the read, and the answer for [`Fence::insert`](super::Fence::insert).
     pub fn decide(&self, stored: &Record) -> Result<(Self, Answer), Rejection> {
+        let read = self.as_read(stored);
         // A sink need not give the expiry.
         let holds = |premise: &Premise| {
-            premise.holds(stored)
+            premise.holds(&read)
                 || matches!((premise, stored.deadline), (Premise::Expires(_), None))
         };
         if !self.premises().iter().all(holds) {
@@ -104,6 +140,9 @@ impl Patch {
         &self,
         mut start: impl FnMut(&Name) -> Result<Value, Rejection>,
     ) -> Result<(Self, Answer), Rejection> {
+        if self.needs_case() {
+            return Err(Rejection::new("this store keeps no holds, and judges no batches"));
+        }
         let values = self.judged_fields().into_iter().map(|field| Ok((field, start(field)?)));
         let values = values.collect::<Result<Values<'_>, Rejection>>()?;
         let (mut answer, mut odd) = (Answer::default(), None);
@@ -120,53 +159,60 @@ impl Patch {
                 }
             }
         }
-        let replies = self.reply_to_each(values)?;
+        let mut plain = Self::default();
+        let replies = self.reply_to_each(values, Some(&mut plain))?;
         // The answer keeps numbers alone, so anything else must make no difference.
         if let Some(why) = odd.filter(|_| self.replay(&answer).as_ref() != Ok(&replies)) {
             return Err(why);
         }
-        let mut plain = self.own_changes();
-        for (question, reply) in self.questions().iter().zip(replies) {
-            if !reply.is_denial() {
-                plain.follow_with(question.change.clone())?;
-            }
-            plain.follow_with(question.after.clone())?;
-        }
         Ok((plain, answer))
     }
 
-    fn reply_to_each(&self, mut values: Values<'_>) -> Result<Vec<Reply>, Rejection> {
-        if self.questions().first().is_some_and(|first| !first.change.delete) {
-            follow(self, &mut values)?;
+    /// It merges all that applies into `plain`.
+    fn reply_to_each(
+        &self,
+        mut values: Values<'_>,
+        mut plain: Option<&mut Self>,
+    ) -> Result<Vec<Reply>, Rejection> {
+        if self.questions().first().is_none_or(|first| !first.change.delete) {
+            follow_in_period((self, false), &mut values, &mut plain)?;
+        } else {
+            follow_in_period((self, false), &mut Values::new(), &mut plain)?;
         }
         let mut replies = Vec::with_capacity(self.questions().len());
         for question in self.questions() {
             let before = |name: &Name| values.get(name).unwrap_or(&Value::Null);
             let reply = question.judge(&question.change, before)?;
             if !reply.is_denial() {
-                follow(&question.change, &mut values)?;
+                let change = (&question.change, question.is_conditional());
+                follow_in_period(change, &mut values, &mut plain)?;
             }
-            follow(&question.after, &mut values)?;
+            follow_in_period((&question.after, false), &mut values, &mut plain)?;
             replies.push(reply);
         }
         Ok(replies)
     }
 
     fn replay(&self, answer: &Answer) -> Result<Vec<Reply>, Rejection> {
-        if answer.is_missing() {
+        if let Some(replies) = answer.replies() {
+            return Ok(replies);
+        } else if answer.is_missing() {
             return Ok(vec![Reply::missing(); self.questions().len()]);
         } else if self.has_premises() && *answer == Answer::stale() {
             return Ok(vec![Reply::verdict(false)]);
         }
         let values = self.judged_fields().into_iter().map(|field| (field, answer.value(field)));
-        self.reply_to_each(values.collect())
+        self.reply_to_each(values.collect(), None)
     }
 
     /// Its updates without a question, which nobody waits to hear a no for, after any delete.
     #[doc(hidden)]
     pub fn unanswered(&self) -> Vec<Self> {
         let mut plain = vec![Self { delete: false, ..self.own_changes() }];
-        for Question { after, .. } in self.questions() {
+        for question @ Question { after, asker, change, .. } in self.questions() {
+            if *asker == crate::sequence::NOBODY && question.only_settles() {
+                plain.push(change.clone());
+            }
             if plain.last_mut().is_none_or(|last| last.follow_with(after.clone()).is_err()) {
                 plain.push(after.clone());
             }
@@ -186,6 +232,7 @@ impl Patch {
     pub fn was_unexpected(&self, answer: &Answer) -> bool {
         let mut replies = self.questions().iter().zip(self.replay(answer).unwrap_or_default());
         self.has_premises()
+            || answer.replies().is_some()
             || replies.any(|(question, reply)| !question.expects.is_empty() && reply.is_denial())
     }
 
@@ -209,7 +256,7 @@ impl Patch {
         record.expire(now);
         if self.is_stale(record) {
             return Ok(Answer::stale());
-        } else if self.asks() {
+        } else if self.is_judged() {
             let (plain, answer) = self.decide(record)?;
             return plain.apply_at(record, now).map(|()| answer);
         }
@@ -248,6 +295,17 @@ impl Patch {
 
     /// `stored` is the whole record, as a read would give it.
     pub fn is_stale(&self, stored: &Record) -> bool {
-        !self.premises().iter().all(|premise| premise.holds(stored))
+        let stored = self.as_read(stored);
+        !self.premises().iter().all(|premise| premise.holds(&stored))
+    }
+
+    /// The record as the caller who gave the premises has read it.
+    fn as_read<'a>(&self, stored: &'a Record) -> Cow<'a, Record> {
+        let mut stored = Cow::Borrowed(stored);
+        let first = self.questions().first().filter(|_| self.has_premises());
+        if let Some(period) = first.and_then(|it| it.change.period.as_ref()) {
+            period.show(stored.to_mut());
+        }
+        stored
     }
 }

@@ -29,6 +29,13 @@ pub enum Change {
 impl Change {
     pub const UNSET: Self = Self::Put(Value::Null);
 
+    pub fn adding(amount: Number) -> Self {
+        match amount.to_value() {
+            Ok(Value::Int(by)) => Self::Add(by),
+            _ => Self::Number(Arithmetic::incr(amount).into()),
+        }
+    }
+
     pub fn is_unset(&self) -> bool {
         matches!(self, Self::Put(Value::Null))
     }

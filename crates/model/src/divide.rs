@@ -21,9 +21,10 @@ impl Patch {
         if self.delete || self.asks() || !self.is_timeless() {
             return vec![self];
         }
-        let (mut all, has_defaults) = (Vec::new(), self.has_defaults);
+        let (mut all, Self { has_defaults, period, .. }) = (Vec::new(), &self);
+        let like = Self { has_defaults: *has_defaults, period: period.clone(), ..Self::default() };
         self.fields.drain(|name, change| {
-            all.push(Self { fields: Entries::One(name, change), has_defaults, ..Self::default() })
+            all.push(Self { fields: Entries::One(name, change), ..like.clone() })
         });
         all
     }

@@ -59,7 +59,9 @@ impl Fence {
     /// The outcome for a flush that must not be applied, or `None` for one that is new.
     pub fn check(&self, flush: &Flush) -> Option<Outcome> {
         let id = flush.id();
-        if self.covers(id) {
+        if flush.is_unfenced() {
+            return None;
+        } else if self.covers(id) {
             let answer =
                 self.writers.get(&id.writer).and_then(|mark| mark.answers.get(&id.sequence));
             return Some(answer.cloned().map_or(Outcome::Applied, Outcome::Answered));
@@ -70,7 +72,7 @@ impl Fence {
     /// Notes that a flush is applied, with what [`Patch::apply`](super::Patch::apply) gave, and
     /// returns its outcome.
     pub fn insert(&mut self, flush: &Flush, answer: Answer) -> Outcome {
-        if flush.claims().is_some() {
+        if flush.is_unfenced() {
             return Outcome::Applied;
         }
         if let Some(id) = flush.cancels() {

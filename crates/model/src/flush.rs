@@ -15,6 +15,7 @@ use crate::{
 
 const UNREPORTED: Millis = Millis::MIN;
 const NEVER: Millis = Millis::MAX;
+const UNFENCED: FlushId = FlushId { writer: 0, sequence: 0 };
 
 /// Names a flush for good: every resend carries the same id.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -105,9 +106,20 @@ impl Flush {
     /// rows in the same step, and applies nothing if one is gone.
     #[doc(hidden)]
     pub fn claiming(rows: Ranges, record: RecordId, patch: Patch, accepted: Millis) -> Self {
-        let id = FlushId { writer: 0, sequence: 0 };
-        Self::sealed(id, record, patch, Box::default(), Timing::at(accepted))
+        Self::sealed(UNFENCED, record, patch, Box::default(), Timing::at(accepted))
             .claim(Some(rows.into()))
+    }
+
+    /// One that does no harm if it applies twice, and so enters no fence.
+    #[doc(hidden)]
+    pub fn unfenced(record: RecordId, patch: Patch) -> Self {
+        Self::new(UNFENCED, record, patch)
+    }
+
+    #[inline]
+    #[doc(hidden)]
+    pub fn is_unfenced(&self) -> bool {
+        self.0.id == UNFENCED
     }
 
     fn claim(mut self, rows: Option<Box<Ranges>>) -> Self {

@@ -151,8 +151,16 @@ impl fmt::Display for RecordId {
 
 /// Holds the keys of the Redis port in front of Redis, which clients also change directly.
 pub const RAW_TABLE: &str = "(redis)";
+/// Its records stand for no stored ones. They gather the atomic batches that the store is to judge.
+pub const BATCH_TABLE: &str = "(batches)";
 
 impl RecordId {
+    #[doc(hidden)]
+    pub fn is_batch(&self) -> bool {
+        &*self.table == BATCH_TABLE
+    }
+
+    #[inline]
     #[doc(hidden)]
     pub fn is_raw(&self) -> bool {
         &*self.table == RAW_TABLE

@@ -22,15 +22,18 @@ macro_rules! conversions {
 mod admission;
 mod answer;
 mod apply;
+pub mod book;
 pub mod bytes;
 mod change;
 pub mod config;
+pub mod copy;
 mod divide;
 mod error;
 mod expectation;
 mod fence;
 mod fingerprint;
 mod flush;
+mod hold;
 pub mod json;
 mod key;
 mod letter;
@@ -42,6 +45,7 @@ mod name;
 mod number;
 mod ops;
 mod patch;
+mod period;
 mod premise;
 mod question;
 mod ranges;
@@ -68,7 +72,8 @@ pub use self::{
     expectation::Expectation,
     fence::{Fence, Mark},
     flush::{Conflict, Flush, FlushId, Outcome},
-    key::{Key, RAW_TABLE, RecordId},
+    hold::HoldStep,
+    key::{BATCH_TABLE, Key, RAW_TABLE, RecordId},
     letter::{DeadLetter, UNREADABLE},
     limit::{Bound, Edge, Limit, Side, infinity},
     name::{Name, Path, Text},
@@ -77,9 +82,10 @@ pub use self::{
         arithmetic::{Arithmetic, Start},
         list::Append,
     },
-    patch::{Asker, Expiry, Patch, Question},
+    patch::{Asker, Expiry, Member, Patch, Question},
+    period::Period,
     premise::Premise,
-    question::Reply,
+    question::{Refusal, Reply},
     ranges::Ranges,
     record::Record,
     rejection::Rejection,

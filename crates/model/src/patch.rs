@@ -1,10 +1,12 @@
 //! Any number of updates to one record, merged.
 
+use std::sync::Arc;
+
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Change, Entries, Expectation, Limit, Millis, Name, Premise, Rejection, Text, Value,
-    bytes::Stored, value::Growth,
+    Change, Entries, Expectation, HoldStep, Limit, Millis, Name, Period, Premise, RecordId,
+    Rejection, Text, Value, bytes::Stored, value::Growth,
 };
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -48,6 +50,10 @@ pub struct Patch {
     #[serde(skip)]
     #[doc(hidden)]
     pub has_defaults: bool,
+    /// That of its own changes, on a table with `reset`.
+    #[serde(skip)]
+    #[doc(hidden)]
+    pub period: Option<Arc<Period>>,
 }
 
 impl Patch {
@@ -69,7 +75,7 @@ impl Patch {
     pub fn as_count(&self) -> Option<(&Name, i64)> {
         match &self.fields {
             Entries::One(field, Change::Add(by))
-                if !self.delete && self.is_timeless() && !self.asks() =>
+                if !self.delete && self.is_timeless() && !self.is_judged() =>
             {
                 Some((field, *by))
             }
@@ -92,7 +98,9 @@ impl Patch {
     /// Without its questions, and what follows them.
     #[doc(hidden)]
     pub fn own_changes(&self) -> Self {
-        Self { fields: self.fields.clone(), asked: None, lapsed: self.lapsed.clone(), ..*self }
+        let (fields, lapsed, period) =
+            (self.fields.clone(), self.lapsed.clone(), self.period.clone());
+        Self { fields, asked: None, lapsed, period, ..*self }
     }
 
     /// Whether the deadline that this patch sets has passed, which makes it a delete.
@@ -135,7 +143,7 @@ impl Patch {
     /// Merges a patch that this one [accepts](Self::accepts), and returns its growth in weight.
     #[inline]
     #[doc(hidden)]
-    pub fn merge(&mut self, next: Self, now: Millis) -> Growth {
+    pub fn merge(&mut self, mut next: Self, now: Millis) -> Growth {
         if self.asks() || next.asks() {
             return self.merge_in_sequence(next, now);
         }
@@ -150,6 +158,9 @@ impl Patch {
             });
             growth += lapsed.merge(next.clone(), now);
         }
+        if next.period.is_some() {
+            growth += self.share_period(&mut next);
+        }
         self.expiry = self.expiry.then(next.expiry);
         self.has_defaults |= next.has_defaults;
         growth + self.fields.merge(next.fields, self.delete && !self.has_defaults)
@@ -159,13 +170,14 @@ impl Patch {
     #[inline]
     #[doc(hidden)]
     pub fn weight(&self) -> usize {
-        let is_plain = self.lapsed.is_none() && !self.asks();
+        let is_plain = self.lapsed.is_none() && !self.is_judged();
         self.fields.weight() + if is_plain { 0 } else { self.weigh_rest() }
     }
 
     fn weigh_rest(&self) -> usize {
         let lapsed = self.lapsed.as_ref().map_or(0, |patch| size_of::<Self>() + patch.weight());
-        lapsed + self.questions().iter().map(Question::weight).sum::<usize>()
+        let period = if self.period.is_some() { Period::BYTES } else { 0 };
+        lapsed + period + self.questions().iter().map(Question::weight).sum::<usize>()
     }
 
     /// Its size in the journal.
@@ -202,6 +214,18 @@ pub struct Question {
     pub change: Patch,
     /// The plain updates that were accepted between it and the next question, merged.
     pub after: Patch,
+    #[serde(skip)]
+    pub hold: Option<Box<HoldStep>>,
+    /// One that has these is an atomic batch, and has nothing else.
+    #[serde(skip)]
+    pub members: Vec<Member>,
+}
+
+/// One update of an atomic batch that the store judges.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Member {
+    pub record: RecordId,
+    pub question: Question,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -211,4 +235,7 @@ pub struct Questions {
     pub(crate) first_deadline: Millis,
     /// Something here that cannot be denied replaces the expiry.
     pub(crate) renews: bool,
+    /// Some caller waits for the store's answer.
+    #[serde(skip)]
+    pub(crate) is_awaited: bool,
 }

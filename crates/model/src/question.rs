@@ -1,9 +1,20 @@
 //! An update that needs an answer: it has limits or expectations, or wants to see its new values.
 
 use crate::{
-    Change, Entries, Expectation, Limit, Name, Number, Patch, Premise, Rejection, Side, Text,
-    Value, patch::Question,
+    Change, Entries, Expectation, HoldStep, Limit, Member, Name, Number, Patch, Premise, Rejection,
+    Side, Text, Value,
+    patch::Question,
+    period::{Standing, ZERO},
+    sequence::NOBODY,
 };
+
+/// Why a question was not judged. Nothing has changed, and it may be asked again.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Refusal {
+    /// Another program has locked one of a batch's records.
+    Locked,
+    TooManyHolds,
+}
 
 /// What one caller is told.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -16,6 +27,11 @@ pub struct Reply {
     pub rejection: Option<String>,
     /// Its record does not exist and may not be made, so nothing changed.
     pub is_missing: bool,
+    /// The store has seen this hold or settle before, so nothing was charged.
+    pub is_repeat: bool,
+    pub refusal: Option<Refusal>,
+    /// One for each update of an atomic batch.
+    pub parts: Vec<Reply>,
 }
 
 impl Reply {
@@ -28,6 +44,10 @@ impl Reply {
         Self { is_missing: true, ..Self::verdict(false) }
     }
 
+    pub fn refused(refusal: Refusal) -> Self {
+        Self { refusal: Some(refusal), ..Self::verdict(false) }
+    }
+
     pub fn is_denial(&self) -> bool {
         self.granted == Some(false)
     }
@@ -37,6 +57,9 @@ impl Reply {
         self.granted = self.granted.or(other.granted);
         self.failed = self.failed.take().or(other.failed);
         self.rejection = self.rejection.take().or(other.rejection);
+        self.is_repeat |= other.is_repeat;
+        self.refusal = self.refusal.or(other.refusal);
+        self.parts.extend(other.parts);
         // A local yes is void if the store has lost the row meanwhile.
         if other.is_missing {
             (self.is_missing, self.granted) = (true, self.granted.map(|_| false));
@@ -51,7 +74,8 @@ impl Reply {
         let values = self.values.iter().map(|(field, _)| 24 + field.len()).sum::<usize>();
         let failed = self.failed.as_ref().map_or(0, |(field, _)| field.len());
         let missing = if self.is_missing { 16 } else { 0 };
-        values + failed + missing + self.rejection.as_ref().map_or(0, String::len)
+        let parts = self.parts.iter().map(|part| size_of::<Self>() + part.bytes()).sum::<usize>();
+        values + failed + missing + parts + self.rejection.as_ref().map_or(0, String::len)
     }
 }
 
@@ -68,7 +92,28 @@ impl Question {
 
     /// Whether it can be denied.
     pub fn is_conditional(&self) -> bool {
-        !self.limits.is_empty() || self.presumes()
+        !self.limits.is_empty()
+            || self.presumes()
+            || matches!(self.hold.as_deref(), Some(HoldStep::Take { .. }))
+            || self.members.iter().any(|member| member.question.is_conditional())
+    }
+
+    pub fn needs_case(&self) -> bool {
+        self.hold.is_some() || !self.members.is_empty()
+    }
+
+    /// Whether it settles holds, and takes none.
+    pub fn only_settles(&self) -> bool {
+        let mut steps =
+            self.hold.iter().chain(self.members.iter().flat_map(|it| &it.question.hold));
+        self.needs_case() && steps.all(|step| matches!(**step, HoldStep::Settle { .. }))
+    }
+
+    /// Itself, once it has had its yes.
+    pub(crate) fn granted(self) -> Self {
+        let member = |it: Member| Member { question: it.question.granted(), ..it };
+        let members = self.members.into_iter().map(member).collect();
+        Self { asker: NOBODY, change: self.change, hold: self.hold, members, ..Self::default() }
     }
 
     /// Whether a no only tells a front end to go another way, and is no caller's limit.
@@ -85,6 +130,21 @@ impl Question {
     /// or after the delete if the update has one.
     #[inline]
     pub fn judge<'a>(
+        &self,
+        change: &Patch,
+        before: impl Fn(&Name) -> &'a Value,
+    ) -> Result<Reply, Rejection> {
+        let Some(period) = &change.period else { return self.judge_plain(change, before) };
+        let since = before(&period.since);
+        let is_reset = period.standing(since)? == Standing::Earlier;
+        let before = |name: &Name| {
+            if is_reset && period.fields.contains(name) { ZERO } else { before(name) }
+        };
+        self.judge_plain(&change.in_period(since, self.is_conditional())?, before)
+    }
+
+    #[inline]
+    fn judge_plain<'a>(
         &self,
         change: &Patch,
         before: impl Fn(&Name) -> &'a Value,
@@ -145,7 +205,7 @@ impl Question {
         let Entries::One(field, step) = &change.fields else { return None };
         let step = step.arithmetic().filter(|it| it.low.is_none() && it.high.is_none())?;
         let amount = step.add?.negated();
-        let is_alone = !change.delete && change.is_timeless();
+        let is_alone = !change.delete && change.is_timeless() && self.hold.is_none();
         let is_take = self.limits == [Limit::not_negative(field.clone())] && amount.is_positive();
         (is_alone && is_take && amount.to_value().is_ok()).then_some((field, amount))
     }
@@ -156,6 +216,9 @@ impl Question {
         let expects = self.expects.iter().map(Expectation::weight).sum::<usize>();
         let premises = self.premises.iter().map(Premise::weight).sum::<usize>();
         let patches = self.change.weight() + self.after.weight();
-        size_of::<Self>() + limits + expects + premises + shows + patches
+        let member = |it: &Member| size_of::<Member>() + it.record.weight() + it.question.weight();
+        let members = self.members.iter().map(member).sum::<usize>();
+        let hold = self.hold.as_ref().map_or(0, |step| step.weight());
+        size_of::<Self>() + limits + expects + premises + shows + patches + hold + members
     }
 }

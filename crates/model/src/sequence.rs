@@ -5,21 +5,57 @@
 use std::collections::BTreeSet;
 
 use crate::{
-    Asker, Change, Expiry, Millis, Name, Patch, Premise, Question, Rejection, limits,
+    Asker, Change, Expiry, Member, Millis, Name, Patch, Premise, Question, Rejection, limits,
     patch::Questions, value::Growth,
 };
 
 /// No deadline passes within a sequence, so its pieces merge as if before all of them.
 pub(super) const BEFORE_ALL: Millis = Millis::MIN;
 
-/// In place of the asker of a question that was taken back.
+/// In place of the asker of a question that was taken back, or that a local answer has decided.
 pub(super) const NOBODY: Asker = [0xff; 16];
 
 fn deadline(patch: &Patch) -> Millis {
     if let Expiry::At(at) | Expiry::IfNone(at) = patch.expiry { at } else { Millis::MAX }
 }
 
+impl Member {
+    /// The update by itself.
+    pub fn patch(&self) -> Patch {
+        let mut patch = Patch::default();
+        patch.push_question(self.question.clone());
+        patch
+    }
+}
+
+impl Questions {
+    fn none() -> Box<Self> {
+        let all = Vec::with_capacity(1);
+        Box::new(Self { all, first_deadline: Millis::MAX, renews: false, is_awaited: false })
+    }
+}
+
 impl Patch {
+    /// Whether a sink has to [decide](Self::decide) it.
+    #[inline]
+    #[doc(hidden)]
+    pub fn is_judged(&self) -> bool {
+        self.asks() || self.period.is_some()
+    }
+
+    /// Whether some caller waits for the store to answer it.
+    #[inline]
+    #[doc(hidden)]
+    pub fn is_awaited(&self) -> bool {
+        self.asked.as_ref().is_some_and(|asked| asked.is_awaited)
+    }
+
+    /// Those of its atomic batches.
+    #[doc(hidden)]
+    pub fn members(&self) -> impl Iterator<Item = &Member> {
+        self.questions().iter().flat_map(|question| &question.members)
+    }
+
     #[inline]
     #[doc(hidden)]
     pub fn asks(&self) -> bool {
@@ -40,14 +76,8 @@ impl Patch {
 
     #[doc(hidden)]
     pub fn push_question(&mut self, question: Question) {
-        let none = || {
-            Box::new(Questions {
-                all: Vec::with_capacity(1),
-                first_deadline: Millis::MAX,
-                renews: false,
-            })
-        };
-        let asked = self.asked.get_or_insert_with(none);
+        let asked = self.asked.get_or_insert_with(Questions::none);
+        asked.is_awaited |= question.asker != NOBODY;
         let own = deadline(&question.change).min(deadline(&question.after));
         asked.first_deadline = asked.first_deadline.min(own);
         asked.renews |= question.after.replaces_expiry()
@@ -58,12 +88,12 @@ impl Patch {
     /// The question of a patch that is one update, which is added if there is none.
     #[doc(hidden)]
     pub fn question_mut(&mut self) -> &mut Question {
-        let none = || Questions {
-            all: vec![Question::default()],
-            first_deadline: Millis::MAX,
-            renews: false,
-        };
-        &mut self.asked.get_or_insert_with(|| none().into()).all[0]
+        let asked = self.asked.get_or_insert_with(Questions::none);
+        if asked.all.is_empty() {
+            asked.all.push(Question::default());
+            asked.is_awaited = true;
+        }
+        &mut asked.all[0]
     }
 
     /// Itself, for its own changes, and then each plain patch in it.
@@ -90,13 +120,12 @@ impl Patch {
     /// Whether it holds nothing but questions that were taken back.
     #[doc(hidden)]
     pub fn is_withdrawn(&self) -> bool {
-        self.asks()
-            && self.questions().iter().rev().all(|it| it.asker == NOBODY && it.after.is_empty())
-            && self.own_changes().is_empty()
+        let is_void = |it: &Question| it.asker == NOBODY && it.after.is_empty() && !it.needs_case();
+        self.asks() && self.questions().iter().rev().all(is_void) && self.own_changes().is_empty()
     }
 
     /// The fields whose stored values [`decide`](Self::decide) needs. There are none unless the
-    /// patch holds a limit, a take, a `returning` or a Redis command.
+    /// patch holds a limit, a take, a `returning` or a Redis command, or its table has `reset`.
     pub fn asked_fields(&self) -> impl Iterator<Item = &Name> {
         let mut names = self.judged_fields();
         names.extend(self.premises().iter().filter_map(Premise::field));
@@ -108,6 +137,7 @@ impl Patch {
     pub fn judged_fields(&self) -> BTreeSet<&Name> {
         let mut names = BTreeSet::new();
         names.extend(self.questions().iter().flat_map(Question::reads));
+        names.extend(self.pieces().filter_map(|piece| Some(&piece.period.as_ref()?.since)));
         names
     }
 
@@ -115,7 +145,9 @@ impl Patch {
     #[doc(hidden)]
     pub fn reading(&self, field: &Name) -> Vec<&Change> {
         let changes = self.pieces().filter_map(|piece| piece.fields.get(field));
-        let is_asked = self.questions().iter().any(|it| it.reads().any(|name| name == field));
+        let is_since = |piece: &Self| piece.period.as_ref().is_some_and(|it| it.since == *field);
+        let is_asked = self.questions().iter().any(|it| it.reads().any(|name| name == field))
+            || self.pieces().any(is_since);
         let asked = is_asked.then_some(&Change::Add(0));
         changes.filter(|change| !change.is_constant()).chain(asked).collect()
     }
@@ -159,9 +191,12 @@ impl Patch {
     }
 
     pub(super) fn merge_in_sequence(&mut self, mut next: Self, now: Millis) -> Growth {
+        if let Some(growth) = self.cancel_hold(&mut next) {
+            return growth + self.merge(next, now);
+        }
         let questions = next.take_questions();
         let mut growth = match self.asked.as_deref_mut() {
-            Some(Questions { all, first_deadline, renews }) => {
+            Some(Questions { all, first_deadline, renews, .. }) => {
                 *renews |= next.replaces_expiry();
                 *first_deadline = deadline(&next).min(*first_deadline);
                 all.last_mut().map_or(0, |last| last.after.merge(next, BEFORE_ALL))
@@ -187,14 +222,17 @@ impl Patch {
         self.granting(|question| !question.is_conditional())
     }
 
-    /// The plain patch that it is, if just these of its questions apply.
+    /// The patch that it is, if just these of its questions apply. Only holds and batches stay questions.
     #[doc(hidden)]
     pub fn granting(mut self, applies: impl Fn(&Question) -> bool) -> Result<Self, Rejection> {
-        for question in self.take_questions() {
-            if applies(&question) {
-                self.follow_with(question.change)?;
+        for mut question in self.take_questions() {
+            let after = std::mem::take(&mut question.after);
+            match (applies(&question), question.needs_case()) {
+                (true, true) => self.push_question(question.granted()),
+                (true, false) => self.follow_with(question.change)?,
+                (false, _) => {}
             }
-            self.follow_with(question.after)?;
+            self.follow_with(after)?;
         }
         Ok(self)
     }

@@ -326,7 +326,7 @@ impl Update {
     }
 }
 
-fn millis(duration: Duration) -> Millis {
+pub(crate) fn millis(duration: Duration) -> Millis {
     duration.as_nanos().div_ceil(1_000_000).try_into().unwrap_or(Millis::MAX)
 }
 

@@ -24,7 +24,7 @@ pub fn slot(key: &[u8]) -> u16 {
 }
 
 /// The smallest number that hashes to this slot.
-fn tag(slot: u16) -> u32 {
+pub fn tag(slot: u16) -> u32 {
     static TAGS: LazyLock<Vec<u32>> = LazyLock::new(|| {
         let mut tags = vec![0; SLOTS.into()];
         // Every slot has one below this.

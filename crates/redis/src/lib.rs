@@ -5,6 +5,7 @@
 #[macro_use]
 extern crate coalescer_deadline;
 
+mod case;
 mod check;
 mod copies;
 mod inventory;
@@ -32,8 +33,13 @@ use std::time::Duration;
 use coalescer_model::{
     Config, Flush, Name, Op, Outcome, Patch, RecordId, Rejection, Result,
     config::Kind,
-    sink::{Finding, Sink, Snapshot, async_trait, failed, names},
+    sink::{
+        Finding, Sink, Snapshot, async_trait, failed,
+        holds::{Holds, Usage},
+        names,
+    },
 };
+use coalescer_support::agenda::Agenda;
 use redis::ServerError;
 
 use self::{
@@ -54,6 +60,8 @@ pub struct RedisSink {
     wait: Option<Wait>,
     replicas: Option<Replicas>,
     copies: Copies,
+    usage: Usage,
+    agenda: Agenda,
 }
 
 impl RedisSink {
@@ -64,6 +72,8 @@ impl RedisSink {
             wait: Wait::new(config),
             replicas: Replicas::new(config.redis.read_from),
             copies: Copies::default(),
+            usage: Usage::new(config),
+            agenda: Agenda::default(),
         })
     }
 
@@ -165,6 +175,10 @@ impl Sink for RedisSink {
     }
 
     fn inventory(&self) -> Option<&dyn coalescer_model::sink::Inventory> {
+        Some(self)
+    }
+
+    fn holds(&self) -> Option<&dyn Holds> {
         Some(self)
     }
 

@@ -11,7 +11,10 @@ use coalescer_model::{
     Value, config::Kind, no_other,
 };
 
-use crate::{keys::Place, value};
+use crate::{
+    keys::{Place, Shape},
+    reply, value,
+};
 
 /// Lua passes at most 8,000 values to one call.
 pub const CHUNK: usize = 1000;
@@ -50,6 +53,22 @@ impl Seen {
     }
 }
 
+fn need(reply: &redis::Value) -> Option<(Unit, Seen)> {
+    let [field, entry, digest, kind, content] = reply::items(reply) else { return None };
+    let unit = (
+        reply::text(field).into(),
+        (*entry != redis::Value::Nil).then(|| reply::text(entry).into()),
+    );
+    Some((
+        unit,
+        Seen {
+            digest: reply::bytes(digest).into(),
+            kind: reply::bytes(kind).into(),
+            strings: reply::strings(content),
+        },
+    ))
+}
+
 /// What the script has said of a flush's record so far.
 #[derive(Default)]
 pub struct Knowledge {
@@ -65,16 +84,35 @@ pub struct Knowledge {
 }
 
 impl Knowledge {
+    /// Takes what the script has said, and says whether that was for it.
+    pub fn learn(&mut self, remark: &[redis::Value], shape: &Shape) -> bool {
+        let detail = remark.get(1).unwrap_or(&redis::Value::Nil);
+        match remark.first().map(reply::bytes).unwrap_or_default() {
+            b"guess" => self.has_no_expiry ^= true,
+            b"needs" => self.seen.extend(reply::items(detail).iter().filter_map(need)),
+            b"keys" => self.containers = shape.learn_containers(reply::strings(detail)),
+            _ => return false,
+        }
+        true
+    }
+
+    /// As much of a field as a question needs, if the script has sent it.
+    pub fn value(&self, field: &Name, kind: Kind, changes: &[&Change]) -> Option<Value> {
+        let unit = (field.clone(), None);
+        let seen = self.seen.get(&unit)?;
+        Some(seen.sample().unwrap_or_else(|| seen.value(kind, &unit, changes)))
+    }
+
     /// `None` if the patch has no questions, or the script has not sent their fields yet.
     fn decide(&self, patch: &Patch, kind: Kind) -> Result<Option<(Patch, Answer)>, Rejection> {
         let mut stored = Record::default();
         for field in patch.asked_fields().filter(|_| !patch.starts_anew()) {
-            let unit = (field.clone(), None);
-            let Some(seen) = self.seen.get(&unit) else { return Ok(None) };
-            let value = || seen.value(kind, &unit, &patch.reading(field));
-            stored.insert(field.to_text(), seen.sample().unwrap_or_else(value));
+            let Some(value) = self.value(field, kind, &patch.reading(field)) else {
+                return Ok(None);
+            };
+            stored.insert(field.to_text(), value);
         }
-        patch.asks().then(|| patch.decide(&stored)).transpose()
+        patch.is_judged().then(|| patch.decide(&stored)).transpose()
     }
 }
 
@@ -84,6 +122,7 @@ pub struct Program<'a> {
     /// The fields that it names, each of which may have a key of its own.
     fields: BTreeSet<Name>,
     kind: Kind,
+    may_be_plain: bool,
     key: &'a [u8],
     place: &'a Place,
     known: &'a Knowledge,
@@ -108,7 +147,7 @@ pub fn plain_kind(error: &str) -> Option<Kind> {
 }
 
 /// The plain key that could take this patch, if it changes their one field and no other.
-pub fn fitting_kind(patch: &Patch, field: &Name) -> Option<Kind> {
+fn fitting_kind(patch: &Patch, field: &Name) -> Option<Kind> {
     let changes = patch.pieces().flat_map(|piece| piece.fields.iter());
     if changes.clone().map(|(name, _)| name).chain(patch.asked_fields()).any(|it| it != field) {
         return None;
@@ -138,22 +177,26 @@ fn bytes(name: &Name) -> Vec<u8> {
 }
 
 impl<'a> Program<'a> {
-    /// In a table without a kind, `plain` is the plain key that this one is, or could be.
     pub fn new(
         flush: &Flush,
-        kind: Kind,
-        plain: Option<Kind>,
+        (kind, shape): (Kind, &Shape),
         place: &'a Place,
         known: &'a Knowledge,
         now: Millis,
     ) -> Result<Self, Rejection> {
         let patch = flush.patch_for(known.is_gone, now);
+        // In a table without a kind, the plain key that this one is, or could be.
+        let plain = match kind {
+            _ if !shape.is_open => None,
+            Kind::Hash => fitting_kind(patch, &shape.field),
+            found => (found == Kind::Counter).then_some(found),
+        };
         let decided = known.decide(patch, kind)?;
         let (given, nothing) = (patch, Patch::default());
         let patch = match &decided {
             Some((plain, _)) => plain,
             // The script is to send the asked fields first.
-            None if given.asks() => &nothing,
+            None if given.is_judged() => &nothing,
             None => given,
         };
         let guess = match (patch.has_lapsed(now), known.has_no_expiry) {
@@ -179,7 +222,8 @@ impl<'a> Program<'a> {
         let answer = decided.as_ref().map(|(_, answer)| answer.clone()).unwrap_or_default();
         let changed = patch.fields.iter().map(|(field, _)| field);
         let fields = changed.chain(given.asked_fields()).cloned().collect();
-        let mut program = Self { args, answer, fields, kind, key, place, known };
+        let mut program =
+            Self { args, answer, fields, kind, may_be_plain: plain.is_some(), key, place, known };
         for field in given.asked_fields().filter(|_| !given.starts_anew()) {
             program.expect(&(field.clone(), None));
         }
@@ -197,11 +241,18 @@ impl<'a> Program<'a> {
 
     /// Every key that the script may touch for it.
     pub fn keys(&self) -> Vec<Vec<u8>> {
+        let mark = self.may_be_plain.then(|| self.place.was_string());
         if self.kind != Kind::Hash {
-            return vec![self.key.into()];
+            return [self.key.into()].into_iter().chain(mark).collect();
         }
         let fields = self.fields.iter().map(bytes).chain(self.known.containers.iter().cloned());
-        self.place.keys(&Vec::from_iter(fields))
+        self.place.keys(&Vec::from_iter(fields)).into_iter().chain(mark).collect()
+    }
+
+    /// Has the script go on only if the field is as it was sent.
+    pub fn expect_field(&mut self, field: Name) {
+        self.expect(&(field.clone(), None));
+        self.fields.insert(field);
     }
 
     fn step(&mut self, name: &str, (field, entry): &Unit, rest: impl IntoIterator<Item = Vec<u8>>) {
@@ -213,7 +264,7 @@ impl<'a> Program<'a> {
     }
 
     /// Plans a command, or several if its operands are many, or none if it has none.
-    fn run(&mut self, command: &str, key: &[u8], operands: impl IntoIterator<Item = Vec<u8>>) {
+    pub fn run(&mut self, command: &str, key: &[u8], operands: impl IntoIterator<Item = Vec<u8>>) {
         let mut operands = operands.into_iter().peekable();
         while operands.peek().is_some() {
             let chunk = Vec::from_iter(operands.by_ref().take(CHUNK));
@@ -227,7 +278,7 @@ impl<'a> Program<'a> {
         }
     }
 
-    fn unlink(&mut self, key: &[u8]) {
+    pub fn unlink(&mut self, key: &[u8]) {
         self.args.extend([&b"run"[..], b"2", b"UNLINK", key].map(Vec::from));
     }
 

@@ -5,8 +5,6 @@ use std::collections::HashMap;
 use coalescer_model::{Error, Fence, Mark, Result, Text};
 use redis::Value;
 
-use crate::program::{Seen, Unit};
-
 pub fn items(reply: &Value) -> &[Value] {
     if let Value::Array(items) = reply { items } else { &[] }
 }
@@ -49,13 +47,4 @@ pub fn fence(writers: &[u64], marks: &[Value]) -> Result<Fence> {
         fence.writers.insert(writer, mark.ok_or_else(damaged)?);
     }
     Ok(fence)
-}
-
-pub fn need(reply: &Value) -> Option<(Unit, Seen)> {
-    let [field, entry, digest, kind, content] = items(reply) else { return None };
-    let unit = (text(field).into(), (*entry != Value::Nil).then(|| text(entry).into()));
-    Some((
-        unit,
-        Seen { digest: bytes(digest).into(), kind: bytes(kind).into(), strings: strings(content) },
-    ))
 }

@@ -16,6 +16,7 @@ const WRITE_SOURCE: &str = concat!(
     include_str!("lua/record.lua"),
     include_str!("lua/fence.lua"),
     include_str!("lua/number.lua"),
+    include_str!("lua/holds.lua"),
     include_str!("lua/plan.lua"),
     include_str!("lua/raw.lua"),
     include_str!("lua/copy.lua"),

@@ -2,13 +2,16 @@
 
 use std::collections::BTreeMap;
 
-use coalescer_model::{Answer, Expiry, Flush, Millis, Name, Outcome, Rejection, config::Kind};
+use coalescer_model::{
+    Answer, Expiry, Flush, Millis, Name, Outcome, Rejection, config::Kind, sink::holds::is_case,
+};
 use coalescer_support::clock::wall_clock;
 use futures::future::join_all;
 use redis::Value;
 
 use crate::{
     RedisSink,
+    case::Inquiry,
     keys::{self, Place, Shape},
     node::{Failure, Lane, Node},
     program::{self, CHUNK, Knowledge, Program},
@@ -35,6 +38,7 @@ struct Job<'a> {
     /// The field and the amount, while it may go as one `HINCRBY`.
     counter: Option<(&'a str, i64)>,
     known: Knowledge,
+    case: Option<Box<Inquiry<'a>>>,
     answer: Answer,
     outcome: Option<Outcome>,
 }
@@ -49,8 +53,12 @@ type Strings = Vec<Vec<u8>>;
 impl RedisSink {
     pub(super) async fn write_all(&self, flushes: &[Flush]) -> Vec<Outcome> {
         let now = wall_clock();
-        let mut jobs = Vec::from_iter(flushes.iter().map(|flush| self.job(flush, now)));
+        let may_matter =
+            |it: &Flush| !it.patch().needs_case() && !it.is_unfenced() && is_case(it, true);
+        let has_holds = flushes.iter().any(may_matter) && self.may_have_holds().await;
+        let mut jobs = Vec::from_iter(flushes.iter().map(|flush| self.job(flush, has_holds, now)));
         for _ in 0..ROUNDS {
+            self.decide_cases(&mut jobs).await;
             let mut open = Vec::from_iter(jobs.iter_mut().filter(|job| job.outcome.is_none()));
             let call_of = |job: &Job<'_>| {
                 let id = job.flush.id();
@@ -67,11 +75,45 @@ impl RedisSink {
         jobs.into_iter().map(|job| job.outcome.unwrap_or(Outcome::Busy)).collect()
     }
 
-    fn job<'a>(&'a self, flush: &'a Flush, now: Millis) -> Job<'a> {
+    /// The agenda's node must stop no other's records. A case is right either way, so a failure counts as a yes.
+    async fn may_have_holds(&self) -> bool {
+        let look =
+            tokio::time::timeout(crate::LOOK_TIMEOUT, self.agenda.is_used(self, &self.usage));
+        match look.await {
+            Ok(Ok(is_used)) => is_used,
+            _ => !self.nodes.is_cluster || self.usage.note(true, 0),
+        }
+    }
+
+    /// Decides those of which all is known, and puts their new deadlines on the agenda.
+    async fn decide_cases(&self, jobs: &mut [Job<'_>]) {
+        let (mut dues, mut listing) = (Vec::new(), Vec::new());
+        for Job { case, outcome, .. } in jobs.iter_mut().filter(|job| job.outcome.is_none()) {
+            match case.as_mut().map(|case| case.decide()) {
+                Some(Err(refusal)) => *outcome = Some(refusal),
+                Some(Ok(own)) if !own.is_empty() => {
+                    dues.extend(own);
+                    listing.push(outcome);
+                }
+                _ => {}
+            }
+        }
+        if !dues.is_empty() {
+            self.usage.note(true, 0);
+            if let Err(error) = self.agenda.add(self, &dues).await {
+                listing
+                    .into_iter()
+                    .for_each(|it| *it = Some(Outcome::Unavailable(error.to_string())));
+            }
+        }
+    }
+
+    fn job<'a>(&'a self, flush: &'a Flush, has_holds: bool, now: Millis) -> Job<'a> {
         let (patch, key) = (flush.patch(), self.shapes.name(flush.record()));
         let shape = self.shapes.of(&flush.record().table);
         let kind = (!flush.record().is_raw()).then_some(shape.kind);
         let is_plain = flush.releases().is_empty()
+            && !flush.is_unfenced()
             && !flush.may_come_late(now)
             && keys::is_braceless(&key)
             && kind == Some(Kind::Hash);
@@ -92,6 +134,7 @@ impl RedisSink {
             kind,
             counter,
             known,
+            case: is_case(flush, has_holds).then(|| Inquiry::new(self, flush, now).into()),
             answer: Answer::default(),
             outcome: None,
         }
@@ -255,21 +298,19 @@ impl Job<'_> {
         let patch = self.flush.patch_for(self.known.is_gone, now);
         let (keys, args, answer) = match self.kind {
             _ if patch.is_empty() || patch.is_withdrawn() => return Ok(Default::default()),
+            _ if let Some(case) = &self.case => {
+                let (args, keys, answer) = case.program(now)?;
+                (keys, args, Some(answer))
+            }
             None => {
                 let (args, answer) = raw::program(patch, &self.place, &self.known)?;
                 let keys = (!args.is_empty()).then(|| raw::keys(patch, &self.place, &self.known));
                 (keys.unwrap_or_default(), args, answer)
             }
             Some(kind) => {
-                let plain = match kind {
-                    _ if !self.shape.is_open => None,
-                    Kind::Hash => program::fitting_kind(patch, &self.shape.field),
-                    found => (found == Kind::Counter).then_some(found),
-                };
-                let program = Program::new(self.flush, kind, plain, &self.place, &self.known, now)?;
-                let mut keys = program.keys();
-                keys.extend(plain.map(|_| self.place.was_string()));
-                (keys, program.args, Some(program.answer))
+                let program =
+                    Program::new(self.flush, (kind, self.shape), &self.place, &self.known, now)?;
+                (program.keys(), program.args, Some(program.answer))
             }
         };
         self.answer = answer.unwrap_or_default();
@@ -306,13 +347,8 @@ impl Job<'_> {
         let detail = remark.get(1).unwrap_or(&Value::Nil);
         match (remark.first().map(reply::bytes).unwrap_or_default(), detail) {
             (b"plan", _) => self.counter = None,
-            (b"guess", _) => self.known.has_no_expiry ^= true,
-            (b"needs", needs) => {
-                self.known.seen.extend(reply::items(needs).iter().filter_map(reply::need))
-            }
-            (b"keys", fields) => {
-                self.known.containers = self.shape.learn_containers(reply::strings(fields))
-            }
+            (b"parties", remarks) => return self.case.as_mut()?.learn(reply::items(remarks)),
+            _ if self.known.learn(remark, self.shape) => {}
             (b"late", _) => return Some(Outcome::TooLate),
             (b"known", _) => return Some(Outcome::Applied),
             (b"answer", answer) => {

@@ -3,13 +3,13 @@
 use std::sync::Arc;
 
 use coalescer_core::{
-    Batch, Core, Found, LocalCopy, Micros, Now, Settings, Submission, Terms,
+    Batch, Core, Found, Micros, Now, Settings, Submission, Terms,
     account::{Holder, Reserved},
     history::Recall,
     journal::{Group, GroupNumber, History, Log},
 };
 use coalescer_engine::{Intake, hotkeys::Detection, journal::Segments, layout::Layouts};
-use coalescer_model::{Config, Error, RecordId, Result, Update, sink::Snapshot};
+use coalescer_model::{Config, Error, Fence, RecordId, Result, Update, copy::RecordCopy};
 use fastrand::Rng;
 
 use crate::{
@@ -42,7 +42,7 @@ pub struct Instance {
     found: Option<Found>,
     shelver: Shelver,
     /// The reads for local copies, each with what the store has given by now.
-    reads: Vec<(RecordId, Vec<u64>, Option<Result<Snapshot>>)>,
+    reads: Vec<(RecordId, Vec<u64>, Option<Result<(RecordCopy, Fence)>>)>,
 }
 
 impl Instance {
@@ -148,11 +148,13 @@ impl Instance {
             Some((record, writers, read @ None)) => {
                 let mut snapshot = store.snapshot(record);
                 snapshot.fence.writers.retain(|writer, _| has_fence && writers.contains(writer));
-                *read = Some(Ok(snapshot));
+                let mut copy = RecordCopy::new(&snapshot, true);
+                copy.book = store.book(record, |hold| hold.charge.is_some());
+                *read = Some(Ok((copy, snapshot.fence)));
             }
             Some(_) => {
                 let (record, _, read) = self.reads.swap_remove(chosen);
-                let read = read.unwrap().map(|it| (LocalCopy::new(&it, true), it.fence));
+                let read = read.unwrap();
                 if let Some(field) =
                     self.with(|core| core.reading().copy_was_read(&record, read, now))
                 {

@@ -7,6 +7,7 @@
 #[macro_use]
 extern crate coalescer_deadline;
 
+mod budgets;
 mod callers;
 mod deposed;
 mod disk;

@@ -3,8 +3,14 @@
 use std::collections::BTreeMap;
 
 use coalescer_model::{
-    Conflict, Error, Fence, Flush, Millis, Outcome, Record, RecordId, Rejection, Result,
-    sink::{Sink, Snapshot, async_trait},
+    Conflict, Error, Fence, Flush, Key, Millis, Outcome, Record, RecordId, Rejection, Result, Text,
+    book::{Book, Head, Hold},
+    copy::Terms,
+    sink::{
+        Sink, Snapshot, async_trait,
+        case::{Case, Evidence},
+        holds::{Holds, is_case},
+    },
     timestamp,
 };
 use fastrand::Rng;
@@ -22,6 +28,9 @@ pub const PARENT: &str = "parent";
 pub struct Store {
     pub records: BTreeMap<RecordId, Record>,
     pub fence: Fence,
+    pub books: BTreeMap<RecordId, (Head, BTreeMap<Text, Hold>)>,
+    /// A planted fault: a settled hold is not remembered.
+    pub forgets_settles: bool,
     /// Copies of flushes that are still somewhere in the network.
     pub late: Vec<Flush>,
     pub is_flaky: bool,
@@ -60,6 +69,9 @@ impl Store {
         if let Some(outcome) = self.fence.check(flush).filter(|_| !self.ignores_fence) {
             return outcome;
         }
+        if is_case(flush, self.books.contains_key(flush.record())) {
+            return self.decide(flush);
+        }
         if self.is_picky && !self.is_repairing && flush.patch().fields.get(&POISON.into()).is_some()
         {
             let why = Rejection::new("picky");
@@ -88,6 +100,40 @@ impl Store {
         }
     }
 
+    /// The head, and the holds that are wanted.
+    pub fn book(&self, record: &RecordId, is_wanted: impl Fn(&Hold) -> bool) -> Book {
+        let Some((head, holds)) = self.books.get(record) else { return Book::default() };
+        let mut book = Book::of(*head);
+        holds.values().filter(|hold| is_wanted(hold)).for_each(|hold| book.load(hold.clone()));
+        book
+    }
+
+    fn decide(&mut self, flush: &Flush) -> Outcome {
+        let (case, now) = (Case::new(flush), self.now);
+        let found = case.parties.iter().map(|party| {
+            let mut book = self.book(party.record, |hold| party.ids.contains(&hold.id));
+            let head = book.head;
+            if head.is_due(now) {
+                let open = self.book(party.record, |hold| hold.charge.is_some());
+                book.load_earliest(open.holds().cloned().collect(), now);
+            }
+            Some(Evidence { snapshot: self.snapshot(party.record), head, book })
+        });
+        let terms =
+            Terms { horizon: if self.forgets_settles { 0 } else { 600_000 }, ..Terms::at(now) };
+        let (verdicts, answer) = case.decide(found.collect(), terms).unwrap();
+        for (party, verdict) in case.parties.iter().zip(verdicts) {
+            let record = self.records.entry(party.record.clone()).or_default();
+            verdict.patch.apply(record, timestamp(now)).unwrap();
+            let (head, holds) = self.books.entry(party.record.clone()).or_default();
+            holds.retain(|_, hold| !verdict.edits.clears || hold.charge.is_none());
+            verdict.edits.removed.iter().for_each(|hold| _ = holds.remove(&hold.id));
+            holds.extend(verdict.edits.added.into_iter().map(|hold| (hold.id.clone(), hold)));
+            *head = verdict.edits.heads.map_or(*head, |[_, new]| new);
+        }
+        self.fence.insert(flush, answer)
+    }
+
     pub fn snapshot(&self, record: &RecordId) -> Snapshot {
         Snapshot::new(self.records.get(record).cloned().unwrap_or_default(), self.fence.clone())
     }
@@ -110,6 +156,10 @@ impl Sink for Layout {
         Err(Error::closed())
     }
 
+    fn holds(&self) -> Option<&dyn Holds> {
+        Some(self)
+    }
+
     fn is_witnessed(&self) -> bool {
         true
     }
@@ -120,5 +170,20 @@ impl Sink for Layout {
 
     fn shard(&self, record: &RecordId) -> u16 {
         record.table.len() as u16 % 3
+    }
+}
+
+#[async_trait]
+impl Holds for Layout {
+    fn batch_key(&self, _: &[&RecordId]) -> Result<Key> {
+        Ok(Key::Int(0))
+    }
+
+    async fn book(&self, _: &RecordId, _: bool) -> Result<Book> {
+        Err(Error::closed())
+    }
+
+    async fn sweep(&self) -> Result<bool> {
+        Err(Error::closed())
     }
 }

@@ -1,6 +1,7 @@
 //! sled: one tree holds the records as JSON, their expiries and the fence.
 
 pub mod durable;
+mod holds;
 mod inspect;
 pub mod naming;
 mod unopened;
@@ -12,22 +13,28 @@ use std::{
 };
 
 use coalescer_model::{
-    Error, ErrorKind, Fence, Flush, Key, Mark, Millis, Outcome, Patch, Record, RecordId, Rejection,
-    Result,
-    json::read,
+    Answer, Config, Error, ErrorKind, Fence, Flush, Key, Mark, Millis, Outcome, Patch, Record,
+    RecordId, Rejection, Result,
+    book::Book,
+    copy::Terms,
     sink::{
-        FENCE_KEPT_SECONDS, Finding, Inventory, Sink, Snapshot, async_trait, document::Document,
-        failed, inventory::PAGE, names, writers,
+        FENCE_KEPT_SECONDS, Finding, Inventory, Sink, Snapshot, async_trait,
+        case::{Case, Evidence, Party, Verdict},
+        document::Document,
+        failed,
+        holds::{Holds, Usage, is_case},
+        inventory::PAGE,
+        names, writers,
     },
 };
-use coalescer_support::{blocking, clock::wall_clock, compress, notes};
+use coalescer_support::{blocking, clock::wall_clock, compress, expiry::expire, notes};
 use sled::{Batch, Db, Tree};
 
-pub use self::unopened::Unopened;
 use self::{
     durable::{LOCK, Syncer},
-    naming::{name, unavailable},
+    naming::{name, record_id, unavailable},
 };
+pub use self::{naming::record_key, unopened::Unopened};
 
 pub const TREE: &str = "coalescer";
 const VERSION: (&str, &[u8]) = ("version", b"1");
@@ -38,7 +45,7 @@ const RECORDS: &str = "[";
 
 /// Writes to the tree `coalescer` of a sled database.
 #[derive(Clone)]
-pub struct SledSink(Arc<Database>);
+pub struct SledSink(Arc<Database>, Arc<Usage>);
 
 struct Database {
     tree: Tree,
@@ -47,18 +54,6 @@ struct Database {
 
 fn absolute(path: &Path) -> Result<PathBuf> {
     std::path::absolute(path).map_err(|error| Error::config(format_args!("sled path: {error}")))
-}
-
-pub fn record_key(id: &RecordId) -> String {
-    format!("[{},{}]", serde_json::Value::from(&*id.table), id.key)
-}
-
-fn record_id(key: &[u8]) -> Result<RecordId> {
-    let key = std::str::from_utf8(key).map_err(unavailable)?;
-    let [table, key] = read::array(read::raw(key)?)?[..] else {
-        return Err(unavailable("a key is damaged"));
-    };
-    Ok(RecordId::new(read::text(table)?, Key::from_json(key.get())?))
 }
 
 fn expiry_key(deadline: Millis, key: &[u8]) -> Vec<u8> {
@@ -94,7 +89,14 @@ impl SledSink {
                 "the sled tree `coalescer` has a format that this release does not read",
             ));
         }
-        Ok(Self(Arc::new(Database { tree, syncer: Syncer::new(db).map_err(unavailable)? })))
+        let database = Database { tree, syncer: Syncer::new(db).map_err(unavailable)? };
+        Ok(Self(database.into(), Usage::new(&Config::default()).into()))
+    }
+
+    /// Remembers settled holds for the `id_horizon` of these settings, and not for the default one.
+    #[must_use]
+    pub fn with_config(self, config: &Config) -> Self {
+        Self(self.0, Usage::new(config).into())
     }
 
     /// Visits every record, ordered by table and key. This blocks, and holds all keys in memory.
@@ -165,7 +167,63 @@ impl Database {
         Ok(())
     }
 
-    fn apply(&self, flushes: &[Flush]) -> Result<Vec<Outcome>> {
+    /// Adds what a flush makes of its record to the batch.
+    fn stage(batch: &mut Batch, key: &str, stored: Option<Document>, new: Option<Document>) {
+        let deadline = stored.and_then(|it| it.expires_at);
+        deadline.into_iter().for_each(|at| batch.remove(expiry_key(at, key.as_bytes())));
+        match new {
+            None => batch.remove(key),
+            Some(Document { fields, expires_at: None }) => batch.insert(key, &*fields),
+            Some(Document { fields, expires_at: Some(deadline) }) => {
+                batch.insert(expiry_key(deadline, key.as_bytes()), &[]);
+                batch.insert(key, &*format!("{fields}\n{deadline}"));
+            }
+        }
+    }
+
+    fn stage_case(
+        &self,
+        flush: &Flush,
+        terms: Terms,
+        batch: &mut Batch,
+    ) -> Result<Result<Answer, Outcome>> {
+        let (case, mut found, mut documents) = (Case::new(flush), Vec::new(), Vec::new());
+        for party in &case.parties {
+            let stored = self.document(&record_key(party.record))?;
+            let record = match stored.as_ref().map(Document::to_record).transpose() {
+                Ok(record) => record.unwrap_or_default(),
+                Err(why) => return Ok(Err(Outcome::Rejected(why))),
+            };
+            let (head, book) = holds::read(&self.tree, party, terms.now)?;
+            found.push(Some(Evidence {
+                snapshot: Snapshot::new(record, Fence::default()),
+                head,
+                book,
+            }));
+            documents.push(stored);
+        }
+        let patched = case.decide(found, terms).and_then(|(verdicts, answer)| {
+            let patch = |((party, verdict), stored): ((&Party<'_>, Verdict), Option<Document>)| {
+                let plain = flush.with(party.record.clone(), verdict.patch);
+                let (new, _) = Document::patched(stored.as_ref(), &plain, terms.now)?;
+                case.report(&plain);
+                Ok((plain, stored, new, verdict.edits))
+            };
+            let all = case.parties.iter().zip(verdicts).zip(documents).map(patch);
+            Ok((all.collect::<Result<Vec<_>, _>>().map_err(Outcome::Rejected)?, answer))
+        });
+        let (all, answer) = match patched {
+            Ok(patched) => patched,
+            Err(outcome) => return Ok(Err(outcome)),
+        };
+        for (plain, stored, new, edits) in all {
+            Self::stage(batch, &record_key(plain.record()), stored, new);
+            holds::write(&self.tree, plain.record(), &edits, batch)?;
+        }
+        Ok(Ok(answer))
+    }
+
+    fn apply(&self, flushes: &[Flush], usage: &Usage) -> Result<Vec<Outcome>> {
         let (_guard, now, mut batch) = (LOCK.write(), wall_clock(), Batch::default());
         let mut fence = self.fence(&writers(flushes))?;
         // First, because a batch keeps the last word on each key.
@@ -174,6 +232,12 @@ impl Database {
             if let Some(outcome) = fence.check(flush) {
                 return Ok(outcome);
             }
+            let has_holds =
+                || holds::book(&self.tree, flush.record(), false).map(|it| it.head.open > 0);
+            if is_case(flush, true) && is_case(flush, has_holds()?) {
+                let staged = self.stage_case(flush, usage.terms(now), &mut batch)?;
+                return Ok(staged.map_or_else(|outcome| outcome, |it| fence.insert(flush, it)));
+            }
             let key = record_key(flush.record());
             let stored = self.document(&key)?;
             let (new, answer) = match Document::patched(stored.as_ref(), flush, now) {
@@ -181,18 +245,7 @@ impl Database {
                 Ok(patched) => patched,
                 Err(why) => return Ok(Outcome::Rejected(why)),
             };
-            stored
-                .and_then(|it| it.expires_at)
-                .into_iter()
-                .for_each(|at| batch.remove(expiry_key(at, key.as_bytes())));
-            match new {
-                None => batch.remove(&*key),
-                Some(Document { fields, expires_at: None }) => batch.insert(&*key, &*fields),
-                Some(Document { fields, expires_at: Some(deadline) }) => {
-                    batch.insert(expiry_key(deadline, key.as_bytes()), &[]);
-                    batch.insert(&*key, &*format!("{fields}\n{deadline}"));
-                }
-            }
+            Self::stage(&mut batch, &key, stored, new);
             Ok(fence.insert(flush, answer))
         };
         let outcomes = flushes.iter().map(&mut write).collect::<Result<_>>()?;
@@ -211,9 +264,13 @@ impl Sink for SledSink {
     }
 
     async fn write(&self, flushes: &[Flush]) -> Vec<Outcome> {
-        let (this, batch) = (self.0.clone(), flushes.to_vec());
+        let (Self(this, usage), batch) = (self.clone(), flushes.to_vec());
         let write = move || {
-            let outcomes = this.apply(&batch)?;
+            // Atomic batches read records that other flushes of the call change.
+            let mut outcomes = Vec::with_capacity(batch.len());
+            for apart in batch.chunk_by(|a, b| !a.record().is_batch() && !b.record().is_batch()) {
+                outcomes.extend(this.apply(apart, &usage).unwrap_or_else(|it| failed(&it, apart)));
+            }
             this.syncer
                 .sync()
                 .map_err(|error| Error::new(ErrorKind::InDoubt, format_args!("sled: {error}")))?;
@@ -237,6 +294,36 @@ impl Sink for SledSink {
 
     fn inventory(&self) -> Option<&dyn Inventory> {
         Some(self)
+    }
+
+    fn holds(&self) -> Option<&dyn Holds> {
+        Some(self)
+    }
+}
+
+#[async_trait]
+impl Holds for SledSink {
+    fn batch_key(&self, _: &[&RecordId]) -> Result<Key> {
+        Ok(Key::Int(0))
+    }
+
+    async fn book(&self, record: &RecordId, wants_holds: bool) -> Result<Book> {
+        let (this, record) = (self.0.clone(), record.clone());
+        let read = move || {
+            let _guard = LOCK.read();
+            holds::book(&this.tree, &record, wants_holds)
+        };
+        blocking(read).await
+    }
+
+    async fn sweep(&self) -> Result<bool> {
+        let this = self.0.clone();
+        let sweep = move || {
+            let _guard = LOCK.write();
+            holds::sweep(&this.tree, wall_clock())
+        };
+        let due = blocking(sweep).await?;
+        Ok(due.len() > expire(self, due).await.len())
     }
 }
 

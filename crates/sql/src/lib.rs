@@ -4,6 +4,8 @@
 #[macro_use]
 extern crate coalescer_deadline;
 
+#[cfg(any(feature = "server", feature = "sqlite"))]
+mod holds;
 #[cfg(feature = "mysql")]
 pub mod mysql;
 #[cfg(any(feature = "server", feature = "sqlite"))]

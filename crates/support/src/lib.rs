@@ -2,8 +2,10 @@
 
 #[cfg(feature = "net")]
 pub mod address;
+pub mod agenda;
 pub mod clock;
 pub mod compress;
+pub mod expiry;
 pub mod notes;
 pub mod private;
 pub mod scratch;

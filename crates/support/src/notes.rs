@@ -50,11 +50,17 @@ pub async fn write(sink: &dyn Sink, update: Update) -> Result<()> {
     let (mut id, mut patch) = (update.record.clone(), update.into_patch(Timestamp::now())?);
     sink.prepare(&mut id, &mut patch)?;
     let flush = Flush::new(FlushId { writer: random()? >> 1, sequence: 1 }, id, patch);
-    let why = match sink.write(&[flush]).await.pop() {
-        Some(Outcome::Applied | Outcome::Answered(_)) => return Ok(()),
+    match sink.write(&[flush]).await.pop() {
+        Some(Outcome::Applied | Outcome::Answered(_)) => Ok(()),
+        other => Err(failure(other)),
+    }
+}
+
+pub(crate) fn failure(outcome: Option<Outcome>) -> Error {
+    let why = match outcome {
         Some(Outcome::Unavailable(why) | Outcome::InDoubt(why)) => why,
         Some(Outcome::Rejected(why)) => why.to_string(),
         _ => "it is busy".into(),
     };
-    Err(Error::unavailable(format_args!("cannot write to the store's {TABLE}: {why}")))
+    Error::unavailable(format_args!("cannot write to the store's {TABLE}: {why}"))
 }

@@ -1,7 +1,7 @@
 //! Declared counters.
 
-use super::store::{Session, Store};
 use crate::common::json;
+use crate::sql_store::{Session, Store};
 
 pub const SETTINGS: &str = "[[counters]]\nfrom = 'likes'\nwhere = \"hidden = 0 AND kind <> 'it''s'\"\n\
     table = 'posts'\nkey = ['post_id']\ncount = 'likes'\nincr = { tips = 'amount' }\n";

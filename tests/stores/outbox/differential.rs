@@ -7,10 +7,8 @@ use std::sync::{
 
 use fastrand::Rng;
 
-use super::{
-    counters::{self, SETTINGS, WRONG},
-    store::{Session, Store},
-};
+use super::counters::{self, SETTINGS, WRONG};
+use crate::sql_store::{Session, Store};
 use crate::{
     common::{
         servers::{Postgres, mysql::Mysql},

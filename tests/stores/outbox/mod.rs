@@ -3,10 +3,11 @@
 mod counters;
 mod differential;
 mod rows;
-mod store;
 
-use self::store::Store;
-use crate::common::servers::{Postgres, mysql::Mysql};
+use crate::{
+    common::servers::{Postgres, mysql::Mysql},
+    sql_store::Store,
+};
 
 async fn every_scenario(store: Store) {
     rows::apply_once_and_in_order(&store).await;
@@ -41,7 +42,7 @@ async fn on_mysql() {
 #[test]
 async fn tables_of_version_1_open_whole() {
     let store = Store::sqlite();
-    let store::Session::Sqlite(db) = store.session().await else { unreachable!() };
+    let crate::sql_store::Session::Sqlite(db) = store.session().await else { unreachable!() };
     db.lock().unwrap().execute_batch(include_str!("../../fixtures/v1/outbox.sql")).unwrap();
     store.ok("outbox = true", &["flush"]);
     assert!(store.ok("outbox = true", &["get", "k"]).contains(r#""n":2"#));

@@ -2,8 +2,8 @@
 
 use coalescer::{Api, Builder, Config};
 
-use super::store::Store;
 use crate::common::{servers::scratch, service::Service, *};
+use crate::sql_store::Store;
 
 const POSTS: &str =
     "CREATE TABLE posts (id int PRIMARY KEY, n int DEFAULT 0 CHECK (n >= 0), note text)";
@@ -14,7 +14,7 @@ fn add(key: u32, by: i32) -> String {
     format!(r#"{{"table":"posts","key":{key},"incr":{{"n":{by}}}}}"#)
 }
 
-async fn start(store: &Store) -> super::store::Session {
+async fn start(store: &Store) -> crate::sql_store::Session {
     let db = store.begin(POSTS).await;
     db.run("INSERT INTO posts (id) VALUES (1), (2), (3)").await;
     let refused = store.run(SETTINGS, &["flush"]);

@@ -87,6 +87,7 @@ impl Client {
                 records: ids.iter().map(|(_, id)| value::from_id(id)).collect(),
                 fields: how.fields.iter().flatten().map(ToString::to_string).collect(),
                 fresh: how.is_fresh,
+                held: how.is_held,
             };
             let get = |mut stub: Stub| async move { stub.get(request()).await };
             records.extend(self.call(instance, place, get).await?.records);

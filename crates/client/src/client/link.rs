@@ -47,6 +47,7 @@ pub struct Call {
     pub ack: Ack,
     pub answer_wait: Option<Duration>,
     pub is_atomic: bool,
+    pub spans_instances: bool,
     pub sharing: Sharing,
     pub resent_after: Option<Duration>,
     /// Whose numbers its updates have, if not the link's.
@@ -126,6 +127,7 @@ impl Producer {
             updates: Vec::new(),
             ack: from_ack(call.ack),
             atomic: call.is_atomic,
+            spans_instances: call.spans_instances,
             producer: Some(producer),
             // Waiting for room would stall the other callers. Each waits here, by itself.
             max_wait: Some(Default::default()),

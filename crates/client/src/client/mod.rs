@@ -232,8 +232,8 @@ impl Client {
         results
     }
 
-    /// Accepts all of up to 10,000 updates or none. Their records must all go to one instance,
-    /// or lie in one shard of a cluster.
+    /// Accepts all of up to 10,000 updates or none. Unless the store judges them, their records
+    /// must all go to one instance, or lie in one shard of a cluster.
     pub async fn write_atomic(
         &self,
         updates: impl IntoIterator<Item = Update>,
@@ -244,16 +244,17 @@ impl Client {
         let owner = map.owners.place(&first.record);
         for (place, update) in &updates {
             self.check(update).map_err(|error| error.of_update(*place))?;
-            if *place >= MAX_UPDATES
-                || !map.is_cluster() && map.owners.place(&update.record) != owner
-            {
-                return Err(Error::invalid(format_args!(
-                    "an atomic batch holds up to {MAX_UPDATES} updates for one instance; see Client::instances"
-                )));
-            }
+        }
+        let spans =
+            !map.is_cluster() && updates.iter().any(|it| map.owners.place(&it.1.record) != owner);
+        let asks = updates.iter().any(|(_, it)| it.patch.asks() || it.is_returning);
+        if updates.len() > MAX_UPDATES || spans && !asks {
+            return Err(Error::invalid(format_args!(
+                "an atomic batch holds up to {MAX_UPDATES} updates for one instance; see Client::instances"
+            )));
         }
         let mut portion = Portion::new(updates.len());
-        portion.place = owner;
+        (portion.place, portion.spans_instances) = (owner, spans);
         let mut receipts = vec![Receipt::default(); updates.len()];
         updates.into_iter().for_each(|(place, update)| portion.push(place, &update));
         for (place, result) in self.deliver(map.instance(owner), portion, true, None).await {

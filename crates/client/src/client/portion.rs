@@ -15,6 +15,8 @@ pub struct Portion {
     pub place: usize,
     /// Its records' owners cannot be reached, so it must not hold back the others' calls.
     pub(super) is_detour: bool,
+    /// It is an atomic batch with other instances' records.
+    pub(super) spans_instances: bool,
 }
 
 /// An update without a definite result.
@@ -37,7 +39,7 @@ pub struct Open {
 impl Portion {
     pub fn new(updates: usize) -> Self {
         let (bytes, open) = (Vec::with_capacity(32 * updates), Vec::with_capacity(updates));
-        Self { bytes, open, place: 0, is_detour: false }
+        Self { bytes, open, place: 0, is_detour: false, spans_instances: false }
     }
 
     pub fn detour() -> Self {
@@ -57,7 +59,7 @@ impl Portion {
             place,
             bytes: start..self.bytes.len(),
             record: foldhash::fast::FixedState::default().hash_one(&update.record),
-            has_id: update.id.is_some(),
+            has_id: update.id.is_some() || update.hold_step().is_some(),
             asks: update.is_returning || update.patch.asks(),
             sequence: 0,
             is_in_doubt: false,

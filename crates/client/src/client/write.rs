@@ -32,6 +32,7 @@ struct Delivery<'a> {
     is_detour: bool,
     bytes: Vec<u8>,
     is_atomic: bool,
+    spans_instances: bool,
     input: Option<&'a Origin>,
     results: Results,
 }
@@ -47,7 +48,7 @@ impl Client {
         is_atomic: bool,
         input: Option<&Origin>,
     ) -> Results {
-        let (Portion { bytes, mut open, place, is_detour }, mut room) =
+        let (Portion { bytes, mut open, place, is_detour, spans_instances }, mut room) =
             (portion, Outage::default());
         let mut delivery = Delivery {
             client: self,
@@ -56,6 +57,7 @@ impl Client {
             is_detour,
             bytes,
             is_atomic,
+            spans_instances,
             input,
             results: Vec::new(),
         };
@@ -160,6 +162,7 @@ impl Delivery<'_> {
                 ack: *ack,
                 answer_wait: self.client.answer_wait.filter(|_| awaits_store),
                 is_atomic: self.is_atomic,
+                spans_instances: self.spans_instances,
                 sharing,
                 resent_after,
                 producer: (self.input.map(producer))

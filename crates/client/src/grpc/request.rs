@@ -29,6 +29,8 @@ pub struct Header {
     pub request_id: u64,
     #[prost(message, optional, tag = "7")]
     pub answer_wait: Option<prost_types::Duration>,
+    #[prost(bool, tag = "8")]
+    pub spans_instances: bool,
 }
 
 pub struct Request<'a> {

@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use coalescer_engine::{Ack, Receipt};
 use coalescer_model::{
-    Append, Bound, Edge, Error, Lifetime, Limit, Millis, Name, Number, Op, Path, Rejection, Reply,
-    Result, Side, Update, no_other, timestamp,
+    Append, Bound, Edge, Error, HoldStep, Lifetime, Limit, Millis, Name, Number, Op, Path,
+    Rejection, Reply, Result, Side, Update, no_other, timestamp,
 };
 
 use super::{
@@ -77,6 +77,14 @@ pub fn from_update(update: &Update) -> pb::Update {
         }));
     }
     let duration = |millis: Millis| from_duration(Duration::from_millis(millis as u64));
+    let hold = update.hold_step().and_then(|step| match step {
+        HoldStep::Take { id, ttl } => {
+            Some(Kind::Hold(pb::Hold { id: (**id).into(), ttl: Some(duration(*ttl)) }))
+        }
+        HoldStep::Settle { id } => Some(Kind::Settle((**id).into())),
+        HoldStep::Granted { .. } | HoldStep::Expire { .. } => None,
+    });
+    ops.extend(hold.map(|kind| pb::Op { kind: Some(kind), ..pb::Op::default() }));
     pb::Update {
         table: from_table(&update.record.table),
         key: Some(from_key(&update.record.key)),
@@ -101,7 +109,13 @@ pub fn to_update(message: pb::Update) -> Result<Update> {
     update.id = (!id.is_empty()).then(|| id.into());
     (update.patch.delete, update.is_returning) = (delete, returning);
     for pb::Op { field, path, kind } in ops {
-        update = operation(update, &field, path, kind).map_err(|cause| cause.at(&field))?;
+        update = match kind {
+            Some(Kind::Hold(pb::Hold { id, ttl })) => {
+                update.hold(id, to_duration(ttl.unwrap_or_default())?)
+            }
+            Some(Kind::Settle(id)) => update.settle(id),
+            kind => operation(update, &field, path, kind).map_err(|cause| cause.at(&field))?,
+        };
     }
     Ok(match expiry {
         None => update,
@@ -153,7 +167,7 @@ fn operation(
                 None => update.append(path, items),
             }
         }
-        Some(Kind::Unset(false)) | None => {
+        Some(Kind::Unset(false) | Kind::Hold(_) | Kind::Settle(_)) | None => {
             return Err(Rejection::new("expected an operation that this release knows"));
         }
     })
@@ -192,8 +206,14 @@ pub fn to_result(result: pb::Result) -> Result<Receipt> {
         values.into_iter().filter_map(|(field, value)| Some((field.into(), to_value(value).ok()?)));
     let side = |at_most| if at_most { Side::AtMost } else { Side::AtLeast };
     let failed = failed_limit.map(|limit| (limit.field.into(), side(limit.at_most)));
-    let reply =
-        Reply { granted, failed, values: values.collect(), rejection: None, is_missing: missing };
+    let reply = Reply {
+        granted,
+        failed,
+        values: values.collect(),
+        rejection: None,
+        is_missing: missing,
+        ..Reply::default()
+    };
     Ok(Receipt::new(duplicate, Some(reply)))
 }
 

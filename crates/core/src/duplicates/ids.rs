@@ -137,6 +137,9 @@ impl Ids {
 
     /// Adds to an id's reply, if the id is remembered.
     pub(crate) fn keep_reply(&mut self, hash: IdHash, reply: &Reply, tail: &mut Tail, now: Now) {
+        if reply.refusal.is_some() {
+            return self.note(hash, Note::Withdrawn, tail, now);
+        }
         let Some(queue) = self.home(&hash, tail, now) else { return };
         tail.push(now.wall, &Entry::Reply(hash, Cow::Borrowed(reply)));
         absorb(queue, hash, reply.clone());

@@ -29,6 +29,11 @@ impl Open {
     }
 
     #[inline]
+    pub fn is_awaited(&self) -> bool {
+        matches!(self, Self::Patch(patch) if patch.is_awaited())
+    }
+
+    #[inline]
     pub fn replaces_expiry(&self) -> bool {
         matches!(self, Self::Patch(patch) if patch.replaces_expiry())
     }

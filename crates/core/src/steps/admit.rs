@@ -7,7 +7,7 @@ use coalescer_model::{ErrorKind, Patch, Rejection, Result, Update, sink::Sink};
 use super::{
     caps::Caps,
     letter::{Lettering, letter},
-    local::Judged,
+    local::{Judged, is_settled},
     merge::Merging,
     pass::{Pass, Refusal, Wait},
     read::Reading,
@@ -129,8 +129,10 @@ impl Admission<'_> {
         let Some(question) = item.local_question() else {
             return self.accept(item, submission, pass).map(|()| Receipt::default());
         };
+        let is_settled = is_settled(item, &self.duplicates.ids)?;
         let copy = self.reading().copy_for(item, question, submission, pass.now)?;
-        let Judged { reply, first } = Judged::new(copy, question, &item.update.patch, pass.now)?;
+        let Judged { reply, first, patch } =
+            Judged::new(copy, (question, &item.update.patch), is_settled, pass.now)?;
         if reply.is_denial() {
             self.caps().check_room(std::iter::empty(), item.ids().count(), pass)?;
             self.resends().note_accepted(item, pass);
@@ -138,9 +140,14 @@ impl Admission<'_> {
             if let Some(first) = first {
                 self.accept_first(item, first, pass)?;
             }
-            self.accept(item, submission, pass)?;
+            match patch {
+                Some(patch) => {
+                    self.accept(&mut submission.recast(item, patch), submission, pass)?
+                }
+                None => self.accept(item, submission, pass)?,
+            }
         }
-        Ok(self.resends().tell(item, reply, pass))
+        Ok(self.resends().tell(item, reply, pass).answered()?)
     }
 
     /// Checks the caps, and then stages and merges all of the item.

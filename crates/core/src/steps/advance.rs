@@ -6,7 +6,7 @@ use std::{
     sync::Arc,
 };
 
-use coalescer_model::{Asker, Flush, Reply, Timing, sink::Sink};
+use coalescer_model::{Asker, Flush, Question, Reply, Timing, sink::Sink};
 
 use super::common::forget;
 use crate::{
@@ -67,7 +67,7 @@ impl Settling<'_> {
         } else {
             self.totals.pending_records -= 1;
         }
-        let asks = underway.original().patch().asks() || pending.open.asks();
+        let asks = underway.original().patch().is_awaited() || pending.open.is_awaited();
         let rules = self.settings.rules(&pending.id.table).hurried_if(asks);
         if pending.widened > 0 {
             let paced = now.steady + rules.widened(pending.widened);
@@ -81,15 +81,20 @@ impl Settling<'_> {
     /// Journals what the callers who asked are to be told.
     pub fn reply(&mut self, slot: Slot, replies: BTreeMap<Asker, Reply>, now: Now) {
         let questions = self.records[slot].underway().map(|it| it.original().patch().questions());
-        let expecting = questions.into_iter().flatten().filter(|it| it.presumes());
-        let expecting = BTreeSet::from_iter(expecting.map(|question| question.asker));
+        let askers = |is_wanted: fn(&Question) -> bool| {
+            let all = questions.into_iter().flatten().filter(|it| is_wanted(it));
+            BTreeSet::from_iter(all.map(|question| question.asker))
+        };
+        let (expecting, settling) = (askers(Question::presumes), askers(Question::only_settles));
         for (&asker, reply) in &replies {
-            if !expecting.contains(&asker) {
+            if !expecting.contains(&asker) && reply.refusal.is_none() && !reply.is_repeat {
                 self.totals.count_reply(reply);
             }
             self.duplicates.ids.keep_reply(asker, reply, &mut self.staging.tail, now);
         }
-        let denied = replies.iter().filter(|(_, it)| it.is_denial() && !it.is_missing);
+        let denied = replies.iter().filter(|(asker, it)| {
+            it.is_denial() && !it.is_missing || it.is_repeat && settling.contains(*asker)
+        });
         let denied = Vec::from_iter(denied.map(|(&asker, _)| asker));
         if !denied.is_empty() {
             let record = Cow::Borrowed(&self.records[slot].id);

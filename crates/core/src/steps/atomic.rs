@@ -6,18 +6,18 @@ use std::{
     collections::{BTreeMap, BTreeSet, HashSet},
 };
 
-use coalescer_model::{Error, Patch, RecordId, Reply, Result, Update};
+use coalescer_model::{Error, Patch, RecordId, Reply, Result, Update, copy::RecordCopy};
 
 use super::{
     admit::Admission,
-    local::Judged,
+    local::{Judged, is_settled},
     pass::{Pass, Refusal},
     resend::{Duplicate, find_duplicate},
 };
 use crate::{
-    copies::LocalCopy,
     division::Tag,
     journal::Updates,
+    receipt::Receipt,
     records::{self, RecordHash},
     submission::{Item, Submission},
     time::Now,
@@ -38,7 +38,7 @@ struct Plan {
     duplicates: Vec<Option<Duplicate>>,
     new_ids: usize,
     /// The copies of the records that are judged, with the batch so far in them.
-    copies: BTreeMap<RecordId, LocalCopy>,
+    copies: BTreeMap<RecordId, RecordCopy>,
     /// By their updates' places.
     replies: BTreeMap<usize, Reply>,
     /// A limit has failed, so nothing applies.
@@ -160,10 +160,7 @@ impl Admission<'_> {
             if item.update.patch.asks() {
                 return Err(blame(
                     item.index,
-                    Error::invalid(
-                        "in an atomic batch, limits, takes and returning need answers = \"local\" on \
-                         their table, since the store judges each record apart",
-                    ),
+                    Error::invalid("this atomic batch needs answers = \"local\" on its tables"),
                 ));
             }
             let repeated = || item.ids().find(|id| ids.contains(id)).map(Duplicate::Id);
@@ -196,12 +193,18 @@ impl Admission<'_> {
         let new = items.iter().zip(&plan.duplicates).filter(|(_, duplicate)| duplicate.is_none());
         let new = Vec::from_iter(new.map(|(item, _)| item));
         let judged = || new.iter().filter_map(|item| Some((item, item.local_question()?)));
+        let mut holds = BTreeMap::<_, Vec<_>>::new();
+        for (item, step) in judged().filter_map(|(item, it)| Some((item, it.hold.as_ref()?))) {
+            holds.entry(item.hash).or_default().extend(step.id());
+        }
         // All are looked up, so that those which are missing are read side by side.
         let mut lack = Ok(());
         for (item, question) in judged() {
             let copy = self.reading().copy_for(item, question, submission, pass.now);
-            let keep = |copy: &LocalCopy| {
-                _ = plan.copies.entry(item.update.record.clone()).or_insert_with(|| copy.clone())
+            let keep = |copy: &RecordCopy| {
+                let own = holds.get(&item.hash).into_iter().flatten().copied();
+                let excerpt = || copy.excerpt(own, pass.now.wall);
+                _ = plan.copies.entry(item.update.record.clone()).or_insert_with(excerpt)
             };
             lack = lack.and(copy.map(keep).map_err(|refusal| blame(item.index, refusal)));
         }
@@ -212,8 +215,24 @@ impl Admission<'_> {
             return Err(Error::invalid(why).into());
         }
         lack?;
+        // Where its holds show that the batch has been here before, so have its other updates.
+        let mut steps = items.iter().zip(&plan.duplicates).filter_map(|(item, duplicate)| {
+            let id = item.local_question()?.hold.as_ref()?.id()?;
+            let copy = plan.copies.get(&item.update.record);
+            let is_open = copy.is_some_and(|it| it.book.get(id, pass.now.wall).is_some());
+            let is_taken = item.identity.as_ref().is_some_and(|it| it.settle.is_some());
+            let is_over = is_settled(item, &self.duplicates.ids).unwrap_or(false);
+            Some(duplicate.is_some() || is_taken && (is_open || is_over))
+        });
+        let is_repeat = steps.next().is_some_and(|first| first && steps.all(|it| it));
         for item in new {
-            plan.add(item, pass.now).map_err(|error| blame(item.index, error))?;
+            if is_repeat && item.local_question().is_none_or(|it| it.hold.is_none()) {
+                let granted = item.local_question().and_then(|it| it.limits.first().map(|_| true));
+                plan.replies.insert(item.index, Reply { granted, is_repeat, ..Reply::default() });
+                continue;
+            }
+            let is_settled = is_settled(item, &self.duplicates.ids)?;
+            plan.add(item, is_settled, pass.now).map_err(|error| blame(item.index, error))?;
             if plan.is_denied {
                 plan.records.clear();
                 break;
@@ -224,10 +243,14 @@ impl Admission<'_> {
 }
 
 impl Plan {
-    fn add(&mut self, item: &Item, now: Now) -> Result<()> {
+    fn add(&mut self, item: &Item, is_settled: bool, now: Now) -> Result<()> {
         let Update { record, patch, .. } = &item.update;
         if let Some((question, copy)) = item.local_question().zip(self.copies.get(record)) {
-            let Judged { mut reply, first } = Judged::new(copy, question, patch, now)?;
+            let Judged { mut reply, first, patch } =
+                Judged::new(copy, (question, patch), is_settled, now)?;
+            if reply.refusal.is_some() {
+                return Receipt::new(false, Some(reply)).answered().map(drop);
+            }
             self.is_denied = reply.is_denial();
             // Its values would include the batch's earlier updates, which do not apply either.
             reply.values.retain(|_| !self.is_denied);
@@ -237,6 +260,11 @@ impl Plan {
             }
             if let Some(first) = first {
                 self.merge(record, &first, (item.index, None), now)?;
+            }
+            match patch {
+                Some(patch) if patch.is_empty() => return Ok(()),
+                Some(patch) => return self.merge(record, &patch, (item.index, item.tag()), now),
+                None => {}
             }
         }
         let mut pieces = item.update.pieces().filter(|it| !it.patch.is_empty());

@@ -75,7 +75,7 @@ impl Merging<'_> {
                 self.totals.pending_records += 1;
                 self.schedule.ages.add(pending.share, pending.since);
             }
-            let rules = self.settings.rules(&record.table).hurried_if(patch.asks());
+            let rules = self.settings.rules(&record.table).hurried_if(patch.is_awaited());
             if !rules.eager {
                 let window = rules.widened(pending.widened);
                 let end = now.steady + window;
@@ -88,7 +88,7 @@ impl Merging<'_> {
         }
         // Someone waits for an answer, so questions gather only while a flush is under way.
         let is_urgent =
-            u64::from(pending.open_weight) >= self.settings.flush_size || pending.open.asks();
+            u64::from(pending.open_weight) >= self.settings.flush_size || pending.open.is_awaited();
         if is_urgent && pending.widened == 0 {
             pending.due = 0;
         }

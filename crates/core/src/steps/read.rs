@@ -7,13 +7,14 @@ use std::{borrow::Cow, sync::Arc};
 
 use coalescer_model::{
     Error, ErrorKind, Fence, Millis, Name, Question, Record, RecordId, Rejection, Result,
+    copy::RecordCopy,
     sink::{Sink, Snapshot},
 };
 
 use super::pass::{Refusal, Wait};
 use crate::{
     cache::Read,
-    copies::{Copies, Lack, LocalCopy},
+    copies::{Copies, Lack},
     overlay::{Layer, lay},
     records::{Open, Records, Ticket},
     settings::{Rules, Settings},
@@ -38,7 +39,7 @@ pub struct Capture {
 pub enum Unsure {
     /// A rejection got in between, so the read must start over.
     Revised,
-    /// Merged updates do not fit the record, and only the flush finds out which of them do.
+    /// Only the flush finds out which of the merged updates fit the record, or what a settle undoes.
     Misfit(Rejection),
 }
 
@@ -60,6 +61,10 @@ impl Capture {
         for layer in &self.layers {
             let is_gone = snapshot.record.is_empty() && snapshot.record.deadline.is_none();
             for (mut patch, is_single) in layer.beyond(&snapshot.fence, is_gone, now) {
+                if patch.needs_case() {
+                    let unsure = || Unsure::Misfit(Rejection::new("it has holds"));
+                    patch = Cow::Owned(patch.into_owned().without_holds().ok_or_else(unsure)?);
+                }
                 if self.skips_questions {
                     patch = Cow::Owned(patch.into_owned().unasked().unwrap_or_default());
                 }
@@ -109,7 +114,7 @@ impl<'a> Reading<'a> {
         question: &Question,
         submission: &mut Submission,
         now: Now,
-    ) -> Result<&'a LocalCopy, Refusal> {
+    ) -> Result<&'a RecordCopy, Refusal> {
         let (record, Self { copies, records, writers, sink, .. }) = (&item.update.record, self);
         if records.unread.holds(record) {
             return Err(Refusal::unread(ErrorKind::BufferFull, "the record's earlier updates"));
@@ -120,7 +125,7 @@ impl<'a> Reading<'a> {
                 .to_read
                 .push((record.clone(), writers.that_reach(sink.shard(record), underway)));
         };
-        copies.look_up(record, item.hash, question, now.steady, read).map_err(|lack| {
+        copies.look_up(record, item.hash, question, now, read).map_err(|lack| {
             match lack {
                 Lack::Failed(cause) => {
                     return cause
@@ -141,7 +146,7 @@ impl<'a> Reading<'a> {
     pub fn copy_was_read(
         &mut self,
         record: &RecordId,
-        read: Result<(LocalCopy, Fence)>,
+        read: Result<(RecordCopy, Fence)>,
         now: Now,
     ) -> Option<Name> {
         let Read { started, landed, .. } = self.copies.cache.end_read(record)?;

@@ -120,11 +120,18 @@ impl Resends<'_> {
             self.totals.count_reply(&reply);
         }
         self.totals.missing_rows += u64::from(reply.is_missing);
+        // A hold that still stands can be settled in another way.
+        let is_open =
+            reply.is_denial() && item.local_question().is_some_and(|it| it.only_settles());
         for id in item.ids() {
-            self.duplicates.ids.keep_reply(id, &reply, &mut self.staging.tail, pass.now);
+            let (ids, tail) = (&mut self.duplicates.ids, &mut self.staging.tail);
+            match is_open {
+                true => ids.note(id, Note::Withdrawn, tail, pass.now),
+                false => ids.keep_reply(id, &reply, tail, pass.now),
+            }
         }
         pass.told.push(item.index);
-        Receipt { duplicate: false, reply: Some(Box::new(reply)) }
+        Receipt { duplicate: reply.is_repeat, reply: Some(Box::new(reply)) }
     }
 
     pub fn note_sequences(&mut self, submission: &Submission, pass: &Pass, is_open: bool) {

@@ -178,7 +178,7 @@ impl Sealing<'_> {
         let window = self
             .settings
             .rules(&pending.id.table)
-            .hurried_if(pending.open.asks())
+            .hurried_if(pending.open.is_awaited())
             .widened(pending.widened);
         pending.due = (now.steady + window).next_multiple_of((window / 64).max(1));
         let releases = self.writers.take_answered(id.writer);

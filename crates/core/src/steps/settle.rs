@@ -237,7 +237,7 @@ impl Settling<'_> {
     /// Doubles the record's window up to its cap, and gives the new one.
     fn widen(&mut self, slot: Slot) -> Micros {
         let pending = &self.records[slot];
-        let asks = pending.underway().is_some_and(|underway| underway.original().patch().asks());
+        let asks = pending.underway().is_some_and(|it| it.original().patch().is_awaited());
         let rules = self.settings.rules(&pending.id.table).hurried_if(asks);
         let steps = pending.widened
             + u8::from(pending.widened == 0 || rules.widened(pending.widened) < rules.max_window);

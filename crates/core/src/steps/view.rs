@@ -152,7 +152,7 @@ impl<'a> View<'a> {
     /// A record's window, and the age of its oldest unstored update.
     pub fn window_and_lag(&self, record: &RecordId, now: Now) -> [Duration; 2] {
         let pending = self.records.find(record).map(|slot| &self.records[slot]);
-        let (steps, asks) = pending.map_or((0, false), |it| (it.widened, it.open.asks()));
+        let (steps, asks) = pending.map_or((0, false), |it| (it.widened, it.open.is_awaited()));
         let since = pending.filter(|it| !it.is_idle()).map(Pending::unstored_since);
         let window = self.settings.rules(&record.table).hurried_if(asks).widened(steps);
         [window, since.map_or(0, |since| now.steady.saturating_sub(since))]

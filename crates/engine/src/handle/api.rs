@@ -110,7 +110,11 @@ impl Coalescer {
             Request::MendLetters(ids, mend) => self.mend_dead_letters(&ids, &mend).await?.into(),
             Request::DropLetters(ids) => self.drop_own_letters(&ids).await?.into(),
             Request::Position(producer) => self.engine().position(&producer).await?.into(),
-            Request::Settle(records) => self.engine().settle(&records).await?.into(),
+            Request::Settle(mut records) => {
+                let spell = |record| _ = self.intake().spell(record, &mut Default::default());
+                records.iter_mut().for_each(spell);
+                self.engine().settle(&records).await?.into()
+            }
             Request::History(query) => self.engine().history_page(query).await?.into(),
         })
     }

@@ -104,7 +104,7 @@ impl Builder {
         let layouts = Layouts::new(&config)?;
         let sink = layouts.guard(sink.map_or_else(|| crate::connect(&config), Ok)?);
         let intake = Arc::new(Intake::new(&config, sink.clone(), layouts)?);
-        let host = Arc::new(Host::new(config, sink));
+        let host = Arc::new(Host::new(config, sink, intake.periods.clone()));
         Outbox::new(&host, &intake).iter().try_for_each(|it| it.store().map(drop))?;
         Ok((host, intake))
     }

@@ -13,7 +13,7 @@ use coalescer_model::{
 };
 
 use super::routing::Routing;
-use crate::{hotkeys::Sampler, layout::Layouts};
+use crate::{hotkeys::Sampler, layout::Layouts, periods::Periods};
 
 /// How long an update waits for a store to say whether its schema has changed.
 const RELEARN_TIMEOUT: Duration = Duration::from_secs(1);
@@ -21,6 +21,9 @@ const RELEARN_TIMEOUT: Duration = Duration::from_secs(1);
 pub struct Intake {
     pub sink: Arc<dyn Sink>,
     pub layouts: Layouts,
+    pub(super) periods: Arc<Periods>,
+    /// The tables whose records a flush spreads over chunks or copies.
+    pub(super) spread: HashSet<String>,
     is_strict: bool,
     /// Those of the configuration, each with who answers for it.
     tables: HashMap<String, Answers, foldhash::fast::RandomState>,
@@ -40,11 +43,24 @@ impl Unsure {
 
 impl Intake {
     pub fn new(config: &Config, sink: Arc<dyn Sink>, layouts: Layouts) -> Result<Self> {
+        let periods = Arc::new(Periods::new(config)?);
+        let spread =
+            config.tables.iter().filter(|(_, it)| it.chunk_above.is_some() || it.copies.is_some());
+        let spread = spread.map(|(name, _)| name.clone()).collect();
         let is_strict = config.is_strict();
         let (answers, routing) = (config.answers, Routing::new(&config.service)?);
         let tables =
             config.tables.iter().map(|(name, it)| (name.clone(), it.answers.unwrap_or(answers)));
-        Ok(Self { sink, layouts, is_strict, tables: tables.collect(), answers, routing })
+        Ok(Self {
+            sink,
+            layouts,
+            periods,
+            spread,
+            is_strict,
+            tables: tables.collect(),
+            answers,
+            routing,
+        })
     }
 
     #[inline]
@@ -144,16 +160,26 @@ impl Intake {
 
     #[inline]
     fn check(&self, update: &mut Update, now: impl Fn() -> Millis) -> Result<()> {
+        self.check_anywhere(update, now)?;
+        self.check_owner(&update.record)
+    }
+
+    /// The checks that hold whichever instance has the record.
+    #[inline]
+    pub(super) fn check_anywhere(
+        &self,
+        update: &mut Update,
+        now: impl Fn() -> Millis,
+    ) -> Result<()> {
         update.validate()?;
         update.check_size()?;
         self.check_table(&update.record.table)?;
-        self.check_owner(&update.record)?;
         // Before the store's spelling, which may change between an update and its resend.
         if update.id.is_some() {
             update.take_fingerprint();
         }
         update.add_shows()?;
-        self.layouts.lay_out(update, &*self.sink)?;
+        self.lay_out(update)?;
         if update.parts.is_some()
             && update.patch.questions().iter().any(|question| !question.limits.is_empty())
             && !self.asks_locally(update)
@@ -163,14 +189,34 @@ impl Intake {
                  each record apart; set answers = \"local\" on the table",
             ));
         }
+        self.periods.stamp(&update.record.table, &mut update.patch, &now)?;
+        // The sink sees the expiry as it is about now. Acceptance fixes it anew.
+        self.resolve(update, now);
+        Ok(())
+    }
+
+    #[inline]
+    fn lay_out(&self, update: &mut Update) -> Result<()> {
+        self.layouts.lay_out(update, &*self.sink)?;
+        match update.hold_step() {
+            Some(_) if self.sink.holds().is_none() => {
+                Err(Error::invalid("this sink keeps no holds; the built-in stores do"))
+            }
+            Some(_) if update.parts.is_some() => {
+                Err(Error::invalid("a hold or a settle cannot reach the records of a split field"))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    #[inline]
+    fn resolve(&self, update: &mut Update, now: impl Fn() -> Millis) {
         if update.patch.as_count().is_none() {
             update.patch.has_defaults = self.sink.has_defaults(&update.record.table);
         }
-        // The sink sees the expiry as it is about now. Acceptance fixes it anew.
         if update.lifetime.is_some() || update.patch.delete {
             update.resolve(now());
         }
-        Ok(())
     }
 
     /// A row of the outbox belongs to no instance, and has no caller.
@@ -181,7 +227,7 @@ impl Intake {
     ) -> Result<(RecordId, Patch)> {
         update.check_size()?;
         self.check_table(&update.record.table)?;
-        if update.patch.asks() || update.is_returning {
+        if update.patch.questions().iter().any(|it| !it.limits.is_empty()) || update.is_returning {
             return Err(Error::invalid(
                 "a limit, a take or returning has nobody to answer in the outbox",
             ));
@@ -191,22 +237,20 @@ impl Intake {
                 "id: each row of the outbox takes effect once, and none is compared with another",
             ));
         }
-        self.layouts.lay_out(&mut update, &*self.sink)?;
+        self.lay_out(&mut update)?;
         if update.parts.is_some() {
             return Err(Error::invalid("the outbox cannot reach the records of a split field"));
         }
-        if update.patch.as_count().is_none() {
-            update.patch.has_defaults = self.sink.has_defaults(&update.record.table);
-        }
-        if update.lifetime.is_some() || update.patch.delete {
-            update.resolve(time);
-        }
+        self.periods.stamp_at(&update.record.table, &mut update.patch, time)?;
+        self.resolve(&mut update, || time);
         Ok((update.record, update.patch))
     }
 
     #[inline]
     pub(super) fn check_table(&self, table: &Text) -> Result<()> {
-        if self.is_strict && !self.tables.contains_key(&**table) {
+        if &**table == coalescer_model::BATCH_TABLE {
+            return Err(Error::invalid("table: this name is reserved"));
+        } else if self.is_strict && !self.tables.contains_key(&**table) {
             return Err(Error::invalid(format_args!(
                 "table: {table:?} has no [tables.NAME] in the configuration, and strict_tables is on"
             )));
@@ -215,7 +259,7 @@ impl Intake {
     }
 
     #[inline]
-    fn prepare(&self, update: &mut Update) -> Result<(), Rejection> {
+    pub(super) fn prepare(&self, update: &mut Update) -> Result<(), Rejection> {
         for part in update.parts.iter_mut().flat_map(|parts| parts.iter_mut()) {
             self.sink.prepare(&mut part.record, &mut part.patch)?;
         }

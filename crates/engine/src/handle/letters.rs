@@ -140,7 +140,8 @@ impl Coalescer {
     /// The letter goes in the step that accepts the patch, or stays as it is.
     async fn replace_letter(&self, id: u64, mut record: RecordId, mut patch: Patch) -> Result<()> {
         let (engine, intake) = (self.engine(), &self.inner.intake);
-        let mut spelled = intake.spell(&mut record, &mut patch);
+        let mut spelled =
+            if record.is_batch() { Ok(()) } else { intake.spell(&mut record, &mut patch) };
         if spelled.is_err() && intake.relearn(&record.table).await {
             spelled = intake.spell(&mut record, &mut patch);
         }

@@ -29,7 +29,11 @@ impl Mend {
 
     fn change(&self, mut record: RecordId, patch: Patch) -> Result<(RecordId, Patch)> {
         let mut patch = patch.unasked()?;
-        if &*record.table == UNREADABLE {
+        if patch.needs_case() || record.is_batch() {
+            return Err(Error::invalid(
+                "it is a settle or an atomic batch; retry it, or send it anew and drop the letter",
+            ));
+        } else if &*record.table == UNREADABLE {
             if self.table.is_none() || self.key.is_none() {
                 return Err(Error::invalid(
                     "it could not be read, so give the table, the key and the whole update",

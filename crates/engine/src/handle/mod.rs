@@ -1,9 +1,11 @@
 //! The public handle.
 
 mod api;
+mod batch;
 mod builder;
 mod bypass;
 mod early;
+mod hold;
 mod intake;
 mod letters;
 mod mend;
@@ -24,8 +26,10 @@ use crate::{
     runtime::{Engine, Host, Running},
 };
 pub use api::Api;
+pub use batch::gave_up;
 pub use builder::Builder;
 pub use early::Unsynced;
+pub use hold::Hold;
 pub use intake::Intake;
 pub use mend::Mend;
 pub use outbox::{Difference, FIRST_OUTBOX_LETTER, Outbox, Recounted};

@@ -1,6 +1,6 @@
 //! Reading records, with this instance's pending updates laid over them.
 
-use coalescer_model::{Patch, Record, RecordId, Result};
+use coalescer_model::{Name, Patch, Record, RecordId, Result};
 use coalescer_support::compress;
 use futures::{StreamExt, TryStreamExt, stream};
 
@@ -25,6 +25,13 @@ impl Coalescer {
         id.validate()?;
         intake.check_owner(&id)?;
         intake.spell(&mut id, &mut Patch::default())?;
+        let is_wanted =
+            |name: &Name| how.fields.as_ref().is_none_or(|it| it.contains(&name.to_text()));
+        if how.is_held {
+            let mut held = Box::pin(self.engine().read_held(&id)).await?;
+            held.fields.retain(|name, _| is_wanted(name));
+            return Ok(Some(held).filter(|held| !held.is_empty()));
+        }
         let own = self.engine().read(&id, how.is_fresh).await?;
         let read_part = |mut part: RecordId| async move {
             intake.spell(&mut part, &mut Patch::default())?;
@@ -33,9 +40,7 @@ impl Coalescer {
         let parts = stream::iter(intake.layouts.parts(&id, how.fields.as_ref())).map(read_part);
         let parts = parts.buffered(AT_ONCE).try_collect().await?;
         let mut record = intake.layouts.assemble(&id.table, own, parts)?;
-        if let Some(wanted) = &how.fields {
-            record.fields.retain(|name, _| wanted.contains(&name.to_text()));
-        }
+        record.fields.retain(|name, _| is_wanted(name));
         // A mapped table's bytes are the application's own.
         if !intake.sink.has_defaults(&id.table) || intake.layouts.compresses(&id.table) {
             compress::unpack(&mut record)?;

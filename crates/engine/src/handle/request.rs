@@ -7,7 +7,7 @@ use std::collections::BTreeSet;
 
 use async_trait::async_trait;
 use coalescer_core::Stats;
-use coalescer_model::{DeadLetter, Error, Record, RecordId, Result, Text, layouts};
+use coalescer_model::{DeadLetter, Error, Record, RecordId, Result, Text, bytes::Stored, layouts};
 
 use super::mend::Mend;
 use crate::{
@@ -23,12 +23,19 @@ pub struct Read {
     pub is_fresh: bool,
     #[doc(hidden)]
     pub fields: Option<BTreeSet<Text>>,
+    #[doc(hidden)]
+    pub is_held: bool,
 }
 
 impl Read {
     /// Makes a store read of its own: not from the cache, and not one that began earlier.
     pub fn fresh(self) -> Self {
         Self { is_fresh: true, ..self }
+    }
+
+    /// Gives, for each number of the record, how much of it is [held](coalescer_model::Update::hold).
+    pub fn held(self) -> Self {
+        Self { is_held: true, ..self }
     }
 
     /// Gives these fields alone.
@@ -75,7 +82,16 @@ layouts! {
         12 => MendLetters(ids, mend),
         15 => History(query),
     }
-    struct Read { is_fresh, fields }
+}
+
+coalescer_model::forms! {
+    [] Read: |Read { is_fresh, fields, is_held }, out| {
+        (u8::from(*is_fresh) | u8::from(*is_held) << 1).put(out);
+        fields.put(out)
+    }, |input| {
+        let (flags, fields): (u8, _) = Stored::take(input)?;
+        Ok(Read { is_fresh: flags & 1 != 0, fields, is_held: flags & 2 != 0 })
+    };
 }
 
 /// Declares the kinds of response. `into` makes one, and `try_into` takes its content back.

@@ -41,7 +41,11 @@ pub struct Checked {
     started: Instant,
     /// A service's. An embedded call's memory is its caller's.
     room: Option<Reserved>,
+    batch: Batch,
 }
+
+/// The updates of an atomic batch that the store is to judge. They are checked when it is run.
+type Batch = Option<Vec<Result<Update>>>;
 
 impl Checked {
     /// What a call keeps once it is judged, and for each update's result and claim.
@@ -64,6 +68,7 @@ pub struct Admitted {
     pub(super) started: Instant,
     /// To be held until the results have been passed on.
     pub room: Option<Reserved>,
+    batch: Batch,
 }
 
 impl Coalescer {
@@ -119,14 +124,14 @@ impl Coalescer {
         Ok(self.write(Update::new(record).take(field, amount)).await?.granted() == Some(true))
     }
 
-    /// Accepts all of the updates or none. Their records still reach the store one by one.
+    /// Accepts all of the updates or none. If a limit of one fails, none is granted.
     ///
-    /// On tables with local answers they can have limits. If one fails, none is granted.
+    /// Where the store judges them, it also writes them in one step. Other batches' records reach it one by one.
     pub async fn write_atomic(
         &self,
         updates: impl IntoIterator<Item = Update>,
     ) -> Result<Vec<Receipt>> {
-        let terms = Terms { is_atomic: true, ..Terms::default() };
+        let terms = Terms { is_atomic: true, ..self.terms() };
         self.run(self.check(updates.into_iter().map(Ok), terms)).await.into_iter().collect()
     }
 
@@ -177,19 +182,36 @@ impl Coalescer {
         };
         let mut submission = Submission::new(terms, updates.size_hint().0);
         let mut sampler = self.engine().detection.sampler();
+        let (intake, mut batch) = (&self.inner.intake, None);
         let unsure = if submission.terms.are_letters {
             updates.flatten().for_each(|mut letter| submission.push(&mut letter, None, false));
             None
+        } else if submission.terms.is_atomic {
+            let mut updates = Vec::from_iter(updates);
+            // One update is atomic by itself, on any store.
+            if updates.iter().flatten().any(|update| intake.is_for_store(update)) {
+                submission.terms.is_atomic = false;
+                batch = (updates.len() > 1).then(|| std::mem::take(&mut updates));
+            }
+            intake.take(updates.into_iter(), &mut submission, &mut sampler, wall_clock)
         } else {
-            self.inner.intake.take(updates, &mut submission, &mut sampler, wall_clock)
+            intake.take(updates, &mut submission, &mut sampler, wall_clock)
         };
-        Checked { submission, sampler, unsure, started, room: None }
+        Checked { submission, sampler, unsure, started, room: None, batch }
     }
 
     /// Offers the updates to the engine, and waits for room.
     #[doc(hidden)]
     pub async fn admit(&self, checked: Checked) -> Admitted {
-        let Checked { mut submission, mut sampler, unsure, started, mut room } = checked;
+        let Checked { mut submission, mut sampler, unsure, started, mut room, batch } = checked;
+        if let Some(updates) = &batch {
+            // It waits for the store, with its updates and a copy of them.
+            let weight = |it: &Update| 4 * (size_of::<Update>() + it.patch.weight()) as u64;
+            let bytes = Checked::kept_bytes(updates.len())
+                + updates.iter().flatten().map(weight).sum::<u64>();
+            room.iter_mut().for_each(|room| _ = room.try_move(Holder::Waiting, bytes));
+            return Admitted { submission, started, room, batch };
+        }
         if let Some(unsure) = unsure {
             Box::pin(self.inner.intake.take_rest(
                 unsure,
@@ -225,15 +247,18 @@ impl Coalescer {
         self.engine()
             .detection
             .count(sampler, is_accepted, || self.engine().host.clock.now().steady);
-        Admitted { submission, started, room: None }
+        Admitted { submission, started, room: None, batch: None }
     }
 
     #[doc(hidden)]
     pub async fn acknowledge(
         &self,
-        Admitted { submission, started, room: _room }: Admitted,
+        Admitted { submission, started, room: _room, batch }: Admitted,
     ) -> Vec<Result<Receipt>> {
-        let results = self.engine().acknowledge(submission, started).await;
+        let results = match batch {
+            Some(updates) => Box::pin(self.run_batch(updates, submission.terms)).await,
+            None => self.engine().acknowledge(submission, started).await,
+        };
         self.engine().host.meters.acks[self.ack as usize].record(started.elapsed());
         // A writer that never has to wait must still let others run.
         if self.ack == Ack::Buffered || results.iter().all(Result::is_err) {

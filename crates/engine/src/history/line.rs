@@ -22,7 +22,8 @@ pub struct Line {
 }
 
 impl Line {
-    pub(super) fn new(event: Event, shard: u16, wants_undo: bool) -> Self {
+    /// The updates of an atomic batch share a position, and are numbered from 1.
+    pub(super) fn new(event: Event, (shard, member): (u16, u32), wants_undo: bool) -> Self {
         let Event { position, time, ref patch, state, .. } = event;
         let key = match own_parts(&event.record.key) {
             _ if !is_part(&event.record.key) => event.record.key,
@@ -37,6 +38,7 @@ impl Line {
         if wants_undo && state == State::Stored {
             let (reverse, is_whole) = reverse(record, patch);
             let id = format!("undo-{shard}-{time:x}-{:x}-{:x}", position.group, position.update);
+            let id = if member == 0 { id } else { format!("{id}-{member}") };
             undo = (!reverse.is_empty()).then(|| json(Some(&id), &reverse));
             is_irreversible = !is_whole;
         }
@@ -69,6 +71,10 @@ fn reverse(record: &RecordId, patch: &Patch) -> (Patch, bool) {
     // Keys of the Redis port, and Redis's parts of split fields, have no name that `load` takes.
     if record.is_raw() || is_part(&record.key) {
         return (Patch::default(), false);
+    }
+    // A hold undoes itself.
+    if patch.questions().first().is_some_and(|it| it.hold.is_some() && !it.only_settles()) {
+        return (Patch::default(), true);
     }
     let patch = patch.questions().first().map_or(patch, |question| &question.change);
     let (mut reverse, mut is_whole) =

@@ -5,7 +5,7 @@ mod line;
 use std::{collections::BTreeMap, path::Path, sync::Arc};
 
 use coalescer_core::{
-    history::{Filter, Listing, Position},
+    history::{Event, Filter, Listing, Position},
     journal::{History, Offset},
 };
 use coalescer_model::{
@@ -118,12 +118,23 @@ impl Query {
                 && keys.as_ref().is_none_or(|keys| keys.iter().any(is_its))
         };
         let filter = Filter {
-            record: &is_wanted,
+            record: &|record| record.is_batch() || is_wanted(record),
             times: self.since.unwrap_or(Millis::MIN)..=self.until.unwrap_or(Millis::MAX),
             caller: self.caller.as_deref(),
         };
         let Listing { events, next, reached } = Listing::read(history, from, &filter, bytes)?;
-        let lines = events.into_iter().map(|it| Line::new(it, shard, self.undo)).collect();
+        let mut lines = Vec::new();
+        for event in events {
+            let members = (1..).zip(event.patch.members()).filter(|(_, it)| is_wanted(&it.record));
+            lines.extend(members.map(|(number, member)| {
+                let (record, patch, caller) =
+                    (member.record.clone(), member.patch(), event.caller.clone());
+                Line::new(Event { record, patch, caller, ..event }, (shard, number), self.undo)
+            }));
+            if !event.record.is_batch() {
+                lines.push(Line::new(event, (shard, 0), self.undo));
+            }
+        }
         Ok(Page { lines, next: Cursor([(shard, next)].into()), reached })
     }
 

@@ -7,7 +7,7 @@ use std::{
 };
 
 use coalescer_model::{
-    Error, Flush, Outcome, Patch, RecordId, Rejection, Result,
+    BATCH_TABLE, Error, Flush, Outcome, Patch, RecordId, Rejection, Result,
     sink::{Finding, Sink, Snapshot, async_trait, failed},
 };
 use coalescer_support::notes;
@@ -54,7 +54,9 @@ pub fn wrap(sink: Arc<dyn Sink>, own: Entries) -> Arc<dyn Sink> {
 
 impl Guarded {
     fn may_have_layout(&self, table: &str) -> bool {
-        table != notes::TABLE && self.sink.inventory().is_some_and(|it| it.may_have_layout(table))
+        table != notes::TABLE
+            && table != BATCH_TABLE
+            && self.sink.inventory().is_some_and(|it| it.may_have_layout(table))
     }
 
     #[inline]
@@ -131,7 +133,9 @@ impl Guarded {
         }
         let mut changed = Vec::new();
         for (place, flush) in flushes.iter().enumerate() {
-            if let Err(why) = self.noted.check_flush(flush.record(), flush.patch()) {
+            if flush.record().is_batch() {
+                changed.extend(self.prepare_batches(flush).await?.map(|plan| (place, plan)));
+            } else if let Err(why) = self.noted.check_flush(flush.record(), flush.patch()) {
                 changed.push((place, Err(Outcome::Rejected(why))));
             } else if self.has_spellings(flush.record())
                 && let Some(record) = self.place(flush.record()).await?
@@ -140,6 +144,28 @@ impl Guarded {
             }
         }
         Ok(changed)
+    }
+
+    /// Likewise, for the members of a flush's atomic batches.
+    async fn prepare_batches(&self, flush: &Flush) -> Result<Option<Result<Flush, Outcome>>> {
+        let mut has_moved = false;
+        for member in flush.patch().members().filter(|it| self.may_have_layout(&it.record.table)) {
+            self.learn_layout(&member.record).await?;
+            if let Err(why) = self.noted.check_flush(&member.record, &member.question.change) {
+                return Ok(Some(Err(Outcome::Rejected(why))));
+            }
+            has_moved |= self.place(&member.record).await?.is_some();
+        }
+        Ok(has_moved.then(|| {
+            let mut patch = flush.patch().clone();
+            for mut question in patch.take_questions() {
+                for member in &mut question.members {
+                    member.record = self.as_stored(&member.record).unwrap_or(member.record.clone());
+                }
+                patch.push_question(question);
+            }
+            Ok(flush.with(flush.record().clone(), patch))
+        }))
     }
 
     async fn write_changed(

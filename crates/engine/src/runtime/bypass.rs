@@ -27,6 +27,12 @@ impl Engine {
 
     /// Waits until what these records have pending is stored.
     pub async fn settle(&self, records: &[RecordId]) -> Result<()> {
+        self.settle_pending(records).await?;
+        // Only its journal can tell that the engine still owns these records.
+        if self.log.can_be_taken_over { self.journaled().await } else { Ok(()) }
+    }
+
+    pub(crate) async fn settle_pending(&self, records: &[RecordId]) -> Result<()> {
         let tickets = self.locked(|core| {
             records.iter().try_for_each(|record| core.view().check_read(record)).map(|()| {
                 Vec::from_iter(records.iter().filter_map(|it| Some((it, core.hurry_record(it)?))))
@@ -46,8 +52,7 @@ impl Engine {
                 }
             }
         }
-        // Only its journal can tell that the engine still owns these records.
-        if self.log.can_be_taken_over { self.journaled().await } else { Ok(()) }
+        Ok(())
     }
 
     /// Drops what local answers and the cache hold of these records.
@@ -58,8 +63,12 @@ impl Engine {
         }
     }
 
-    /// For flushes that may have landed.
-    pub(super) fn forget_twins(&self, flushes: &[Flush]) {
+    /// For flushes that may have landed, and have changed other records than their own.
+    pub(super) fn forget_others(&self, flushes: &[Flush]) {
+        if let Some(mut cache) = self.reads.cache() {
+            let members = flushes.iter().flat_map(|flush| flush.patch().members());
+            members.for_each(|member| cache.cache.discard(&member.record));
+        }
         if let Some(twins) = self.twins.get() {
             self.forget(&Vec::from_iter(flushes.iter().flat_map(|flush| twins(flush.record()))));
         }

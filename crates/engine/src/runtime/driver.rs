@@ -73,7 +73,7 @@ async fn send(engine: Arc<Engine>, batch: Batch) {
         engine.progress.subscribe().wait_for(|progress| progress.synced >= batch.position).await;
     host.signs.lock().send(number, now());
     let started = Instant::now();
-    let asks = batch.flushes.iter().any(|flush| flush.patch().asks());
+    let asks = batch.flushes.iter().any(|flush| flush.patch().is_awaited());
     let witness = Witness::new(&engine, if asks { Purpose::Answers } else { Purpose::Plain });
     let mut outcomes = match rule_out_copies(&engine, &batch).await {
         Ok(()) if engine.failure().is_none() => {
@@ -92,7 +92,7 @@ async fn send(engine: Arc<Engine>, batch: Batch) {
     let answers = answers.map(|((flush, it), outcome)| (flush.record(), it.since, outcome));
     host.signs.lock().answer(number, answers, now());
     observe(&engine, &batch, &outcomes);
-    engine.forget_twins(&batch.flushes);
+    engine.forget_others(&batch.flushes);
     engine.with(|core, now| {
         engine.restored.forget_if_checked(core, now);
         if witness.is_outdated(core) {

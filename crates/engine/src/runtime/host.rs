@@ -27,7 +27,10 @@ use super::{
     memory::Memory,
     meters::{Meters, Published},
 };
-use crate::diagnosis::{Log, Signs, Verdict, diagnose};
+use crate::{
+    diagnosis::{Log, Signs, Verdict, diagnose},
+    periods::Periods,
+};
 
 /// How long a start waits for a store that does not answer.
 const CHECK_TIMEOUT: Duration = Duration::from_secs(5);
@@ -66,6 +69,8 @@ pub struct Host {
     pub meters: Meters,
     pub clock: Clock,
     pub runtime: tokio::runtime::Handle,
+    pub(crate) periods: Arc<Periods>,
+    pub(super) sweeping: tokio::sync::Mutex<()>,
     pub(super) signs: Mutex<Signs>,
     log: Mutex<Log>,
     checking: tokio::sync::Mutex<()>,
@@ -78,7 +83,7 @@ pub struct Host {
 
 impl Host {
     /// Its metrics go to the recorder that is in place, and its tasks to the current runtime.
-    pub fn new(config: Config, sink: Arc<dyn Sink>) -> Self {
+    pub(crate) fn new(config: Config, sink: Arc<dyn Sink>, periods: Arc<Periods>) -> Self {
         let settings = Settings::new(&config, sink.name());
         Self {
             memory: Memory::new(settings.account.clone()),
@@ -86,6 +91,8 @@ impl Host {
             meters: Meters::new(&config.monitor),
             clock: Clock::start(),
             runtime: tokio::runtime::Handle::current(),
+            periods,
+            sweeping: Default::default(),
             signs: Mutex::default(),
             log: Mutex::default(),
             checking: Default::default(),

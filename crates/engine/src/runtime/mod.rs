@@ -3,6 +3,7 @@
 mod bypass;
 mod cache;
 mod driver;
+mod holds;
 mod host;
 mod journal;
 mod memory;

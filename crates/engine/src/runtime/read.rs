@@ -2,8 +2,10 @@
 
 use std::sync::{Arc, atomic::Ordering::Relaxed};
 
-use coalescer_core::{LocalCopy, Micros, Unsure, journal::Properties};
-use coalescer_model::{Error, Millis, Record, RecordId, Rejection, Result, sink::Snapshot};
+use coalescer_core::{Micros, Unsure, journal::Properties};
+use coalescer_model::{
+    Error, Millis, Record, RecordId, Rejection, Result, copy::RecordCopy, sink::Snapshot,
+};
 use coalescer_support::{blocking, clock::wall_clock};
 use futures::{StreamExt, stream};
 use tokio::sync::watch::Sender;
@@ -25,6 +27,17 @@ impl Engine {
     }
 
     pub async fn read_with(
+        self: &Arc<Self>,
+        id: &RecordId,
+        is_fresh: bool,
+        skips_questions: bool,
+    ) -> Result<Record> {
+        let mut record = self.read_overlaid(id, is_fresh, skips_questions).await?;
+        self.host.periods.show(&id.table, &mut record, wall_clock());
+        Ok(record)
+    }
+
+    async fn read_overlaid(
         self: &Arc<Self>,
         id: &RecordId,
         is_fresh: bool,
@@ -134,8 +147,11 @@ pub async fn read_copy(engine: Arc<Engine>, record: RecordId, writers: Vec<u64>)
     let host = &engine.host;
     engine.reads.store_reads.fetch_add(1, Relaxed);
     let creates = host.settings.rules(&record.table).on_missing.may_create();
-    let read = engine.read_store(&record, &writers, true).await;
-    let read = read.map(|snapshot| (LocalCopy::new(&snapshot, creates), snapshot.fence));
+    let read = engine.read_with_holds(&record, &writers).await.map(|(snapshot, book)| {
+        let mut copy = RecordCopy::new(&snapshot, creates);
+        copy.book = book;
+        (copy, snapshot.fence)
+    });
     let changed = engine.with(|core, now| core.reading().copy_was_read(&record, read, now));
     let period = 1 + host.clock.now().steady / WARNING_PAUSE;
     if let Some(field) = changed.filter(|_| engine.reads.warned.swap(period, Relaxed) != period) {

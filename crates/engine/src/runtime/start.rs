@@ -31,6 +31,10 @@ impl Running {
         // A takeover must not wait for the store. Its first flushes are checked instead.
         if !log.properties().can_be_taken_over {
             host.check_store(restored.check(&host, &restored.sample)).await?;
+            if !host.signs.lock().needs_check() {
+                // So that a first read shows no hold that expired while nothing ran.
+                let _ = host.sweep_holds(std::time::Duration::from_secs(1)).await;
+            }
         }
         let (mut core, mut log, clock) = (core, log, host.clock);
         restored.forget_if_checked(&mut core, clock.now());
@@ -200,7 +204,11 @@ mod tests {
         let mut config = Config::default();
         config.data = data.path().into();
         config.window = Duration::from_secs(3600);
-        let host = Arc::new(Host::new(config.clone(), Arc::new(SqliteSink::embedded(&config))));
+        let host = Arc::new(Host::new(
+            config.clone(),
+            Arc::new(SqliteSink::embedded(&config)),
+            Arc::default(),
+        ));
         let engine = &Running::start(host.clone(), log.clone()).await.unwrap();
         write(&engine.engine, "k").await.unwrap();
         assert_eq!(write(&engine.engine, "panic").await.unwrap_err().kind(), ErrorKind::InDoubt);

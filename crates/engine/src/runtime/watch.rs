@@ -1,4 +1,4 @@
-//! The task that forgets old ids, logs hot records, and has the diagnosis made once a second.
+//! The task that forgets old ids, logs hot records, sweeps holds, and has the diagnosis made once a second.
 
 use std::{sync::Arc, time::Duration};
 
@@ -9,7 +9,7 @@ const RECORDS_PER_TICK: usize = 5;
 
 /// Runs until it is aborted.
 pub async fn run(engine: Arc<Engine>) {
-    tokio::join!(tick(&engine), engine.host.await_store());
+    tokio::join!(tick(&engine), engine.host.await_store(), engine.host.keep_sweeping());
 }
 
 async fn tick(engine: &Engine) {

@@ -1,9 +1,15 @@
 //! Divides a call's updates among their shards, and joins the results.
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    time::Duration,
+};
 
-use coalescer_engine::{Ack, Checked, Holder, Origin, Receipt, Reserved, Terms};
-use coalescer_model::{Error, ErrorKind, Result, Update};
+use coalescer_engine::{
+    Ack, Checked, Holder, Origin, Receipt, Request, Reserved, Respond, Terms, gave_up,
+};
+use coalescer_model::{BATCH_TABLE, Error, ErrorKind, RecordId, Result, Update};
 use futures::{
     FutureExt,
     future::{BoxFuture, join_all, maybe_done},
@@ -58,8 +64,12 @@ impl Cluster {
             let earlier = order.0.insert(shard, next);
             async move {
                 let _ = futures::future::OptionFuture::from(earlier).await;
-                let request = Message::Write { updates, terms, ack, max_wait };
-                let pending = this.admit(shard, request, max_wait).await;
+                let pending = async {
+                    this.store_earlier(shard, &updates, &terms).await?;
+                    this.admit(shard, Message::Write { updates, terms, ack, max_wait }, max_wait)
+                        .await
+                };
+                let pending = pending.await;
                 drop(is_admitted);
                 (places, pending)
             }
@@ -95,14 +105,45 @@ impl Cluster {
         .boxed()
     }
 
+    /// An atomic batch comes after the updates of its records that other shards have accepted.
+    async fn store_earlier(&self, shard: u16, updates: &[Update], terms: &Terms) -> Result<()> {
+        let records = updates.iter().filter(|_| terms.is_atomic).map(|update| &update.record);
+        let others = Vec::from_iter(records.filter(|it| self.shard_of(it) != shard).cloned());
+        if others.is_empty() {
+            return Ok(());
+        }
+        let (patience, stored) =
+            (terms.answer_wait.unwrap_or(Duration::MAX), self.respond(Request::Settle(others)));
+        tokio::time::timeout(patience, stored).await.map_err(|_| gave_up())?.map(drop)
+    }
+
     pub fn divide(&self, updates: impl Iterator<Item = Result<Update>>, terms: &Terms) -> Divided {
+        if !terms.is_atomic {
+            return self.divide_by(updates, terms, |record| self.shard_of(record));
+        }
+        let updates = Vec::from_iter(updates);
+        // Batches on the same tables meet in one shard, and so share their transactions.
+        let tables = BTreeSet::from_iter(updates.iter().flatten().map(|it| &*it.record.table));
+        let meeting = RecordId::new(BATCH_TABLE, String::from_iter(tables));
+        let is_for_store =
+            updates.len() > 1 && updates.iter().flatten().any(|it| self.intake.is_for_store(it));
+        let shard = |record: &RecordId| self.shard_of(if is_for_store { &meeting } else { record });
+        self.divide_by(updates.into_iter(), terms, shard)
+    }
+
+    fn divide_by(
+        &self,
+        updates: impl Iterator<Item = Result<Update>>,
+        terms: &Terms,
+        shard_of: impl Fn(&RecordId) -> u16,
+    ) -> Divided {
         let (count, shards) = (updates.size_hint().0, usize::from(self.shards()));
         let (mut results, mut weight) = (Vec::with_capacity(count), 0);
         let mut parts = Vec::from_iter((0..self.shards()).map(|shard| (shard, Part::default())));
         for update in updates {
             let place = results.len();
             results.push(update.map(|update| {
-                let (_, (places, updates)) = &mut parts[usize::from(self.shard_of(&update.record))];
+                let (_, (places, updates)) = &mut parts[usize::from(shard_of(&update.record))];
                 if updates.is_empty() {
                     // Updates are large, and a vector that grows moves them all.
                     updates.reserve_exact(1 + count * 3 / 2 / shards);
@@ -124,7 +165,7 @@ impl Cluster {
             .find_map(|(place, it)| Some(it.as_ref().err()?.clone().of_update(place)));
         let spans = (parts.len() > 1).then(|| {
             Error::invalid(
-                "an atomic batch must stay within one shard, and these records lie in several",
+                "an atomic batch must stay within one shard unless the store judges it, and these records lie in several",
             )
         });
         if let Some(error) = mistake.or(spans).filter(|_| terms.is_atomic) {

@@ -1,16 +1,16 @@
 //! The form of everything that the journal holds. Released journals are read by it, so a tag
 //! keeps its meaning for good, and anything new needs a new format version.
 
-use std::borrow::Cow;
+use std::{borrow::Cow, sync::Arc};
 
 use jiff::Timestamp;
 use rust_decimal::Decimal;
 
 use super::{Stored, Unreadable, put_counted};
 use crate::{
-    Answer, DeadLetter, Edge, Entries, Expectation, Expiry, FlushId, Key, Limit, Name, Number,
-    Patch, Premise, Question, Ranges, RecordId, Rejection, Reply, Side, Text, Value, forms,
-    layouts,
+    Answer, DeadLetter, Edge, Entries, Expectation, Expiry, FlushId, Key, Limit, Member, Name,
+    Number, Patch, Premise, Question, Ranges, RecordId, Refusal, Rejection, Reply, Side, Text,
+    Value, forms, layouts,
 };
 
 layouts! {
@@ -37,6 +37,7 @@ layouts! {
     struct Expectation { field, may_be_absent, range }
     struct Limit { field, side, edge }
     enum Side { 0 => AtLeast, 1 => AtMost, }
+    enum Refusal { 0 => Locked, 1 => TooManyHolds, }
     enum Edge { 0 => Number(it), 1 => Field(it), }
     enum Number { 0 => Int(it), 1 => Float(it), 2 => Decimal(it), 3 => Time(it), }
 }
@@ -44,7 +45,10 @@ layouts! {
 const DELETES: u8 = 1;
 const HAS_DEFAULTS: u8 = 2;
 const ASKS: u8 = 4;
+const HAS_PERIOD: u8 = 8;
+const NEEDS_CASE: u8 = 16;
 const NAMES_ITS_LIMIT: u8 = 2;
+const OF_A_CASE: u8 = 3;
 
 fn missing() -> (Text, Value) {
     (Text::fixed(Answer::MISSING), Value::Bool(true))
@@ -86,7 +90,16 @@ fn as_premise(expected: &Expectation) -> Option<Premise> {
 }
 
 forms! {
-    [] Question: |Question { asker, limits, expects, premises, shows, change, after }, out| {
+    [] Member: |Member { record, question }, out| {
+        record.put(out);
+        question.put(out);
+        question.hold.put(out)
+    }, |input| {
+        let (record, (question, hold)) = Stored::take(input)?;
+        Ok(Member { record, question: Question { hold, ..question } })
+    };
+    // Its hold and its members follow in its patch, where a flag tells of them.
+    [] Question: |Question { asker, limits, expects, premises, shows, change, after, hold: _, members: _ }, out| {
         asker.put(out);
         limits.put(out);
         ((expects.len() + premises.len()) as u64).put(out);
@@ -100,19 +113,28 @@ forms! {
         let (mut expects, mut premises) = (Vec::<Expectation>::take(input)?, Vec::new());
         expects.retain(|expected| as_premise(expected).map(|it| premises.push(it)).is_none());
         let (shows, (change, after)) = Stored::take(input)?;
-        Ok(Question { asker, limits, expects, premises, shows, change, after })
+        Ok(Question { asker, limits, expects, premises, shows, change, after, hold: None, members: Vec::new() })
     };
     [] Text: |text, out| put_counted(text.as_bytes(), out), |input| input.text().map(Into::into);
-    [] Patch: |patch @ Patch { delete, fields, asked, expiry, lapsed, has_defaults }, out| {
+    [] Patch: |patch @ Patch { delete, fields, asked, expiry, lapsed, has_defaults, period }, out| {
         let flag = |is_set: bool, flag| if is_set { flag } else { 0 };
-        out.push(flag(*delete, DELETES) | flag(*has_defaults, HAS_DEFAULTS) | flag(asked.is_some(), ASKS));
+        let needs_case = patch.needs_case();
+        out.push(
+            flag(*delete, DELETES) | flag(*has_defaults, HAS_DEFAULTS) | flag(asked.is_some(), ASKS)
+                | flag(period.is_some(), HAS_PERIOD) | flag(needs_case, NEEDS_CASE)
+        );
         fields.put(out);
         Cow::Borrowed(patch.questions()).put(out);
         expiry.put(out);
-        lapsed.put(out)
+        lapsed.put(out);
+        period.iter().for_each(|period| period.put(out));
+        for question in patch.questions().iter().filter(|_| needs_case) {
+            question.hold.put(out);
+            question.members.put(out);
+        }
     }, |input| {
         let flags = u8::take(input)?;
-        if flags & !(DELETES | HAS_DEFAULTS | ASKS) != 0 {
+        if flags & !(DELETES | HAS_DEFAULTS | ASKS | HAS_PERIOD | NEEDS_CASE) != 0 {
             return Err(Unreadable::UnknownTag);
         }
         let start = input.bytes;
@@ -129,9 +151,22 @@ forms! {
         };
         (patch.delete, patch.has_defaults) = (flags & DELETES != 0, flags & HAS_DEFAULTS != 0);
         (patch.expiry, patch.lapsed) = Stored::take(input)?;
+        if flags & HAS_PERIOD != 0 {
+            patch.period = Some(Arc::new(Stored::take(input)?));
+        }
+        if flags & NEEDS_CASE != 0 {
+            for question in patch.take_questions() {
+                let (hold, members) = Stored::take(input)?;
+                patch.push_question(Question { hold, members, ..question });
+            }
+        }
         Ok(patch)
     };
-    [] Reply: |Reply { granted, failed, values, rejection, is_missing }, out| {
+    [] Reply: |Reply { granted, failed, values, rejection, is_missing, is_repeat, refusal, parts }, out| {
+        if *is_repeat || refusal.is_some() || !parts.is_empty() {
+            (OF_A_CASE, (*is_repeat, *refusal)).put(out);
+            parts.put(out);
+        }
         match failed {
             Some(failed) => {
                 out.push(NAMES_ITS_LIMIT);
@@ -145,6 +180,10 @@ forms! {
         }
         rejection.put(out)
     }, |input| {
+        let (_, ((is_repeat, refusal), parts)): (u8, _) = match input.bytes.first() {
+            Some(&OF_A_CASE) => Stored::take(input)?,
+            _ => Default::default(),
+        };
         let (granted, failed) = match u8::take(input)? {
             0 => (None, None),
             1 => (Some(bool::take(input)?), None),
@@ -153,7 +192,7 @@ forms! {
         };
         let mut values = Vec::take(input)?;
         let is_missing = values.pop_if(|last| *last == missing()).is_some();
-        Ok(Reply { granted, failed, values, rejection: Stored::take(input)?, is_missing })
+        Ok(Reply { granted, failed, values, rejection: Stored::take(input)?, is_missing, is_repeat, refusal, parts })
     };
     [] Decimal: |number, out| (number.mantissa(), number.scale()).put(out), |input| {
         let (mantissa, scale) = Stored::take(input)?;

@@ -31,7 +31,7 @@ pub use reads::Reads;
 pub use rule::{ColumnType, DateOrder, Rule};
 pub use secret::Secret;
 pub use service::{Client, Service, Tls};
-pub use table::{Answers, KeyType, Kind, OnMissing, OnReject, Table};
+pub use table::{Answers, Every, KeyType, Kind, OnMissing, OnReject, Reset, Table};
 
 /// Every setting. Start from `Config::default()` or a file, and change what you need.
 #[derive(Clone, Debug, Deserialize)]

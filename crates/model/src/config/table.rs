@@ -39,6 +39,9 @@ pub struct Table {
     /// Redis Cluster: keeps each record in this many slots, and spreads its reads over them.
     #[serde(skip_serializing)]
     pub copies: Option<u16>,
+    /// Fields that start at 0 in each period.
+    #[serde(skip_serializing)]
+    pub reset: Option<Reset>,
 
     // The rest says where data goes, so the journal names it. Unset ones are left out, which
     // lets later releases add more.
@@ -69,6 +72,51 @@ pub struct Table {
     /// Aerospike: stores the key with the record.
     #[serde(skip_serializing)]
     pub send_key: bool,
+}
+
+/// Fields that start at 0 in each period, as a month's spend does.
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Reset {
+    /// The fields.
+    pub fields: Vec<String>,
+    /// How long a period is.
+    pub every: Every,
+    /// The field that holds the time of the last reset. The default is `since`.
+    #[serde(default = "since")]
+    pub since: String,
+    /// The zone in which periods begin, such as `Europe/Paris`, if not UTC.
+    pub time_zone: Option<String>,
+}
+
+fn since() -> String {
+    "since".into()
+}
+
+impl Reset {
+    /// Resets these fields in UTC, and keeps the time of that in the field `since`.
+    pub fn new<F: Into<String>>(fields: impl IntoIterator<Item = F>, every: Every) -> Self {
+        let fields = fields.into_iter().map(Into::into).collect();
+        Self { fields, every, since: since(), time_zone: None }
+    }
+}
+
+/// The length of a period, by the calendar.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Every {
+    /// From each full minute.
+    Minute,
+    /// From each full hour.
+    Hour,
+    /// From midnight.
+    Day,
+    /// From Monday.
+    Week,
+    /// From the first of the month.
+    Month,
 }
 
 /// Who answers limits, takes and `returning`.

@@ -9,8 +9,8 @@ use super::{
     write::{Json, tagged},
 };
 use crate::{
-    DeadLetter, Edge, Expiry, Key, Limit, Name, Number, Op, Patch, Question, RecordId, Text,
-    timestamp,
+    DeadLetter, Edge, Expiry, HoldStep, Key, Limit, Member, Name, Number, Op, Patch, Question,
+    RecordId, Text, timestamp,
 };
 
 /// As it would be accepted at `now`, with each change among its `ops`.
@@ -102,8 +102,21 @@ impl Serialize for AsSent<'_> {
         if let Some(question) = question.filter(|it| !it.limits.is_empty()) {
             map.serialize_entry("limit", &limits(question))?;
         }
+        let hold = question.and_then(|it| hold(it.hold.as_ref()?, self.accepted));
+        hold.iter().try_for_each(|(name, hold)| map.serialize_entry(name, hold))?;
         map.end()
     }
+}
+
+/// The member that an update gives for this step.
+fn hold(step: &HoldStep, accepted: crate::Millis) -> Option<(&'static str, serde_json::Value)> {
+    let (id, ttl) = match step {
+        HoldStep::Take { id, ttl } => (id, *ttl),
+        HoldStep::Granted { id, until, .. } => (id, until.saturating_sub(accepted).max(1)),
+        HoldStep::Settle { id } => return Some(("settle", (**id).into())),
+        HoldStep::Expire { .. } => return None,
+    };
+    Some(("hold", serde_json::json!({"id": id, "ttl": ttl as f64 / 1000.0})))
 }
 
 type Limits<'a> = BTreeMap<Text, BTreeMap<&'static str, Json<'a, Edge>>>;
@@ -123,15 +136,36 @@ enum Step<'a> {
     Plain(PathOp<'a>),
     Take { path: [Json<'a, Name>; 1], take: serde_json::Value },
     Limited { limit: Limits<'a>, update: Json<'a, Patch> },
+    Settle { settle: &'a Text, update: Json<'a, Patch> },
+    Hold { hold: &'a Text, limit: Limits<'a>, update: Json<'a, Patch> },
+    Batch { batch: Vec<BatchUpdate<'a>> },
+}
+
+struct BatchUpdate<'a>(&'a Member);
+
+impl Serialize for BatchUpdate<'_> {
+    fn serialize<S: Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
+        let (record, patch) = (&self.0.record, &self.0.patch());
+        AsSent { record, id: None, patch, accepted: 0 }.serialize(out)
+    }
 }
 
 impl<'a> Step<'a> {
     fn limited(question: &'a Question) -> Self {
+        let update = Json(&question.change);
+        match question.hold.as_deref() {
+            Some(HoldStep::Settle { id }) => return Self::Settle { settle: id, update },
+            Some(HoldStep::Take { id, .. } | HoldStep::Granted { id, .. }) => {
+                return Self::Hold { hold: id, limit: limits(question), update };
+            }
+            _ if question.members.is_empty() => {}
+            _ => return Self::Batch { batch: question.members.iter().map(BatchUpdate).collect() },
+        }
         if let Some((field, amount)) = question.as_take(&question.change) {
             let take = serde_json::to_value(Json(&amount)).unwrap_or_default();
             return Self::Take { path: [Json(field)], take };
         }
-        Self::Limited { limit: limits(question), update: Json(&question.change) }
+        Self::Limited { limit: limits(question), update }
     }
 }
 
@@ -158,7 +192,7 @@ impl<'a> Serialize for Json<'a, Patch> {
         };
         add(self.0, &mut ops);
         for question in self.0.questions() {
-            match question.is_conditional() {
+            match question.is_conditional() || question.needs_case() {
                 true => ops.push(Step::limited(question)),
                 false => add(&question.change, &mut ops),
             }

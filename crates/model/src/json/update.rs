@@ -57,6 +57,8 @@ fn member(update: Update, member: &str, json: impl Node) -> Result<Option<Update
     let update = match member {
         "table" => update.table(json.text()?),
         "id" => update.id(json.text()?),
+        "hold" => hold(update, json)?,
+        "settle" => update.settle(json.text()?),
         "delete" | "returning" => match json.scalar() {
             Some(Value::Bool(true)) if member == "delete" => update.delete(),
             Some(Value::Bool(true)) => update.returning(),
@@ -106,6 +108,17 @@ const OPERATIONS: [&str; 13] = [
     "map_incr",
     "map_unset",
 ];
+
+fn hold(update: Update, json: impl Node) -> Result<Update, Rejection> {
+    match &Vec::from_iter(json.fields()?)[..] {
+        [(id_name, id), (ttl_name, ttl)] | [(ttl_name, ttl), (id_name, id)]
+            if (&**id_name, &**ttl_name) == ("id", "ttl") =>
+        {
+            Ok(update.hold(id.text()?, seconds(*ttl)?))
+        }
+        _ => Err(Rejection::new(r#"expected {"id": TEXT, "ttl": SECONDS}"#)),
+    }
+}
 
 fn limits_of(mut update: Update, field: &Text, json: impl Node) -> Result<Update, Rejection> {
     let sides = Vec::from_iter(json.fields()?);

@@ -67,7 +67,7 @@ impl Document {
         let judged = flush.judged_at(now);
         let is_gone = old.is_none_or(|old| old.expires_at.is_some_and(|at| at <= judged));
         let (given, now) = (flush.patch_for(is_gone, now), judged);
-        let decided = given.asks().then(|| Self::decide(old, given, now));
+        let decided = given.is_judged().then(|| Self::decide(old, given, now));
         let (decided, answer) = decided.transpose()?.unzip();
         let (patch, answer) = (decided.as_ref().unwrap_or(given), answer.unwrap_or_default());
         let (mut record, mut kept) = (Record::default(), BTreeMap::new());

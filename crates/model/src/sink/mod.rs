@@ -1,8 +1,12 @@
 //! What a store has to offer, and what its adapter can build on.
 
+#[doc(hidden)]
+pub mod case;
 pub mod cells;
 pub mod document;
 mod finding;
+#[doc(hidden)]
+pub mod holds;
 pub mod inventory;
 pub mod names;
 #[doc(hidden)]
@@ -119,6 +123,12 @@ pub trait Sink: Send + Sync + 'static {
         self.inner()?.outbox()
     }
 
+    /// Only the built-in stores have them.
+    #[doc(hidden)]
+    fn holds(&self) -> Option<&dyn holds::Holds> {
+        self.inner()?.holds()
+    }
+
     /// Whether it shows each server to the engine's witness before it uses that.
     #[doc(hidden)]
     fn is_witnessed(&self) -> bool {
@@ -154,7 +164,7 @@ pub trait Sink: Send + Sync + 'static {
 
 /// The writers whose fences a batch needs, in order.
 pub fn writers(flushes: &[Flush]) -> Vec<u64> {
-    let flushes = flushes.iter().filter(|flush| flush.claims().is_none());
+    let flushes = flushes.iter().filter(|flush| !flush.is_unfenced());
     let ids = flushes.flat_map(|flush| [Some(flush.id()), flush.cancels()]).flatten();
     let mut writers: Vec<_> = ids.map(|id| id.writer).collect();
     writers.dedup();

@@ -9,6 +9,7 @@
 ---@field blocked table<string, boolean>
 ---@field undeclared string[]|nil the fields whose keys the caller must declare first
 ---@field string_mark string|nil the key that is to say so if this plain string is removed
+---@field holds Reply|nil where they are not as the caller saw them
 ---@field answer string|nil where the script has worked it out
 
 -- No field has this name. It lets a record without fields keep an expiry.
@@ -151,6 +152,8 @@ local function plan_changes(plan, stop)
       if call('EXISTS', record.key, record.kind == 'hash' and record.index or record.key) == 0 then
         error(redis.error_reply('GONE the record does not exist'))
       end
+    elseif step == 'holds' then
+      plan.holds = look_at_holds(record)
     elseif step == 'plain' then
       plan_plain(plan, take())
     else

@@ -34,6 +34,44 @@ local function message(failure)
   return type(failure) == 'table' and failure.err or tostring(failure)
 end
 
+---Gives what the caller must be told first, or else the plan of one record and its deadline.
+---@param stop integer
+---@return Reply|nil, Plan, number|nil
+local function plan_record(stop)
+  local is_planned, plan, deadline = pcall(args[position + 1] == 'raw' and plan_raw or plan_flush, stop)
+  if not is_planned then
+    return { 'error', message(plan) }, plan, nil
+  end
+  ---@cast plan Plan
+  local remark = not plan and { 'guess' }
+    or plan.undeclared and { 'keys', plan.undeclared }
+    or (#plan.needs > 0 or plan.holds) and { 'needs', plan.needs, plan.holds }
+  return remark or nil, plan, deadline
+end
+
+---Writes all records of a flush with holds or batches, or none. It says nothing if it has.
+---@return Reply|nil
+local function write_case()
+  local plans, remarks = {}, {}
+  for i = 1, take_count() do
+    local stop = take_count()
+    stop = stop + position
+    local remark, plan, deadline = plan_record(stop)
+    position, plans[i] = stop, { plan, deadline }
+    remarks[#remarks + 1] = remark and { i, remark } or nil
+  end
+  if #remarks > 0 then
+    return { 'parties', remarks }
+  end
+  for _, planned in ipairs(plans) do
+    local is_written, failure = pcall(commit, planned[1], planned[2])
+    if not is_written then
+      return { 'torn', message(failure) }
+    end
+  end
+  return nil
+end
+
 ---Gives what is to be said of the flush, if anything.
 ---@param mark Mark
 ---@param stop integer
@@ -50,16 +88,16 @@ local function write_flush(mark, stop)
     end
     insert(other, cancelled, cancelled)
     save_mark(cancelled_key, other)
+  elseif position < stop and args[position + 1] == 'case' then
+    take()
+    local remark = write_case()
+    if remark then
+      return remark
+    end
   elseif position < stop then
-    local is_planned, plan, deadline = pcall(args[position + 1] == 'raw' and plan_raw or plan_flush, stop)
-    if not is_planned then
-      return { 'error', message(plan) }
-    elseif not plan then
-      return { 'guess' }
-    elseif plan.undeclared then
-      return { 'keys', plan.undeclared }
-    elseif #plan.needs > 0 then
-      return { 'needs', plan.needs }
+    local remark, plan, deadline = plan_record(stop)
+    if remark then
+      return remark
     end
     local is_written, most = pcall(commit, plan, deadline)
     if not is_written then
@@ -67,6 +105,10 @@ local function write_flush(mark, stop)
     end
     answer = plan.answer or answer
     reply = plan.answer and { 'answer', answer } or (most or deadline) and { 'left', most or false, deadline }
+  end
+  -- Such a flush does no harm if it applies twice.
+  if sequence == 0 then
+    return reply
   end
   insert(mark, sequence, sequence)
   for released in releases:gmatch('%d+') do

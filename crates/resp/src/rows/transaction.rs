@@ -124,8 +124,10 @@ impl Transaction<'_> {
         }
         let ids = Vec::from_iter(open.iter().map(|found| found.id.clone()));
         // A change that looks needless is left out, which a cached record must not decide.
-        let records =
-            front.backend.get_many(&ids, &Read { is_fresh: writes, fields: None }).await?;
+        let records = front
+            .backend
+            .get_many(&ids, &Read { is_fresh: writes, fields: None, is_held: false })
+            .await?;
         for (found, record) in open.into_iter().zip(records) {
             found.record = record.unwrap_or_default();
         }

@@ -21,7 +21,7 @@ const READS_AT_ONCE: usize = 16;
 const REPLY_BYTES: usize = 64 << 20;
 
 pub async fn get(bounded: &Bounded, request: Bytes) -> Result<Response> {
-    let pb::GetRequest { records, fields, fresh } = decode(Shape::Get, &request)?;
+    let pb::GetRequest { records, fields, fresh, held } = decode(Shape::Get, &request)?;
     drop(request);
     if records.len() > MAX_GETS {
         return Err(Error::invalid(format_args!("a call reads at most {MAX_GETS} records")));
@@ -29,6 +29,7 @@ pub async fn get(bounded: &Bounded, request: Bytes) -> Result<Response> {
     let ids = records.into_iter().map(to_id).collect::<Result<Vec<_>>>()?;
     let how = Read {
         is_fresh: fresh,
+        is_held: held,
         fields: (!fields.is_empty()).then(|| fields.into_iter().map(Into::into).collect()),
     };
     let mut wanted = 0;

@@ -100,6 +100,13 @@ impl Writes {
         let origin = origin(header.producer, sequences)?;
         let (is_atomic, caller) = (header.atomic, caller.0.clone());
         let terms = Terms { is_atomic, answer_wait, origin, caller, ..Terms::default() };
+        if is_atomic && header.spans_instances {
+            let for_store = |it: Sent<'_>| {
+                Ok(coalescer_model::Update { is_local: Some(false), ..it.into_update()? })
+            };
+            let updates = updates.into_iter().map(for_store);
+            return Ok(self.bounded.backend.check(updates, terms, (to_ack(header.ack)?, max_wait)));
+        }
         let updates = updates.into_iter().map(Sent::into_update);
         Ok(self.bounded.backend.check(updates, terms, (to_ack(header.ack)?, max_wait)))
     }

@@ -104,11 +104,13 @@ async fn record(api: Api, path: Result<Path<(String, String)>, PathRejection>, u
         fields: Option<String>,
         #[serde(default)]
         fresh: bool,
+        #[serde(default)]
+        held: bool,
     }
     let Path((table, key)) = path.map_err(|why| Error::invalid(why.body_text()))?;
-    let Options { fields, fresh } = options(&uri)?;
+    let Options { fields, fresh, held } = options(&uri)?;
     let fields = fields.map(|fields| fields.split(',').map(Into::into).collect());
-    let how = Read { is_fresh: fresh, fields };
+    let how = Read { is_fresh: fresh, fields, is_held: held };
     let absent = || Failure::new(StatusCode::NOT_FOUND, "not_found", "there is no such record");
     let (backend, how) = (&api.backend, &how);
     let get = |id| async move { backend.get(&id, how).await };

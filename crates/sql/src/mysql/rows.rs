@@ -177,7 +177,8 @@ pub async fn begin(
     keys: &[&[Value]],
 ) -> Result<(Fence, Vec<Found>), Failure> {
     let (server, table) = (lease.server.clone(), attempt.table);
-    let mut sql = format!("BEGIN; SELECT {IS_READ_ONLY}; {};", own::read_fence(&attempt.writers));
+    let begin = if attempt.is_open { "DO 0" } else { "BEGIN" };
+    let mut sql = format!("{begin}; SELECT {IS_READ_ONLY}; {};", own::read_fence(&attempt.writers));
     sql += &probe(lease, &table.schema);
     if !keys.is_empty() {
         sql += &select(&server, table, inputs, keys);

@@ -22,7 +22,7 @@ use coalescer_model::{
 
 pub use self::{
     database::{Database, Mode, Reply},
-    flavor::Flavor,
+    flavor::{Flavor, joined},
     review::findings,
     rows::{TAKEN, claims},
 };

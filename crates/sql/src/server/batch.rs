@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use coalescer_model::{Flush, Outcome, Rejection, Result, sink::failed};
 
-use super::{Attempt, Failure, Session, Table};
+use super::{Attempt, Failure, Session, Table, case::Cases};
 use crate::shared::NO_ROW_CHANGED;
 
 /// How long the halving may take. The flushes that are left are then busy.
@@ -25,21 +25,22 @@ struct Part {
 struct Search<'a, S> {
     session: &'a mut S,
     table: &'a Table,
+    cases: Option<&'a Cases<'a>>,
     flushes: &'a [Flush],
     outcomes: &'a mut [Option<Outcome>],
     /// Parts that failed, and are to be halved.
     suspects: Vec<Vec<usize>>,
 }
 
-/// Answers the flushes that have no outcome yet. After an error, the transaction may be open.
+/// Answers the flushes that have no outcome yet, as `cases` if they are such. After an error, the transaction may be open.
 pub async fn write(
     session: &mut impl Session,
-    table: &Table,
+    (table, cases): (&Table, Option<&Cases<'_>>),
     flushes: &[Flush],
     outcomes: &mut [Option<Outcome>],
 ) -> Result<()> {
     let places = (0..flushes.len()).filter(|&place| outcomes[place].is_none()).collect();
-    let mut search = Search { session, table, flushes, outcomes, suspects: Vec::new() };
+    let mut search = Search { session, table, cases, flushes, outcomes, suspects: Vec::new() };
     search.settle(Part { places, retries: 0 }).await?;
     let started = Instant::now();
     // Both halves are tried before either is divided, so that good rows wait for no bad one.
@@ -57,7 +58,12 @@ impl<S: Session> Search<'_, S> {
     async fn settle(&mut self, mut part: Part) -> Result<()> {
         while !part.places.is_empty() {
             let flushes = Vec::from_iter(part.places.iter().map(|&it| self.flushes[it].clone()));
-            match Attempt::new(self.table, &flushes, part.retries > 0).run(self.session).await {
+            let attempt = Attempt::new(self.table, &flushes, part.retries > 0);
+            let ended = match self.cases {
+                Some(cases) => Box::pin(cases.run(self.session, &attempt)).await,
+                None => attempt.run(self.session).await,
+            };
+            match ended {
                 Ok(outcomes) => self.committed(&mut part, outcomes),
                 Err(Failure::Store(error)) => {
                     self.answer(&part, failed(&error, &flushes));

@@ -3,6 +3,7 @@
 //! A [`Dialect`] spells the statements. What a batch does, and what follows a failure, is here.
 
 mod batch;
+mod case;
 pub mod cells;
 mod dialect;
 mod inventory;
@@ -14,6 +15,7 @@ mod transaction;
 mod turns;
 mod vet;
 mod wide;
+mod write;
 
 use std::sync::{
     Arc,
@@ -22,7 +24,8 @@ use std::sync::{
 
 use coalescer_model::{
     Config, Error, ErrorKind, Flush, Key, Outcome, Patch, RecordId, Rejection, Result,
-    sink::{Finding, Severity, Sink, Snapshot, async_trait, outbox::Outbox},
+    book::Book,
+    sink::{Finding, Severity, Sink, Snapshot, async_trait, holds::Holds, outbox::Outbox},
 };
 use coalescer_support::clock::wall_clock;
 use tokio::sync::OnceCell;
@@ -37,6 +40,7 @@ pub use self::{
     turns::{Purpose, Turn},
 };
 use crate::{
+    holds,
     outbox::{self, Flavor, Mode, Reply},
     shared::{Mapped, Mappings, Schema},
 };
@@ -61,7 +65,7 @@ async fn learn(session: &mut impl Session, mapped: &Mapped) -> Result<Arc<Schema
 impl<D: Dialect> ServerSink<D> {
     pub fn new(dialect: D, config: &Config) -> Self {
         let mappings = Mappings::new(config);
-        let turns = Turns::new(config.pool_size as usize, 1 + mappings.iter().len());
+        let turns = Turns::new(config.pool_size as usize, 2 + mappings.iter().len());
         Self {
             dialect,
             turns,
@@ -93,29 +97,16 @@ impl<D: Dialect> ServerSink<D> {
         })
     }
 
-    /// Answers flushes of one node. Those that an error leaves unanswered were not applied.
-    async fn write_node(&self, flushes: &[Flush], outcomes: &mut [Option<Outcome>]) -> Result<()> {
-        let Some(record) = flushes.first().map(Flush::record) else { return Ok(()) };
-        let mut session = self.session(self.node(record), Purpose::Write).await?;
-        let (table, remembered) = self.table(&mut session, &record.table).await?;
-        let written = batch::write(&mut session, &table, flushes, outcomes).await;
-        written.inspect_err(|_| remembered.into_iter().for_each(Mapped::mark_stale))?;
-        // A refusal is final only under the table's present definition.
-        let is_refused = |it: &Option<Outcome>| matches!(it, Some(Outcome::Rejected(_)));
-        if let Some(mapped) = remembered.filter(|_| outcomes.iter().any(is_refused)) {
-            let learned = learn(&mut session, mapped).await;
-            if learned.as_ref() != Ok(&table.schema) {
-                outcomes.iter_mut().filter(|it| is_refused(it)).for_each(|it| *it = None);
-                batch::write(&mut session, &Table::mapped(learned?), flushes, outcomes).await?;
-            }
-        }
-        self.sweep(session, flushes).await;
-        Ok(())
-    }
-
     async fn read_record(&self, record: &RecordId, writers: &[u64]) -> Result<Snapshot> {
         let writers = Vec::from_iter(writers.iter().map(|&writer| writer as i64));
         let mut session = self.session(self.node(record), Purpose::Read).await?;
+        if record.is_batch() {
+            session.open().await?;
+            let fence = session.fence(&writers).await?;
+            session.undo(&Failure::Raced).await?;
+            session.release();
+            return Ok(Snapshot::new(Default::default(), fence));
+        }
         let (mut table, remembered) = self.table(&mut session, &record.table).await?;
         let (cells, fence) = match (session.read(&table, record, &writers).await, remembered) {
             // A column may have been dropped.
@@ -134,7 +125,7 @@ impl<D: Dialect> ServerSink<D> {
     }
 
     /// Once a second, removes silent writers, and more expired rows than were written since.
-    async fn sweep(&self, mut session: D::Session, flushes: &[Flush]) {
+    async fn tidy(&self, mut session: D::Session, flushes: &[Flush]) {
         let (second, before) = (wall_clock() / 1000, Flush::sweeps_before(flushes) / 1000);
         self.written_since.fetch_add(flushes.len() as i64, Relaxed);
         // What a failure leaves is swept the next time.
@@ -278,6 +269,10 @@ impl<D: Dialect> Sink for ServerSink<D> {
         Some(Box::new(outbox::Tables(self)))
     }
 
+    fn holds(&self) -> Option<&dyn Holds> {
+        Some(self)
+    }
+
     fn is_witnessed(&self) -> bool {
         true
     }
@@ -299,5 +294,20 @@ impl<D: Dialect> Sink for ServerSink<D> {
 
     fn node(&self, record: &RecordId) -> u64 {
         self.mappings.node(&record.table)
+    }
+}
+
+#[async_trait]
+impl<D: Dialect> Holds for ServerSink<D> {
+    fn batch_key(&self, records: &[&RecordId]) -> Result<Key> {
+        Ok(holds::batch_key(records))
+    }
+
+    async fn book(&self, record: &RecordId, wants_holds: bool) -> Result<Book> {
+        holds::book(self, record, wants_holds).await
+    }
+
+    async fn sweep(&self) -> Result<bool> {
+        holds::sweep(self, self).await
     }
 }

@@ -35,4 +35,6 @@ pub struct Attempt<'a> {
     pub writers: Vec<i64>,
     /// A retry takes more care to tell the rows at fault from the rest.
     pub is_retry: bool,
+    /// Its transaction has begun already, on another table.
+    pub is_open: bool,
 }

@@ -24,7 +24,7 @@ const FEW: usize = 16;
 /// A flush's answer, with its row's key and what it does to that.
 type Plan<'a> = Result<(Answer, Option<(Vec<Value>, Edit<'a>)>), Outcome>;
 
-fn add<'a>(statements: &mut Vec<Statement<'a>>, key: Vec<Value>, edit: Edit<'a>) {
+pub(super) fn add<'a>(statements: &mut Vec<Statement<'a>>, key: Vec<Value>, edit: Edit<'a>) {
     let mut add = |verb, columns: Vec<&'a Column>, key: Vec<Value>, cells| {
         let is_same = |own: &Statement<'_>| {
             let theirs = columns.iter().copied().map(from_ref);
@@ -48,7 +48,7 @@ fn add<'a>(statements: &mut Vec<Statement<'a>>, key: Vec<Value>, edit: Edit<'a>)
 impl<'a> Attempt<'a> {
     pub(super) fn new(table: &'a Table, flushes: &'a [Flush], is_retry: bool) -> Self {
         let writers = writers(flushes).into_iter().map(|writer| writer as i64).collect();
-        Self { table, flushes, writers, is_retry }
+        Self { table, flushes, writers, is_retry, is_open: false }
     }
 
     /// Ends with a commit, or else leaves the transaction for the caller to undo.
@@ -112,12 +112,31 @@ impl<'a> Attempt<'a> {
             session.turn().note_rows(false);
             return Err(Failure::Short);
         }
+        let fence = self.change(session, statements).await?;
+        self.commit(session, fence, plans).await
+    }
+
+    /// Gives the fence, which it locks.
+    pub(super) async fn change(
+        &self,
+        session: &mut impl Session,
+        mut statements: Vec<Statement<'_>>,
+    ) -> Result<Fence, Failure> {
         statements.sort_by_cached_key(|statement| {
             (statement.verb, Vec::from_iter(statement.columns.iter().map(|it| it.name.clone())))
         });
-        let mut fence = session.change(self, &statements).await?;
+        session.change(self, &statements).await
+    }
+
+    pub(super) async fn commit<S: Session>(
+        &self,
+        session: &mut S,
+        mut fence: Fence,
+        plans: Vec<Result<Answer, Outcome>>,
+    ) -> Result<Vec<Outcome>, Failure> {
         let outcomes = self.settle(&mut fence, plans)?;
-        let applied = flushes.iter().zip(&outcomes).filter(|(_, it)| it.is_stored()).map(|it| it.0);
+        let applied =
+            self.flushes.iter().zip(&outcomes).filter(|(_, it)| it.is_stored()).map(|it| it.0);
         let (deletes, rows) = outbox::claims(S::FLAVOR, applied);
         if rows > 0 && session.execute(None, deletes).await.map_err(Failure::Store)?.changed != rows
         {
@@ -157,7 +176,7 @@ fn judge_checks(table: &Table, plans: &mut [Plan<'_>]) {
     }
 }
 
-fn names_a_row_twice(found: &[Found]) -> bool {
+pub(super) fn names_a_row_twice(found: &[Found]) -> bool {
     let mut names = HashSet::new();
     found
         .iter()

@@ -7,9 +7,9 @@ use std::{
 };
 
 use coalescer_model::{
-    Config, Error, Expiry, Key, Patch, RecordId, Rejection, Result, Text,
+    BATCH_TABLE, Config, Error, Expiry, Key, Patch, RecordId, Rejection, Result, Text,
     config::{Counter, OnMissing, Table},
-    sink::names,
+    sink::{holds::Usage, names},
 };
 use coalescer_support::Relearning;
 use parking_lot::RwLock;
@@ -40,13 +40,13 @@ struct Learned {
     stale_at: Instant,
 }
 
-#[derive(Default)]
 pub struct Mappings {
     by_name: BTreeMap<String, Mapped>,
     /// Beside mapped tables, those without a `key`, as if they had one. It may have been forgotten.
     pub keyless: Vec<Mapped>,
     pub has_outbox: bool,
     pub counters: Vec<Counter>,
+    pub holds: Usage,
 }
 
 impl Mappings {
@@ -76,6 +76,7 @@ impl Mappings {
             keyless: keyless.map(|it| mapped(0, it)).collect(),
             has_outbox: config.has_outbox(),
             counters: config.counters.clone(),
+            holds: Usage::new(config),
         }
     }
 
@@ -89,7 +90,8 @@ impl Mappings {
     }
 
     pub fn node(&self, table: &str) -> u64 {
-        self.get(table).map_or(0, |mapped| mapped.node)
+        let unmapped = || if table == BATCH_TABLE { self.by_name.len() as u64 + 1 } else { 0 };
+        self.get(table).map_or_else(unmapped, |mapped| mapped.node)
     }
 
     #[inline]
@@ -156,6 +158,10 @@ impl Mapped {
         let name = self.sql_name(definition.traits.quote());
         let mut schema = Schema::new(definition, &self.config)
             .map_err(|what| Error::config(format_args!("tables.{}: {name} {what}", self.name)))?;
+        if let Some(reset) = &self.config.reset {
+            let wrong = |why| Error::config(format_args!("tables.{}: reset: {why}", self.name));
+            schema.check_reset(reset).map_err(wrong)?;
+        }
         // The application makes these rows, and a count outlives none of them.
         if self.has_counter && schema.on_missing == OnMissing::Unset {
             schema.on_missing = OnMissing::Skip;

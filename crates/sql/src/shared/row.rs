@@ -71,7 +71,8 @@ impl Schema {
                 None => self.first_value(column),
             })
         };
-        let (decided, answer) = given.asks().then(|| given.decide_from(start)).transpose()?.unzip();
+        let (decided, answer) =
+            given.is_judged().then(|| given.decide_from(start)).transpose()?.unzip();
         let (patch, answer) = (decided.as_ref().unwrap_or(given), answer.unwrap_or_default());
         let deletes = stored.is_some() && patch.delete;
         let mut row = RowChange { deletes, answer, ..Default::default() };

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use coalescer_model::{
     Answer, Conflict, Flush, Name, Outcome, Patch, Rejection, Text,
-    config::{OnMissing, Table},
+    config::{OnMissing, Reset, Table},
 };
 
 use super::{Column, ColumnType, Folding, Initial, Limit, Origin};
@@ -163,6 +163,16 @@ impl Schema {
         Err(Rejection::new(why).at(field.clone()))
     }
 
+    pub(super) fn check_reset(&self, reset: &Reset) -> Result<(), Rejection> {
+        let since = Name::from(&reset.since);
+        if self.column(&since)?.kind != ColumnType::Time {
+            return Err(Rejection::new("expected a column of timestamps").at(since));
+        }
+        reset.fields.iter().map(Name::from).try_for_each(|field| {
+            self.column(&field)?.hold(0.into()).map(drop).map_err(|why| why.at(field))
+        })
+    }
+
     pub fn field_of(&self, column: &Column) -> Text {
         let field = self.fields.iter().find(|(_, own)| own.name == column.name);
         field.map_or_else(|| column.name.as_str().into(), |(field, _)| field.clone())
@@ -174,7 +184,7 @@ impl Schema {
 
     /// The columns whose stored values the patch needs.
     pub fn inputs(&self, patch: &Patch) -> Inputs<'_> {
-        if patch.asks() {
+        if patch.is_judged() {
             let is_read = |field: &Text| !patch.reading(&field.clone().into()).is_empty();
             return self.fields.iter().filter(|(field, _)| is_read(field)).collect();
         }

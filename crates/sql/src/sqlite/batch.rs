@@ -2,13 +2,14 @@
 
 use coalescer_model::{
     Conflict, Error, ErrorKind, Flush, Outcome, Rejection, Result,
-    sink::{failed, writers},
+    sink::{case::Case, failed, holds::is_case, writers},
 };
 use coalescer_support::clock::wall_clock;
 use rusqlite::{Connection, TransactionBehavior};
 
-use super::{Failure, catalogue, fence, mapped, records, statements::run};
+use super::{Failure, case::Cases, catalogue, fence, mapped, records, statements::run};
 use crate::{
+    holds,
     outbox::{self, Flavor},
     shared::{Mapped, Mappings},
 };
@@ -40,6 +41,17 @@ fn conflict(mappings: &Mappings, flush: &Flush, why: Rejection) -> Outcome {
     }
 }
 
+/// Says whether the table of holds is there, if that matters to these flushes. The first hold makes it.
+fn find_holds(db: &Connection, flushes: &[Flush]) -> rusqlite::Result<bool> {
+    let is_there = || run(db, &[holds::probe(Flavor::Sqlite)]).map(|it| !it.rows.is_empty());
+    if !flushes.iter().any(|flush| is_case(flush, true)) {
+        return Ok(false);
+    } else if flushes.iter().any(Case::names_holds) && !is_there()? {
+        run(db, &holds::create(Flavor::Sqlite))?;
+    }
+    is_there()
+}
+
 fn transact(
     db: &mut Connection,
     mappings: &Mappings,
@@ -47,6 +59,7 @@ fn transact(
     uses_savepoints: bool,
 ) -> Result<Vec<Outcome>, Failure> {
     let db = db.transaction_with_behavior(TransactionBehavior::Immediate)?;
+    let has_holds = find_holds(&db, flushes)?;
     let (now, version) = (wall_clock(), catalogue::version(&db)?);
     let mut fence = fence::read(&db, &writers(flushes))?;
     let set_writing = |is_writing| match mappings.counters.is_empty() {
@@ -54,6 +67,7 @@ fn transact(
         false => db.execute_batch(&Flavor::Sqlite.set_writing(is_writing)),
     };
     set_writing(true)?;
+    let cases = Cases { db: &db, mappings, version, terms: mappings.holds.terms(now), has_holds };
     let mut outcomes = Vec::with_capacity(flushes.len());
     let mut documents = records::Table::new(&db)?;
     for flushes in flushes.chunk_by(|a, b| a.record().table == b.record().table) {
@@ -67,6 +81,13 @@ fn transact(
             }
             let written = match &mut rows {
                 _ if flush.patch().is_empty() => Ok(Default::default()),
+                _ if is_case(flush, has_holds) => match cases.write(flush).transpose() {
+                    Some(written) => written,
+                    None => {
+                        outcomes.push(Outcome::Busy);
+                        continue;
+                    }
+                },
                 Some(Ok(rows)) => rows.write(flush, uses_savepoints),
                 Some(Err(error)) => Err(Failure::Table(error.clone())),
                 None => documents.write(flush, now),
@@ -96,5 +117,8 @@ fn transact(
         }
         refused => refused,
     })?;
+    if has_holds {
+        mappings.holds.note(true, now);
+    }
     Ok(outcomes)
 }

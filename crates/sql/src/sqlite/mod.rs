@@ -1,6 +1,7 @@
 //! SQLite: the store that needs no set-up. A batch and its fence are one transaction.
 
 mod batch;
+mod case;
 mod catalogue;
 mod cells;
 mod database;
@@ -21,9 +22,11 @@ use std::{
 };
 
 use coalescer_model::{
-    Config, Error, Flush, Outcome, Patch, Record, RecordId, Rejection, Result,
+    Config, Error, Flush, Key, Outcome, Patch, Record, RecordId, Rejection, Result,
+    book::Book,
     sink::{
-        Finding, Inventory, Severity, Sink, Snapshot, async_trait, inventory::PAGE, outbox::Outbox,
+        Finding, Inventory, Severity, Sink, Snapshot, async_trait, holds::Holds, inventory::PAGE,
+        outbox::Outbox,
     },
 };
 use coalescer_support::{blocking, clock::wall_clock};
@@ -36,7 +39,10 @@ use self::{
     records::{id, page},
 };
 pub use self::{failure::unavailable, file::Link};
-use crate::shared::{self, Mapped, Mappings};
+use crate::{
+    holds,
+    shared::{self, Mapped, Mappings},
+};
 
 /// Writes to a SQLite file, which it creates if need be.
 #[derive(Clone)]
@@ -163,6 +169,10 @@ impl Sink for SqliteSink {
         Some(Box::new(crate::outbox::Tables(&self.0)))
     }
 
+    fn holds(&self) -> Option<&dyn Holds> {
+        Some(self)
+    }
+
     fn has_defaults(&self, table: &str) -> bool {
         self.0.mappings.has_defaults(table)
     }
@@ -190,5 +200,20 @@ impl Inventory for SqliteSink {
             next = rows.into_iter().nth(PAGE - 1);
         }
         Ok(())
+    }
+}
+
+#[async_trait]
+impl Holds for SqliteSink {
+    fn batch_key(&self, records: &[&RecordId]) -> Result<Key> {
+        Ok(holds::batch_key(records))
+    }
+
+    async fn book(&self, record: &RecordId, wants_holds: bool) -> Result<Book> {
+        holds::book(&self.0, record, wants_holds).await
+    }
+
+    async fn sweep(&self) -> Result<bool> {
+        holds::sweep(&self.0, self).await
     }
 }

@@ -44,7 +44,7 @@ impl Queue {
         let ((id, time, first), rest) = self.rows[self.done..].split_first()?;
         let (mut ids, mut patch, mut accepted) = (Ranges::of(*id, *id), first.clone(), *time);
         for (id, time, next) in rest.iter().take(self.take - 1) {
-            if patch.accepts(next, *time).is_err() {
+            if patch.holds_back(next, *time) || patch.accepts(next, *time).is_err() {
                 break;
             }
             if !patch.replaces_expiry() {
@@ -187,6 +187,9 @@ impl<'a> Drainer<'a> {
             && self.intake.relearn(&record.table).await
         {
             spelled = self.intake.spell(&mut record, &mut patch);
+        }
+        if let Some(step) = patch.take_questions().pop().and_then(|question| question.hold) {
+            patch = Patch::unawaited(*step, patch);
         }
         match spelled {
             Err(error) if error.retry_after().is_none() => Err(Rejection::new(error)),

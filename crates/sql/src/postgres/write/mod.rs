@@ -33,6 +33,9 @@ pub async fn begin(
     inputs: &Inputs<'_>,
     keys: &[&[Value]],
 ) -> Result<(Fence, Vec<Found>), Failure> {
+    if attempt.is_open {
+        return Ok((Fence::default(), lock(lease, attempt, inputs, keys).await?));
+    }
     let begin = lease.opening(Purpose::Write);
     let (begun, identified, before, found) = futures::join!(
         lease.batch_execute(&begin),

@@ -1,10 +1,13 @@
-//! A record's numbers as they will be once all that is pending is stored.
+//! A record's numbers and holds, from which questions are answered one by one.
+
+mod holds;
 
 use std::collections::BTreeMap;
 
-use coalescer_model::{
+pub use self::holds::{Step, Terms};
+use crate::{
     Answer, Change, Expiry, Millis, Name, Number, Patch, Question, Record, Rejection, Reply, Value,
-    infinity, sink::Snapshot,
+    book::Book, infinity, sink::Snapshot,
 };
 
 /// Stands for whatever is no number, so that a copy stays small and quick to change.
@@ -16,13 +19,14 @@ const ROUNDING: f64 = 1e-4;
 type Values = BTreeMap<Name, Value>;
 
 #[derive(Clone)]
-pub struct LocalCopy {
+pub struct RecordCopy {
     values: Values,
     deadline: Option<Millis>,
     /// What a new record starts with, or `None` if the table makes none.
     blank: Option<Values>,
     exists: bool,
     weight: usize,
+    pub book: Book,
 }
 
 fn shrunk(value: &Value) -> Value {
@@ -52,7 +56,7 @@ fn change(value: &mut Value, step: &Change) {
     }
 }
 
-impl LocalCopy {
+impl RecordCopy {
     /// `creates` is whether the table's settings let an update make a record.
     pub fn new(snapshot: &Snapshot, creates: bool) -> Self {
         let numbers = |record: &Record| {
@@ -60,7 +64,8 @@ impl LocalCopy {
         };
         let values = numbers(&snapshot.record);
         let blank = snapshot.blank().filter(|_| creates).as_ref().map(numbers);
-        let mut copy = Self { weight: weigh(&values), values, deadline: None, blank, exists: true };
+        let (weight, book) = (weigh(&values), Book::default());
+        let mut copy = Self { weight, values, deadline: None, blank, exists: true, book };
         if snapshot.is_missing() {
             copy.clear();
         }
@@ -68,12 +73,14 @@ impl LocalCopy {
     }
 
     pub fn weight(&self) -> u64 {
-        (self.weight + self.blank.as_ref().map_or(0, Values::len) * FIELD_BYTES) as u64
+        let blank = self.blank.as_ref().map_or(0, Values::len) * FIELD_BYTES;
+        (self.weight + blank + self.book.weight()) as u64
     }
 
     fn clear(&mut self) {
         self.values = self.blank.clone().unwrap_or_default();
         (self.weight, self.deadline, self.exists) = (weigh(&self.values), None, false);
+        self.book.clear();
     }
 
     #[inline]
@@ -86,7 +93,11 @@ impl LocalCopy {
         self.deadline.is_some_and(|deadline| deadline <= now)
     }
 
-    pub(crate) fn is_gone(&self, now: Millis) -> bool {
+    pub(crate) fn is_unmakeable(&self, deletes: bool) -> bool {
+        self.blank.is_none() && (deletes || !self.exists)
+    }
+
+    pub fn is_gone(&self, now: Millis) -> bool {
         self.has_expired(now) || self.values.is_empty() && self.deadline.is_none()
     }
 
@@ -108,8 +119,11 @@ impl LocalCopy {
             return Ok(Reply::missing());
         }
         let is_new = patch.delete || self.has_expired(now);
-        let reply = question.judge(patch, |field| self.value(field, is_new))?;
-        if !reply.is_denial() {
+        let reply = match question.hold {
+            Some(_) => self.plan(question, patch, Terms::at(now))?.reply,
+            None => question.judge(patch, |field| self.value(field, is_new))?,
+        };
+        if !reply.is_denial() && !reply.is_repeat {
             if self.blank.is_none() && is_new && !patch.fields.is_empty() {
                 return Err(Rejection::new(Answer::NO_ROW));
             }
@@ -124,15 +138,24 @@ impl LocalCopy {
         Ok(reply)
     }
 
+    /// An update that does not fit is left out, as the store will leave it.
     #[inline]
     pub fn apply(&mut self, patch: &Patch, now: Millis) {
+        if !patch.is_judged() {
+            return self.apply_plain(patch, now);
+        }
+        let (terms, plain) = (Terms::at(now), Question::default());
+        self.catch_up(terms);
+        let rest = patch.questions().iter().flat_map(|it| [(it, &it.change), (&plain, &it.after)]);
+        for (question, change) in [(&plain, patch)].into_iter().chain(rest) {
+            self.plan(question, change, terms).iter().for_each(|step| self.take(step, terms));
+        }
+    }
+
+    #[inline]
+    fn apply_plain(&mut self, patch: &Patch, now: Millis) {
         if self.has_expired(now) {
             self.clear();
-        }
-        if patch.asks() {
-            let start = |field: &Name| Ok(self.value(field, patch.starts_anew()).clone());
-            let decided = patch.decide_from(start);
-            return decided.into_iter().for_each(|(plain, _)| self.apply(&plain, now));
         }
         let patch = patch.lapsed.as_deref().filter(|_| self.deadline.is_none()).unwrap_or(patch);
         if patch.delete {

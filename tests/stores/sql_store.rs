@@ -26,13 +26,16 @@ impl Store {
     }
 
     pub fn settings(&self, toml: &str) -> String {
-        let url = match self {
+        format!("sink = '{}'\n{toml}", self.url())
+    }
+
+    pub fn url(&self) -> String {
+        match self {
             Self::Sqlite(it) => format!("sqlite://{}", it.path().join("app.db").display()),
             Self::Postgres(it, None) => it.url(),
             Self::Postgres(_, Some(port)) => format!("postgres://app:right@127.0.0.1:{port}/shop"),
             Self::Mysql(it) => it.url(),
-        };
-        format!("sink = '{url}'\n{toml}")
+        }
     }
 
     pub async fn session(&self) -> Session {

@@ -3,13 +3,13 @@
 //! A copy takes every update of its record as that is accepted. It is read again when it is used
 //! at half of `refresh`, and those that are not used make room for others.
 
-mod copy;
-
 use std::sync::Arc;
 
-use coalescer_model::{Error, Millis, Name, Patch, Question, RecordId};
+use coalescer_model::{
+    Error, Millis, Name, Patch, Question, RecordId,
+    copy::{RecordCopy, Terms},
+};
 
-pub use self::copy::LocalCopy;
 use crate::{
     account::{Holder, Reserved},
     cache::{Cache, Held, Read},
@@ -31,7 +31,7 @@ const ENTRY_BYTES: u64 = 900;
 const WATCHED_FIELDS: usize = 8;
 
 pub struct Entry {
-    copy: LocalCopy,
+    copy: RecordCopy,
     /// The last read failed, so nobody waits for the next.
     is_failing: bool,
     /// The first few fields that were limited or returned.
@@ -91,9 +91,9 @@ impl Copies {
         record: &RecordId,
         hash: RecordHash,
         question: &Question,
-        now: Micros,
+        Now { wall, steady: now }: Now,
         read: impl FnOnce(),
-    ) -> Result<&LocalCopy, Lack> {
+    ) -> Result<&RecordCopy, Lack> {
         let index = self.cache.find(record, hash);
         let age = index.map_or(Micros::MAX, |it| now.saturating_sub(self.cache.at(it).read_at));
         let (mut lack, mut has_patience) = (Lack::TooManyReads, false);
@@ -121,6 +121,7 @@ impl Copies {
         };
         held.uses = 1;
         let Entry { copy, watched, .. } = &mut held.value;
+        copy.catch_up(Terms::at(wall));
         // A store may round fractions in its own way.
         let expected = question.expects.iter().filter(|it| it.is_whole()).map(|it| &it.field);
         let limited = question.limits.iter().map(|limit| &limit.field);
@@ -165,19 +166,20 @@ impl Copies {
     pub fn install(
         &mut self,
         record: &RecordId,
-        copy: LocalCopy,
+        mut copy: RecordCopy,
         read_at: Micros,
         now: Now,
     ) -> Option<Name> {
-        let old = self.cache.remove(record).map(|held| held.value);
+        let mut old = self.cache.remove(record).map(|held| held.value);
         let weight = ENTRY_BYTES + 2 * record.weight() as u64 + copy.weight();
         if weight > self.cap / 2 {
-            let why =
-                "its fields take over half of max_copies; raise that, or set answers = \"store\"";
+            let why = "its fields and holds take over half of max_copies; raise that, or set answers = \"store\"";
             self.fail(record, Error::invalid(why), now.steady);
             return None;
         }
-        let changed = old.as_ref().and_then(|old| {
+        let changed = old.as_mut().and_then(|old| {
+            old.copy.catch_up(Terms::at(now.wall));
+            copy.catch_up(Terms::at(now.wall));
             old.watched.iter().find(|field| old.copy.differs(&copy, field, now.wall)).cloned()
         });
         let watched = old.map(|old| old.watched).unwrap_or_default();
@@ -193,10 +195,10 @@ impl Copies {
     pub fn could_hold<'a>(
         &self,
         count: usize,
-        found: impl ExactSizeIterator<Item = &'a LocalCopy>,
+        found: impl ExactSizeIterator<Item = &'a RecordCopy>,
     ) -> bool {
         let known = found.len().max(1) as u64;
-        let each = ENTRY_BYTES + found.map(LocalCopy::weight).sum::<u64>() / known;
+        let each = ENTRY_BYTES + found.map(RecordCopy::weight).sum::<u64>() / known;
         count <= READS_PER_TABLE && count as u64 * each <= self.cap / 2
     }
 }
