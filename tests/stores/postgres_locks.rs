@@ -208,3 +208,20 @@ async fn two_instances_that_ask_of_one_slow_row_take_turns() {
     tokio::join!(ask(0), ask(1));
     assert!(counts().iter().all(|&count| count >= 30), "{:?}", counts());
 }
+
+#[test(flavor = "multi_thread")]
+#[ignore = "needs PostgreSQL"]
+async fn a_good_row_passes_a_flood_of_rejected_ones() {
+    let check = "ALTER TABLE a ADD CHECK (n % 2 = 0)";
+    let (postgres, _session) = with_schema(&format!("{TWO}; {check}")).await;
+    let (coalescer, _data) = open(&postgres.url(), MAPPING).await;
+    coalescer
+        .with_ack(Ack::Durable)
+        .write_batch((1..=20_000).map(|id| incr(row("a", id), 1)))
+        .await;
+    until("the flood shows", async || coalescer.stats().dead_letters > 0).await;
+    for _ in 0..10 {
+        coalescer.write(incr(row("a", 0), 2)).await.unwrap();
+    }
+    assert!(coalescer.stats().rejected < 10_000, "{:?}", coalescer.stats());
+}

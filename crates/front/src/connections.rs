@@ -212,17 +212,16 @@ impl Listener {
             (open < max_connections as usize && seat.try_resize(bytes)).then_some(seat)
         };
         let accept = async {
+            let mut waits_at = Instant::now();
             loop {
                 let accepted = self.socket.accept().await;
                 while open.try_join_next().is_some() {}
                 // An error is mostly a lack of file descriptors, which is a cap as well.
                 if accepted.is_err() || seat(open.len()).is_none() {
-                    for _ in 0..8 {
-                        crowded.notify_waiters();
-                        sleep(IDLE_WHEN_CROWDED / 4).await;
-                        if open.try_join_next().is_some() {
-                            break;
-                        }
+                    // Where a wait has made no room, those that queued up behind it are closed at once.
+                    let waits = accepted.is_err() || Instant::now() >= waits_at;
+                    if waits && !make_room(&mut open, crowded).await {
+                        waits_at = Instant::now() + IDLE_WHEN_CROWDED;
                     }
                 }
                 if let Ok((socket, _)) = accepted
@@ -236,6 +235,18 @@ impl Listener {
         tokio::select! { () = accept => {}, () = ended.begins() => {} }
         let _ = timeout(LAST_ANSWERS, open.join_all()).await;
     }
+}
+
+/// Has idle connections close, and says whether one has.
+async fn make_room(open: &mut JoinSet<()>, crowded: &Notify) -> bool {
+    for _ in 0..8 {
+        crowded.notify_waiters();
+        sleep(IDLE_WHEN_CROWDED / 4).await;
+        if open.try_join_next().is_some() {
+            return true;
+        }
+    }
+    false
 }
 
 /// A body that fails once the time is over. To end it would pass a part off as the whole.

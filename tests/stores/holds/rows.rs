@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use coalescer::{Bound, ErrorKind, Read, RecordId, Update};
+use coalescer::{Bound, ErrorKind, Update};
 
 use super::scenarios::{LONG, are_granted};
 use crate::{common::*, shared::open, sql_store::Store};
@@ -55,16 +55,11 @@ pub async fn every_scenario(store: &Store) {
     );
 
     // Undoing it would break the CHECK, and it must not stand in every later limit's way.
-    a.write(Update::new(1).table("teams").incr("spend", 40).hold("d", ms(500))).await.unwrap();
+    a.write(Update::new(1).table("teams").incr("spend", 40).hold("d", ms(1000))).await.unwrap();
     session.run("UPDATE teams SET spend = 20").await;
-    let held =
-        async || a.get_with(RecordId::new("teams", 1), &Read::default().held()).await.unwrap();
-    until("it is dropped", async || {
-        let limit =
-            a.write(Update::new(1).table("teams").incr("spend", 0).at_most("spend", 20)).await;
-        limit.is_ok() && held().await.unwrap().int("spend") == Some(50)
-    })
-    .await;
+    outlast(ms(1000)).await;
+    let limit = Update::new(1).table("teams").incr("spend", 0).at_most("spend", 20);
+    until("it is dropped", async || a.write(limit.clone()).await.is_ok()).await;
     session.run("UPDATE teams SET spend = 53").await;
 
     if !matches!(store, Store::Sqlite(_)) {

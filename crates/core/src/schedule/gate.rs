@@ -1,6 +1,6 @@
 //! How much one lane may send: a circuit breaker and an adaptive limit.
 //!
-//! *Busy* and *rejected* say nothing about the store's health, so they never count here.
+//! *Busy* and *rejected* say nothing about the store's health, so they never open the breaker.
 
 use std::collections::VecDeque;
 
@@ -22,7 +22,7 @@ const PROBE_RECORDS: u32 = 4;
 pub enum Health {
     /// Nothing failed. Holds the time that it took.
     Good(Micros),
-    /// Some flushes failed, and some did not.
+    /// Some flushes failed and some did not, or most were rejected.
     Strained,
     /// All failed, but others of their table get through.
     Unlucky,

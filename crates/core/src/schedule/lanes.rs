@@ -32,12 +32,16 @@ const PROBE_PAUSE: Micros = 20_000;
 const HANG: Micros = 250_000;
 /// Lanes that are kept while idle, for what their gates have learned.
 const IDLE_LANES: usize = 64;
+/// So many rejections in a batch that stores less than half are a flood. The store takes long to tell those apart.
+const FLOOD: usize = 16;
 const HUGE_RECORDS: usize = 4096;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Track {
     Fresh,
     Huge,
+    /// It was due together with a flood of rejected ones.
+    Suspect,
     /// Sealed already: recovered, in conflict, or a step of a rejection.
     Again,
     Busy,
@@ -86,6 +90,7 @@ pub struct Call {
 pub struct Tally {
     pub applied: usize,
     pub failed: usize,
+    pub rejected: usize,
     pub all: usize,
     pub error: Option<String>,
 }
@@ -262,6 +267,10 @@ impl Lanes {
         since: impl Fn(Slot) -> Micros,
         now: Micros,
     ) {
+        let is_flood = |it: &Tally| it.rejected >= FLOOD && 2 * it.applied < it.all;
+        for ((id, _), _) in call.lanes.iter().zip(&tallies).filter(|(_, it)| is_flood(it)) {
+            self.suspect(*id);
+        }
         let pool = self.pools.entry(call.pool).or_default();
         pool.in_flight -= 1;
         for (&(id, _), tally) in call.lanes.iter().zip(tallies) {
@@ -270,6 +279,7 @@ impl Lanes {
                 condition.applied_at = Some(now);
             }
             let health = match tally.failed {
+                0 if is_flood(&tally) => Health::Strained,
                 0 => Health::Good(latency),
                 failed if failed < tally.all => Health::Strained,
                 _ if condition.is_alive(now) => Health::Unlucky,
@@ -293,6 +303,14 @@ impl Lanes {
                     lane.ready.make_contiguous().sort_by_cached_key(|&slot| since(slot));
                 }
             }
+        }
+    }
+
+    /// The records that have queued up with a flood are likely part of it, so newer ones pass them.
+    fn suspect(&mut self, id: LaneId) {
+        let fresh = self.lanes.get_mut(&LaneId { track: Track::Fresh, ..id });
+        for slot in fresh.map(|lane| std::mem::take(&mut lane.ready)).unwrap_or_default() {
+            self.push(LaneId { track: Track::Suspect, ..id }, slot, u8::MAX);
         }
     }
 

@@ -29,6 +29,7 @@ fn tally(batch: &Batch, outcomes: &[Outcome]) -> Vec<Tally> {
         tally.all += 1;
         match outcome {
             Outcome::Applied | Outcome::Answered(_) => tally.applied += 1,
+            Outcome::Rejected(_) => tally.rejected += 1,
             Outcome::Unavailable(why) | Outcome::InDoubt(why) => {
                 tally.failed += 1;
                 tally.error.get_or_insert_with(|| why.clone());
