@@ -153,10 +153,8 @@ async fn a_key_and_its_team_are_charged_together_or_not_at_all() {
             assert_eq!(count(&coalescer, key).await, Some(1));
         }
     }
-    let error = rig.open(HOUR).await.write_atomic(both("third")).await.unwrap_err();
-    assert!(
-        error.kind() == ErrorKind::Invalid && error.to_string().contains(r#"answers = "local""#)
-    );
+    let by_the_store = rig.open(HOUR).await.write_atomic(both("third")).await.unwrap();
+    assert_eq!(granted(&by_the_store), [Some(false); 3]);
 }
 
 #[test]

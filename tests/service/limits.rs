@@ -19,12 +19,7 @@ async fn concurrent_callers_never_pass_a_limit_and_learn_which_failed() {
             (290, Some(10))
         );
         let both = client.write_atomic([incr("other", 1), incr("k", 1).at_most("n", 10)]).await;
-        match both {
-            Ok(receipts) => {
-                assert!(answers == "local" && receipts.iter().all(|it| it.granted() == Some(false)))
-            }
-            Err(error) => assert_eq!((answers, error.kind()), ("store", ErrorKind::Invalid)),
-        }
+        assert!(both.unwrap().iter().all(|it| it.granted() == Some(false)));
         assert_eq!(client.get("other").await.unwrap(), None);
     }
 }

@@ -211,8 +211,8 @@ impl Holds for AerospikeSink {
         ))
     }
 
-    async fn book(&self, record: &RecordId, _: bool) -> Result<Book> {
-        match self.agenda.is_used(self, &self.usage).await? {
+    async fn book(&self, record: &RecordId, wants_holds: bool) -> Result<Book> {
+        match wants_holds || self.agenda.is_used(self, &self.usage).await? {
             true => Ok(self.read_found(record).await?.holds()?.book()),
             false => Ok(Book::default()),
         }

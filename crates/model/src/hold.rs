@@ -3,48 +3,11 @@
 use std::time::Duration;
 
 use crate::{
-    Arithmetic, Change, Error, Millis, Patch, Question, Rejection, Result, Text, Update, layouts,
-    limits,
+    Arithmetic, Change, Error, HoldStep, Patch, Question, Rejection, Result, Text, Update, limits,
     sequence::{BEFORE_ALL, NOBODY},
     update::millis,
     value::Growth,
 };
-
-/// What an update does with a hold, besides its changes.
-#[derive(Clone, Debug, PartialEq)]
-pub enum HoldStep {
-    /// Its time runs from when it is granted.
-    Take {
-        id: Text,
-        ttl: Millis,
-    },
-    /// A local answer has granted it. One that is not new renews another.
-    Granted {
-        id: Text,
-        until: Millis,
-        is_new: bool,
-    },
-    Settle {
-        id: Text,
-    },
-    /// Ends those that are due, and nothing else. They stay counted unless it `undoes` them.
-    Expire {
-        undoes: bool,
-    },
-}
-
-impl HoldStep {
-    pub fn id(&self) -> Option<&Text> {
-        match self {
-            Self::Take { id, .. } | Self::Granted { id, .. } | Self::Settle { id } => Some(id),
-            Self::Expire { .. } => None,
-        }
-    }
-
-    pub(crate) fn weight(&self) -> usize {
-        size_of::<Self>() + self.id().map_or(0, |id| id.len())
-    }
-}
 
 impl Update {
     /// Makes its increments a hold, which is undone after `ttl` unless it is [settled](Self::settle).
@@ -173,14 +136,5 @@ impl Patch {
         self.asked = Some(asked).filter(|it| !it.all.is_empty());
         *next = plain;
         Some(growth)
-    }
-}
-
-layouts! {
-    enum HoldStep {
-        0 => Take { id, ttl },
-        1 => Granted { id, until, is_new },
-        2 => Settle { id },
-        3 => Expire { undoes },
     }
 }

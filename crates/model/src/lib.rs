@@ -34,6 +34,7 @@ mod fence;
 mod fingerprint;
 mod flush;
 mod hold;
+mod hold_step;
 pub mod json;
 mod key;
 mod letter;
@@ -46,6 +47,7 @@ mod number;
 mod ops;
 mod patch;
 mod period;
+mod period_changes;
 mod premise;
 mod question;
 mod ranges;
@@ -72,7 +74,7 @@ pub use self::{
     expectation::Expectation,
     fence::{Fence, Mark},
     flush::{Conflict, Flush, FlushId, Outcome},
-    hold::HoldStep,
+    hold_step::HoldStep,
     key::{BATCH_TABLE, Key, RAW_TABLE, RecordId},
     letter::{DeadLetter, UNREADABLE},
     limit::{Bound, Edge, Limit, Side, infinity},

@@ -235,7 +235,7 @@ impl Holds for RedisSink {
 
     async fn book(&self, record: &RecordId, wants_holds: bool) -> Result<Book> {
         let mut book = Book::default();
-        if !self.agenda.is_used(self, &self.usage).await? {
+        if !wants_holds && !self.agenda.is_used(self, &self.usage).await? {
             return Ok(book);
         }
         let place = Place::of_record(self.shapes.name(record), self.nodes.is_cluster);

@@ -212,7 +212,7 @@ async fn read(db: &dyn Database, statements: Vec<String>) -> Result<Reply> {
 }
 
 pub async fn book(db: &dyn Database, record: &RecordId, wants_holds: bool) -> Result<Book> {
-    let is_used = match db.mappings().holds.is_used(wall_clock()) {
+    let is_used = match db.mappings().holds.is_used(wall_clock()).filter(|&it| it || !wants_holds) {
         Some(is_used) => is_used,
         None => look(db).await?,
     };

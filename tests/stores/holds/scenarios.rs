@@ -167,6 +167,12 @@ impl Place {
         told(&stored, incr(key, 1).incr("total", 1)).await;
         let record = plain.get(key).await.unwrap().unwrap();
         assert_eq!((record.int("n"), record.int("total")), (Some(3), Some(170)));
+        let (local, _local) = self.open(&format!("answers = 'local'\n{MONTHLY}")).await;
+        for (caller, spent) in [(&a, 43), (&local, 83)] {
+            told(caller, incr(key, 40).at_most("n", 100)).await;
+            caller.flush().await.unwrap();
+            assert_eq!(count(&plain, key).await, Some(spent));
+        }
     }
 
     async fn batches_are_exact_on_three_instances(&self) {

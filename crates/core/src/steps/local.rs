@@ -11,7 +11,7 @@ pub struct Judged {
     pub reply: Reply,
     /// To be accepted ahead of it, so that it counts in the lifetime that it was judged in.
     pub first: Option<Patch>,
-    /// To be accepted in its place, if it has a hold or a settle.
+    /// To be accepted in its place.
     pub patch: Option<Patch>,
 }
 
@@ -56,6 +56,12 @@ impl Judged {
             }
             other => other,
         });
-        Ok(Self { reply, first, patch: step.map(|step| Patch::unawaited(step, patch.clone())) })
+        // Its yes counts in the period that it was judged in.
+        let moved = question.is_conditional().then(|| copy.in_own_period(patch)).flatten();
+        let patch = match step {
+            Some(step) => Some(Patch::unawaited(step, moved.unwrap_or_else(|| patch.clone()))),
+            None => moved,
+        };
+        Ok(Self { reply, first, patch })
     }
 }

@@ -77,10 +77,13 @@ fn reverse(record: &RecordId, patch: &Patch) -> (Patch, bool) {
         return (Patch::default(), true);
     }
     let patch = patch.questions().first().map_or(patch, |question| &question.change);
+    // What it added in an earlier period must not be taken off this one.
+    let ended = patch.period.as_ref().filter(|it| it.end <= coalescer_support::clock::wall_clock());
     let (mut reverse, mut is_whole) =
         (Update::new(0), !patch.delete && patch.expiry == Expiry::Keep);
     patch.each_op(|path, op| {
         let by = if let Op::Incr(by) = op { by.negated().to_value().ok() } else { None };
+        let by = by.filter(|_| ended.is_none_or(|period| !period.fields.contains(path[0])));
         match Path::from_names(path.iter().copied().cloned()).zip(by) {
             Some((path, by)) => {
                 reverse = std::mem::replace(&mut reverse, Update::new(0)).incr(path, by)
@@ -94,4 +97,24 @@ fn reverse(record: &RecordId, patch: &Patch) -> (Patch, bool) {
 // As it travels between instances.
 layouts! {
     struct Line { time, caller, state, update, undo, is_irreversible, position }
+}
+
+#[cfg(test)]
+mod tests {
+    use coalescer_model::Period;
+
+    use super::*;
+
+    #[test]
+    fn what_was_added_in_an_earlier_period_is_not_reversed() {
+        let reversed = |end| {
+            let (since, fields) = ("since".into(), vec!["spend".into()]);
+            let period = Period { start: 0, end, since, fields, follows_another: false };
+            let update = Update::new(0).incr("spend", 5).incr("total", 5);
+            let patch = Patch { period: Some(period.into()), ..update.patch };
+            let (reverse, is_whole) = reverse(&update.record, &patch);
+            (reverse.fields.len(), is_whole)
+        };
+        assert_eq!([reversed(Millis::MAX), reversed(1000)], [(2, true), (1, false)]);
+    }
 }

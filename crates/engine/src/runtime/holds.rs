@@ -61,7 +61,8 @@ impl Engine {
         };
         for _ in 0..READS {
             let before = book(false).await?.head;
-            let (snapshot, book) = (self.read_store(id, writers, true).await?, book(true).await?);
+            let (snapshot, book) =
+                (self.read_store(id, writers, true).await?, book(before.open > 0).await?);
             if book.head == before {
                 return Ok((snapshot, book));
             }

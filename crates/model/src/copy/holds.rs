@@ -2,8 +2,8 @@
 
 use super::RecordCopy;
 use crate::{
-    Change, HoldStep, Millis, Name, Number, Patch, Question, Record, Refusal, Rejection, Reply,
-    Value,
+    Change, HoldStep, Millis, Name, Number, Patch, Period, Question, Record, Refusal, Rejection,
+    Reply, Value,
     book::{Book, Charge, Hold},
     limits,
 };
@@ -144,6 +144,14 @@ impl RecordCopy {
             charge: until.map(|_| self.charge(change, &plain, is_new)),
         });
         Ok(Step { reply, plain, hold })
+    }
+
+    /// The change as one of the record's period, if that is a later one than its own.
+    pub fn in_own_period(&self, change: &Patch) -> Option<Patch> {
+        let period = change.period.as_deref()?;
+        let start = millis(self.value(&period.since, false)).filter(|&it| it >= period.end)?;
+        let period = Period { start, end: start + 1, ..period.clone() };
+        Some(Patch { period: Some(period.into()), ..change.clone() })
     }
 
     /// The reply to a hold or a settle that has been here before.

@@ -2,21 +2,21 @@
 
 use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
 
+use async_trait::async_trait;
+
 use crate::{
-    Config, Flush, HoldStep, Key, Millis, Patch, RecordId, Result,
-    book::Book,
-    copy::Terms,
-    limits,
-    sink::{async_trait, case::Case},
+    Config, Flush, HoldStep, Key, Millis, Patch, RecordId, Result, book::Book, copy::Terms, limits,
+    sink::case::Case,
 };
 
-/// Its [`write`](super::Sink::write) decides each flush that [needs a case](Patch::needs_case).
+/// Its [`write`](crate::Sink::write) decides each flush that [needs a case](Patch::needs_case).
 #[async_trait]
 pub trait Holds: Send + Sync {
     /// Batches with one key share their writes. The error says why these records cannot be judged together.
     fn batch_key(&self, records: &[&RecordId]) -> Result<Key>;
 
     /// The record's head and, if that is wanted, its open holds, as of one moment.
+    /// Only for the head may it go by an earlier look at the store's [`Usage`].
     async fn book(&self, record: &RecordId, wants_holds: bool) -> Result<Book>;
 
     /// Undoes holds that are due, forgets old settles, and says whether there is more to do.
