@@ -77,11 +77,35 @@ fn body<T: Stored>(text: &str) -> Result<T> {
     unpack(&BASE64.decode(text).unwrap_or_default())
 }
 
-fn in_lists(start: &str, names: &[String]) -> Vec<String> {
-    names
-        .chunks(ROWS_AT_ONCE)
-        .map(|names| format!("{start} name IN ('{}')", names.join("','")))
-        .collect()
+/// PostgreSQL would scan the whole table for a long list that it can see, so a subquery hides it.
+fn in_lists(flavor: Flavor, start: &str, names: &[String]) -> Vec<String> {
+    let statement = |names: &[String]| match flavor {
+        Flavor::Postgres => {
+            format!("{start} name = ANY((SELECT '{{{}}}'::text[])::text[])", names.join(","))
+        }
+        Flavor::Mysql | Flavor::Sqlite => format!("{start} name IN ('{}')", names.join("','")),
+    };
+    names.chunks(ROWS_AT_ONCE).map(statement).collect()
+}
+
+/// A row's name, list, due and body. No cell needs quoting in an array, or escaping in a string.
+type Cells = [String; 4];
+
+/// PostgreSQL parses four arrays much faster than as many rows.
+fn insert(flavor: Flavor, rows: &[Cells]) -> String {
+    let column = |(place, kind): (usize, &str)| {
+        format!("'{{{}}}'::{kind}[]", joined(rows.iter().map(|row| &*row[place]), ","))
+    };
+    let row = |[name, list, due, body]: &Cells| format!("('{name}','{list}',{due},'{body}')");
+    match flavor {
+        Flavor::Postgres => {
+            let columns = ["text", "text", "bigint", "text"].into_iter().enumerate().map(column);
+            format!("INSERT INTO coalescer_holds SELECT * FROM unnest({})", joined(columns, ","))
+        }
+        Flavor::Mysql | Flavor::Sqlite => {
+            format!("INSERT INTO coalescer_holds VALUES {}", joined(rows.iter().map(row), ","))
+        }
+    }
 }
 
 /// The books of the records of one transaction.
@@ -90,10 +114,15 @@ pub struct Books<'a> {
     pub heads: Vec<Head>,
     records: Vec<(&'a RecordId, String, String)>,
     places: HashMap<String, usize>,
+    flavor: Flavor,
 }
 
 impl<'a> Books<'a> {
-    pub fn new(mappings: &Mappings, records: impl Iterator<Item = &'a RecordId>) -> Self {
+    pub fn new(
+        flavor: Flavor,
+        mappings: &Mappings,
+        records: impl Iterator<Item = &'a RecordId>,
+    ) -> Self {
         let named = |record: &'a RecordId| {
             let list = list_of_heads(mappings, &record.table);
             (record, hash(&(list.clone(), record.clone())), list)
@@ -102,7 +131,7 @@ impl<'a> Books<'a> {
         let places = records.iter().enumerate().map(|(place, it)| (it.1.clone(), place)).collect();
         let (books, heads) =
             (vec![Book::default(); records.len()], vec![Head::default(); records.len()]);
-        Self { books, heads, records, places }
+        Self { books, heads, records, places, flavor }
     }
 
     fn name(&self, place: usize, id: &Text) -> String {
@@ -114,7 +143,11 @@ impl<'a> Books<'a> {
         let ids =
             parties.enumerate().flat_map(|(place, it)| it.ids.iter().map(move |id| (place, id)));
         let heads = self.records.iter().map(|it| it.1.clone());
-        in_lists(SELECT, &Vec::from_iter(heads.chain(ids.map(|(place, id)| self.name(place, id)))))
+        in_lists(
+            self.flavor,
+            SELECT,
+            &Vec::from_iter(heads.chain(ids.map(|(place, id)| self.name(place, id)))),
+        )
     }
 
     fn rows<'b>(&self, reply: &'b Reply) -> Vec<(usize, bool, &'b str)> {
@@ -169,7 +202,7 @@ impl<'a> Books<'a> {
         for (place, Edits { clears, removed, added, heads }) in edits {
             let (record, own, heads_list) = &self.records[place];
             let mut add = |name: &str, list: &str, due: Millis, body: Vec<u8>| {
-                rows.push(format!("('{name}','{list}',{due},'{}')", BASE64.encode(body)))
+                rows.push([name.into(), list.into(), due.to_string(), BASE64.encode(body)])
             };
             statements.extend(
                 clears.then(|| format!("DELETE FROM coalescer_holds WHERE list = '{own}'")),
@@ -185,10 +218,9 @@ impl<'a> Books<'a> {
                 add(own, heads_list, new.due, pack(&(new, (*record).clone())));
             }
         }
-        statements.extend(in_lists("DELETE FROM coalescer_holds WHERE", &gone));
+        statements.extend(in_lists(self.flavor, "DELETE FROM coalescer_holds WHERE", &gone));
         rows.sort_unstable();
-        let insert =
-            |rows: &[String]| format!("INSERT INTO coalescer_holds VALUES {}", rows.join(","));
+        let insert = |rows| insert(self.flavor, rows);
         statements.into_iter().chain(rows.chunks(ROWS_AT_ONCE).map(insert)).collect()
     }
 }
@@ -216,7 +248,7 @@ pub async fn book(db: &dyn Database, record: &RecordId, wants_holds: bool) -> Re
         Some(is_used) => is_used,
         None => look(db).await?,
     };
-    let mut books = Books::new(db.mappings(), [record].into_iter());
+    let mut books = Books::new(db.flavor(), db.mappings(), [record].into_iter());
     if is_used {
         let mut statements = books.select([].into_iter());
         statements.extend(wants_holds.then(|| format!("{SELECT} list = '{}'", books.records[0].1)));
@@ -247,7 +279,7 @@ pub async fn sweep(db: &dyn Database, sink: &dyn Sink) -> Result<bool> {
             "DELETE FROM coalescer_holds WHERE {} = '{SETTLED}' AND due + 0 <= {now} AND",
             db.flavor().concat(["list".into(), "''".into()])
         );
-        db.run(Mode::Write, in_lists(&start, &names)).await?;
+        db.run(Mode::Write, in_lists(db.flavor(), &start, &names)).await?;
     }
     Ok(left.len() < heads.len() || settled.len() == 10 * ROWS_AT_ONCE)
 }

@@ -73,16 +73,17 @@ impl Group<'_> {
 
 impl Cases<'_> {
     /// Ends with a commit, or else leaves the transaction for the caller to undo.
-    pub(super) async fn run(
+    pub(super) async fn run<S: Session>(
         &self,
-        session: &mut impl Session,
+        session: &mut S,
         whole: &Attempt<'_>,
     ) -> Result<Vec<Outcome>, Failure> {
         let cases = Vec::from_iter(whole.flushes.iter().map(Case::new));
         let (mut rows, groups) = self.rows(&cases)?;
         let before = lock(session, whole, &groups, &mut rows).await?;
         let now = wall_clock();
-        let mut books = Books::new(self.mappings, rows.iter().map(|row| row.party.record));
+        let mut books =
+            Books::new(S::FLAVOR, self.mappings, rows.iter().map(|row| row.party.record));
         if self.has_holds {
             books
                 .load(&self.execute(session, books.select(rows.iter().map(|it| it.party))).await?)

@@ -11,7 +11,7 @@ use coalescer_model::{
 use rusqlite::Connection;
 
 use super::{Failure, catalogue, mapped, records, statements::run};
-use crate::{holds::Books, shared::Mappings};
+use crate::{holds::Books, outbox::Flavor, shared::Mappings};
 
 pub struct Cases<'a> {
     pub db: &'a Connection,
@@ -38,7 +38,8 @@ impl Cases<'_> {
 
     fn decide(&self, flush: &Flush) -> Result<Option<Answer>, Failure> {
         let (&Self { db, mappings, version, terms, .. }, case) = (self, Case::new(flush));
-        let mut books = Books::new(mappings, case.parties.iter().map(|party| party.record));
+        let mut books =
+            Books::new(Flavor::Sqlite, mappings, case.parties.iter().map(|party| party.record));
         if self.has_holds {
             books.load(&run(db, &books.select(case.parties.iter()))?)?;
             books.load_due(&run(db, &books.select_due(terms.now))?, terms.now)?;
