@@ -238,3 +238,30 @@ async fn the_history_outlives_a_takeover_and_still_finds_the_guilty() {
     assert!(amounts("rejected").into_iter().eq(12_000..12_024));
     assert!(amounts("stored").into_iter().eq((0..12_000).chain(12_024..24_000)));
 }
+
+#[test(flavor = "multi_thread")]
+#[ignore = "needs Kafka"]
+async fn holds_on_keys_and_their_team_are_exact_across_shards() {
+    let (kafka, (_store, sink)) = (broker(), store());
+    let cluster = Cluster::start(&kafka.url("holds"), 2, &sink);
+    let clients = [0, 1].map(|instance| through(&cluster, instance));
+    let both = |key: usize, by| [incr(key as i64, by), incr("team", by)];
+    let hold = async |key: usize, instance: usize| {
+        let holds = both(key, 10).map(|it| it.at_most("n", 250).hold(key.to_string(), HOUR));
+        clients[instance].write_atomic(holds).await.unwrap()[0].granted().unwrap()
+    };
+    let granted = futures::future::join_all((0..60).map(|key| hold(key, key % 2))).await;
+    assert_eq!(granted.iter().filter(|&&it| it).count(), 25);
+    for key in (0..60).filter(|&key| granted[key]) {
+        assert!(hold(key, (key + 1) % 2).await);
+        for (round, client) in clients.iter().enumerate() {
+            let settles = both(key, 4).map(|it| it.settle(key.to_string()));
+            assert_eq!(client.write_atomic(settles).await.unwrap()[0].duplicate, round > 0);
+        }
+    }
+    assert_eq!(clients[0].get("team").await.unwrap().unwrap().int("n"), Some(100));
+    for (key, is_granted) in granted.into_iter().enumerate() {
+        let spend = clients[1].get(key as i64).await.unwrap().and_then(|it| it.int("n"));
+        assert_eq!(spend, is_granted.then_some(4));
+    }
+}

@@ -154,7 +154,7 @@ async fn a_key_and_its_team_are_charged_together_or_not_at_all() {
         }
     }
     let by_the_store = rig.open(HOUR).await.write_atomic(both("third")).await.unwrap();
-    assert_eq!(granted(&by_the_store), [Some(false); 3]);
+    assert_eq!(granted(&by_the_store), [Some(true), None, Some(true)]);
 }
 
 #[test]

@@ -40,6 +40,13 @@ async fn check(url: &str) {
     assert_eq!(json(&record.to_json(&id)), json(&fixture("record.json")));
 }
 
+/// Of the record's 14, a hold that has since expired has 10.
+async fn check_holds(url: &str) {
+    let (coalescer, _data) = shared::open(url, "").await;
+    let receipt = coalescer.write(incr("k", 1).at_most("n", 5)).await.unwrap();
+    assert_eq!((receipt.granted(), count(&coalescer, "k").await), (Some(true), Some(5)));
+}
+
 fn copy(name: &str) -> tempfile::TempDir {
     let directory = scratch();
     assert!(
@@ -63,10 +70,24 @@ async fn sqlite_and_sled() {
 }
 
 #[test]
+async fn holds_in_sqlite_and_sled() {
+    let directory = copy("holds/sled");
+    check_holds(&format!("sled://{}/sled", directory.path().display())).await;
+    let path = directory.path().join("store.db");
+    rusqlite::Connection::open(&path).unwrap().execute_batch(&fixture("holds/sqlite.sql")).unwrap();
+    check_holds(&format!("sqlite://{}", path.display())).await;
+}
+
+#[test]
 #[ignore = "needs Redis"]
 async fn redis() {
+    check(&redis_with("redis.jsonl").url()).await;
+    check_holds(&redis_with("holds/redis.jsonl").url()).await;
+}
+
+fn redis_with(commands: &str) -> Redis {
     let redis = Redis::start(&[]);
-    for line in fixture("redis.jsonl").lines() {
+    for line in fixture(commands).lines() {
         // Each character stands for one byte.
         let words = serde_json::from_str::<Vec<String>>(line).unwrap();
         let words =
@@ -74,7 +95,7 @@ async fn redis() {
         let mut connection = redis::Client::open(redis.url()).unwrap().get_connection().unwrap();
         redis::Cmd::new().arg(words).exec(&mut connection).unwrap();
     }
-    check(&redis.url()).await;
+    redis
 }
 
 #[test]

@@ -131,9 +131,10 @@ async fn the_backlog_of_a_locked_table_leaves_room_for_another() {
         }
     };
     assert!(refusal.retry_after().is_some(), "{refusal}");
+    // Another table is entitled to a thirty-second, 64 KiB, and a record takes 1.3 with its bookkeeping.
     let others =
-        coalescer.with_max_wait(ms(2000)).write_atomic((0..50).map(|id| large("b", id))).await;
-    assert_eq!(others.unwrap().len(), 50);
+        coalescer.with_max_wait(ms(2000)).write_atomic((0..48).map(|id| large("b", id))).await;
+    assert_eq!(others.unwrap().len(), 48);
 }
 
 const REFUSING: &str = "CREATE FUNCTION judge() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN

@@ -69,8 +69,8 @@ impl Side<'_> {
         if head.is_due(now) {
             book.load_earliest(holds(earliest)?, now);
         }
-        let mut record = Record::default();
-        record.deadline = String::from_utf8_lossy(deadline).parse().ok().filter(|&at| at >= 0);
+        let deadline = String::from_utf8_lossy(deadline).parse().ok().filter(|&at| at >= 0);
+        let mut record = Record { deadline, ..Record::default() };
         // It may have other fields than those that are read.
         record.insert("", if exists.is_empty() { Default::default() } else { true.into() });
         Ok(Some(Evidence { snapshot: Snapshot::new(record, Fence::default()), head, book }))

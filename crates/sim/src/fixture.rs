@@ -87,6 +87,20 @@ fn version_2_keeps_limits_and_local_answers() {
     assert_eq!(found, [r#"{"n":1}"#, r#"{"budget":5,"m":2,"n":4,"stock":1}"#]);
 }
 
+#[test]
+fn version_3_keeps_periods_and_holds() {
+    let (mut instance, _data) = recover("v3/holds", WRITTEN);
+    let mut store = Store::default();
+    drain(&mut instance, &mut store, WRITTEN);
+    let spend = |store: &Store| {
+        store.records.values().map(coalescer_model::json::to_string).collect::<String>()
+    };
+    assert_eq!(spend(&store), r#"{"n":15,"since":{"$time":"2027-01-01T00:00:00Z"}}"#);
+    submit(&mut instance, r#"{"table":"keys","key":"k","settle":"open"}"#, None);
+    drain(&mut instance, &mut store, WRITTEN);
+    assert!(spend(&store).starts_with(r#"{"n":5,"#), "{}", spend(&store));
+}
+
 fn assert_opens_whole(version: &str) {
     let (mut instance, _data) = recover(version, WRITTEN);
     let mut store = Store::default();

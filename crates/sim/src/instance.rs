@@ -42,8 +42,10 @@ pub struct Instance {
     found: Option<Found>,
     shelver: Shelver,
     /// The reads for local copies, each with what the store has given by now.
-    reads: Vec<(RecordId, Vec<u64>, Option<Result<(RecordCopy, Fence)>>)>,
+    reads: Vec<(RecordId, Vec<u64>, Option<Fetched>)>,
 }
+
+type Fetched = Result<(RecordCopy, Fence)>;
 
 impl Instance {
     pub fn start(disk: &SimulatedDisk, config: &Config, seed: u64, now: Now) -> Result<Self> {

@@ -69,7 +69,7 @@ impl World {
         let (rng, minute) = (&mut self.rng, now.wall / 60_000);
         // An id comes again for a while, on any instance and in any order.
         let id = (now.steady / 1_000_000) as u32 + rng.u32(..12);
-        let (key, is_batch) = (i64::from(id % 3), id % 2 == 0);
+        let (key, is_batch) = (i64::from(id % 3), id.is_multiple_of(2));
         let verb = match rng.u8(..8) {
             0 => Verb::Add,
             1 => Verb::Limited,
