@@ -33,7 +33,11 @@ async def serve(budgets: aio.Coalescer, key: str) -> str | None:
 
 
 async def main(url: str, data: str) -> None:
-    monthly = {"key": ["id"], "on_missing": "skip", "reset": {"fields": ["spend"], "every": "month"}}
+    monthly = {
+        "key": ["id"],
+        "on_missing": "skip",
+        "reset": {"fields": ["spend"], "every": "month"},
+    }
     async with aio.open(data, sink=url, tables={"api_keys": monthly, "teams": monthly}) as budgets:
         for key in ("guess", "trial", "unlimited"):
             served = 0

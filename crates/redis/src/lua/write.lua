@@ -39,10 +39,10 @@ end
 ---@return Reply|nil, Plan, number|nil
 local function plan_record(stop)
   local is_planned, plan, deadline = pcall(args[position + 1] == 'raw' and plan_raw or plan_flush, stop)
+  ---@cast plan Plan
   if not is_planned then
     return { 'error', message(plan) }, plan, nil
   end
-  ---@cast plan Plan
   local remark = not plan and { 'guess' }
     or plan.undeclared and { 'keys', plan.undeclared }
     or (#plan.needs > 0 or plan.holds) and { 'needs', plan.needs, plan.holds }
