@@ -20,6 +20,8 @@ UPDATES = [
     {"key": 5, "incr": {"n": 1}, "limit": {"n": {"at_most": {"field": "m"}}}, "returning": True},
     {"key": 6, "take": {"n": 1}},
     {"key": 7, "table": "teams", "take": {"n": 1}},
+    {"key": 8, "hold": {"id": "h", "ttl": 60}, "incr": {"n": 10}},
+    {"key": 8, "settle": "h", "incr": {"n": 4}},
 ]
 
 
@@ -81,6 +83,7 @@ def test_every_call_and_every_member_is_as_described(serve, tmp_path):
 
     record = api.call("/v1/records/{table}/{key}", 200, fields="text", fresh="true")
     assert set(record) == set(schemas["Record"]["properties"])
+    api.call("/v1/records/{table}/{key}", 200, held="true")
     api.call("/v1/records/{table}/{key}", 404, key="absent")
 
     api.call("/v1/updates", 422, {"key": "k", "incr": {"text": 1}}, ack="stored")

@@ -9,7 +9,7 @@ use crate::{
     sink::case::Case,
 };
 
-/// Its [`write`](crate::Sink::write) decides each flush that [needs a case](Patch::needs_case).
+/// Its [`write`](super::Sink::write) decides each flush that [needs a case](Patch::needs_case).
 #[async_trait]
 pub trait Holds: Send + Sync {
     /// Batches with one key share their writes. The error says why these records cannot be judged together.
