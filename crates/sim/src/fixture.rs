@@ -25,12 +25,16 @@ fn fixture(version: &str, name: &str) -> PathBuf {
 }
 
 fn recover(version: &str, now: Now) -> (Instance, tempfile::TempDir) {
+    recover_with(&Config::default(), version, now)
+}
+
+fn recover_with(config: &Config, version: &str, now: Now) -> (Instance, tempfile::TempDir) {
     let data = tempfile::tempdir().unwrap();
     let disk = Directory::lock(data.path()).unwrap();
     for file in std::fs::read_dir(fixture(version, "journal")).unwrap().map(Result::unwrap) {
         std::fs::copy(file.path(), data.path().join("journal").join(file.file_name())).unwrap();
     }
-    (Instance::on(Segments::new(disk, 1), &Config::default(), 1, now).unwrap(), data)
+    (Instance::on(Segments::new(disk, 1), config, 1, now).unwrap(), data)
 }
 
 fn drain(instance: &mut Instance, store: &mut Store, now: Now) {
@@ -89,7 +93,10 @@ fn version_2_keeps_limits_and_local_answers() {
 
 #[test]
 fn version_3_keeps_periods_and_holds() {
-    let (mut instance, _data) = recover("v3/holds", WRITTEN);
+    // It was written for the embedded store.
+    let mut config = Config::default();
+    config.change_store = true;
+    let (mut instance, _data) = recover_with(&config, "v3/holds", WRITTEN);
     let mut store = Store::default();
     drain(&mut instance, &mut store, WRITTEN);
     let spend = |store: &Store| {

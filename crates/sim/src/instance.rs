@@ -76,7 +76,7 @@ impl Instance {
             settings.max_ids_in_memory = settings.max_ids_in_memory.min(10 + settings.max_ids / 8);
         }
         let (mut core, replayed) = Core::recover(&mut log, settings, Arc::new(Layout), seed, now)?;
-        replayed.check(&core.view(), false)?;
+        replayed.check(&core.view(), config.change_store)?;
         core.journaling().write_base(&mut log, now)?;
         Ok(Self {
             intake: Intake::new(config, Arc::new(Layout), Layouts::new(config)?)?,
