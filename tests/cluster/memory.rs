@@ -150,9 +150,11 @@ async fn read_beside_a_paused_store(topic: &str, partitions: i32) {
     println!("{:.1}% of a core while it waits", 100.0 * watch.load(ms(sized(10, 10_000))).await);
     watch.assert_within(mib);
 
-    redis.run::<()>("CLIENT UNPAUSE");
     let Front { mut service, port } = front;
     let before = client.stats().await.unwrap().accepted;
+    // Or it would accept more, which neither count has.
+    service.kill();
+    redis.run::<()>("CLIENT UNPAUSE");
     service.configure(&toml);
     service.restart();
     let (watch, front) = (Watch::start(&service), Front { service, port });
