@@ -3,7 +3,7 @@
 use std::{convert::Infallible, sync::Arc, time::Duration};
 
 use coalescer_model::{Error, RecordId, Result, book::Book, sink::Snapshot};
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, sleep};
 
 use super::{Engine, Host};
 
@@ -14,10 +14,9 @@ const READS: usize = 20;
 
 impl Host {
     /// Says whether there is more to do.
-    pub(super) async fn sweep_holds(&self, patience: Duration) -> Result<bool> {
+    pub(super) async fn sweep_holds(&self) -> Result<bool> {
         let Some(holds) = self.sink.holds() else { return Ok(false) };
-        let silent = |_| Err(Error::unavailable("the store did not answer within store_timeout"));
-        timeout(patience, holds.sweep()).await.unwrap_or_else(silent)
+        holds.sweep().await
     }
 
     /// Each engine calls it, and one at a time does the work for all.
@@ -26,7 +25,7 @@ impl Host {
         loop {
             sleep(PAUSE).await;
             let swept = loop {
-                match self.sweep_holds(self.config.store_timeout).await {
+                match self.in_time(self.sweep_holds()).await {
                     Ok(true) => {}
                     other => break other,
                 }
@@ -57,7 +56,7 @@ impl Engine {
         let book = async |wants_holds| {
             let stored = self.host.sink.as_stored(id);
             let read = holds.book(stored.as_ref().unwrap_or(id), wants_holds);
-            timeout(self.host.config.store_timeout, read).await.map_err(Error::unavailable)?
+            self.host.in_time(read).await
         };
         for _ in 0..READS {
             let before = book(false).await?.head;
@@ -75,7 +74,7 @@ impl Engine {
         self: &Arc<Self>,
         id: &RecordId,
     ) -> Result<coalescer_model::Record> {
-        let (sink, patience) = (&self.host.sink, self.host.config.store_timeout);
+        let sink = &self.host.sink;
         let read = async {
             self.settle(std::slice::from_ref(id)).await?;
             // The holds alone make the sums, so the two reads need not be of one moment.
@@ -89,8 +88,6 @@ impl Engine {
             }
             Ok(copy.held(now))
         };
-        timeout(patience, read)
-            .await
-            .map_err(|_| Error::unavailable("the store did not answer within store_timeout"))?
+        self.host.in_time(read).await
     }
 }

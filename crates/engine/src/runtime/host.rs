@@ -82,6 +82,12 @@ pub struct Host {
 }
 
 impl Host {
+    /// Gives a call to the store `store_timeout` to answer.
+    pub(crate) async fn in_time<T>(&self, call: impl Future<Output = Result<T>>) -> Result<T> {
+        let late = |_| Err(Error::unavailable("the store did not answer within store_timeout"));
+        tokio::time::timeout(self.config.store_timeout, call).await.unwrap_or_else(late)
+    }
+
     /// Its metrics go to the recorder that is in place, and its tasks to the current runtime.
     pub(crate) fn new(config: Config, sink: Arc<dyn Sink>, periods: Arc<Periods>) -> Self {
         let settings = Settings::new(&config, sink.name());
@@ -221,8 +227,5 @@ pub async fn from_store(
 ) -> Result<Snapshot> {
     let read = if is_fresh { Sink::read } else { Sink::read_any };
     let read = AssertUnwindSafe(async { read(&*host.sink, id, writers).await }).catch_unwind();
-    let read = tokio::time::timeout(host.config.store_timeout, read).await;
-    let read =
-        read.map_err(|_| Error::unavailable("the store did not answer within store_timeout"))?;
-    read.map_err(|_| Error::unavailable("the sink panicked"))?
+    host.in_time(async { read.await.map_err(|_| Error::unavailable("the sink panicked"))? }).await
 }

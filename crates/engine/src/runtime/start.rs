@@ -33,7 +33,8 @@ impl Running {
             host.check_store(restored.check(&host, &restored.sample)).await?;
             if !host.signs.lock().needs_check() {
                 // So that a first read shows no hold that expired while nothing ran.
-                let _ = host.sweep_holds(std::time::Duration::from_secs(1)).await;
+                let _ = tokio::time::timeout(std::time::Duration::from_secs(1), host.sweep_holds())
+                    .await;
             }
         }
         let (mut core, mut log, clock) = (core, log, host.clock);

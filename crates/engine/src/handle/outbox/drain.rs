@@ -7,8 +7,7 @@ use std::{
 
 use coalescer_core::account::Holder;
 use coalescer_model::{
-    Change, Error, Flush, Millis, Outcome, Patch, Ranges, RecordId, Rejection, Result, Text,
-    Update,
+    Change, Flush, Millis, Outcome, Patch, Ranges, RecordId, Rejection, Result, Text, Update,
     sink::outbox::{LAST_ID, Outbox, Row},
 };
 use futures::future::join_all;
@@ -70,11 +69,6 @@ impl Queue {
     }
 }
 
-pub async fn in_time<T>(host: &Host, call: impl Future<Output = Result<T>>) -> Result<T> {
-    let late = |_| Err(Error::unavailable("the store did not answer within store_timeout"));
-    tokio::time::timeout(host.config.store_timeout, call).await.unwrap_or_else(late)
-}
-
 impl<'a> Drainer<'a> {
     pub fn new(host: &'a Host, intake: &'a Intake, store: &'a dyn Outbox) -> Self {
         Self {
@@ -107,7 +101,7 @@ impl<'a> Drainer<'a> {
         let (host, now) = (self.host, Instant::now());
         let most = (host.config.max_memory / 32) as usize;
         let (wanted, limit) = (self.cursor.wanted(now), (most / 1024).clamp(100, 16_384));
-        let page = in_time(host, self.store.read(&wanted, limit, most / 8)).await?;
+        let page = host.in_time(self.store.read(&wanted, limit, most / 8)).await?;
         if self.server.replace(page.server).is_some_and(|last| last != page.server) {
             self.cursor = Cursor::default();
             return Ok(Some(true));
@@ -163,7 +157,7 @@ impl<'a> Drainer<'a> {
         self.write(queues, bad, now).await?;
         self.cursor.release(reached, now);
         if let Some(gaps) = self.cursor.unsettled(Instant::now(), self.store.blind_time())
-            && let Some(writers) = in_time(host, self.store.writers(&gaps)).await?
+            && let Some(writers) = host.in_time(self.store.writers(&gaps)).await?
         {
             self.cursor.note_writers(writers);
         }
@@ -202,7 +196,7 @@ impl<'a> Drainer<'a> {
         let nodes =
             flushes.chunk_by(|one, next| sink.node(one.record()) == sink.node(next.record()));
         let batch = async |batch: &[Flush]| {
-            let written = in_time(host, async { Ok(sink.write(batch).await) }).await;
+            let written = host.in_time(async { Ok(sink.write(batch).await) }).await;
             written.unwrap_or_else(|error| coalescer_model::sink::failed(&error, batch))
         };
         let batches = Vec::from_iter(
@@ -267,7 +261,7 @@ impl<'a> Drainer<'a> {
         }
         queues.iter().for_each(|it| self.cursor.hold(&it.record, it.rows[it.done].0, None, now));
         if !bad.is_empty() {
-            in_time(host, self.store.set_aside(&bad)).await?;
+            host.in_time(self.store.set_aside(&bad)).await?;
             host.note_outbox(|stats| stats.outbox_letters += bad.len() as u64);
         }
         Ok(())

@@ -11,7 +11,7 @@ use coalescer_model::{
 };
 use coalescer_support::clock::wall_clock;
 
-use super::{Outbox, drain::in_time};
+use super::Outbox;
 use crate::handle::mend::Mend;
 
 /// Their ids count from here, past any of a journal's, and short of what JSON readers round.
@@ -33,7 +33,9 @@ impl Outbox {
     pub(super) async fn letters(&self, after: u64, limit: u32) -> Result<Vec<DeadLetter>> {
         let (store, after) =
             (self.store()?, after.saturating_sub(FIRST_OUTBOX_LETTER).min(LAST_ID));
-        Ok(in_time(&self.host, store.letters(after, limit as usize))
+        Ok(self
+            .host
+            .in_time(store.letters(after, limit as usize))
             .await?
             .into_iter()
             .map(shown)
@@ -46,7 +48,7 @@ impl Outbox {
     }
 
     async fn end(&self, store: &dyn Store, id: u64, fate: Fate<'_>) -> Result<()> {
-        in_time(&self.host, store.end_letter(id - FIRST_OUTBOX_LETTER, fate)).await
+        self.host.in_time(store.end_letter(id - FIRST_OUTBOX_LETTER, fate)).await
     }
 
     /// One that fails stops no other, and the first error is returned.

@@ -13,7 +13,7 @@ use std::{sync::Arc, time::Duration};
 use coalescer_model::{Error, Result, sink::outbox};
 use tokio::{task::JoinSet, time::sleep};
 
-use self::drain::{Drainer, in_time};
+use self::drain::Drainer;
 pub use self::{
     letters::FIRST_OUTBOX_LETTER,
     recount::{Difference, Recounted},
@@ -64,7 +64,7 @@ impl Outbox {
         let (mut drainer, mut last) = (Drainer::new(host, &self.intake, &*store), None);
         loop {
             // An outage is waited out, and the diagnosis tells of it.
-            if let Ok(survey) = in_time(host, store.survey()).await {
+            if let Ok(survey) = host.in_time(store.survey()).await {
                 watch::note(host, &survey);
                 if survey.rows == 0 || survey.first > *last.get_or_insert(survey.last) {
                     return Ok(());

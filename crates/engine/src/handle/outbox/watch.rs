@@ -10,7 +10,7 @@ use coalescer_model::{
 use parking_lot::Mutex;
 use tokio::time::sleep;
 
-use super::drain::{Drainer, in_time};
+use super::drain::Drainer;
 use crate::{diagnosis::condition::OUTBOX_STUCK, handle::intake::Intake, runtime::Host};
 
 /// How often one that stands by, or has failed, tries again.
@@ -48,7 +48,7 @@ async fn lead(
 ) -> Result<bool> {
     if renewed.is_none_or(|at| at.elapsed() > LEASE / 3) {
         let asked = Instant::now();
-        *renewed = in_time(host, store.lead(own)).await?.then_some(asked);
+        *renewed = host.in_time(store.lead(own)).await?.then_some(asked);
     }
     Ok(renewed.is_some())
 }
@@ -85,7 +85,7 @@ async fn drain(host: &Host, intake: &Intake, store: &dyn Outbox, shared: &Mutex<
         // Somebody has restarted the ids, or has given one by hand.
         if let Some(first) = first.filter(|&id| !drainer.cursor.expects(id))
             && let Ok(page) =
-                in_time(host, store.read(&coalescer_model::Ranges::of(first, first), 1, 0)).await
+                host.in_time(store.read(&coalescer_model::Ranges::of(first, first), 1, 0)).await
             && !page.rows.is_empty()
         {
             drainer.cursor = Default::default();
@@ -102,15 +102,13 @@ async fn measure(host: &Host, store: &dyn Outbox, shared: &Mutex<Shared>) {
     let (mut reviewed, mut fault) = (Instant::now(), None);
     loop {
         let started = Instant::now();
-        let survey = in_time(host, store.survey()).await;
+        let survey = host.in_time(store.survey()).await;
         // It reads the whole table, so it takes at most a twentieth of the time.
         let pause =
             survey.as_ref().map_or(SURVEY, |_| (20 * started.elapsed()).clamp(SURVEY, 60 * SURVEY));
         if reviewed.elapsed() > REVIEW || fault.is_some() {
-            fault = in_time(host, store.check())
-                .await
-                .err()
-                .filter(|it| it.kind() == ErrorKind::Config);
+            fault =
+                host.in_time(store.check()).await.err().filter(|it| it.kind() == ErrorKind::Config);
             reviewed = Instant::now();
         }
         let obstacle = shared.lock().obstacle.clone();
