@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 from . import _calls
 from ._calls import Path
 from ._errors import Error
-from ._holds import Plan
+from ._holds import BaseHold, Plan
 from ._native import Call
 from ._values import Key, Members, Receipt
 
@@ -68,17 +68,8 @@ class Coalescer(_calls.Base):
         self.close()
 
 
-class Hold:
+class Hold(BaseHold[Coalescer]):
     """A hold within its `with` block."""
-
-    def __init__(self, coalescer: Coalescer, plan: Plan) -> None:
-        self._coalescer, self._plan = coalescer, plan
-        self.id = plan.id
-
-    @property
-    def receipts(self) -> list[Receipt]:
-        """One for each of its records."""
-        return self._plan.receipts
 
     def renew(self) -> None:
         """Starts its `ttl` anew. If that has passed, it is judged again."""

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import uuid
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from ._errors import NotGranted
 from ._values import Key, Members, Receipt, Seconds
 
+_Handle = TypeVar("_Handle")
 _RECORD = ("table", "key")
 _AMOUNTS = ("incr", "take")
 
@@ -59,3 +60,16 @@ class Plan:
         updates = [{**_only(it, names), "settle": self.id} for it in self._updates if self.is_open]
         self.is_open = False
         return updates
+
+
+class BaseHold(Generic[_Handle]):
+    """The part of a hold that waits for nothing."""
+
+    def __init__(self, coalescer: _Handle, plan: Plan) -> None:
+        self._coalescer, self._plan = coalescer, plan
+        self.id = plan.id
+
+    @property
+    def receipts(self) -> list[Receipt]:
+        """One for each of its records."""
+        return self._plan.receipts

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 from . import _calls
 from ._calls import Path
 from ._errors import Error
-from ._holds import Plan
+from ._holds import BaseHold, Plan
 from ._native import Bell, Call, Handle
 from ._values import Key, Members, Receipt
 
@@ -93,7 +93,7 @@ class Coalescer(_calls.Base):
     def hold(
         self, key: Key, *, also: Iterable[Mapping[str, Any]] = (), **members: Unpack[Members]
     ) -> Hold:
-        """Holds the update's increments for a `async with` block, or raises `NotGranted`.
+        """Holds the update's increments for an `async with` block, or raises `NotGranted`.
 
         `id` and `ttl` are the hold's. Each of `also` names another record to hold alike.
         An exception releases it, and a block that ends without a `settle` is charged all of it.
@@ -111,17 +111,8 @@ class Coalescer(_calls.Base):
         await self.close()
 
 
-class Hold:
+class Hold(BaseHold[Coalescer]):
     """A hold within its `async with` block."""
-
-    def __init__(self, coalescer: Coalescer, plan: Plan) -> None:
-        self._coalescer, self._plan = coalescer, plan
-        self.id = plan.id
-
-    @property
-    def receipts(self) -> list[Receipt]:
-        """One for each of its records."""
-        return self._plan.receipts
 
     async def renew(self) -> None:
         """Starts its `ttl` anew. If that has passed, it is judged again."""
