@@ -119,10 +119,7 @@ async fn many_large_calls_at_once_are_stored_or_told_to_retry() {
                     ),
                     None => break,
                 },
-                Err(status) => assert!(
-                    matches!(status.code(), Code::Unavailable | Code::ResourceExhausted),
-                    "{status}"
-                ),
+                Err(status) => assert_eq!(status.code(), Code::ResourceExhausted, "{status}"),
             }
         }
     };

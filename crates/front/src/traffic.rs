@@ -16,6 +16,7 @@ use std::{
 };
 
 use coalescer_engine::{Account, Holder, Reserved};
+use coalescer_model::{Error, ErrorKind};
 use hyper::body::{Body, Frame, Incoming};
 use parking_lot::Mutex;
 use prost::bytes::Bytes;
@@ -126,14 +127,23 @@ impl Drop for Leaving {
     }
 }
 
+/// The refusal for a body that was lost for lack of room, if that is why it has failed.
+pub fn lack_of_room(failure: &(dyn std::error::Error + 'static)) -> Option<Error> {
+    let mut causes = std::iter::successors(Some(failure), |it| it.source());
+    let is_it = |it: &io::Error| it.kind() == io::ErrorKind::OutOfMemory;
+    let why = "the calls that wait have no more of max_memory; retry later";
+    causes
+        .any(|it| it.downcast_ref().is_some_and(is_it))
+        .then(|| Error::new(ErrorKind::BufferFull, why))
+}
+
 pub struct TrackedBody(Arc<Traffic>, u64);
 
 impl TrackedBody {
     pub fn poll_frame(&mut self, cx: &mut Context<'_>) -> Poll<Option<io::Result<Frame<Bytes>>>> {
         let (received, mut bodies) = (self.0.received.load(Relaxed), self.0.bodies.lock());
         let Some(tracked) = bodies.all.get_mut(&self.1) else {
-            let why = "the calls that wait have no more of max_memory; retry later";
-            return Poll::Ready(Some(Err(io::Error::other(why))));
+            return Poll::Ready(Some(Err(io::ErrorKind::OutOfMemory.into())));
         };
         let frame = Pin::new(&mut tracked.body).poll_frame(cx).map_err(io::Error::other);
         (tracked.is_awaited, tracked.has_moved) = (frame.is_pending(), true);

@@ -13,6 +13,7 @@ use axum::{
 };
 use coalescer_client::grpc::error::to_status;
 use coalescer_engine::Reserved;
+use coalescer_front::lack_of_room;
 use coalescer_model::Error;
 use futures::{Stream, StreamExt, stream};
 use http_body_util::StreamBody;
@@ -63,7 +64,8 @@ impl Messages {
         while self.rest.is_empty() {
             let Some(data) = self.data.next().await else { return Ok(false) };
             let cut = |why| Error::unavailable(format_args!("the request is cut short: {why}"));
-            self.rest = data.map_err(|why| to_status(cut(why)))?;
+            self.rest =
+                data.map_err(|why| to_status(lack_of_room(&why).unwrap_or_else(|| cut(why))))?;
         }
         Ok(true)
     }

@@ -5,6 +5,7 @@ use axum::{
     http::{StatusCode, header},
 };
 use coalescer_engine::Reserved;
+use coalescer_front::lack_of_room;
 use coalescer_ingest::frames::BYTE_ORDER_MARK;
 use coalescer_model::{ErrorKind, json::count_values, limits};
 use futures::StreamExt;
@@ -58,7 +59,10 @@ pub async fn read(api: &Bounded, request: Request) -> Result<Json, Failure> {
     while let Some(chunk) =
         timeout_at(deadline, chunks.next()).await.map_err(|_| cut(&"took too long to arrive"))?
     {
-        let chunk = chunk.map_err(|error| cut(&format_args!("did not arrive whole: {error}")))?;
+        let chunk = chunk.map_err(|error| match lack_of_room(&error) {
+            Some(refusal) => refusal.into(),
+            None => cut(&format_args!("did not arrive whole: {error}")),
+        })?;
         if bytes.len() + chunk.len() > most {
             return Err(too_large());
         }
