@@ -38,5 +38,6 @@ mod secrets;
 mod sqlite;
 mod sqlite_schemas;
 mod takes;
+mod threads;
 mod unread;
 mod withdrawal;

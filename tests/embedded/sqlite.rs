@@ -208,3 +208,42 @@ async fn a_field_that_was_stored_whole_is_not_misread_once_it_is_split() {
         .unwrap();
     assert!(coalescer.get("k").await.unwrap_err().to_string().contains("holds it whole"));
 }
+
+#[test]
+async fn many_increments_of_one_column_fare_as_each_would_alone() {
+    let odd_rows = [
+        ("NULL", Some(json!(3))),
+        ("9223372036854775805", None),
+        ("'many'", None),
+        ("997", None),
+        ("0", Some(json!(3))),
+    ];
+    for (default, start) in [("", 0), ("DEFAULT -7", -7)] {
+        for (stored, expected) in &odd_rows {
+            let data = tempfile::tempdir().unwrap();
+            let schema = format!(
+                "CREATE TABLE spend (customer INTEGER, day TEXT, n INTEGER {default} CHECK (n <> 1000),
+                    PRIMARY KEY (customer, day));
+                INSERT INTO spend VALUES (10, 'mon''day', 5), (40, 'mon''day', {stored})"
+            );
+            let (builder, db) = mapped(data.path(), &schema);
+            let coalescer = builder.window(HOUR).open().await.unwrap();
+            coalescer.write_batch((0..100).map(|customer| incr(day(customer), 3))).await;
+            coalescer.flush().await.unwrap();
+            let column = |rows: &str| {
+                let select = format!("SELECT json_group_array(DISTINCT n) FROM spend WHERE {rows}");
+                json(&db.query_one(&select, [], |row| row.get::<_, String>(0)).unwrap())
+            };
+            assert_eq!(column("customer NOT IN (10, 40)"), json!([start + 3]), "{stored}");
+            assert_eq!(column("customer = 10"), json!([8]), "{stored}");
+            let unchanged = || json(&stored.replace('\'', "\""));
+            assert_eq!(
+                column("customer = 40"),
+                json!([expected.clone().unwrap_or_else(unchanged)])
+            );
+            let stats = coalescer.stats();
+            let letters = u64::from(expected.is_none());
+            assert_eq!((stats.updates_stored, stats.dead_letters), (100 - letters, letters));
+        }
+    }
+}

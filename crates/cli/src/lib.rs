@@ -74,7 +74,6 @@ async fn run(args: Args, inherited: Result<sockets::Inherited>) -> Result<Succes
     let is_file = matches!(&args.command, Command::Load(load) if load.source.is_file());
     let mut config = args.options.clone().config(is_file.then_some(load::FILE_WINDOW));
     config.iter_mut().for_each(|it| it.is_brief = !matches!(args.command, Command::Serve(_)));
-    config.iter_mut().filter(|_| is_file).for_each(load::widen_batches);
     match args.command {
         Command::Load(flags) => load::run(config?, flags).await,
         Command::Get { key, table, held } => records::get(config?, &table, &key, held).await,

@@ -2,8 +2,8 @@
 
 use std::{collections::BTreeSet, error::Error as _, path::Path, time::Duration};
 
-use coalescer_client::target::Target;
-use coalescer_engine::{Builder, Receipt, Stats};
+use coalescer_client::target::{Target, check_from};
+use coalescer_engine::{Builder, Checked, Receipt, Stats};
 use coalescer_ingest::{Batch, Claim, Input, Parsed, Position};
 use coalescer_model::{Config, Error, ErrorKind, Result};
 use indicatif::{ProgressBar, ProgressStyle};
@@ -25,15 +25,6 @@ const SHOWN: usize = 10;
 const GRACE: Duration = Duration::from_secs(3);
 /// How long one try waits for room, so that the counts stay true if the load gives up.
 const TRY: Duration = Duration::from_millis(200);
-
-/// The embedded store writes a batch in key order, so in a larger one more records share a page.
-pub fn widen_batches(config: &mut Config) {
-    if config.sink.is_none() && config.max_batch == Config::default().max_batch {
-        // Their seals take a sixteenth of the memory.
-        let most = config.max_memory.min(config.max_journal / 4) >> 13;
-        config.max_batch = config.max_batch.max(most.min(1 << 15) as u32);
-    }
-}
 
 #[derive(Default, Serialize)]
 struct Counts {
@@ -178,6 +169,12 @@ pub async fn run(config: Config, mut flags: args::Load) -> Result<Success> {
     Ok(counts.dead_letters + counts.refused == 0 && !load.has_rejections)
 }
 
+fn check_ahead(target: &Target, name: &str, batch: &Batch) -> Option<Checked> {
+    let Target::Embedded(coalescer) = target else { return None };
+    let updates = batch.updates.iter().map(|(_, update)| update.to_update());
+    Some(check_from(coalescer, batch.position.as_ref().map(|it| &it.0), name, updates))
+}
+
 fn dry_run(inputs: impl IntoIterator<Item = Result<Input>>) -> Result<Success> {
     let (mut updates, mut refused) = (0, 0);
     for input in inputs {
@@ -315,8 +312,14 @@ impl Load {
                 sender.blocking_send(lines).ok().filter(|()| !has_failed)
             })
         });
-        let (mut unread, mut reached) = (Ok(()), None);
-        while let Some(batch) = batches.recv().await {
+        let (mut unread, mut reached, mut ahead) = (Ok(()), None, None);
+        let (target, name) = (self.target.clone(), self.name.clone());
+        loop {
+            let next = match ahead.take() {
+                None => batches.recv().await.map(|batch| (batch, None)),
+                ahead => ahead,
+            };
+            let Some((batch, checked)) = next else { break };
             match batch {
                 Ok(mut batch) => {
                     let (offset, position) = (batch.offset, batch.position_after.take());
@@ -329,7 +332,16 @@ impl Load {
                     if let Some(claim) = batch.claim.take() {
                         self.claim(&claim).await?;
                     }
-                    self.send(batch).await.map_err(|error| self.incomplete(error))?;
+                    // The next batch is checked while the journal syncs this one.
+                    let check = async {
+                        let batch = batches.try_recv().ok()?;
+                        let checked =
+                            batch.as_ref().ok().and_then(|it| check_ahead(&target, &name, it));
+                        Some((batch, checked))
+                    };
+                    let sent;
+                    (sent, ahead) = futures::future::join(self.send(batch, checked), check).await;
+                    sent.map_err(|error| self.incomplete(error))?;
                     reached = position;
                     self.bar.set_position(offset);
                     self.bar.set_message(format!("{} accepted", self.counts.accepted));
@@ -362,13 +374,13 @@ impl Load {
         )
     }
 
-    async fn send(&mut self, batch: Batch) -> Result<()> {
+    async fn send(&mut self, batch: Batch, checked: Option<Checked>) -> Result<()> {
         let Batch { updates: mut waiting, mistakes: mut reports, position, unfinished, .. } = batch;
         let last = waiting.last().map(|it| it.0).max(reports.last().map(|it| it.0));
         let end = last.map_or(self.next_line, |line| line + 1);
         let (target, timeout) = (self.target.clone(), self.config.timeout);
         let outcome = target
-            .patiently(timeout, self.offer(&mut waiting, &mut reports, position), |_| ())
+            .patiently(timeout, self.offer(&mut waiting, &mut reports, position, checked), |_| ())
             .await
             .flatten();
         self.next_line = waiting.first().map_or(end, |(line, _)| *line);
@@ -394,12 +406,18 @@ impl Load {
         waiting: &mut Vec<(u64, Parsed)>,
         reports: &mut Vec<(u64, Error)>,
         mut position: Option<Position>,
+        mut checked: Option<Checked>,
     ) -> Result<()> {
         let mut outcome = Ok(());
         while !waiting.is_empty() && outcome.is_ok() {
             let updates = &mut waiting.iter().map(|(_, update)| update.to_update());
             let origin = position.as_ref().map(|it| &it.0);
-            let results = self.target.write_from(origin, &self.name, updates).await;
+            let results = match (&self.target, checked.take()) {
+                (Target::Embedded(coalescer), Some(checked)) => {
+                    Target::run(coalescer, checked).await
+                }
+                (target, _) => target.write_from(origin, &self.name, updates).await,
+            };
             // With a sound journal, the cap on dead letters can make single records unavailable.
             // A position would pass such a line for good.
             let is_sound = position.is_none()

@@ -2,7 +2,9 @@
 
 use std::time::{Duration, Instant};
 
-use coalescer_engine::{Ack, Api, Builder, Coalescer, Origin, Receipt, Request, Stats, Terms, ask};
+use coalescer_engine::{
+    Ack, Api, Builder, Checked, Coalescer, Origin, Receipt, Request, Stats, Terms, ask,
+};
 use coalescer_model::{Error, ErrorKind, Result, Text, Update};
 use futures::future::BoxFuture;
 
@@ -41,6 +43,17 @@ impl std::ops::Deref for Target {
     fn deref(&self) -> &dyn Api {
         either!(self, it => it)
     }
+}
+
+/// The part of an embedded [`Target::write_from`] that changes nothing, and so may be done ahead.
+pub fn check_from(
+    coalescer: &Coalescer,
+    origin: Option<&Origin>,
+    caller: &str,
+    updates: impl Iterator<Item = Update>,
+) -> Checked {
+    let terms = Terms { origin: origin.cloned(), caller: caller.into(), ..Terms::default() };
+    coalescer.check(updates.map(Ok), terms)
 }
 
 // A future is compiled where it is polled. The large ones are boxed, so that is here alone.
@@ -85,13 +98,14 @@ impl Target {
                 Self::Service(client) => {
                     client.without_withdrawals().write_from(origin, updates).await
                 }
-                Self::Embedded(it) => {
-                    let (origin, caller) = (origin.cloned(), caller.into());
-                    let terms = Terms { origin, caller, ..Terms::default() };
-                    it.run(it.check(updates.map(Ok), terms)).await
-                }
+                Self::Embedded(it) => it.run(check_from(it, origin, caller, updates)).await,
             }
         })
+    }
+
+    /// Goes on with what [`check_from`] gave.
+    pub fn run(coalescer: &Coalescer, checked: Checked) -> BoxFuture<'_, Vec<Result<Receipt>>> {
+        Box::pin(coalescer.run(checked))
     }
 
     /// Ends when the position is durable, or says that the journal has no room for it.

@@ -30,6 +30,7 @@ pub mod journal;
 mod latch;
 mod letters;
 pub mod overlay;
+mod partitions;
 mod pauses;
 mod rebuilt;
 mod receipt;
@@ -53,6 +54,7 @@ pub use self::{
     budgets::Waiter,
     duplicates::{Bundle, CallKey, Draft, Ids, Origin},
     groups::LetterGroup,
+    partitions::{Partitions, Passage, Route},
     pauses::Pauses,
     receipt::Receipt,
     records::{Claim, RecordHash},
@@ -66,6 +68,6 @@ pub use self::{
     },
     submission::{Submission, Terms},
     time::{Micros, Now, micros},
-    whole::Core,
+    whole::{Core, Wakes},
     writers::Earlier,
 };

@@ -142,10 +142,11 @@ impl Staging {
         has_room
     }
 
-    /// Whether so many bytes of updates would meet no cap, however they were divided.
-    pub fn is_far_from_cap(&self, bytes: u64, live: u64) -> bool {
-        let used = self.journal_bytes + self.tail.len() as u64;
-        self.tail.len() as u64 + bytes <= self.max_staged
+    /// Whether updates that take so much memory and have so many bytes of entries would meet no cap,
+    /// however they were divided.
+    pub fn is_far_from_cap(&self, memory: u64, entries: u64, live: u64) -> bool {
+        let (used, bytes) = (self.journal_bytes + self.tail.len() as u64, memory + entries);
+        self.tail.len() as u64 + entries <= self.max_staged / 2
             && self.has_disk(2 * bytes, live)
             && used + 2 * live + 6 * bytes <= self.max_journal
     }
@@ -162,7 +163,9 @@ impl Staging {
     /// How the checkpoint that is due to begin opens its segment.
     #[inline]
     pub fn due_checkpoint(&self, live: u64) -> Option<Opens> {
-        let worth_keeping = (live / 4 * 7).min(2 * self.carried_bytes);
+        // A checkpoint holds up all writers, and a long log holds up a takeover.
+        let times = if self.reserve.is_some() { 4 } else { 2 };
+        let worth_keeping = (live / 4 * 7).min(times * self.carried_bytes);
         let is_due =
             self.needs_base || self.is_wanted || self.journal_bytes > self.slack() + worth_keeping;
         (is_due && self.cursor.is_none()).then_some(if self.needs_base {

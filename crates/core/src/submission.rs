@@ -3,8 +3,8 @@
 use std::{borrow::Cow, ops::Range, sync::Arc, time::Duration};
 
 use coalescer_model::{
-    Asker, Error, ErrorKind, HoldStep, Millis, Patch, Question, RecordId, Result, Text, Update,
-    bytes::Stored, layouts,
+    Asker, Error, ErrorKind, HoldStep, Millis, Patch, PushWith, Question, Ranges, RecordId, Result,
+    Text, Update, bytes::Stored, layouts,
 };
 use hashbrown::HashTable;
 
@@ -95,7 +95,7 @@ pub struct Submission {
     last_items: HashTable<(u32, RecordHash)>,
     folded: Vec<Folded>,
     bytes: Vec<u8>,
-    /// The most memory that its updates can take, if they all only change fields and nobody follows them.
+    /// The most memory that its updates can take, if none is refused or followed, and all only change fields.
     pub(super) plain_bytes: Option<u64>,
     pub results: Vec<Result<Receipt>>,
     pub claims: Vec<Claim>,
@@ -165,6 +165,7 @@ impl Submission {
 
     pub fn refuse(&mut self, error: Error) {
         self.results.push(Err(error));
+        self.plain_bytes = None;
     }
 
     /// Takes an update that has passed every check that needs no lock. `alias` is another spelling
@@ -172,7 +173,7 @@ impl Submission {
     #[inline]
     pub fn push(&mut self, update: &mut Update, alias: Option<RecordId>, asks_locally: bool) {
         let index = self.results.len();
-        self.results.push(Ok(Receipt::default()));
+        self.results.push_with(|| Ok(Receipt::default()));
         let Some(hash) = self.fold(update, index) else { return };
         let identity = (update.id.is_some() || update.patch.asks() || self.terms.wants_stored)
             .then(|| self.identify(update, alias, index, asks_locally));
@@ -183,7 +184,7 @@ impl Submission {
         let is_plain = identity.is_none() && update.parts.is_none() && update.only_changes_fields();
         let most = || weight + Pending::overhead(&update.record) + Open::PATCH_BYTES;
         self.plain_bytes = self.plain_bytes.filter(|_| is_plain).map(|bytes| bytes + most());
-        self.waiting.push(Item {
+        self.waiting.push_with(|| Item {
             index,
             updates: 1,
             update: std::mem::replace(update, Update::new(0)),
@@ -333,6 +334,25 @@ impl Submission {
         &self.bytes[item.entries.clone()]
     }
 
+    /// Those of all its items, in order.
+    pub(super) fn take_entries(&mut self) -> Vec<u8> {
+        std::mem::take(&mut self.bytes)
+    }
+
+    /// Its producer's numbers for the updates that are not refused.
+    pub(super) fn numbers(&self) -> Ranges {
+        let numbers =
+            self.terms.origin.iter().flat_map(|it| it.sequences.iter().zip(&self.results));
+        let mut all = Ranges::default();
+        numbers.filter(|(_, it)| it.is_ok()).for_each(|(&number, _)| all.insert(number, number));
+        all
+    }
+
+    /// How many merges it needs.
+    pub fn items(&self) -> usize {
+        self.waiting.len()
+    }
+
     pub(super) fn encoded_bytes(&self) -> u64 {
         self.bytes.len() as u64
     }
@@ -386,6 +406,7 @@ impl Submission {
         let takes_all = is_whole && self.waiting.iter().any(is_own);
         for item in self.waiting.extract_if(.., |item| takes_all || is_own(item)) {
             self.results[item.index] = Err(error.clone());
+            self.plain_bytes = None;
         }
         self.copy_results();
     }

@@ -8,7 +8,7 @@ use coalescer_model::Millis;
 pub type Micros = u64;
 
 /// The time twice over: deadlines follow the wall clock, and windows a steady one.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub struct Now {
     pub wall: Millis,
     pub steady: Micros,

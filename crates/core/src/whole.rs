@@ -14,6 +14,7 @@ use crate::{
     history::{Kept, Recall, Recalled},
     journal::{Entry, Log, Store, Updates},
     letters::Letters,
+    partitions::{Partitions, Passage, Route},
     records::{Claim, Phase, RecordHash, Records, Slot, Ticket},
     refusals::Refusals,
     schedule::{Aside, Schedule},
@@ -28,6 +29,7 @@ use crate::{
         caps::Caps,
         checkpoint::Journaling,
         common::hurry,
+        lend::Entered,
         pass::Wait,
         read::Reading,
         replay::{Replay, Replayed},
@@ -45,6 +47,7 @@ pub struct Core {
     /// Asked only where a record lives.
     sink: Arc<dyn Sink>,
     records: Records,
+    entered: Entered,
     shares: Shares,
     budgets: Budgets,
     copies: Copies,
@@ -88,6 +91,7 @@ impl Core {
         let mut core = Self {
             sink,
             records: Records::new(settings.max_memory / 32 / u64::from(settings.log.shards)),
+            entered: Entered::default(),
             shares: Shares::new(settings.account.clone()),
             budgets: Budgets::new(&settings),
             copies: Copies::new(&settings),
@@ -150,6 +154,46 @@ impl Core {
         }
         if self.budgets.wants_hurry() {
             self.hurry();
+        }
+    }
+
+    /// Lets a call into the partitions, where it is as good as accepted. From then on the core has no
+    /// records, and only this and the journal's waiting may come before the next [`join`](Self::join).
+    pub fn enter<'a>(
+        &mut self,
+        partitions: &'a Partitions,
+        submission: &mut Submission,
+        route: Route,
+    ) -> Option<Passage<'a>> {
+        if !self.entered.can_be_followed_by(submission) {
+            self.join(partitions);
+        }
+        let unstaged = self.entered.bytes();
+        if self.check_open().is_err() || !self.admission().may_enter(submission, unstaged) {
+            return None;
+        }
+        self.budgets.set_promised(self.budgets.promised() + submission.plain_bytes.take()?);
+        if self.entered.is_empty() {
+            partitions.trade(&mut self.records.partitions);
+        }
+        self.entered.add(submission);
+        if self.staging.tail.is_empty() {
+            self.staging.tail.mark(route.passed.now.wall);
+        }
+        submission.position = self.staging.tail.position();
+        self.sleepers.callers +=
+            if submission.terms.is_buffered { 0 } else { submission.results.len() };
+        Some(partitions.enter(route, self.settings.flush_size / 2))
+    }
+
+    /// Waits for the calls in the partitions, takes the records back, and stages those calls.
+    #[inline]
+    pub fn join(&mut self, partitions: &Partitions) {
+        if !self.entered.is_empty() {
+            self.entered = Entered::default();
+            self.budgets.set_promised(0);
+            let passed = partitions.trade(&mut self.records.partitions);
+            passed.into_iter().for_each(|passed| self.admission().stage(passed));
         }
     }
 
@@ -389,8 +433,8 @@ impl Core {
 
     #[inline]
     pub fn journaling(&mut self) -> Journaling<'_> {
-        lend!(self => Journaling: settings, records, duplicates, letters, writers, fences, schedule;
-            mut history, budgets, staging, sleepers)
+        lend!(self => Journaling: settings, records, entered, duplicates, letters, writers, fences,
+            schedule; mut history, budgets, staging, sleepers)
     }
 
     pub fn witnessing(&mut self) -> Witnessing<'_> {

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Append, Arithmetic, Name, Number, Sketch, Value, layouts, ops::set, value::ITEM_BYTES,
+    Append, Arithmetic, Name, Number, Packed, Sketch, Value, layouts, ops::set, value::ITEM_BYTES,
 };
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -14,9 +14,9 @@ pub enum Change {
     Put(Value),
     /// Sets the value where there is none.
     Default(Value),
-    /// A plain counter: the common case of `Number`, without its allocation.
+    /// A plain counter: the common case of `Number`.
     Add(i64),
-    Number(Box<Arithmetic>),
+    Number(Packed),
     Append(Box<Append>),
     Members(set::Members),
     Map(Box<Entries>),
@@ -48,7 +48,7 @@ impl Change {
     pub fn arithmetic(&self) -> Option<Arithmetic> {
         match self {
             Self::Add(by) => Some(Arithmetic::incr(Number::Int((*by).into()))),
-            Self::Number(arithmetic) => Some(**arithmetic),
+            Self::Number(arithmetic) => Some(arithmetic.get()),
             _ => None,
         }
     }
@@ -93,7 +93,7 @@ impl Change {
         match self {
             Self::Add(_) => 0,
             Self::Put(value) | Self::Default(value) => value.weight(),
-            Self::Number(_) => size_of::<Arithmetic>() + 16,
+            Self::Number(number) => number.weight(),
             Self::Append(append) => append.weight(),
             Self::Members(members) => set::weight(members),
             Self::Map(entries) => 80 + entries.weight(),

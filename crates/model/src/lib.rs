@@ -51,6 +51,7 @@ mod period;
 mod period_changes;
 mod plain;
 mod premise;
+mod push_with;
 mod question;
 mod ranges;
 mod record;
@@ -86,11 +87,13 @@ pub use self::{
     ops::{
         arithmetic::{Arithmetic, Start},
         list::Append,
+        packed::Packed,
     },
     patch::{Asker, Expiry, Member, Patch, Question},
     period::Period,
     plain::Plain,
     premise::Premise,
+    push_with::PushWith,
     question::{Refusal, Reply},
     ranges::Ranges,
     record::Record,

@@ -14,7 +14,7 @@ impl Change {
             (Self::Add(_), Self::Add(_)) | (_, Self::Put(_) | Self::Default(_)) => Ok(()),
             (Self::Append(_), Self::Append(_)) | (Self::Members(_), Self::Members(_)) => Ok(()),
             (Self::Distinct(_), Self::Distinct(_)) => Ok(()),
-            (Self::Number(first), Self::Number(second)) => first.then(second).map(drop),
+            (Self::Number(first), Self::Number(second)) => first.clone().merge(second).map(drop),
             _ => self.accepts_other(next),
         }
     }
@@ -49,14 +49,12 @@ impl Change {
     pub fn merge(&mut self, next: Self) -> Growth {
         match (&mut *self, &next) {
             (Self::Add(total), Self::Add(by)) if let Some(sum) = total.checked_add(*by) => {
-                *total = sum
+                *total = sum;
+                0
             }
-            (Self::Number(own), Self::Number(later)) if let Ok(both) = own.then(later) => {
-                **own = both
-            }
-            _ => return self.merge_other(next),
+            (Self::Number(own), Self::Number(later)) => own.merge(later).unwrap_or(0),
+            _ => self.merge_other(next),
         }
-        0
     }
 
     fn merge_other(&mut self, next: Self) -> Growth {
@@ -87,11 +85,8 @@ impl Change {
             (_, next) => {
                 let pair = self.arithmetic().zip(next.arithmetic());
                 match (pair.and_then(|(first, second)| first.then(&second).ok()), &mut *self) {
-                    (Some(merged), Self::Number(own)) => {
-                        **own = merged;
-                        0
-                    }
-                    (Some(merged), _) => self.replace(Self::Number(Box::new(merged))),
+                    (Some(merged), Self::Number(own)) => own.set(merged),
+                    (Some(merged), _) => self.replace(Self::Number(merged.into())),
                     (None, _) => 0,
                 }
             }
@@ -126,10 +121,7 @@ impl Entries {
                     *total = sum;
                     return Some(0);
                 }
-                (Some(Change::Number(own)), Change::Number(next)) => {
-                    **own = own.then(next).ok()?;
-                    return Some(0);
-                }
+                (Some(Change::Number(own)), Change::Number(next)) => return own.merge(next).ok(),
                 _ => {}
             }
         }

@@ -142,7 +142,8 @@ fn inexact() -> Rejection {
 }
 
 /// `Decimal`'s own addition rounds where digits run out. Trailing zeros go only if they must.
-fn exact_sum(a: Decimal, b: Decimal) -> Result<Decimal, Rejection> {
+#[inline]
+pub(crate) fn exact_sum(a: Decimal, b: Decimal) -> Result<Decimal, Rejection> {
     if a.scale() == b.scale()
         && let Ok(sum) = Decimal::try_from_i128_with_scale(a.mantissa() + b.mantissa(), a.scale())
     {

@@ -2,7 +2,7 @@
 //!
 //! Each gives `None` for what needs a closer look, which the builder's methods then take.
 
-use crate::{Append, Arithmetic, Change, Number, Value};
+use crate::{Append, Change, Number, Packed, Start, Value};
 
 #[derive(Clone, Copy)]
 pub enum Plain {
@@ -20,15 +20,15 @@ fn is_plain(value: &Value) -> bool {
 impl Plain {
     #[inline]
     pub fn change(self, value: Value) -> Option<Change> {
-        let step = match (self, &value) {
+        let start = match (self, &value) {
             (Self::Incr, &Value::Int(by)) => return Some(Change::Add(by)),
             _ if !is_plain(&value) => return None,
             (Self::Set, _) => return Some(Change::Put(value)),
-            (Self::Incr, _) => Arithmetic::incr,
-            (Self::Min, _) => Arithmetic::min,
-            (Self::Max, _) => Arithmetic::max,
+            (Self::Incr, _) => Start::Zero,
+            (Self::Min, _) => Start::High,
+            (Self::Max, _) => Start::Low,
         };
-        Some(Change::Number(Box::new(step(Number::of(&value).ok()?))))
+        Some(Change::Number(Packed::lone(start, Number::of(&value).ok()?)))
     }
 }
 

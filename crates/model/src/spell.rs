@@ -55,6 +55,7 @@ fn walk<'a>(
                 Change::Default(value) => visit(path, Op::SetIfAbsent(value)),
                 Change::Add(by) => visit(path, Op::Incr(Number::Int((*by).into()))),
                 Change::Number(step) => {
+                    let step = step.get();
                     let [add, low, high] = step.operands();
                     let ops = [add.map(Op::Incr), low.map(Op::Max), high.map(Op::Min)];
                     ops.into_iter().flatten().for_each(|op| visit(path, op));

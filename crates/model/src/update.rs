@@ -5,8 +5,8 @@ use std::{collections::BTreeMap, time::Duration};
 use jiff::Timestamp;
 
 use crate::{
-    Append, Arithmetic, Bound, Change, Entries, Limit, Millis, Name, Number, Patch, Path, RecordId,
-    Rejection, Result, Side, Sketch, Text, Value, limits, ops::distinct,
+    Append, Bound, Change, Entries, Limit, Millis, Name, Number, Packed, Patch, Path, RecordId,
+    Rejection, Result, Side, Sketch, Start, Text, Value, limits, ops::distinct,
 };
 
 /// Of an update with an id. Zeros stand for one that is not known.
@@ -143,19 +143,21 @@ impl Update {
         let change = match by.into() {
             Value::Int(by) => Ok(Change::Add(by)),
             Value::Time(_) => Err(Rejection::new("a time cannot be added; use min or max")),
-            by => arithmetic(&by, Arithmetic::incr),
+            by => arithmetic(&by, Start::Zero),
         };
         self.change(path.into(), change)
     }
 
     /// Keeps the smaller of the value and this number or time.
+    #[inline]
     pub fn min(self, path: impl Into<Path>, bound: impl Into<Value>) -> Self {
-        self.change(path.into(), arithmetic(&bound.into(), Arithmetic::min))
+        self.change(path.into(), arithmetic(&bound.into(), Start::High))
     }
 
     /// Keeps the larger of the value and this number or time.
+    #[inline]
     pub fn max(self, path: impl Into<Path>, bound: impl Into<Value>) -> Self {
-        self.change(path.into(), arithmetic(&bound.into(), Arithmetic::max))
+        self.change(path.into(), arithmetic(&bound.into(), Start::Low))
     }
 
     /// Applies the whole update only if the field is at most this afterwards. A field without a
@@ -348,10 +350,11 @@ pub(crate) fn millis(duration: Duration) -> Millis {
     duration.as_nanos().div_ceil(1_000_000).try_into().unwrap_or(Millis::MAX)
 }
 
-fn arithmetic(operand: &Value, step: fn(Number) -> Arithmetic) -> Result<Change, Rejection> {
+#[inline]
+fn arithmetic(operand: &Value, start: Start) -> Result<Change, Rejection> {
     let number = Number::of(operand)?;
     operand.validate(0)?;
-    Ok(Change::Number(Box::new(step(number))))
+    Ok(Change::Number(Packed::lone(start, number)))
 }
 
 /// Puts a change at the end of a path, which no other change of the update may lie on or under.

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use coalescer_core::{
-    Batch, Core, Found, Micros, Now, Settings, Submission, Terms,
+    Batch, Core, Found, Micros, Now, Partitions, Route, Settings, Submission, Terms,
     account::{Holder, Reserved},
     history::Recall,
     journal::{Group, GroupNumber, History, Log},
@@ -25,6 +25,9 @@ pub fn at(steady: Micros) -> Now {
 
 pub struct Instance {
     pub core: Core,
+    pub partitions: Partitions,
+    /// Whether a call that can merges there, however small it is.
+    pub uses_partitions: bool,
     pub intake: Intake,
     log: Box<dyn Log>,
     pub synced: GroupNumber,
@@ -82,6 +85,8 @@ impl Instance {
             intake: Intake::new(config, Arc::new(Layout), Layouts::new(config)?)?,
             synced: core.view().staged(),
             core,
+            partitions: Partitions::default(),
+            uses_partitions: seed % 3 > 0,
             history: log.history(),
             recall: None,
             others: others_hold,
@@ -99,6 +104,7 @@ impl Instance {
     /// As the runtime does under its lock.
     pub fn with<T>(&mut self, change: impl FnOnce(&mut Core) -> T) -> T {
         self.core.look_at_account();
+        self.core.join(&self.partitions);
         let output = change(&mut self.core);
         let wakes = self.core.wakes();
         if !self.loses_wakes {
@@ -128,7 +134,12 @@ impl Instance {
 
     pub fn offer(&mut self, submission: &mut Submission, will_wait: bool, now: Now) {
         submission.encode(now.wall);
-        self.with(|core| core.submit(submission, will_wait, now));
+        self.core.look_at_account();
+        let route = Route::of(submission, now).filter(|_| self.uses_partitions);
+        let passage = route.and_then(|route| self.core.enter(&self.partitions, submission, route));
+        let has_passed = passage.map(|passage| passage.run(submission)).is_some();
+        let is_left = !has_passed || submission.is_held_back();
+        self.with(|core| is_left.then(|| core.submit(submission, will_wait, now)));
         self.reads
             .extend(submission.to_read.drain(..).map(|(record, writers)| (record, writers, None)));
     }

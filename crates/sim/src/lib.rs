@@ -18,6 +18,7 @@ mod input;
 mod instance;
 mod isolation;
 mod model;
+mod partitions;
 mod reads;
 mod sabotage;
 mod setback;

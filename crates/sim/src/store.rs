@@ -23,6 +23,8 @@ pub const CAP: i64 = 20;
 /// A child needs the parent that has its key.
 pub const CHILD: &str = "child";
 pub const PARENT: &str = "parent";
+/// A table whose backlog goes in the order of its keys.
+pub const ORDERED: &str = "ordered";
 
 #[derive(Clone, Default)]
 pub struct Store {
@@ -162,6 +164,10 @@ impl Sink for Layout {
 
     fn is_witnessed(&self) -> bool {
         true
+    }
+
+    fn likes_key_order(&self, table: &str) -> bool {
+        table == ORDERED
     }
 
     fn node(&self, record: &RecordId) -> u64 {

@@ -8,6 +8,7 @@ use coalescer_model::{Config, Key, Outcome, Rejection, Update};
 use crate::{
     disk::SimulatedDisk,
     instance::{Instance, at},
+    store::ORDERED,
 };
 
 const SECOND: Micros = 1_000_000;
@@ -133,4 +134,21 @@ fn rows_of_another_shape_pass_a_flood_whose_lone_updates_need_no_history() {
     // The journal was never written, so a search of it would have found no update.
     let letters = backlog.instance.core.view().letters();
     assert_eq!(letters.after(0).filter(|it| letters.sender(it.id).is_some()).count(), 20_000);
+}
+
+#[test]
+fn a_backlog_goes_in_the_order_of_its_keys_and_ahead_of_newer_records() {
+    let mut backlog = Backlog::new(0, None);
+    let mut write = |keys: std::ops::Range<i64>| {
+        for key in keys.rev() {
+            let update = Update::new(key).table(ORDERED).incr("n", 1);
+            backlog.instance.write(update, at(backlog.steady));
+        }
+        backlog.run(1000, |_| Outcome::Applied)
+    };
+    let mut applied = write(5000..7000);
+    assert_eq!(applied.len(), 1000);
+    applied.extend(write(0..1500));
+    applied.extend(backlog.run(SECOND, |_| Outcome::Applied));
+    assert_eq!(applied, Vec::from_iter((5000..7000).chain(0..1500)));
 }

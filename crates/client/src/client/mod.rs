@@ -21,7 +21,7 @@ use std::{
 
 use coalescer_engine::{Ack, Api, Origin, Read, Receipt, Stats, hotkeys::Top, only};
 use coalescer_model::{
-    DeadLetter, Error, ErrorKind, Record, RecordId, Result, Update, Value, config,
+    DeadLetter, Error, ErrorKind, PushWith, Record, RecordId, Result, Update, Value, config,
 };
 use futures::future::{OptionFuture, join_all, try_join_all};
 
@@ -191,7 +191,10 @@ impl Client {
                 portion.place = place;
                 portion.push(results.len(), &update);
             }
-            results.push(checked.map(|()| Receipt::default()));
+            match checked {
+                Ok(()) => results.push_with(|| Ok(Receipt::default())),
+                Err(error) => results.push(Err(error)),
+            }
         });
         (results, portions)
     }

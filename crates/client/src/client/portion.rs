@@ -1,9 +1,9 @@
 //! One instance's part of a batch, and what has become of each update in it.
 
-use std::{hash::BuildHasher, ops::Range};
+use std::ops::Range;
 
 use coalescer_engine::Receipt;
-use coalescer_model::{Error, ErrorKind, Result, Update};
+use coalescer_model::{Error, ErrorKind, PushWith, Result, Update};
 
 use crate::grpc::request::write_update;
 
@@ -25,8 +25,6 @@ pub struct Open {
     pub(super) place: usize,
     /// In its portion.
     pub(super) bytes: Range<usize>,
-    /// A hash. Two records that share one merely wait for each other.
-    pub(super) record: u64,
     /// Its caller can have sent it before.
     pub(super) has_id: bool,
     pub(super) asks: bool,
@@ -55,10 +53,9 @@ impl Portion {
     pub fn push(&mut self, place: usize, update: &Update) {
         let start = self.bytes.len();
         write_update(update, &mut self.bytes);
-        self.open.push(Open {
+        self.open.push_with(|| Open {
             place,
             bytes: start..self.bytes.len(),
-            record: foldhash::fast::FixedState::default().hash_one(&update.record),
             has_id: update.id.is_some() || update.hold_step().is_some(),
             asks: update.is_returning || update.patch.asks(),
             sequence: 0,

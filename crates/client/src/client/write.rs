@@ -12,7 +12,10 @@ use super::{
     link::{Call, Failure, REQUEST_BYTES, REQUEST_UPDATES, Sharing},
     portion::{Open, Portion},
 };
-use crate::grpc::{pb, request::add_update};
+use crate::grpc::{
+    pb,
+    request::{add_update, record_of},
+};
 
 pub fn producer(input: &Origin) -> pb::Producer {
     let position = input.position.as_deref().unwrap_or_default().into();
@@ -76,6 +79,11 @@ impl Client {
 }
 
 impl Delivery<'_> {
+    /// Two records that share a hash merely wait for each other.
+    fn record(&self, open: &Open) -> u64 {
+        record_of(&self.bytes[open.bytes.clone()])
+    }
+
     /// Tries each update, but lets none overtake one of its record that is held back. Returns
     /// those without a result, and whether the instance is given up on.
     async fn pass(&mut self, mut rest: Vec<Open>) -> (Vec<Open>, bool) {
@@ -101,7 +109,7 @@ impl Delivery<'_> {
                 continue;
             }
             let causes = HashMap::<_, _>::from_iter(
-                open.iter().filter_map(|it| Some((it.record, it.cause.as_ref()?))),
+                open.iter().filter_map(|it| Some((self.record(it), it.cause.as_ref()?))),
             );
             let for_all =
                 causes.values().find(|cause| is_gone || cause.kind() == ErrorKind::BufferFull);
@@ -110,7 +118,7 @@ impl Delivery<'_> {
             });
             if !causes.is_empty() {
                 held.extend(rest.extract_if(.., |it| {
-                    it.cause = for_all.as_ref().or(causes.get(&it.record).copied()).cloned();
+                    it.cause = for_all.as_ref().or(causes.get(&self.record(it)).copied()).cloned();
                     it.cause.is_some()
                 }));
             }
@@ -145,12 +153,12 @@ impl Delivery<'_> {
                 Vec::with_capacity(64 + open.iter().map(|it| it.bytes.len() + 8).sum::<usize>());
             open.iter()
                 .for_each(|it| add_update(&self.bytes[it.bytes.clone()], it.sequence, &mut bytes));
-            let record = open[0].record;
+            let record = self.record(&open[0]);
             let sharing = match awaits_store {
                 _ if self.is_atomic || is_resend => Sharing::None,
                 false if self.is_detour => Sharing::Of(0),
                 false => Sharing::Any,
-                true if open.iter().all(|it| it.record == record) => Sharing::Of(record),
+                true if open.iter().all(|it| self.record(it) == record) => Sharing::Of(record),
                 true => Sharing::None,
             };
             let (count, first_sequence, resent_after) =

@@ -4,17 +4,11 @@
 use std::io::Write;
 
 use coalescer_model::{
-    Append, Change, Entries, Key, Name, Number, Plain, RecordId, Start, Update, Value, json,
+    Append, Arithmetic, Change, Entries, Key, Name, Number, Plain, RecordId, Start, Text, Update,
+    Value, json,
 };
 
 use super::wire::{self, Field};
-
-pub struct Fields<'a> {
-    pub table: &'a str,
-    pub key: Key,
-    pub id: &'a str,
-    pub fields: Entries,
-}
 
 #[inline]
 fn text(bytes: &[u8]) -> Option<&str> {
@@ -43,49 +37,88 @@ fn read_append(mut bytes: &[u8]) -> Option<Change> {
     append.into_plain()
 }
 
-/// With its sequence number. `last` has the table and the field of the update before it.
-#[inline]
-pub fn read<'a>(mut bytes: &'a [u8], last: &mut [&'a str; 2]) -> Option<(Fields<'a>, u64)> {
-    // Neighbours mostly share their names, and comparing is quicker than checking for UTF-8.
-    let mut name = |place: usize, bytes: &'a [u8]| {
-        if last[place].as_bytes() != bytes {
-            last[place] = text(bytes)?;
+/// The names of the update before. Neighbours mostly share them, and a copy is quicker than a new one.
+pub struct Names<'a>([(&'a [u8], Text); 2]);
+
+impl<'a> Names<'a> {
+    const TABLE: usize = 0;
+    const FIELD: usize = 1;
+
+    pub fn new() -> Self {
+        Self([(b"", RecordId::DEFAULT_TABLE.into()), (b"", Text::default())])
+    }
+
+    #[inline(always)]
+    fn get(&mut self, place: usize, bytes: &'a [u8]) -> Option<&Text> {
+        let (last, name) = &mut self.0[place];
+        if last.len() != bytes.len() || !last.iter().zip(bytes).all(|(a, b)| a == b) {
+            let is_default = place == Self::TABLE && bytes.is_empty();
+            *name = if is_default { RecordId::DEFAULT_TABLE } else { text(bytes)? }.into();
+            *last = bytes;
         }
-        Some(last[place])
-    };
-    let (mut table, mut key, mut id, mut fields, mut sequence) = ("", None, "", Entries::None, 0);
+        Some(name)
+    }
+}
+
+/// An operation's field, its tag, and its operand.
+#[inline(always)]
+fn split_op(mut op: &[u8]) -> Option<(&[u8], u64, &[u8])> {
+    match (wire::take(&mut op)?, wire::only(op)?) {
+        ((1, Field::Bytes(field)), (tag, Field::Bytes(operand))) => Some((field, tag, operand)),
+        _ => None,
+    }
+}
+
+#[inline(always)]
+fn read_change(tag: u64, operand: &[u8]) -> Option<Change> {
+    match tag {
+        3 => match wire::only(operand)? {
+            (1, Field::Number(by)) => Some(Change::Add(wire::unzigzag(by))),
+            _ => Plain::Incr.change(read_value(operand)?),
+        },
+        4 => Plain::Set.change(read_value(operand)?),
+        7 => Plain::Min.change(read_value(operand)?),
+        8 => Plain::Max.change(read_value(operand)?),
+        9 => read_append(operand),
+        _ => None,
+    }
+}
+
+/// Fills a blank update where it lies, since each move of one so fresh stalls the processor. Where
+/// it gives up, it may have filled a part.
+#[inline(always)]
+pub fn read<'a>(mut bytes: &'a [u8], names: &mut Names<'a>, update: &mut Update) -> Option<()> {
+    let (Update { record, id, patch, .. }, mut has_key) = (update, false);
     while !bytes.is_empty() {
         match wire::take(&mut bytes)? {
-            (1, Field::Bytes(bytes)) => table = name(0, bytes)?,
-            (2, Field::Bytes(message)) if key.is_none() => key = Some(message),
-            (3, Field::Bytes(bytes)) => id = text(bytes)?,
-            (4, Field::Number(number)) => sequence = number,
-            (15, Field::Bytes(mut op)) => {
-                let ((1, Field::Bytes(field)), (tag, Field::Bytes(operand))) =
-                    (wire::take(&mut op)?, wire::only(op)?)
-                else {
-                    return None;
-                };
-                let change = match tag {
-                    3 => Plain::Incr.change(read_value(operand)?),
-                    4 => Plain::Set.change(read_value(operand)?),
-                    7 => Plain::Min.change(read_value(operand)?),
-                    8 => Plain::Max.change(read_value(operand)?),
-                    9 => read_append(operand),
-                    _ => None,
-                }?;
-                let field = Name::from(name(1, field)?);
-                fields.get(&field).is_none().then(|| fields.insert(field, change))?;
+            (1, Field::Bytes(table)) => record.table = names.get(Names::TABLE, table)?.clone(),
+            (2, Field::Bytes(key)) if !std::mem::replace(&mut has_key, true) => {
+                match wire::only(key)? {
+                    (1, Field::Bytes(key)) => record.key = Key::from(text(key)?),
+                    (2, Field::Number(key)) => record.key = Key::Int(wire::unzigzag(key)),
+                    _ => return None,
+                }
+            }
+            (3, Field::Bytes(own)) => {
+                *id = Some(text(own)?).filter(|it| !it.is_empty()).map(Into::into)
+            }
+            (4, Field::Number(_)) => {}
+            (15, Field::Bytes(op)) => {
+                let (field, tag, operand) = split_op(op)?;
+                let field = names.get(Names::FIELD, field)?;
+                if patch.fields.is_empty() {
+                    let change = read_change(tag, operand)?;
+                    patch.fields = Entries::One(Name::Text(field.clone()), change);
+                } else {
+                    let field = Name::Text(field.clone());
+                    patch.fields.get(&field).is_none().then_some(())?;
+                    patch.fields.insert(field, read_change(tag, operand)?);
+                }
             }
             _ => return None,
         }
     }
-    let key = match wire::only(key?)? {
-        (1, Field::Bytes(key)) => Key::from(text(key)?),
-        (2, Field::Number(key)) => Key::Int(wire::unzigzag(key)),
-        _ => return None,
-    };
-    Some((Fields { table, key, id, fields }, sequence))
+    has_key.then_some(())
 }
 
 #[inline]
@@ -111,10 +144,10 @@ fn write_change(change: &Change, out: &mut Vec<u8>) -> Option<()> {
         Change::Add(by) => write_value(3, &Value::Int(*by), out),
         Change::Put(value) => write_value(4, value, out),
         // One update's number has one operation, which its start tells.
-        Change::Number(it) => match it.start {
-            Start::Zero => number(3, it.add),
-            Start::High => number(7, it.high),
-            Start::Low => number(8, it.low),
+        Change::Number(packed) => match packed.get() {
+            Arithmetic { start: Start::Zero, add, .. } => number(3, add),
+            Arithmetic { start: Start::High, high, .. } => number(7, high),
+            Arithmetic { start: Start::Low, low, .. } => number(8, low),
         },
         Change::Append(append) => wire::put_nested(9, out, |out| {
             append.items.iter().try_for_each(|item| write_value(1, item, out))?;

@@ -3,8 +3,10 @@
 //! Most updates are plain, and most results are empty. Those go straight between the
 //! wire and the engine's types. All else goes through the generated messages.
 
+use std::hash::{BuildHasher, Hash, Hasher};
+
 use coalescer_engine::Receipt;
-use coalescer_model::{Error, Patch, RecordId, Result, Update};
+use coalescer_model::{Error, PushWith, Result, Update};
 use prost::Message;
 
 use super::{
@@ -36,57 +38,87 @@ pub struct Header {
 pub struct Request<'a> {
     pub header: Header,
     pub sequences: Vec<u64>,
-    pub updates: Vec<Sent<'a>>,
+    pub updates: Updates<'a>,
 }
 
-pub enum Sent<'a> {
-    Plain(plain::Fields<'a>),
-    Other(Box<Result<Update>>),
+/// Decodes each as it is asked for, which keeps it in the processor's cache until it is checked.
+pub struct Updates<'a> {
+    encoded: std::vec::IntoIter<&'a [u8]>,
+    names: plain::Names<'a>,
+    /// Set once one has turned out to be no message. That spoils the whole request.
+    pub malformed: Option<Error>,
 }
 
-impl Sent<'_> {
-    #[inline(always)]
-    pub fn into_update(self) -> Result<Update> {
-        let plain::Fields { table, key, id, fields } = match self {
-            Self::Plain(fields) => fields,
-            Self::Other(update) => return *update,
-        };
-        let record = if table.is_empty() { key.into() } else { RecordId::new(table, key) };
-        let id = (!id.is_empty()).then(|| id.into());
-        Ok(Update { id, ..Update::of(record, Patch::changing(fields)) })
+impl Updates<'_> {
+    #[inline(never)]
+    fn decode(&mut self, bytes: &[u8]) -> Result<Update> {
+        let message = pb::Update::decode(bytes);
+        to_update(message.map_err(|why| self.malformed.get_or_insert(Error::invalid(why)).clone())?)
     }
+}
+
+impl Iterator for Updates<'_> {
+    type Item = Result<Update>;
+
+    #[inline(always)]
+    fn next(&mut self) -> Option<Result<Update>> {
+        let bytes = self.encoded.next()?;
+        let mut next = Some(Ok(Update::new(0)));
+        if let Some(Ok(update)) = &mut next
+            && plain::read(bytes, &mut self.names, update).is_none()
+        {
+            next = Some(self.decode(bytes));
+        }
+        next
+    }
+
+    fn size_hint(&self) -> (usize, Option<usize>) {
+        self.encoded.size_hint()
+    }
+}
+
+impl ExactSizeIterator for Updates<'_> {}
+
+/// Of an update that is well formed.
+#[inline]
+fn sequence(mut update: &[u8]) -> u64 {
+    let mut sequence = 0;
+    while let Some(field) = wire::take(&mut update) {
+        if let (4, Field::Number(number)) = field {
+            sequence = number;
+        }
+    }
+    sequence
 }
 
 /// Its values must have been [counted](limits::count).
 pub fn read_request(bytes: &[u8]) -> Result<Request<'_>> {
-    let expected = (bytes.len() / 24).min(MAX_UPDATES);
-    let mut request = Request {
-        header: Header::default(),
-        sequences: Vec::with_capacity(expected),
-        updates: Vec::with_capacity(expected),
-    };
-    let (mut rest, mut names) = (bytes, [""; 2]);
+    let expected = (bytes.len() / 16).min(MAX_UPDATES);
+    let (mut sequences, mut encoded) = (Vec::with_capacity(expected), Vec::with_capacity(expected));
+    let (mut rest, mut header) = (bytes, Header::default());
     while !rest.is_empty() {
         let before = rest;
         let (1, Field::Bytes(update)) = wire::take(&mut rest).ok_or_else(limits::too_much)? else {
-            request.header.merge(&before[..before.len() - rest.len()]).map_err(Error::invalid)?;
+            header.merge(&before[..before.len() - rest.len()]).map_err(Error::invalid)?;
             continue;
         };
-        if request.updates.len() == MAX_UPDATES {
+        if encoded.len() == MAX_UPDATES {
             return Err(limits::too_much());
         }
-        let (sent, sequence) = match plain::read(update, &mut names) {
-            Some((fields, sequence)) => (Sent::Plain(fields), sequence),
-            None => {
-                let message = pb::Update::decode(update).map_err(Error::invalid)?;
-                let sequence = message.sequence;
-                (Sent::Other(Box::new(to_update(message))), sequence)
-            }
-        };
-        request.updates.push(sent);
-        request.sequences.push(sequence);
+        encoded.push(update);
+        sequences.push(sequence(update));
     }
-    Ok(request)
+    let (encoded, names) = (encoded.into_iter(), plain::Names::new());
+    Ok(Request { header, sequences, updates: Updates { encoded, names, malformed: None } })
+}
+
+/// Names the record of an encoded update, by a hash.
+pub fn record_of(mut update: &[u8]) -> u64 {
+    let mut hasher = foldhash::fast::FixedState::default().build_hasher();
+    while let Some((tag @ (1 | 2), Field::Bytes(bytes))) = wire::take(&mut update) {
+        (tag, bytes).hash(&mut hasher);
+    }
+    hasher.finish()
 }
 
 /// Encodes a valid update, without a sequence number.
@@ -112,11 +144,10 @@ pub fn add_update(update: &[u8], sequence: u64, out: &mut Vec<u8>) {
 pub fn write_response(request_id: u64, results: &[Result<Receipt>]) -> Vec<u8> {
     let mut out = Vec::with_capacity(2 * results.len() + 12);
     for result in results {
-        wire::put_nested(1, &mut out, |out| {
-            if !matches!(result, Ok(Receipt { duplicate: false, reply: None, .. })) {
-                let _ = from_result(result).encode(out);
-            }
-        });
+        match result {
+            Ok(Receipt { duplicate: false, reply: None, .. }) => wire::put_bytes(1, &[], &mut out),
+            _ => _ = wire::put_nested(1, &mut out, |out| from_result(result).encode(out)),
+        }
     }
     wire::put_number(2, request_id, &mut out);
     out
@@ -128,7 +159,7 @@ pub fn read_response(mut bytes: &[u8]) -> Option<(u64, Vec<Result<Receipt>>)> {
     let mut results = Vec::with_capacity((bytes.len() / 2).min(MAX_UPDATES));
     while !bytes.is_empty() {
         match wire::take(&mut bytes)? {
-            (1, Field::Bytes([])) => results.push(Ok(Receipt::default())),
+            (1, Field::Bytes([])) => results.push_with(|| Ok(Receipt::default())),
             (1, Field::Bytes(result)) => results.push(to_result(pb::Result::decode(result).ok()?)),
             (2, Field::Number(id)) => request_id = id,
             _ => {}
@@ -164,10 +195,9 @@ mod tests {
             add_update(&encoded, sequence, &mut bytes);
         }
         let own = |bytes: &[u8]| {
-            let Request { sequences, updates, .. } = read_request(bytes).ok()?;
-            Some(Vec::from_iter(
-                sequences.into_iter().zip(updates.into_iter().map(Sent::into_update)),
-            ))
+            let Request { sequences, mut updates, .. } = read_request(bytes).ok()?;
+            let all = Vec::from_iter(sequences.into_iter().zip(&mut updates));
+            updates.malformed.is_none().then_some(all)
         };
         let generated = |bytes: &[u8]| {
             let updates = pb::WriteRequest::decode(bytes).ok()?.updates.into_iter();

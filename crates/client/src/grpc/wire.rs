@@ -1,7 +1,5 @@
 //! Protobuf's fields, read and written without building a message.
 
-use prost::encoding::decode_varint;
-
 pub enum Field<'a> {
     Number(u64),
     /// A string, bytes or a message.
@@ -11,18 +9,16 @@ pub enum Field<'a> {
 
 #[inline(always)]
 fn varint(bytes: &mut &[u8]) -> Option<u64> {
-    match **bytes {
-        [byte @ ..128, ref rest @ ..] => {
-            *bytes = rest;
-            Some(byte.into())
+    let (mut number, mut shift) = (0, 0);
+    loop {
+        let byte = *bytes.split_off_first()?;
+        (shift < 63 || byte < 2).then_some(())?;
+        number |= u64::from(byte & 127) << shift;
+        if byte < 128 {
+            return Some(number);
         }
-        _ => long_varint(bytes),
+        shift += 7;
     }
-}
-
-#[inline(never)]
-fn long_varint(bytes: &mut &[u8]) -> Option<u64> {
-    decode_varint(bytes).ok()
 }
 
 #[inline(always)]

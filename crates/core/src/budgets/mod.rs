@@ -36,6 +36,8 @@ pub struct Budgets {
     seals: Tally,
     unread: Tally,
     unpublished: Vec<Share>,
+    /// The most that calls in the partitions can add to the records.
+    promised: u64,
     sure_seals: u64,
     /// In a cluster, the letters of every shard must find room after a takeover.
     kept_for_letters: u64,
@@ -131,6 +133,7 @@ impl Budgets {
             seals: account.seals.tally(),
             unread: account.unread.tally(),
             unpublished: Vec::new(),
+            promised: 0,
             sure_seals: seals.max(FEWEST_SEALS_OF_A_SHARD),
             kept_for_letters: settings.log.shard.map_or(0, |_| account.cap(Holder::Letters)),
         };
@@ -171,7 +174,17 @@ impl Budgets {
             tell(share, usage.bytes);
         }
         self.seals.set(self.ledger.seals);
-        self.pending.resize(self.ledger.records);
+        self.pending.resize(self.ledger.records + self.promised);
+    }
+
+    #[inline]
+    pub fn promised(&self) -> u64 {
+        self.promised
+    }
+
+    #[inline]
+    pub fn set_promised(&mut self, bytes: u64) {
+        self.promised = bytes;
     }
 
     /// For records that are being read from the log, and are in no share yet.

@@ -28,6 +28,11 @@ const LEAST_POSITIONS: u64 = 4;
 impl Origin {
     /// The position of an input that is over. Its producer is forgotten like any idle one.
     pub const ENDED: &str = "(ended)";
+
+    pub(crate) fn without_numbers(&self) -> Self {
+        let (producer, position) = (self.producer.clone(), self.position.clone());
+        Self { producer, position, sequences: Vec::new(), ..*self }
+    }
 }
 
 #[derive(Default)]

@@ -3,6 +3,7 @@
 mod deadlines;
 mod open;
 mod pages;
+mod partition;
 mod pending;
 mod place;
 mod ticket;
@@ -14,31 +15,28 @@ use std::{
 
 use arrayvec::ArrayVec;
 use coalescer_model::{Asker, Expiry, Millis, Name, Patch, RecordId};
-use hashbrown::HashTable;
 
-use self::{deadlines::Deadlines, pages::Pages};
+use self::{deadlines::Deadlines, partition::warm_patches};
 use crate::{division::Tag, unread::Unread};
 pub use open::Open;
+pub use partition::{Partition, WARMED};
 pub use pending::{Conflicted, Pending, Phase, Underway};
-pub use place::{RecordHash, Slot};
+pub use place::{PARTITIONS, RecordHash, Slot};
 pub use ticket::{Claim, Loss, Ticket, fields, rejected, unsure};
 
-/// So many records are loaded into the cache together.
-pub const WARMED: usize = 64;
 const IN_USE: &str = "a slot is kept only while its record is";
 
-/// Records by id and by slot. The index holds slots alone, so each key is stored once.
 pub struct Records {
-    slots: Pages<Pending>,
-    index: HashTable<(Slot, RecordHash)>,
+    /// They are empty while they are [lent out](crate::partitions).
+    pub partitions: [Partition; PARTITIONS],
     pub deadlines: Deadlines,
     pub unread: Unread,
 }
 
 impl Records {
     pub fn new(deadline_bytes: u64) -> Self {
-        let (slots, index, unread) = Default::default();
-        Self { slots, index, deadlines: Deadlines::new(deadline_bytes), unread }
+        let (partitions, unread) = Default::default();
+        Self { partitions, deadlines: Deadlines::new(deadline_bytes), unread }
     }
 
     /// The updates that follow a flush are judged by what it does to the expiry, before the store
@@ -65,16 +63,14 @@ impl Records {
 
     #[inline]
     pub fn set_deadline(&mut self, slot: Slot, deadline: Option<Millis>) {
-        let Pending { id, hash, .. } = self.slots.get(slot).expect(IN_USE);
+        let Pending { id, hash, .. } =
+            self.partitions[Partition::of(slot)].get(slot).expect(IN_USE);
         self.deadlines.set(id, *hash, deadline);
     }
 
     pub fn expire_deadlines(&mut self, now: Millis) {
-        let Self { slots, index, deadlines, .. } = self;
-        deadlines.expire(now, |hash, id| {
-            let is_it = |&(slot, _): &(Slot, _)| slots.get(slot).is_some_and(|it| it.id == *id);
-            index.find(hash.spread(), is_it).is_some()
-        });
+        let Self { partitions, deadlines, .. } = self;
+        deadlines.expire(now, |hash, id| partitions[hash.partition()].find(hash, id).is_some());
     }
 
     pub fn find(&self, id: &RecordId) -> Option<Slot> {
@@ -83,66 +79,60 @@ impl Records {
 
     #[inline]
     pub fn find_hashed(&self, hash: RecordHash, id: &RecordId) -> Option<Slot> {
-        let is_it = |&(slot, own): &(Slot, RecordHash)| own == hash && self[slot].id == *id;
-        self.index.find(hash.spread(), is_it).map(|&(slot, _)| slot)
+        self.partitions[hash.partition()].find(hash, id)
     }
 
     /// Adds a record that is not here yet.
     #[inline]
     pub fn insert(&mut self, pending: Pending) -> Slot {
-        let hash = pending.hash;
-        let slot = self.slots.insert(pending);
-        self.index.insert_unique(hash.spread(), (slot, hash), |(_, hash)| hash.spread());
-        slot
+        self.partitions[pending.hash.partition()].insert(pending)
     }
 
     #[inline]
     pub fn remove(&mut self, slot: Slot) -> Pending {
-        let pending = self.slots.remove(slot).expect(IN_USE);
-        if let Ok(entry) = self.index.find_entry(pending.hash.spread(), |entry| entry.0 == slot) {
-            entry.remove();
-        }
-        if self.slots.is_empty() && self.slots.end() > 1 << 12 {
-            (self.slots, self.index) = Default::default();
-        }
-        pending
+        self.partitions[Partition::of(slot)].remove(slot).expect(IN_USE)
     }
 
     #[inline]
     pub fn get(&self, slot: Slot) -> Option<&Pending> {
-        self.slots.get(slot)
+        self.partitions[Partition::of(slot)].get(slot)
     }
 
-    /// Loads these records' places in the index into the processor's cache. In a loop of its own,
-    /// the misses overlap. Among the other work of a removal, each is waited for.
+    #[inline]
+    fn guess(&self, hash: RecordHash) -> Option<Slot> {
+        self.partitions[hash.partition()].guess(hash)
+    }
+
+    /// Loads what the end of these records' flushes will meet into the processor's cache. In a loop of
+    /// its own, the misses overlap. Among the other work of a removal, each is waited for.
     pub fn warm(&self, slots: impl Iterator<Item = Slot>) {
-        for (slot, hash) in Vec::from_iter(slots.map(|slot| (slot, self[slot].hash))) {
-            black_box(self.index.find(hash.spread(), |entry| entry.0 == slot));
-        }
+        let mut hashes = ArrayVec::<_, WARMED>::new();
+        hashes.extend(slots.take(WARMED).filter_map(|slot| self.get(slot)).map(|pending| {
+            black_box(pending.underway().map(|it| (it.weight, it.since, it.failures)));
+            pending.hash
+        }));
+        hashes.iter().for_each(|&hash| _ = black_box(self.guess(hash)));
     }
 
     #[inline]
     pub fn outgrows_cache(&self) -> bool {
-        self.index.len() > 2048
+        self.partitions[0].outgrows_cache()
     }
 
     /// Likewise loads what updates to these records will meet, one step of the way at a time.
     pub fn warm_open(&self, hashes: &[RecordHash]) {
-        let find = |hash: &RecordHash| self.index.find(hash.spread(), |entry| entry.1 == *hash);
-        let slots = hashes.iter().take(WARMED).filter_map(|hash| Some(find(hash)?.0));
-        self.warm_patches(&ArrayVec::<_, WARMED>::from_iter(slots));
+        let slots = hashes.iter().take(WARMED).filter_map(|&hash| self.guess(hash));
+        self.warm_patches(ArrayVec::<_, WARMED>::from_iter(slots));
     }
 
-    pub fn warm_patches(&self, slots: &[Slot]) {
-        let records = slots.iter().take(WARMED).filter_map(|&slot| self.get(slot));
-        let patches = records.filter_map(|pending| {
-            black_box((pending.hash, pending.id.table.len()));
-            pending.open.boxed()
-        });
-        for patch in ArrayVec::<_, WARMED>::from_iter(patches) {
-            black_box(patch.only_changes_fields());
-            patch.fields.warm();
+    pub fn warm_slots(&self, slots: impl Iterator<Item = Slot>) {
+        for pending in slots.take(WARMED).filter_map(|slot| self.get(slot)) {
+            black_box((pending.due, pending.id.table.len()));
         }
+    }
+
+    pub fn warm_patches(&self, slots: impl IntoIterator<Item = Slot>) {
+        warm_patches(slots.into_iter().take(WARMED).filter_map(|slot| self.get(slot)));
     }
 
     /// Follows the record's open patch, for a caller who waits for these fields to be stored.
@@ -163,11 +153,11 @@ impl Records {
 
     /// No slot in use is this high.
     pub fn end(&self) -> Slot {
-        self.slots.end()
+        self.partitions.iter().map(Partition::end).fold(0, Slot::max)
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &Pending> {
-        self.slots.iter()
+        self.partitions.iter().flat_map(Partition::iter)
     }
 }
 
@@ -175,13 +165,13 @@ impl Index<Slot> for Records {
     type Output = Pending;
     #[inline]
     fn index(&self, slot: Slot) -> &Pending {
-        self.slots.get(slot).expect(IN_USE)
+        self.get(slot).expect(IN_USE)
     }
 }
 
 impl IndexMut<Slot> for Records {
     #[inline]
     fn index_mut(&mut self, slot: Slot) -> &mut Pending {
-        self.slots.get_mut(slot).expect(IN_USE)
+        self.partitions[Partition::of(slot)].get_mut(slot).expect(IN_USE)
     }
 }

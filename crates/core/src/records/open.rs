@@ -14,6 +14,13 @@ pub enum Open {
     Patch(Arc<Patch>),
 }
 
+#[inline]
+fn take_fields(patch: &mut Patch, next: &mut Patch) -> Option<i64> {
+    let growth = patch.fields.try_merge(&mut next.fields)?;
+    patch.has_defaults |= next.has_defaults;
+    Some(growth as i64)
+}
+
 impl Open {
     /// A patch's own allocation.
     pub const PATCH_BYTES: u64 = size_of::<Patch>() as u64 + 16;
@@ -108,16 +115,19 @@ impl Open {
     /// Takes the fields of a patch that has nothing else, if this one is as plain and they fit it.
     #[inline]
     pub fn take_fields(&mut self, next: &mut Patch) -> Option<i64> {
-        match (self, &next.fields) {
+        match (&mut *self, &next.fields) {
             (Self::Count(own, total), Entries::One(field, Change::Add(by))) if own == field => {
                 *total = total.checked_add(*by)?;
                 Some(0)
             }
+            (Self::Count(own, total), _) => {
+                let mut patch = Patch::counting(own.clone(), *total);
+                let growth = take_fields(&mut patch, next)?;
+                *self = Self::Patch(Arc::new(patch));
+                Some(growth + Self::PATCH_BYTES as i64)
+            }
             (Self::Patch(patch), _) if patch.only_changes_fields() => {
-                let patch = Arc::get_mut(patch)?;
-                let growth = patch.fields.try_merge(&mut next.fields)?;
-                patch.has_defaults |= next.has_defaults;
-                Some(growth as i64)
+                take_fields(Arc::make_mut(patch), next)
             }
             _ => None,
         }

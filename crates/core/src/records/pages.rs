@@ -1,7 +1,7 @@
 //! A slab that grows a page at a time. One that grew by copying would hold its records twice for
 //! a moment, just when memory is at its cap.
 
-const PAGE: usize = 256;
+const PAGE: usize = 32;
 
 pub struct Pages<T> {
     pages: Vec<Vec<Option<T>>>,

@@ -37,6 +37,8 @@ const IDLE_LANES: usize = 64;
 /// So many rejections in a batch that stores less than half are a flood. The store takes long to tell those apart.
 const FLOOD: usize = 16;
 const HUGE_RECORDS: usize = 4096;
+/// So many are sorted at once, which takes a few milliseconds.
+const SORTED: usize = 1 << 16;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Track {
@@ -59,6 +61,8 @@ pub struct LaneId {
 
 struct Lane {
     ready: VecDeque<Slot>,
+    /// How many at its front are sorted. They all go before any that came later.
+    sorted: usize,
     gate: Gate,
     /// The number of its last batch.
     served: u64,
@@ -164,6 +168,7 @@ impl Lanes {
         let gate = || Gate::new(self.max_in_flight, self.max_batch);
         let lane = self.lanes.entry(id).or_insert_with(|| Lane {
             ready: VecDeque::new(),
+            sorted: 0,
             gate: gate(),
             served: 0,
         });
@@ -172,6 +177,21 @@ impl Lanes {
             lane.ready.push_front(slot);
         } else {
             lane.ready.push_back(slot);
+        }
+    }
+
+    /// Has `sort` order the oldest records of each wanted share that is more than a batch behind.
+    pub fn sort_backlogs(&mut self, is_wanted: impl Fn(Share) -> bool, sort: impl Fn(&mut [Slot])) {
+        for (id, Lane { ready, sorted, gate, .. }) in &mut self.lanes {
+            let is_due = *sorted == 0 && ready.len() > gate.max_batch() as usize;
+            if is_due
+                && id.track == Track::Fresh
+                && gate.opens_at().is_some()
+                && is_wanted(id.share)
+            {
+                *sorted = ready.len().min(SORTED);
+                sort(&mut ready.make_contiguous()[..*sorted]);
+            }
         }
     }
 
@@ -391,6 +411,7 @@ impl Lane {
             slots.extend(self.ready.pop_front());
         }
         room.records -= slots.len();
+        self.sorted = self.sorted.saturating_sub(slots.len()).min(self.ready.len());
         if self.ready.is_empty() {
             self.ready.shrink_to(1 << 12);
         }

@@ -4,6 +4,7 @@ mod ages;
 mod conflicts;
 mod gate;
 mod lanes;
+mod order;
 mod rate;
 mod timers;
 
@@ -16,6 +17,7 @@ use crate::{
 pub use ages::{Ages, Aside};
 pub use conflicts::{Conflicts, Parked, Ruling};
 pub use lanes::{Call, LaneId, Lanes, Load, Tally, Track};
+pub use order::sort_by_key;
 pub use rate::Rate;
 pub use timers::Timers;
 

@@ -7,7 +7,7 @@ use std::borrow::Cow;
 
 use coalescer_model::Result;
 
-use super::common::live_bytes;
+use super::{common::live_bytes, lend::Entered};
 use crate::{
     budgets::{Budgets, Cap},
     duplicates::Duplicates,
@@ -15,7 +15,7 @@ use crate::{
     history::Kept,
     journal::{Entry, Group, GroupNumber, Log, Usage},
     letters::Letters,
-    records::Records,
+    records::{Records, WARMED},
     schedule::Schedule,
     settings::Settings,
     sleepers::Sleepers,
@@ -30,6 +30,7 @@ const CHUNK_STEPS: usize = 1 << 14;
 pub struct Journaling<'a> {
     pub(crate) settings: &'a Settings,
     pub(crate) records: &'a Records,
+    pub(crate) entered: &'a Entered,
     pub(crate) duplicates: &'a Duplicates,
     pub(crate) letters: &'a Letters,
     pub(crate) writers: &'a Writers,
@@ -82,7 +83,8 @@ impl Journaling<'_> {
     #[inline]
     pub fn is_group_ready(&self, callers: usize) -> bool {
         self.sleepers.is_stopping
-            || self.staging.tail.len() > self.settings.log.large_group
+            || self.staging.tail.len() + self.entered.bytes() as usize
+                > self.settings.log.large_group
             || self.sleepers.callers >= callers && self.has_group()
     }
 
@@ -98,6 +100,7 @@ impl Journaling<'_> {
 
     /// The next group to write. Report on it with [`written`](Self::written) before taking another.
     pub fn take_group(&mut self, spare: Vec<u8>, now: Now) -> Option<Group> {
+        assert!(self.entered.is_empty(), "a group must hold the calls that have entered");
         let opens = self.staging.due_checkpoint(self.live_bytes());
         if opens.is_some() {
             self.begin_checkpoint(now);
@@ -227,6 +230,9 @@ impl Journaling<'_> {
 
     fn carry_next(&mut self, cursor: &mut Cursor, now: Now) -> bool {
         if let Some(slot) = cursor.slots.next() {
+            if (slot as usize).is_multiple_of(WARMED) {
+                self.records.warm_patches(slot..cursor.slots.end);
+            }
             if let Some(pending) = self.records.get(slot).filter(|pending| !pending.is_idle()) {
                 self.staging.tail.push(now.wall, &pending.carried(now.wall));
             }

@@ -67,21 +67,11 @@ impl Merging<'_> {
         let deadline = self.records.deadlines.of(record, target.hash);
         let left =
             deadline.filter(|_| patch.replaces_expiry() && !patch.delete).map(|it| it - now.wall);
-        let pending = &mut self.records[slot];
-        let due = pending.due;
-        if !pending.has_open() {
-            pending.since = self.schedule.ages.stamp(now.steady);
-            if pending.is_idle() {
-                self.totals.pending_records += 1;
-                self.schedule.ages.add(pending.share, pending.since);
-            }
-            let rules = self.settings.rules(&record.table).hurried_if(patch.is_awaited());
-            if !rules.eager {
-                let window = rules.widened(pending.widened);
-                let end = now.steady + window;
-                pending.due = end - end % (window / WINDOW_GRAINS).clamp(1, LARGEST_GRAIN);
-            }
+        let due = self.records[slot].due;
+        if !self.records[slot].has_open() {
+            self.open_window(slot, patch.is_awaited(), now);
         }
+        let pending = &mut self.records[slot];
         let growth = pending.merge(patch, makeup, now.wall);
         if growth != 0 {
             self.budgets.charge(pending.share, growth);
@@ -103,5 +93,32 @@ impl Merging<'_> {
             note_deadline(slot, self.records, self.budgets, self.staging, now);
         }
         Some(slot)
+    }
+
+    /// Sets the timer of a record that has got its first updates in a partition.
+    #[inline]
+    pub fn opened(&mut self, slot: Slot, is_new: bool, now: Now) {
+        let due = self.records[slot].due;
+        self.open_window(slot, false, now);
+        let pending = &mut self.records[slot];
+        if is_new || pending.due != due && pending.phase == Phase::Gathering {
+            self.schedule.gather(pending, slot);
+        }
+    }
+
+    #[inline]
+    fn open_window(&mut self, slot: Slot, is_awaited: bool, now: Now) {
+        let pending = &mut self.records[slot];
+        pending.since = self.schedule.ages.stamp(now.steady);
+        if pending.underway().is_none() {
+            self.totals.pending_records += 1;
+            self.schedule.ages.add(pending.share, pending.since);
+        }
+        let rules = self.settings.rules(&pending.id.table).hurried_if(is_awaited);
+        if !rules.eager {
+            let window = rules.widened(pending.widened);
+            let end = now.steady + window;
+            pending.due = end - end % (window / WINDOW_GRAINS).clamp(1, LARGEST_GRAIN);
+        }
     }
 }

@@ -4,6 +4,7 @@
 //! | Step | Does |
 //! |---|---|
 //! | [`admit`], `ease`, [`atomic`] | accepts an update, skips it, refuses it, or has it wait |
+//! | [`lend`] | has a large call merge outside the lock, and stages that |
 //! | [`caps`], [`resend`], [`local`], [`merge`] | the pieces of that |
 //! | [`seal`] | turns the records that are due into a batch of flushes |
 //! | [`settle`], [`reject`], [`advance`], [`letter`] | acts on the store's answer to each |
@@ -13,6 +14,7 @@
 //! | [`read`], [`view`] | shows a record, and the whole |
 //!
 //! A step stages its journal entry in the same call as its change, so journal order is merge order.
+//! The [partitions](crate::partitions) keep that rule in another way.
 
 pub mod admit;
 pub mod advance;
@@ -21,6 +23,7 @@ pub mod caps;
 pub mod checkpoint;
 pub mod common;
 mod ease;
+pub mod lend;
 pub mod letter;
 pub mod local;
 mod mapping;

@@ -6,7 +6,7 @@ use coalescer_model::{DeadLetter, Error, ErrorKind, Millis, Patch, Ranges, Reply
 
 use super::pass::{Pass, Refusal};
 use crate::{
-    duplicates::Duplicates,
+    duplicates::{Duplicates, Origin},
     journal::{Entry, IdHash, Note},
     letters::Letters,
     receipt::Receipt,
@@ -134,31 +134,27 @@ impl Resends<'_> {
         Receipt { duplicate: reply.is_repeat, reply: Some(Box::new(reply)) }
     }
 
+    /// Journals and remembers a producer's accepted numbers, and its position if that is news.
+    pub fn note_numbers(&mut self, origin: &Origin, accepted: &Ranges, now: Now) {
+        let (producers, tail) = (&mut self.duplicates.producers, &mut self.staging.tail);
+        let (name, floor, seen) = (&origin.producer, origin.floor, now.wall);
+        if let Some(position) = origin.position.as_ref().filter(|_| producers.is_further(origin)) {
+            producers.keep_position(name, position.clone());
+            tail.push(seen, &Entry::Position(name.clone(), position.clone()));
+        }
+        producers.add(name, floor, accepted, now.age_clock());
+        let (producer, accepted) = (name.clone(), Cow::Borrowed(accepted));
+        tail.push(seen, &Entry::Sequences { producer, floor, accepted, seen });
+    }
+
     pub fn note_sequences(&mut self, submission: &Submission, pass: &Pass, is_open: bool) {
         let Some(origin) = &submission.terms.origin else { return };
-        let (producers, tail) = (&mut self.duplicates.producers, &mut self.staging.tail);
-        let (name, now) = (&origin.producer, pass.now.wall);
-        let has_moved = (pass.accepted > 0 || pass.rest.is_none()) && producers.is_further(origin);
-        if let Some(position) = origin.position.as_ref().filter(|_| has_moved) {
-            producers.keep_position(name, position.clone());
-            tail.push(now, &Entry::Position(name.clone(), position.clone()));
-        }
-        let is_journaled = pass.accepted > 0 || has_moved;
-        let mut accepted = Ranges::default();
-        if is_journaled {
-            let numbers = origin.sequences.iter().zip(&submission.results);
-            let numbers = numbers.filter(|(_, result)| result.is_ok());
-            numbers.for_each(|(&number, _)| accepted.insert(number, number));
-            let (producer, accepted) = (name.clone(), Cow::Borrowed(&accepted));
-            tail.push(
-                now,
-                &Entry::Sequences { producer, floor: origin.floor, accepted, seen: now },
-            );
-        }
-        // An input's floor moves only with its position.
-        let is_kept_alive = origin.position.is_none() && is_open;
-        if is_journaled || is_kept_alive && producers.knows(name) {
-            producers.add(name, origin.floor, &accepted, pass.now.age_clock());
+        let (producers, name) = (&mut self.duplicates.producers, &origin.producer);
+        if pass.accepted > 0 || pass.rest.is_none() && producers.is_further(origin) {
+            self.note_numbers(origin, &submission.numbers(), pass.now);
+        } else if origin.position.is_none() && is_open && producers.knows(name) {
+            // An input's floor moves only with its position.
+            producers.add(name, origin.floor, &Ranges::default(), pass.now.age_clock());
         }
         if !pass.told.is_empty() {
             let reply = |&index: &usize| {
@@ -166,8 +162,8 @@ impl Resends<'_> {
                 Some((origin.sequences[index], reply.clone()))
             };
             let replies = Vec::from_iter(pass.told.iter().filter_map(reply));
-            producers.keep_replies(name, &replies);
-            tail.push(now, &Entry::Replies(name.clone(), replies));
+            self.duplicates.producers.keep_replies(name, &replies);
+            self.staging.tail.push(pass.now.wall, &Entry::Replies(name.clone(), replies));
         }
     }
 

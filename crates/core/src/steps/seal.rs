@@ -12,7 +12,7 @@ use crate::{
     journal::Entry,
     pauses::Pauses,
     records::{Conflicted, Pending, Phase, Records, Slot, Underway, WARMED},
-    schedule::{Aside, Call, LaneId, Load, Ruling, Schedule, Track},
+    schedule::{Aside, Call, LaneId, Load, Ruling, Schedule, Track, sort_by_key},
     settings::Settings,
     shares::{Share, Shares},
     staging::Staging,
@@ -59,6 +59,10 @@ impl Sealing<'_> {
     pub fn next_call(&mut self, now: Now) -> Option<Call> {
         self.review_conflicts();
         self.queue_due(now);
+        self.schedule.lanes.sort_backlogs(
+            |share| self.shares.table(share).is_some_and(|it| self.sink.likes_key_order(it)),
+            |slots| sort_by_key(slots, |slot| &self.records[slot].id.key),
+        );
         // Half of the room, so that a call which hangs leaves some to the others.
         let account = &self.settings.account;
         let room = account.room(Holder::Batches).saturating_sub(account.held(Holder::Batches));
@@ -83,7 +87,7 @@ impl Sealing<'_> {
         for (lane, (_, slots)) in call.lanes.iter().enumerate() {
             for (place, &slot) in slots.iter().enumerate() {
                 if place % WARMED == 0 {
-                    self.records.warm_patches(&slots[place..]);
+                    self.records.warm_patches(slots[place..].iter().copied());
                 }
                 if given_up.contains(&slot) {
                     continue;
@@ -148,8 +152,12 @@ impl Sealing<'_> {
 
     /// Moves the records whose time has come into their lanes.
     fn queue_due(&mut self, now: Now) {
-        for _ in 0..TIMERS_AT_ONCE {
-            let Some(timer) = self.schedule.timers.pop(now.steady) else { return };
+        let due = std::iter::from_fn(|| self.schedule.timers.pop(now.steady));
+        let due = Vec::from_iter(due.take(TIMERS_AT_ONCE));
+        for (place, timer) in due.iter().enumerate() {
+            if place % WARMED == 0 {
+                self.records.warm_slots(due[place..].iter().map(|timer| timer.slot));
+            }
             let is_current = |pending: &&Pending| {
                 timer
                     .window_end

@@ -15,7 +15,7 @@ use super::{advance::Settling, common::note_deadline};
 use crate::{
     batch::{Batch, HUGE_BYTES},
     journal::{Confirmed, Entry, Fate},
-    records::{Conflicted, Loss, RecordHash, Slot},
+    records::{Conflicted, Loss, RecordHash, Slot, WARMED},
     schedule::{Aside, Parked, Tally, Track},
     time::{Micros, Now},
 };
@@ -34,7 +34,7 @@ fn shape(patch: &Patch) -> u64 {
     let mut hasher = foldhash::fast::FixedState::default().build_hasher();
     for (name, change) in patch.pieces().flat_map(|piece| piece.fields.iter()) {
         let is_lowering = matches!(change, Change::Add(..0))
-            || matches!(change, Change::Number(it) if it.add.is_some_and(|by| by.negated().is_positive()));
+            || matches!(change, Change::Number(it) if it.get().add.is_some_and(|by| by.negated().is_positive()));
         (name, discriminant(change), is_lowering).hash(&mut hasher);
     }
     hasher.finish()
@@ -78,8 +78,11 @@ impl Settling<'_> {
         if self.sink.is_witnessed() {
             self.note_fenced(&batch.flushes, &outcomes, now);
         }
-        self.records.warm(batch.sendings.iter().map(|sending| sending.slot));
-        for ((sending, flush), outcome) in batch.sendings.iter().zip(&batch.flushes).zip(outcomes) {
+        let answers = batch.sendings.iter().zip(&batch.flushes).zip(outcomes);
+        for (place, ((sending, flush), outcome)) in answers.enumerate() {
+            if place % WARMED == 0 {
+                self.records.warm(batch.sendings[place..].iter().map(|sending| sending.slot));
+            }
             self.note_size(flush, batch.call.lanes[sending.lane].0.track);
             self.settle_one(sending.slot, outcome, batch.sealed_at, now);
         }

@@ -212,8 +212,8 @@ impl Coalescer {
         self.engine().fault().await
     }
 
-    /// Whether some thread holds the engine's lock at this instant.
-    pub fn is_locked(&self) -> bool {
-        self.engine().is_locked()
+    /// Whether some thread holds the engine's lock at this instant, and then each partition's.
+    pub fn locks(&self) -> Vec<bool> {
+        self.engine().locks()
     }
 }

@@ -3,7 +3,7 @@
 //! One on the local disk has a thread, in which nothing here ever yields. A shard's is a task.
 
 use std::{
-    sync::Arc,
+    sync::{Arc, PoisonError},
     time::{Duration, Instant},
 };
 
@@ -67,7 +67,7 @@ pub async fn run(engine: Arc<Engine>, log: Box<dyn Log>) {
         let took = started.elapsed();
         engine.host.meters.sync.record(took);
         // Counted before anyone is acknowledged: those who come later are the ones coming back.
-        let waiting = engine.core.lock().journaling().callers();
+        let waiting = engine.without_records().journaling().callers();
         match announce(engine, &mut *log, &group, written) {
             Err(_) if is_stopping => return,
             Err(_) => pause(engine).await,
@@ -125,13 +125,14 @@ fn announce(
 /// Sleeps until there is a group with this many callers, or the limit has passed.
 async fn sleep(engine: &Engine, callers: usize, limit: Option<Duration>) {
     {
-        let mut core = engine.core.lock();
+        let mut core = engine.without_records();
         if core.journaling().is_group_ready(callers) {
             return;
         }
         core.journaling().set_awaited(Some(callers));
         if !engine.log.can_be_taken_over {
-            engine.wake_journal.wait_for(&mut core, limit.unwrap_or(LOOK));
+            let woken = engine.wake_journal.wait_timeout(core, limit.unwrap_or(LOOK));
+            let (mut core, _) = woken.unwrap_or_else(PoisonError::into_inner);
             return core.journaling().set_awaited(None);
         }
     }
@@ -140,12 +141,12 @@ async fn sleep(engine: &Engine, callers: usize, limit: Option<Duration>) {
         Some(limit) => _ = tokio::time::timeout(limit, woken).await,
         None => woken.await,
     }
-    engine.core.lock().journaling().set_awaited(None);
+    engine.without_records().journaling().set_awaited(None);
 }
 
 async fn pause(engine: &Engine) {
     let until = Instant::now() + REPAIR_PAUSE;
-    while Instant::now() < until && !engine.core.lock().is_stopping() {
+    while Instant::now() < until && !engine.without_records().is_stopping() {
         match engine.log.can_be_taken_over {
             true => tokio::time::sleep(REPAIR_PAUSE / 50).await,
             false => std::thread::sleep(REPAIR_PAUSE / 50),

@@ -1,4 +1,4 @@
-//! The core behind its one lock, and how callers, the journal's thread and the driver wake one another.
+//! Runs the core: its callers, the journal's thread, the driver, and the tasks beside them.
 
 mod bypass;
 mod cache;
@@ -7,6 +7,7 @@ pub(crate) mod fetch;
 mod holds;
 mod host;
 mod journal;
+mod lock;
 mod memory;
 mod meters;
 mod others;
@@ -23,15 +24,14 @@ mod watch;
 mod witness;
 mod write;
 
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Condvar, Mutex, OnceLock};
 
 use coalescer_core::{
-    Core, Now, Stats,
+    Core, Now, Partitions, Stats,
     facts::Facts,
     journal::{GroupNumber, History, Properties},
 };
 use coalescer_model::{Error, ErrorKind, Result, Text};
-use parking_lot::{Condvar, Mutex};
 use tokio::sync::{Notify, watch::Sender};
 
 use self::{cache::Reads, host::Guest, meters::Published, restored::Restored};
@@ -52,6 +52,7 @@ struct Progress {
 /// One journal with all that is pending in it.
 pub struct Engine {
     core: Mutex<Core>,
+    partitions: Partitions,
     wake_journal: Condvar,
     /// In its place, for a journal that has no thread.
     wake_journal_task: Notify,
@@ -79,45 +80,6 @@ pub struct Engine {
 }
 
 impl Engine {
-    /// Runs `change` under the lock, then wakes whoever has work because of it.
-    pub fn with<T>(&self, change: impl FnOnce(&mut Core, Now) -> T) -> T {
-        let now = self.host.clock.now();
-        self.locked(|core| change(core, now))
-    }
-
-    #[inline]
-    fn locked<T>(&self, change: impl FnOnce(&mut Core) -> T) -> T {
-        let mut core = self.core.lock();
-        core.look_at_account();
-        let step = Step(self, &mut core);
-        let output = change(step.1);
-        std::mem::forget(step);
-        let wakes = core.wakes();
-        drop(core);
-        if wakes.journal {
-            self.wake_journal();
-        }
-        if wakes.driver {
-            self.wake_driver.notify_one();
-        }
-        if wakes.memory {
-            self.wake_room.notify_one();
-        }
-        output
-    }
-
-    #[inline]
-    fn wake_journal(&self) {
-        match self.log.can_be_taken_over {
-            true => self.wake_journal_task.notify_one(),
-            false => _ = self.wake_journal.notify_one(),
-        }
-    }
-
-    pub fn is_locked(&self) -> bool {
-        self.core.is_locked()
-    }
-
     /// Stops for good, so that nothing is acknowledged that nobody would store.
     fn fail(&self, error: Error) {
         if self.locked(|core| core.is_stopping()) || self.failure.set(error.clone()).is_err() {
@@ -233,18 +195,6 @@ impl Guest for Engine {
 
     fn forget_all(&self) {
         self.forget_all();
-    }
-}
-
-/// Is dropped only in a panic under the lock, as when a user's sink is asked where a record lives.
-struct Step<'a>(&'a Engine, &'a mut Core);
-
-impl Drop for Step<'_> {
-    fn drop(&mut self) {
-        let why = "the coalescer has failed: a panic broke off a change; open it again";
-        let error = self.0.failure.get_or_init(|| Error::new(ErrorKind::Closed, why));
-        self.1.spoil(error.clone());
-        self.0.wake_journal();
     }
 }
 

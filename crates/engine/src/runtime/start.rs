@@ -48,7 +48,8 @@ impl Running {
         let engine = Arc::new(Engine {
             has_stopped: Sender::new(false),
             progress: Sender::new(Progress { synced: core.view().staged(), ..Progress::default() }),
-            core: Mutex::new(core),
+            core: core.into(),
+            partitions: Default::default(),
             wake_journal: Default::default(),
             wake_journal_task: Default::default(),
             wake_driver: Default::default(),

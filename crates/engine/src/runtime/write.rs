@@ -11,6 +11,9 @@ use super::{Engine, read::read_copy};
 /// Some caps ease with time alone, and a batch can wait for several. Those look again this often.
 const RECHECK: Duration = Duration::from_millis(250);
 
+/// A call with fewer merges takes less time under the lock than the partitions' locks would.
+const WIDE: usize = 32;
+
 /// How soon an impatient caller learns that the store is failing.
 pub const LOOK_AGAIN: Duration = Duration::from_millis(20);
 /// A store that is well answers in this time, however short the caller's wait.
@@ -33,6 +36,9 @@ impl Engine {
     pub fn offer(self: &Arc<Self>, submission: &mut Submission, will_wait: bool) {
         let now = self.host.clock.now();
         submission.encode(now.wall);
+        if submission.items() >= WIDE && self.pass(submission, now) {
+            return;
+        }
         self.locked(|core| {
             self.host.remapping.refuse_outdated(submission);
             core.submit(submission, will_wait, now);

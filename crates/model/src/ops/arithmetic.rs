@@ -35,6 +35,16 @@ impl Arithmetic {
         Self { add: bound.zero(), low: Some(bound), high: None, start: Start::Low }
     }
 
+    /// The one operation that `start` tells.
+    #[inline]
+    pub fn lone(start: Start, operand: Number) -> Self {
+        match start {
+            Start::Zero => Self::incr(operand),
+            Start::High => Self::min(operand),
+            Start::Low => Self::max(operand),
+        }
+    }
+
     #[inline]
     fn eval(&self, mut number: Number) -> Result<Number, Rejection> {
         if let Some(add) = self.add {
@@ -93,25 +103,7 @@ impl Arithmetic {
     }
 
     /// The one step that equals this one and then `next`.
-    #[inline]
     pub fn then(&self, next: &Self) -> Result<Self, Rejection> {
-        use Number::Int;
-        // Sums, and the highest or the lowest of some integers, are most runs.
-        match ([self.add, self.low, self.high], [next.add, next.low, next.high]) {
-            ([Some(a), None, None], [Some(b), None, None]) => {
-                Ok(Self { add: Some(a.add(b)?), ..*self })
-            }
-            ([Some(Int(0)), Some(Int(a)), None], [Some(Int(0)), Some(Int(b)), None]) => {
-                Ok(Self { low: Some(Int(a.max(b))), ..*self })
-            }
-            ([Some(Int(0)), None, Some(Int(a))], [Some(Int(0)), None, Some(Int(b))]) => {
-                Ok(Self { high: Some(Int(a.min(b))), ..*self })
-            }
-            _ => self.then_any(next),
-        }
-    }
-
-    fn then_any(&self, next: &Self) -> Result<Self, Rejection> {
         let add = match (self.add, next.add) {
             (Some(a), Some(b)) => Some(a.add(b)?),
             (None, None) => None,

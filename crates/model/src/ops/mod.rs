@@ -4,4 +4,5 @@
 pub mod arithmetic;
 pub mod distinct;
 pub mod list;
+pub mod packed;
 pub mod set;

@@ -143,6 +143,12 @@ pub trait Sink: Send + Sync + 'static {
         }
     }
 
+    /// Whether the table's records depend on no others, and are written faster beside their keys' neighbours.
+    #[doc(hidden)]
+    fn likes_key_order(&self, table: &str) -> bool {
+        self.inner().is_some_and(|inner| inner.likes_key_order(table))
+    }
+
     /// Whether a new record of this table starts with values of the store's own, such as the
     /// defaults of SQL columns. Changes that follow a delete then stay as they were given.
     fn has_defaults(&self, table: &str) -> bool {

@@ -1,6 +1,7 @@
 //! Writes, by the batch and by the stream.
 
 use std::{
+    pin::pin,
     sync::{Arc, OnceLock},
     time::Duration,
 };
@@ -9,7 +10,7 @@ use coalescer_client::grpc::{
     error::to_status,
     limits::{self, Shape},
     pb,
-    request::{Request, Sent, read_request, write_response},
+    request::{Header, Request, Updates, read_request, write_response},
     update::to_ack,
     value::to_duration,
 };
@@ -19,13 +20,14 @@ use coalescer_front::{
     access::{Caller, Pass},
     backend::{Checked, Order},
 };
-use coalescer_model::{Error, ErrorKind, Result};
+use coalescer_model::{Error, ErrorKind, Result, Update};
 use futures::{
     StreamExt,
     stream::{self, BoxStream},
 };
 use tokio::{
-    sync::Semaphore,
+    sync::{Semaphore, mpsc},
+    task::JoinSet,
     time::{Instant, timeout},
 };
 use tonic::Status;
@@ -34,6 +36,7 @@ use super::messages::{Message, Messages};
 use crate::bounds::Bounded;
 
 const UNANSWERED_REQUESTS: usize = 16_384;
+const READ_AHEAD: usize = 16;
 const POSITION_BYTES: usize = 512;
 const LARGE_REQUEST: usize = 128;
 const UNANSWERED_UPDATES: usize = 65_536;
@@ -82,11 +85,11 @@ impl Writes {
     /// `left` is the time until the caller's deadline.
     fn check(
         &self,
-        request: Request<'_>,
+        (header, sequences): (Header, Vec<u64>),
+        updates: &mut Updates<'_>,
         caller: &Caller,
         left: Option<Duration>,
     ) -> Result<Checked> {
-        let Request { header, sequences, updates } = request;
         // The answer has to arrive before the deadline.
         let allowed =
             left.map_or(self.max_wait, |left| left - (left / 5).min(Duration::from_millis(500)));
@@ -100,15 +103,12 @@ impl Writes {
         let origin = origin(header.producer, sequences)?;
         let (is_atomic, caller) = (header.atomic, caller.0.clone());
         let terms = Terms { is_atomic, answer_wait, origin, caller, ..Terms::default() };
+        let (backend, ack) = (&self.bounded.backend, (to_ack(header.ack)?, max_wait));
         if is_atomic && header.spans_instances {
-            let for_store = |it: Sent<'_>| {
-                Ok(coalescer_model::Update { is_local: Some(false), ..it.into_update()? })
-            };
-            let updates = updates.into_iter().map(for_store);
-            return Ok(self.bounded.backend.check(updates, terms, (to_ack(header.ack)?, max_wait)));
+            let for_store = |it| Update { is_local: Some(false), ..it };
+            return Ok(backend.check(updates.map(|it| it.map(for_store)), terms, ack));
         }
-        let updates = updates.into_iter().map(Sent::into_update);
-        Ok(self.bounded.backend.check(updates, terms, (to_ack(header.ack)?, max_wait)))
+        Ok(backend.check(updates, terms, ack))
     }
 
     async fn counted(&self, mut request: Message) -> Result<Message> {
@@ -123,9 +123,12 @@ impl Writes {
         deadline: Option<Duration>,
     ) -> Result<Vec<u8>> {
         let Message { bytes, room } = self.counted(request).await?;
-        let request = read_request(&bytes)?;
-        let request_id = request.header.request_id;
-        let checked = self.check(request, caller, deadline)?.holding(room);
+        let Request { header, sequences, mut updates } = read_request(&bytes)?;
+        let request_id = header.request_id;
+        let checked =
+            self.check((header, sequences), &mut updates, caller, deadline)?.holding(room);
+        updates.malformed.take().map_or(Ok(()), Err)?;
+        drop(updates);
         drop(bytes);
         let results = checked.run().await;
         // The call itself fails if it did nothing and can be sent again, which gRPC's own retries need.
@@ -157,7 +160,7 @@ impl Writes {
                 let (this, window, noted) = (self.clone(), window.clone(), noted.clone());
                 let caller = caller.clone();
                 async move {
-                    // Otherwise no response leaves while requests keep coming, and the client idles.
+                    // The task that responds has been woken on this thread, and no other may take it.
                     if last_count >= LARGE_REQUEST {
                         tokio::task::yield_now().await;
                     }
@@ -166,18 +169,21 @@ impl Writes {
                         .await
                         .map_err(|status| noted.set(status))
                         .ok()??;
-                    let request =
-                        read_request(&bytes).map_err(|error| noted.set(to_status(error))).ok()?;
-                    let (request_id, count) = (request.header.request_id, request.updates.len());
+                    let end = |error| noted.set(to_status(error));
+                    let Request { header, sequences, mut updates } =
+                        read_request(&bytes).map_err(end).ok()?;
+                    let (request_id, count) = (header.request_id, updates.len());
                     let place = window.acquire_many_owned(count as u32).await;
                     let left = deadline.map(|deadline| {
                         deadline.saturating_sub(opened.elapsed()).min(this.max_wait)
                     });
                     // To end the stream would leave the client in doubt about what it has sent.
                     let checked = match pass.as_mut().is_none_or(Pass::holds) {
-                        true => this.check(request, &caller, left),
+                        true => this.check((header, sequences), &mut updates, &caller, left),
                         false => Err(Error::new(ErrorKind::Denied, "the token is no longer valid")),
                     };
+                    updates.malformed.take().map_or(Ok(()), Err).map_err(end).ok()?;
+                    drop(updates);
                     drop(bytes);
                     let admitted = match checked {
                         Ok(checked) => Ok(checked.holding(room).admit(&mut order).await),
@@ -195,10 +201,24 @@ impl Writes {
                 }
             },
         );
+        // A task of its own reads, so that responses leave while it works on the next request.
+        let ((sender, mut receiver), mut reader) = (mpsc::channel(READ_AHEAD), JoinSet::new());
+        reader.spawn(async move {
+            let mut admitted = pin!(admitted);
+            while let Ok(place) = sender.reserve().await
+                && let Some(response) = admitted.next().await
+            {
+                place.send(Box::pin(response));
+            }
+        });
+        let admitted = stream::poll_fn(move |context| {
+            let _ends_with_the_stream = &reader;
+            receiver.poll_recv(context)
+        });
         // A bad request ends the stream only once those before it are answered.
         let end =
             stream::once(async move { stream::iter(failure.get().cloned().map(Err)) }).flatten();
-        Ok(admitted.buffer_unordered(UNANSWERED_REQUESTS).chain(end).boxed())
+        Ok(admitted.buffer_unordered(UNANSWERED_REQUESTS - READ_AHEAD).chain(end).boxed())
     }
 
     async fn next(

@@ -82,8 +82,17 @@ fn transact(
             true => documents.write_in_key_order(&db, flushes, now)?.into_iter(),
             false => Default::default(),
         };
-        for flush in flushes {
-            if let Some(outcome) = fence.check(flush) {
+        // The flushes before this place are written.
+        let mut ahead = 0;
+        for (place, flush) in flushes.iter().enumerate() {
+            if let Some(Ok(rows)) = rows.as_mut().filter(|_| ahead <= place && !uses_savepoints) {
+                let is_plain = |it: &Flush| !is_case(it, has_holds) && fence.check(it).is_none();
+                ahead = place + rows.write_run(&flushes[place..], is_plain)?;
+            }
+            if place < ahead {
+                outcomes.push(fence.insert(flush, Default::default()));
+                continue;
+            } else if let Some(outcome) = fence.check(flush) {
                 outcomes.push(outcome);
                 continue;
             }

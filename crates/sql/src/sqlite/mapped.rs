@@ -5,9 +5,9 @@ use std::{mem::take, ops::ControlFlow};
 use coalescer_model::{Answer, Flush, Key, Name, Patch, Record, Rejection, Value};
 use rusqlite::{CachedStatement, Connection, ErrorCode, params_from_iter, types::Value as Cell};
 
-use super::{Failure, cells, failure::make_room};
+use super::{Failure, cells, counts, failure::make_room};
 use crate::shared::{
-    Column, ColumnType, Initial, Inputs, NO_ROW_CHANGED, NewCell, RowChange, Schema, quote,
+    Column, ColumnType, Inputs, NO_ROW_CHANGED, NewCell, RowChange, Schema, quote,
 };
 
 #[derive(Clone, Copy, PartialEq)]
@@ -16,8 +16,8 @@ enum Verb {
     Delete,
     Insert,
     Update,
-    /// Adds to a column of integers, or else inserts its row.
-    Count,
+    /// Adds to a column of integers in so many rows, or else inserts them.
+    Count(usize),
 }
 
 /// One table, with the statements that this transaction has used on it.
@@ -92,27 +92,7 @@ fn sql(schema: &Schema, verb: Verb, columns: &[&Column]) -> String {
             let columns = list(columns.copied().chain(&schema.key), ["", ""], ", ");
             format!("INSERT INTO {table} ({columns}) VALUES ({marks})")
         }
-        // SQLite makes a float of a sum that overflows.
-        Verb::Count => {
-            let n = list(columns.clone().copied(), ["", ""], "");
-            let insert =
-                sql(schema, Verb::Insert, columns.as_slice()).replacen(' ', " OR ABORT ", 1);
-            let collated = |it: &Column| {
-                format!(
-                    "{} COLLATE {}",
-                    quote(&it.name),
-                    it.collation.as_deref().unwrap_or("BINARY")
-                )
-            };
-            let key = match &schema.key[..] {
-                [only] if only.kind == ColumnType::Integer => quote(&only.name),
-                key => Vec::from_iter(key.iter().map(collated)).join(", "),
-            };
-            format!(
-                "{insert} ON CONFLICT ({key}) DO UPDATE SET {n} = {n} + :by
-                 WHERE typeof({n}) = 'integer' AND typeof({n} + :by) = 'integer'"
-            )
-        }
+        Verb::Count(rows) => columns.map(|it| counts::sql(schema, it, rows)).collect(),
         Verb::Update => {
             let changes = list(columns.copied(), ["", " = ?"], ", ");
             format!("UPDATE {table} SET {changes} WHERE {condition}")
@@ -182,13 +162,7 @@ pub fn dump(
 
 impl<'a> Rows<'a> {
     pub fn new(db: &'a Connection, schema: &'a Schema) -> Self {
-        // An upsert first tries to insert, which triggers would see, and which can use up a rowid.
-        let is_rowid =
-            |it: &Column| it.initial == Initial::Varies && it.kind == ColumnType::Integer;
-        let counts = schema.creates_rows()
-            && !schema.traits.has_triggers
-            && !schema.fields.values().any(is_rowid);
-        Self { db, schema, statements: Vec::new(), counts }
+        Self { db, schema, statements: Vec::new(), counts: counts::may_upsert(schema) }
     }
 
     fn statement(
@@ -238,12 +212,12 @@ impl<'a> Rows<'a> {
     /// Without a savepoint, a statement that fails takes the transaction with it.
     pub fn write(&mut self, flush: &Flush, uses_savepoint: bool) -> Result<Answer, Failure> {
         let (db, schema, patch) = (self.db, self.schema, flush.patch());
-        let key = self.key_cells(&flush.record().key, patch)?;
-        if let Some((field, by)) = patch.as_count().filter(|_| self.counts)
-            && self.count(&key, field, by)?
+        if let Some((field, _)) = patch.as_count()
+            && self.count(std::slice::from_ref(flush), field)?
         {
             return Ok(Answer::default());
         }
+        let key = self.key_cells(&flush.record().key, patch)?;
         if patch.has_premises() {
             let row = self.read(&key, &schema.readable(), &Patch::default())?;
             if patch.is_stale(&row.unwrap_or_default()) {
@@ -270,22 +244,44 @@ impl<'a> Rows<'a> {
         written.map(|()| change.answer)
     }
 
-    /// Says whether one statement did it. If not, nothing has changed, and a read will tell why.
-    fn count(&mut self, key: &[Cell], field: &Name, by: i64) -> Result<bool, Failure> {
-        let column = self.schema.column(field)?;
-        let first = match (&column.kind, &column.initial) {
-            _ if self.schema.backing(field).is_some() => None,
-            (ColumnType::Integer, Initial::Null) => Some(by),
-            (ColumnType::Integer, Initial::Constant(Value::Int(start))) => start.checked_add(by),
-            _ => None,
-        };
-        let Some([first, by]) = first.map(|first| [first, by].map(Cell::Integer)) else {
-            return Ok(false);
-        };
-        let cells = params_from_iter([&first].into_iter().chain(key).chain([&by]));
-        let upsert = self.statement(Verb::Count, [column].into_iter());
-        match upsert.and_then(|upsert| upsert.execute(cells)).map_err(Failure::from) {
-            Ok(rows) => Ok(rows == 1),
+    /// Writes the first flushes together if they are a [run](counts::run_of) and all `is_plain`, and
+    /// says how many those are.
+    pub fn write_run(
+        &mut self,
+        flushes: &[Flush],
+        is_plain: impl Fn(&Flush) -> bool,
+    ) -> Result<usize, Failure> {
+        let Some(field) = counts::run_of(flushes).filter(|_| self.counts) else { return Ok(0) };
+        let run = &flushes[..counts::RUN];
+        Ok(if run.iter().all(is_plain) && self.count(run, field)? { run.len() } else { 0 })
+    }
+
+    /// Says whether one statement did it. If not, nothing has changed, and reads will tell why.
+    fn count(&mut self, flushes: &[Flush], field: &Name) -> Result<bool, Failure> {
+        let column = counts::column(self.schema, field).filter(|_| self.counts);
+        let Some((column, start)) = column else { return Ok(false) };
+        let mut cells = Vec::with_capacity(flushes.len() * (1 + self.schema.key.len()));
+        for flush in flushes {
+            let first = flush.patch().as_count().and_then(|(_, by)| start.checked_add(by));
+            let Some(first) = first else { return Ok(false) };
+            cells.push(Cell::Integer(first));
+            match (&flush.record().key, &self.schema.key[..]) {
+                (Key::Int(key), [only]) if only.kind == ColumnType::Integer => {
+                    cells.push(Cell::Integer(*key))
+                }
+                (key, _) => match self.key_cells(key, flush.patch()) {
+                    Ok(key) => cells.extend(key),
+                    Err(Failure::Store(error)) => return Err(Failure::Store(error)),
+                    Err(_) => return Ok(false),
+                },
+            }
+        }
+        let upsert = self.statement(Verb::Count(flushes.len()), [column].into_iter());
+        match upsert.and_then(|it| it.execute(params_from_iter(&cells))).map_err(Failure::from) {
+            Ok(0) => Ok(false),
+            Ok(rows) if rows == flushes.len() => Ok(true),
+            // Nothing tells which rows it has passed over.
+            Ok(_) => Err(Failure::NeedsSavepoints),
             Err(Failure::Store(error)) => Err(Failure::Store(error)),
             Err(_) => {
                 self.counts = false;

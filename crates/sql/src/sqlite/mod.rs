@@ -4,6 +4,7 @@ mod batch;
 mod case;
 mod catalogue;
 mod cells;
+mod counts;
 mod database;
 mod failure;
 mod fence;
@@ -22,7 +23,7 @@ use std::{
 };
 
 use coalescer_model::{
-    Config, Error, Flush, Key, Outcome, Patch, Record, RecordId, Rejection, Result,
+    BATCH_TABLE, Config, Error, Flush, Key, Outcome, Patch, Record, RecordId, Rejection, Result,
     book::Book,
     sink::{
         Finding, Inventory, Severity, Sink, Snapshot, async_trait, holds::Holds, inventory::PAGE,
@@ -190,6 +191,10 @@ impl Sink for SqliteSink {
 
     fn holds(&self) -> Option<&dyn Holds> {
         Some(self)
+    }
+
+    fn likes_key_order(&self, table: &str) -> bool {
+        table != BATCH_TABLE && self.0.mappings.get(table).is_none()
     }
 
     fn has_defaults(&self, table: &str) -> bool {
