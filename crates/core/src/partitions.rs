@@ -19,6 +19,7 @@ use coalescer_model::{Error, ErrorKind, Millis, Ranges, Text};
 use crate::{
     Now, Origin,
     division::Makeup,
+    duplicates::producers::MAX_RANGES,
     records::{PARTITIONS, Partition, Pending, RecordHash, Slot, WARMED},
     shares::Share,
     submission::{Item, Submission},
@@ -108,7 +109,9 @@ impl Route {
     pub fn of(submission: &Submission, now: Now) -> Option<Self> {
         let Submission { terms, waiting: items, .. } = submission;
         let is_whole = terms.is_atomic || terms.waits_whole || terms.key.is_some();
-        submission.plain_bytes.filter(|_| !is_whole && !items.is_empty())?;
+        // Each update that is left leaves a gap in the numbers, and only so many gaps are kept.
+        let is_long = terms.origin.is_some() && submission.results.len() > MAX_RANGES;
+        submission.plain_bytes.filter(|_| !is_whole && !is_long && !items.is_empty())?;
         let mut starts = [0; PARTITIONS + 1];
         items.iter().for_each(|item| starts[item.hash.partition()] += 1);
         (0..PARTITIONS).for_each(|number| starts[number + 1] += starts[number]);

@@ -10,7 +10,7 @@ use coalescer_model::{Flush, FlushId, Millis, Patch, RecordId, Text, Timing};
 use crate::{
     division::{Division, Makeup, Piece, Stretch, Whole},
     journal::{Carried, CarriedFlush, Content, Entry, Offset, OldFlush, Part, Slice, Updates},
-    records::{Open, Pending, RecordHash, Records, Slot, Underway},
+    records::{Open, PARTITIONS, Pending, RecordHash, Records, Slot, Underway},
 };
 
 pub struct Rebuilt {
@@ -22,6 +22,10 @@ pub struct Rebuilt {
     pub left: Vec<Slice>,
     /// The stretches of the log in which other replays have left something.
     stretches: Vec<(Offset, Offset)>,
+    /// Each slot that was used, in the order of its first use.
+    pub arrivals: Vec<Slot>,
+    /// By partition, the lowest slot that is not among those.
+    unused: [Slot; PARTITIONS],
     pub clock: Millis,
     pub has_gap: bool,
     /// Patches that were open before a gap which swallowed seals, so may be stored already.
@@ -39,6 +43,8 @@ impl Rebuilt {
             wanted,
             left,
             stretches,
+            arrivals: Vec::new(),
+            unused: [0; PARTITIONS],
             clock: 0,
             has_gap: false,
             suspects,
@@ -60,7 +66,12 @@ impl Rebuilt {
             None => {
                 self.weight += Pending::overhead(record);
                 // Its share is found once it is known to stay.
-                self.records.insert(Pending::new(record.clone(), hash, 0))
+                let slot = self.records.insert(Pending::new(record.clone(), hash, 0));
+                if slot >= self.unused[hash.partition()] {
+                    self.unused[hash.partition()] = slot + 1;
+                    self.arrivals.push(slot);
+                }
+                slot
             }
         };
         self.weight -= self.records[slot].weight();

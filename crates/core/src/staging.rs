@@ -163,9 +163,7 @@ impl Staging {
     /// How the checkpoint that is due to begin opens its segment.
     #[inline]
     pub fn due_checkpoint(&self, live: u64) -> Option<Opens> {
-        // A checkpoint holds up all writers, and a long log holds up a takeover.
-        let times = if self.reserve.is_some() { 4 } else { 2 };
-        let worth_keeping = (live / 4 * 7).min(times * self.carried_bytes);
+        let worth_keeping = (live / 4 * 7).min(2 * self.carried_bytes);
         let is_due =
             self.needs_base || self.is_wanted || self.journal_bytes > self.slack() + worth_keeping;
         (is_due && self.cursor.is_none()).then_some(if self.needs_base {

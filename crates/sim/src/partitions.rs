@@ -140,3 +140,36 @@ fn results_memory_journal_and_store_are_the_same_either_way() {
     }
     assert!(passed[0] > 500 && passed[1] > 200, "{passed:?}");
 }
+
+#[test]
+fn a_call_with_more_gaps_than_a_producer_may_have_is_accepted_whole() {
+    let mut side = Side::new(1, Some([0; 2]));
+    let numbered = |numbers: std::ops::Range<u64>| {
+        let (producer, sequences) = ("client".into(), numbers.collect());
+        Terms {
+            origin: Some(Origin { producer, sequences, ..Origin::default() }),
+            ..Terms::default()
+        }
+    };
+    side.call((vec![Update::new("deleted").delete()], numbered(1..2)), at(0));
+    let update = |n: i64| if n % 2 == 0 { Update::new("deleted") } else { Update::new(n) };
+    let updates = Vec::from_iter((0..10_000).map(|n| update(n).set("n", n)));
+    let results = side.call((updates, numbered(2..10_002)), at(0));
+    assert_eq!(results, vec![Ok(Receipt::default()); 10_000]);
+}
+
+#[test]
+fn records_leave_in_the_order_of_their_arrival_also_after_a_crash() {
+    for has_crashed in [false, true] {
+        let mut side = Side::new(1, Some([0; 2]));
+        let updates = Vec::from_iter((0..500).map(|key| Update::new(key).incr("n", 1)));
+        side.call((updates.clone(), Terms::default()), at(0));
+        side.sync(at(0));
+        if has_crashed {
+            side.restart(2, at(0));
+        }
+        let batch = side.instance.poll(at(1_000_000)).unwrap();
+        assert!(batch.flushes.iter().map(|it| it.record()).eq(updates.iter().map(Update::record)));
+        assert_eq!(side.passed, Some([1, 0]));
+    }
+}

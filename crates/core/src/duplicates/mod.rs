@@ -2,7 +2,7 @@
 
 mod bundle;
 mod ids;
-mod producers;
+pub mod producers;
 mod queue;
 mod racks;
 

@@ -17,7 +17,7 @@ use crate::{
 };
 
 /// Past this many gaps, the oldest are forgotten, and resends from there are refused.
-const MAX_RANGES: usize = 4096;
+pub const MAX_RANGES: usize = 4096;
 const RANGE_BYTES: usize = 20;
 /// There is room for one position in this much of the cap, so that they take at most half of it.
 const BYTES_PER_POSITION: u64 = 2048;

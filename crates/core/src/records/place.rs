@@ -3,11 +3,11 @@
 use std::{hash::BuildHasher, sync::LazyLock};
 
 use coalescer_model::RecordId;
+use foldhash::fast::SeedableRandomState;
 
 pub const PARTITIONS: usize = 8;
-/// A hash has its partition in these bits. A hash table goes by the lowest and the seven highest.
-const SHIFT: u32 = 22;
-const MASK: u32 = (PARTITIONS as u32 - 1) << SHIFT;
+/// A hash table goes by the lowest bits and the seven highest, so a partition goes by others.
+const PARTITION_SHIFT: u32 = 22;
 
 /// Where a pending record lies in the table. It stays the same until the record is removed.
 pub type Slot = u32;
@@ -19,15 +19,19 @@ pub struct RecordHash(u32);
 impl RecordHash {
     #[inline]
     pub fn of(record: &RecordId) -> Self {
-        static HASHER: LazyLock<foldhash::fast::RandomState> = LazyLock::new(Default::default);
-        // Slots follow from the partition, and a seed of the simulation must give the same run each time.
-        let fixed = foldhash::fast::FixedState::default().hash_one(&record.key) as u32;
-        Self(HASHER.hash_one(record) as u32 & !MASK | fixed & MASK)
+        // Callers must not be able to aim at a bucket or a partition. But the order of slots follows
+        // from the hash, and a seeded test must take the same course each time.
+        static HASHER: LazyLock<SeedableRandomState> =
+            LazyLock::new(|| match cfg!(debug_assertions) {
+                true => SeedableRandomState::fixed(),
+                false => SeedableRandomState::random(),
+            });
+        Self(HASHER.hash_one(record) as u32)
     }
 
     #[inline]
     pub fn partition(self) -> usize {
-        ((self.0 & MASK) >> SHIFT) as usize
+        (self.0 >> PARTITION_SHIFT) as usize % PARTITIONS
     }
 
     /// Tables keep 32 bits of each hash, so that they can grow without touching the records.

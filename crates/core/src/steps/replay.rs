@@ -106,7 +106,7 @@ impl Replay<'_> {
         }
         reader.fit();
         let Reader { store, rebuilt, mut unread, left_ids, .. } = reader;
-        let Rebuilt { records, suspects, left, .. } = rebuilt;
+        let Rebuilt { records, arrivals, suspects, left, .. } = rebuilt;
         if !left.is_empty() || left_ids.is_some() {
             log.keep_replayed()?;
             self.staging.tail.has_events = true;
@@ -123,7 +123,8 @@ impl Replay<'_> {
         self.history.read(log.usage());
         self.fences.expire(now);
         self.records.unread.since = self.schedule.ages.stamp(now.steady);
-        (0..self.records.end()).for_each(|slot| self.resume(slot));
+        // Rows that refer to earlier ones then meet few conflicts.
+        arrivals.into_iter().for_each(|slot| self.resume(slot));
         unread.into_iter().for_each(|part| self.leave(part));
         self.history.pin(self.records.unread.start());
         self.schedule.ages.recovered_before = self.schedule.ages.next();

@@ -10,6 +10,10 @@ use coalescer_model::{Error, ErrorKind};
 
 use super::Engine;
 
+/// Together some 15 µs, which is about what a call holds the lock for, and less than a sleep costs.
+const TRIES: u32 = 32;
+const PAUSES: u32 = 16;
+
 impl Engine {
     /// Runs `change` under the lock, then wakes whoever has work because of it.
     pub fn with<T>(&self, change: impl FnOnce(&mut Core, Now) -> T) -> T {
@@ -53,6 +57,12 @@ impl Engine {
     /// The core, whose records may be lent out. After a panic it is spoiled, and safe to stop.
     #[inline]
     pub(super) fn without_records(&self) -> MutexGuard<'_, Core> {
+        for _ in 0..TRIES {
+            if let Ok(core) = self.core.try_lock() {
+                return core;
+            }
+            (0..PAUSES).for_each(|_| std::hint::spin_loop());
+        }
         self.core.lock().unwrap_or_else(PoisonError::into_inner)
     }
 

@@ -211,13 +211,14 @@ impl Writes {
                 place.send(Box::pin(response));
             }
         });
-        let admitted = stream::poll_fn(move |context| {
-            let _ends_with_the_stream = &reader;
-            receiver.poll_recv(context)
-        });
+        let admitted = stream::poll_fn(move |context| receiver.poll_recv(context));
         // A bad request ends the stream only once those before it are answered.
-        let end =
-            stream::once(async move { stream::iter(failure.get().cloned().map(Err)) }).flatten();
+        let end = stream::once(async move {
+            let broken = reader.join_next().await.and_then(Result::err);
+            let broken = broken.map(|_| Status::internal("the reading of the stream has failed"));
+            stream::iter(failure.get().cloned().or(broken).map(Err))
+        });
+        let end = end.flatten();
         Ok(admitted.buffer_unordered(UNANSWERED_REQUESTS - READ_AHEAD).chain(end).boxed())
     }
 

@@ -7,16 +7,28 @@ use coalescer_model::{
 use coalescer_support::{clock::wall_clock, fetch};
 use rusqlite::{Connection, TransactionBehavior};
 
-use super::{Failure, case::Cases, catalogue, fence, mapped, records, statements::run};
+use super::{Failure, case::Cases, catalogue, counts, fence, mapped, records, statements::run};
 use crate::{
     holds,
     outbox::{self, Flavor},
     shared::{Mapped, Mappings},
 };
 
+/// How the rows of mapped tables are written.
+#[derive(Clone, Copy, PartialEq)]
+enum Manner {
+    Runs,
+    Rows,
+    Savepoints,
+}
+
 pub fn write(db: &mut Connection, mappings: &Mappings, flushes: &[Flush]) -> Result<Vec<Outcome>> {
-    let written = match transact(db, mappings, flushes, false) {
-        Err(Failure::NeedsSavepoints) => transact(db, mappings, flushes, true),
+    let first = match counts::are_many(flushes) {
+        true => counts::in_memory(db, |db| transact(db, mappings, flushes, Manner::Runs)),
+        false => transact(db, mappings, flushes, Manner::Rows),
+    };
+    let written = match first {
+        Err(Failure::NeedsSavepoints) => transact(db, mappings, flushes, Manner::Savepoints),
         other => other,
     };
     match (written, flushes) {
@@ -56,7 +68,7 @@ fn transact(
     db: &mut Connection,
     mappings: &Mappings,
     flushes: &[Flush],
-    uses_savepoints: bool,
+    manner: Manner,
 ) -> Result<Vec<Outcome>, Failure> {
     let db = db.transaction_with_behavior(TransactionBehavior::Immediate)?;
     let has_holds = find_holds(&db, flushes)?;
@@ -85,7 +97,9 @@ fn transact(
         // The flushes before this place are written.
         let mut ahead = 0;
         for (place, flush) in flushes.iter().enumerate() {
-            if let Some(Ok(rows)) = rows.as_mut().filter(|_| ahead <= place && !uses_savepoints) {
+            if let Some(Ok(rows)) =
+                rows.as_mut().filter(|_| ahead <= place && manner == Manner::Runs)
+            {
                 let is_plain = |it: &Flush| !is_case(it, has_holds) && fence.check(it).is_none();
                 ahead = place + rows.write_run(&flushes[place..], is_plain)?;
             }
@@ -107,7 +121,7 @@ fn transact(
                         continue;
                     }
                 },
-                Some(Ok(rows)) => rows.write(flush, uses_savepoints),
+                Some(Ok(rows)) => rows.write(flush, manner == Manner::Savepoints),
                 Some(Err(error)) => Err(Failure::Table(error.clone())),
                 None => documents.write(flush, now),
             };

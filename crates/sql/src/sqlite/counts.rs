@@ -1,7 +1,9 @@
 //! Increments of one column, as upserts that need no read.
 
 use coalescer_model::{Flush, Name, Value};
+use rusqlite::Connection;
 
+use super::Failure;
 use crate::shared::{Column, ColumnType, Initial, Schema, quote};
 
 /// So many increments go in one statement, which costs SQLite half as much as one for each.
@@ -21,6 +23,23 @@ pub fn column<'a>(schema: &'a Schema, field: &Name) -> Option<(&'a Column, i64)>
         (ColumnType::Integer, Initial::Constant(Value::Int(start))) => Some((column, *start)),
         _ => None,
     }
+}
+
+pub fn are_many(flushes: &[Flush]) -> bool {
+    flushes.len() >= RUN && flushes.iter().all(|flush| flush.patch().as_count().is_some())
+}
+
+/// A statement of several rows keeps the pages that it changes, by default in a temporary file,
+/// for which a container may have no place. Other work keeps that default, since it can be large.
+pub fn in_memory<T>(
+    db: &mut Connection,
+    work: impl FnOnce(&mut Connection) -> Result<T, Failure>,
+) -> Result<T, Failure> {
+    db.execute_batch("PRAGMA temp_store = MEMORY")?;
+    let done = work(db);
+    // The work may be committed by now, so nothing must pass for its failure.
+    let _ = db.execute_batch("PRAGMA temp_store = DEFAULT");
+    done
 }
 
 /// The field, if the first [`RUN`] are different flushes that only add to that.
