@@ -10,16 +10,17 @@
 //! too, so a call is in the group that was open at its entry, and journal order is merge order.
 
 use std::{
+    collections::BTreeSet,
     ops::Range,
     sync::{Mutex, MutexGuard, PoisonError},
 };
 
-use coalescer_model::{Error, ErrorKind, Millis, Ranges, Text};
+use coalescer_model::{Error, ErrorKind, Ranges, Text};
 
 use crate::{
     Now, Origin,
     division::Makeup,
-    duplicates::producers::MAX_RANGES,
+    duplicates::MAX_RANGES,
     records::{PARTITIONS, Partition, Pending, RecordHash, Slot, WARMED},
     shares::Share,
     submission::{Item, Submission},
@@ -28,7 +29,7 @@ use crate::{
 /// That of a new record, until the core has joined.
 const NO_SHARE: Share = Share::MAX;
 
-/// Its lock has a cache line to itself.
+/// Its lock has a cache line to itself, and is the standard library's, which tells of a panic.
 #[derive(Default)]
 #[repr(align(128))]
 struct Guarded(Mutex<Partition>);
@@ -185,8 +186,7 @@ fn merge(
     large: u64,
     passed: &mut Passed,
 ) -> Option<Opened> {
-    let (record, patch, now): (_, _, Millis) =
-        (&item.update.record, &mut item.update.patch, passed.now.wall);
+    let (record, patch, now) = (&item.update.record, &mut item.update.patch, passed.now.wall);
     (item.weight < large && !patch.fields.is_empty()).then_some(())?;
     let found = partition.find(item.hash, record);
     let slot = found
@@ -213,7 +213,7 @@ fn merge(
 #[derive(Default)]
 struct Left {
     places: Vec<u32>,
-    records: std::collections::BTreeSet<RecordHash>,
+    records: BTreeSet<RecordHash>,
 }
 
 impl Left {

@@ -44,7 +44,7 @@ impl<'a> Names<'a> {
     const TABLE: usize = 0;
     const FIELD: usize = 1;
 
-    pub fn new() -> Self {
+    pub(super) fn new() -> Self {
         Self([(b"", RecordId::DEFAULT_TABLE.into()), (b"", Text::default())])
     }
 

@@ -2,7 +2,7 @@
 
 mod bundle;
 mod ids;
-pub mod producers;
+mod producers;
 mod queue;
 mod racks;
 
@@ -17,7 +17,7 @@ use crate::{
 };
 pub use bundle::{Bundle, Draft};
 pub use ids::{Ids, Places, hash_id};
-pub use producers::Producers;
+pub use producers::{MAX_RANGES, Producers};
 
 /// Numbers a submission's updates, so that resending it is safe without ids.
 #[derive(Clone, Debug, Default)]

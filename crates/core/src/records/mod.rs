@@ -127,7 +127,7 @@ impl Records {
 
     pub fn warm_slots(&self, slots: impl Iterator<Item = Slot>) {
         for pending in slots.take(WARMED).filter_map(|slot| self.get(slot)) {
-            black_box((pending.due, pending.id.table.len()));
+            black_box((pending.phase, pending.due, pending.id.table.len()));
         }
     }
 

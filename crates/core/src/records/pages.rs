@@ -1,7 +1,7 @@
 //! A slab that grows a page at a time. One that grew by copying would hold its records twice for
 //! a moment, just when memory is at its cap.
 
-const PAGE: usize = 32;
+const PAGE: usize = 256;
 
 pub struct Pages<T> {
     pages: Vec<Vec<Option<T>>>,
@@ -32,7 +32,8 @@ impl<T> Pages<T> {
         }
         let page = self.end as usize / PAGE;
         if page == self.pages.len() {
-            self.pages.push(Vec::with_capacity(PAGE));
+            // Each partition of each shard has a first page, so that one starts small.
+            self.pages.push(Vec::with_capacity(if page == 0 { 1 } else { PAGE }));
         }
         self.pages[page].push(Some(value));
         self.end += 1;
@@ -70,11 +71,12 @@ mod tests {
     use super::*;
 
     #[test]
-    fn values_never_move_and_vacant_slots_are_used_again() {
+    fn values_of_a_full_page_never_move_and_vacant_slots_are_used_again() {
         let mut pages = Pages::default();
         let first = pages.insert(0);
+        (1..PAGE as u32).for_each(|n| assert_eq!(pages.insert(n), n));
         let address = std::ptr::from_ref(pages.get(first).unwrap());
-        (1..5000).for_each(|n| assert_eq!(pages.insert(n), n));
+        (PAGE as u32..5000).for_each(|n| assert_eq!(pages.insert(n), n));
         assert!(std::ptr::eq(address, pages.get(first).unwrap()));
         assert_eq!([1024, 1024, 5000].map(|slot| pages.remove(slot)), [Some(1024), None, None]);
         assert_eq!((pages.get(1024), pages.iter().count()), (None, 4999));

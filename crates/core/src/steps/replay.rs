@@ -14,7 +14,7 @@ use crate::{
     journal::{Content, Entry, Log, Part, Scan, Store},
     letters::Letters,
     rebuilt::Rebuilt,
-    records::{Pending, Phase, Records, Slot, Underway},
+    records::{Pending, Phase, Records, Slot, Underway, WARMED},
     schedule::{Aside, Schedule},
     settings::Settings,
     shares::{OVERFLOW, Shares},
@@ -124,7 +124,10 @@ impl Replay<'_> {
         self.fences.expire(now);
         self.records.unread.since = self.schedule.ages.stamp(now.steady);
         // Rows that refer to earlier ones then meet few conflicts.
-        arrivals.into_iter().for_each(|slot| self.resume(slot));
+        for slots in arrivals.chunks(WARMED) {
+            self.records.warm_slots(slots.iter().copied());
+            slots.iter().for_each(|&slot| self.resume(slot));
+        }
         unread.into_iter().for_each(|part| self.leave(part));
         self.history.pin(self.records.unread.start());
         self.schedule.ages.recovered_before = self.schedule.ages.next();

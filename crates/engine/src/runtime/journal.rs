@@ -3,7 +3,7 @@
 //! One on the local disk has a thread, in which nothing here ever yields. A shard's is a task.
 
 use std::{
-    sync::{Arc, PoisonError},
+    sync::Arc,
     time::{Duration, Instant},
 };
 
@@ -131,8 +131,7 @@ async fn sleep(engine: &Engine, callers: usize, limit: Option<Duration>) {
         }
         core.journaling().set_awaited(Some(callers));
         if !engine.log.can_be_taken_over {
-            let woken = engine.wake_journal.wait_timeout(core, limit.unwrap_or(LOOK));
-            let (mut core, _) = woken.unwrap_or_else(PoisonError::into_inner);
+            engine.wake_journal.wait_for(&mut core, limit.unwrap_or(LOOK));
             return core.journaling().set_awaited(None);
         }
     }

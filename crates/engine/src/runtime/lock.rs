@@ -1,18 +1,10 @@
 //! The core behind its lock, and who is woken after a change.
-//!
-//! The lock is the standard library's, which sleeps after a short spin. One that yields instead gives
-//! the core to a store's thread for milliseconds, while the journal's callers wait.
-
-use std::sync::{MutexGuard, PoisonError};
 
 use coalescer_core::{Core, Now, Route, Submission, Wakes};
 use coalescer_model::{Error, ErrorKind};
+use parking_lot::MutexGuard;
 
 use super::Engine;
-
-/// Together some 15 µs, which is about what a call holds the lock for, and less than a sleep costs.
-const TRIES: u32 = 32;
-const PAUSES: u32 = 16;
 
 impl Engine {
     /// Runs `change` under the lock, then wakes whoever has work because of it.
@@ -54,16 +46,10 @@ impl Engine {
         (output, core.wakes())
     }
 
-    /// The core, whose records may be lent out. After a panic it is spoiled, and safe to stop.
+    /// The core, whose records may be lent out.
     #[inline]
     pub(super) fn without_records(&self) -> MutexGuard<'_, Core> {
-        for _ in 0..TRIES {
-            if let Ok(core) = self.core.try_lock() {
-                return core;
-            }
-            (0..PAUSES).for_each(|_| std::hint::spin_loop());
-        }
-        self.core.lock().unwrap_or_else(PoisonError::into_inner)
+        self.core.lock()
     }
 
     #[inline]
@@ -83,14 +69,13 @@ impl Engine {
     fn wake_journal(&self) {
         match self.log.can_be_taken_over {
             true => self.wake_journal_task.notify_one(),
-            false => self.wake_journal.notify_one(),
+            false => _ = self.wake_journal.notify_one(),
         }
     }
 
     /// Whether some thread holds the core's lock at this instant, and then each partition's.
     pub fn locks(&self) -> Vec<bool> {
-        let is_locked = self.core.try_lock().is_err();
-        [is_locked].into_iter().chain(self.partitions.are_locked()).collect()
+        [self.core.is_locked()].into_iter().chain(self.partitions.are_locked()).collect()
     }
 }
 

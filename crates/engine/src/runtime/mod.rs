@@ -24,7 +24,7 @@ mod watch;
 mod witness;
 mod write;
 
-use std::sync::{Arc, Condvar, Mutex, OnceLock};
+use std::sync::{Arc, OnceLock};
 
 use coalescer_core::{
     Core, Now, Partitions, Stats,
@@ -32,6 +32,7 @@ use coalescer_core::{
     journal::{GroupNumber, History, Properties},
 };
 use coalescer_model::{Error, ErrorKind, Result, Text};
+use parking_lot::{Condvar, Mutex};
 use tokio::sync::{Notify, watch::Sender};
 
 use self::{cache::Reads, host::Guest, meters::Published, restored::Restored};

@@ -1,7 +1,6 @@
 //! Writes, by the batch and by the stream.
 
 use std::{
-    pin::pin,
     sync::{Arc, OnceLock},
     time::Duration,
 };
@@ -26,8 +25,7 @@ use futures::{
     stream::{self, BoxStream},
 };
 use tokio::{
-    sync::{Semaphore, mpsc},
-    task::JoinSet,
+    sync::Semaphore,
     time::{Instant, timeout},
 };
 use tonic::Status;
@@ -36,7 +34,6 @@ use super::messages::{Message, Messages};
 use crate::bounds::Bounded;
 
 const UNANSWERED_REQUESTS: usize = 16_384;
-const READ_AHEAD: usize = 16;
 const POSITION_BYTES: usize = 512;
 const LARGE_REQUEST: usize = 128;
 const UNANSWERED_UPDATES: usize = 65_536;
@@ -160,7 +157,7 @@ impl Writes {
                 let (this, window, noted) = (self.clone(), window.clone(), noted.clone());
                 let caller = caller.clone();
                 async move {
-                    // The task that responds has been woken on this thread, and no other may take it.
+                    // Otherwise no response leaves while requests keep coming, and the client idles.
                     if last_count >= LARGE_REQUEST {
                         tokio::task::yield_now().await;
                     }
@@ -201,25 +198,10 @@ impl Writes {
                 }
             },
         );
-        // A task of its own reads, so that responses leave while it works on the next request.
-        let ((sender, mut receiver), mut reader) = (mpsc::channel(READ_AHEAD), JoinSet::new());
-        reader.spawn(async move {
-            let mut admitted = pin!(admitted);
-            while let Ok(place) = sender.reserve().await
-                && let Some(response) = admitted.next().await
-            {
-                place.send(Box::pin(response));
-            }
-        });
-        let admitted = stream::poll_fn(move |context| receiver.poll_recv(context));
         // A bad request ends the stream only once those before it are answered.
-        let end = stream::once(async move {
-            let broken = reader.join_next().await.and_then(Result::err);
-            let broken = broken.map(|_| Status::internal("the reading of the stream has failed"));
-            stream::iter(failure.get().cloned().or(broken).map(Err))
-        });
-        let end = end.flatten();
-        Ok(admitted.buffer_unordered(UNANSWERED_REQUESTS - READ_AHEAD).chain(end).boxed())
+        let end =
+            stream::once(async move { stream::iter(failure.get().cloned().map(Err)) }).flatten();
+        Ok(admitted.buffer_unordered(UNANSWERED_REQUESTS).chain(end).boxed())
     }
 
     async fn next(

@@ -52,15 +52,18 @@ impl Queue {
                 Err(oneshot::error::TryRecvError::Empty) => {}
                 answer => break answer.ok(),
             }
-            let batches = self.take(node, if link.is_private { EMBEDDED_FLUSHES } else { FLUSHES });
-            let all: Arc<[_]> = batches.iter().flat_map(|it| &it.flushes).cloned().collect();
+            let most = if link.is_private { EMBEDDED_FLUSHES } else { FLUSHES };
+            let mut batches = self.take(node, most);
+            let counts = Vec::from_iter(batches.iter().map(|it| it.flushes.len()));
+            let all = batches.iter_mut().flat_map(|it| std::mem::take(&mut it.flushes));
+            let all = Arc::new(Vec::from_iter(all));
             let (sent, mappings) = (all.clone(), mappings.clone());
             let rooms = Rooms::from_iter(batches.iter().map(|it| &it.rooms));
             let written =
                 link.run(move |db| rooms.enter(|| batch::write(db, &mappings, &sent))).await;
             let mut outcomes = written.unwrap_or_else(|error| failed(&error, &all)).into_iter();
-            for Waiting { flushes, caller, .. } in batches {
-                let _ = caller.send(outcomes.by_ref().take(flushes.len()).collect());
+            for (Waiting { caller, .. }, count) in batches.into_iter().zip(counts) {
+                let _ = caller.send(outcomes.by_ref().take(count).collect());
             }
         };
         // The turn has to reach the next transaction before these callers settle, or SQLite idles.
