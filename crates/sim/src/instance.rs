@@ -86,7 +86,7 @@ impl Instance {
             synced: core.view().staged(),
             core,
             partitions: Partitions::default(),
-            uses_partitions: seed % 3 > 0,
+            uses_partitions: !seed.is_multiple_of(3),
             history: log.history(),
             recall: None,
             others: others_hold,
