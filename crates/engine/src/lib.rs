@@ -1,6 +1,6 @@
 //! Takes updates in, keeps them until they are stored, and says how that goes.
 //!
-//! The core makes every decision. The runtime holds it behind one lock, and runs the thread and the
+//! The core makes every decision. The runtime holds it behind a lock, and runs the thread and the
 //! tasks that carry those decisions out. Front ends reach both through the [`Coalescer`] alone.
 
 #[cfg(test)]
