@@ -81,7 +81,9 @@ fn update(rng: &mut Rng, number: i64) -> Update {
     match rng.u32(..200) {
         0 => update.append("n", [number]),
         1 => update,
-        2..80 => update.incr("n", 1),
+        // Under the smaller `flush_size` it is left behind, and no lighter one may pass it.
+        2..6 => update.append("order", ["x".repeat(2500)]),
+        6..80 => update.incr("n", 1),
         80..100 => update.max("top", number).set("last", number),
         100..120 => update.incr("spend", Decimal::new(number, 2)),
         _ => update.append_capped("order", [number], 50),
