@@ -3,6 +3,7 @@
 mod get;
 mod messages;
 mod peer;
+mod turns;
 mod write;
 
 use std::{sync::Arc, time::Duration};

@@ -30,7 +30,10 @@ use tokio::{
 };
 use tonic::Status;
 
-use super::messages::{Message, Messages};
+use super::{
+    messages::{Message, Messages},
+    turns::responses_first,
+};
 use crate::bounds::Bounded;
 
 const UNANSWERED_REQUESTS: usize = 16_384;
@@ -157,7 +160,7 @@ impl Writes {
                 let (this, window, noted) = (self.clone(), window.clone(), noted.clone());
                 let caller = caller.clone();
                 async move {
-                    // Otherwise no response leaves while requests keep coming, and the client idles.
+                    // A task that this one has woken can run on no other thread.
                     if last_count >= LARGE_REQUEST {
                         tokio::task::yield_now().await;
                     }
@@ -201,7 +204,7 @@ impl Writes {
         // A bad request ends the stream only once those before it are answered.
         let end =
             stream::once(async move { stream::iter(failure.get().cloned().map(Err)) }).flatten();
-        Ok(admitted.buffer_unordered(UNANSWERED_REQUESTS).chain(end).boxed())
+        Ok(responses_first(admitted, UNANSWERED_REQUESTS).chain(end).boxed())
     }
 
     async fn next(
