@@ -35,6 +35,8 @@ pub struct Staging {
     cursor: Option<Cursor>,
     /// What the last checkpoint took, or the running one so far.
     carried_bytes: u64,
+    /// The most that was live since that one began.
+    peak_live: u64,
 }
 
 /// What is left to carry. Whatever came after the checkpoint began is in its segment already.
@@ -62,6 +64,7 @@ impl Staging {
             is_wanted: false,
             cursor: None,
             carried_bytes: 0,
+            peak_live: 0,
         }
     }
 
@@ -163,7 +166,10 @@ impl Staging {
     /// How the checkpoint that is due to begin opens its segment.
     #[inline]
     pub fn due_checkpoint(&self, live: u64) -> Option<Opens> {
-        let worth_keeping = (live / 4 * 7).min(2 * self.carried_bytes);
+        // While a backlog drains, a later checkpoint has less to copy. It waits if there is room.
+        let is_draining = live < self.peak_live - self.peak_live / 32
+            && self.journal_bytes + 2 * live < self.max_journal / 2;
+        let worth_keeping = (live / 4 * 7).min(2 * self.carried_bytes) << u8::from(is_draining);
         let is_due =
             self.needs_base || self.is_wanted || self.journal_bytes > self.slack() + worth_keeping;
         (is_due && self.cursor.is_none()).then_some(if self.needs_base {
@@ -179,7 +185,7 @@ impl Staging {
     }
 
     pub fn begin_checkpoint(&mut self, cursor: Cursor) {
-        self.carried_bytes = 0;
+        (self.carried_bytes, self.peak_live) = (0, 0);
         self.cursor = Some(cursor);
     }
 
@@ -197,7 +203,8 @@ impl Staging {
         self.cursor = cursor;
     }
 
-    pub fn take(&mut self, mut spare: Vec<u8>) -> Option<Group> {
+    pub fn take(&mut self, mut spare: Vec<u8>, live: u64) -> Option<Group> {
+        self.peak_live = self.peak_live.max(live);
         spare.clear();
         spare.shrink_to(self.max_staged.min(4 << 20) as usize / 4);
         let group = (!self.tail.is_empty() && !self.is_spoiled).then(|| self.tail.take(spare))?;
@@ -220,5 +227,27 @@ impl Staging {
                 self.cursor = None;
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use coalescer_model::Config;
+
+    use super::*;
+
+    #[test]
+    fn a_checkpoint_waits_for_a_backlog_that_drains_but_not_for_good_or_without_room() {
+        let is_due = |peak: u64, live: u64, journal: u64| {
+            let mut staging = Staging::new(&Settings::new(&Config::default(), String::new()));
+            staging.carried(50 << 20, None);
+            staging.take(Vec::new(), peak << 20);
+            staging.written(&Ok(true), journal << 20);
+            staging.due_checkpoint(live << 20).is_some()
+        };
+        assert!(!is_due(150, 150, 110) && is_due(150, 150, 120));
+        assert!(!is_due(150, 120, 120) && is_due(150, 120, 220));
+        assert!(is_due(150, 0, 17), "nothing is left to wait for");
+        assert!(is_due(250, 200, 120), "the journal has no room to spare");
     }
 }
