@@ -53,7 +53,7 @@ impl Rebuilt {
     }
 
     /// Takes an entry that [names a record](Entry::record).
-    #[inline]
+    #[inline(always)]
     pub fn take(&mut self, entry: Entry<'static>) {
         let is_followed = |record: &&RecordId| {
             self.wanted.as_ref().is_none_or(|it| it.holds(record))
@@ -82,7 +82,7 @@ impl Rebuilt {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn change(&mut self, slot: Slot, entry: Entry<'static>) {
         let pending = &mut self.records[slot];
         match entry {
@@ -120,13 +120,15 @@ impl Rebuilt {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn merge(&mut self, slot: Slot, updates: Updates<'_>) {
         let (pending, (patch, makeup)) = (&mut self.records[slot], updates.merged(self.clock));
         // Only with part of the history missing can an accepted update fail to merge.
-        let open = pending.open.patch();
-        let is_held_back = self.has_gap && open.holds_back(&patch, self.clock);
-        if !is_held_back && open.accepts(&patch, self.clock).is_ok() {
+        let fits = |open: &Patch| {
+            !(self.has_gap && open.holds_back(&patch, self.clock))
+                && open.accepts(&patch, self.clock).is_ok()
+        };
+        if !pending.has_open() && patch.only_changes_fields() || fits(&pending.open.patch()) {
             pending.merge(patch, makeup, self.clock);
         } else {
             self.suspects.entry(pending.id.clone()).or_default().push(patch);

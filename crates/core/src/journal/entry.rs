@@ -183,7 +183,7 @@ impl Updates<'_> {
     }
 
     /// What went into the record's open patch at this time.
-    #[inline]
+    #[inline(always)]
     pub fn merged(self, now: Millis) -> (Patch, Makeup) {
         let count = self.count();
         let patch = match self {

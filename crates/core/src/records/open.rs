@@ -55,10 +55,12 @@ impl Open {
         Arc::make_mut(patch).withdraw(asker)
     }
 
+    #[inline]
     pub fn patch(&self) -> Cow<'_, Patch> {
         match self {
+            Self::Empty => Cow::Owned(Patch::default()),
+            Self::Count(field, by) => Cow::Owned(Patch::counting(field.clone(), *by)),
             Self::Patch(patch) => Cow::Borrowed(patch),
-            _ => Cow::Owned(self.clone().into_patch()),
         }
     }
 

@@ -331,6 +331,7 @@ impl Pending {
     }
 
     /// All that is pending for the record, as one entry.
+    #[inline]
     pub fn carried(&self, now: Millis) -> Entry<'_> {
         let open =
             Timing { ending: self.ending().cloned().map(Box::new), ..Timing::at(self.accepted) };

@@ -206,7 +206,7 @@ impl Replay<'_> {
 }
 
 impl Reader<'_, '_> {
-    #[inline]
+    #[inline(always)]
     fn entry(&mut self, entry: Entry<'static>) {
         let parts = &mut *self.parts;
         parts.staging.tail.has_events |= entry.is_event();

@@ -48,6 +48,8 @@ const HAS_DEFAULTS: u8 = 2;
 const ASKS: u8 = 4;
 const HAS_PERIOD: u8 = 8;
 const NEEDS_CASE: u8 = 16;
+/// No questions, no change of the expiry, and no branch for a lapse.
+const NOTHING_ELSE: [u8; 3] = [0; 3];
 const NAMES_ITS_LIMIT: u8 = 2;
 const OF_A_CASE: u8 = 3;
 
@@ -119,6 +121,11 @@ forms! {
     [] Text: |text, out| put_counted(text.as_bytes(), out), |input| input.text().map(Into::into);
     [] Patch: |patch @ Patch { delete, fields, asked, expiry, lapsed, has_defaults, period }, out| {
         let flag = |is_set: bool, flag| if is_set { flag } else { 0 };
+        if patch.only_changes_fields() {
+            out.push(flag(*has_defaults, HAS_DEFAULTS));
+            fields.put(out);
+            return out.extend_from_slice(&NOTHING_ELSE);
+        }
         let needs_case = patch.needs_case();
         out.push(
             flag(*delete, DELETES) | flag(*has_defaults, HAS_DEFAULTS) | flag(asked.is_some(), ASKS)
@@ -143,6 +150,13 @@ forms! {
             Err(Unreadable::UnknownTag) if flags & ASKS == 0 => {
                 input.bytes = start;
                 super::takes::read(input)?
+            }
+            Ok(fields)
+                if flags & !HAS_DEFAULTS == 0
+                    && let Some(rest) = input.bytes.strip_prefix(&NOTHING_ELSE) =>
+            {
+                input.bytes = rest;
+                return Ok(Patch { has_defaults: flags != 0, ..Patch::changing(fields) });
             }
             fields => {
                 let mut patch = Patch { fields: fields?, ..Patch::default() };

@@ -35,15 +35,18 @@ impl<'a> Input<'a> {
         Self { bytes, depth: 0 }
     }
 
+    #[inline]
     fn split(&mut self, len: usize) -> Decoded<&'a [u8]> {
         self.bytes.split_off(..len).ok_or(Unreadable::Malformed)
     }
 
+    #[inline]
     pub fn counted(&mut self) -> Decoded<&'a [u8]> {
         let len = u64::take(self)?;
         self.split(len.try_into().map_err(|_| Unreadable::Malformed)?)
     }
 
+    #[inline]
     pub fn text(&mut self) -> Decoded<&'a str> {
         str::from_utf8(self.counted()?).map_err(|_| Unreadable::Malformed)
     }
@@ -87,6 +90,7 @@ macro_rules! unsigned {
                 out.push(rest as u8);
             }
 
+            #[inline]
             fn take(input: &mut Input<'_>) -> Decoded<Self> {
                 let mut number = 0;
                 for shift in (0..Self::BITS).step_by(7) {
@@ -130,6 +134,7 @@ macro_rules! forms {
                 $put
             }
 
+            #[inline]
             fn take($input: &mut $crate::bytes::Input<'_>) -> $crate::bytes::Decoded<Self> {
                 $take
             }
