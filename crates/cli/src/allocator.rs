@@ -20,7 +20,6 @@ const PURGE_DELAY: c_int = 15;
 
 unsafe extern "C" {
     fn mi_option_set(option: c_int, value: c_long);
-    fn mi_malloc(size: usize) -> *mut u8;
 }
 
 /// Has the system take back what is free. Left alone, mimalloc keeps it for a second. And glibc
@@ -60,11 +59,9 @@ pub struct BySize;
 unsafe impl GlobalAlloc for BySize {
     #[inline]
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        match (layout.size() < LARGE, layout.align() <= size_of::<usize>()) {
-            // Every block is aligned to a word, and asking for that takes a slower way.
-            (true, true) => unsafe { mi_malloc(layout.size()) },
-            (true, false) => unsafe { MiMalloc.alloc(layout) },
-            (false, _) => unsafe { System.alloc(layout) },
+        match layout.size() < LARGE {
+            true => unsafe { MiMalloc.alloc(layout) },
+            false => unsafe { System.alloc(layout) },
         }
     }
 

@@ -2,8 +2,8 @@
 
 use std::{collections::BTreeSet, error::Error as _, path::Path, time::Duration};
 
-use coalescer_client::target::{Target, check_from};
-use coalescer_engine::{Builder, Checked, Receipt, Stats};
+use coalescer_client::target::{Ahead, Target};
+use coalescer_engine::{Builder, Receipt, Stats};
 use coalescer_ingest::{Batch, Claim, Input, Parsed, Position};
 use coalescer_model::{Config, Error, ErrorKind, Result};
 use indicatif::{ProgressBar, ProgressStyle};
@@ -169,10 +169,9 @@ pub async fn run(config: Config, mut flags: args::Load) -> Result<Success> {
     Ok(counts.dead_letters + counts.refused == 0 && !load.has_rejections)
 }
 
-fn check_ahead(target: &Target, name: &str, batch: &Batch) -> Option<Checked> {
-    let Target::Embedded(coalescer) = target else { return None };
+fn check_ahead(target: &Target, name: &str, batch: &Batch) -> Option<Ahead> {
     let updates = batch.updates.iter().map(|(_, update)| update.to_update());
-    Some(check_from(coalescer, batch.position.as_ref().map(|it| &it.0), name, updates))
+    target.check_ahead(batch.position.as_ref().map(|it| &it.0), name, updates)
 }
 
 fn dry_run(inputs: impl IntoIterator<Item = Result<Input>>) -> Result<Success> {
@@ -374,7 +373,7 @@ impl Load {
         )
     }
 
-    async fn send(&mut self, batch: Batch, checked: Option<Checked>) -> Result<()> {
+    async fn send(&mut self, batch: Batch, checked: Option<Ahead>) -> Result<()> {
         let Batch { updates: mut waiting, mistakes: mut reports, position, unfinished, .. } = batch;
         let last = waiting.last().map(|it| it.0).max(reports.last().map(|it| it.0));
         let end = last.map_or(self.next_line, |line| line + 1);
@@ -406,17 +405,15 @@ impl Load {
         waiting: &mut Vec<(u64, Parsed)>,
         reports: &mut Vec<(u64, Error)>,
         mut position: Option<Position>,
-        mut checked: Option<Checked>,
+        mut checked: Option<Ahead>,
     ) -> Result<()> {
         let mut outcome = Ok(());
         while !waiting.is_empty() && outcome.is_ok() {
             let updates = &mut waiting.iter().map(|(_, update)| update.to_update());
             let origin = position.as_ref().map(|it| &it.0);
-            let results = match (&self.target, checked.take()) {
-                (Target::Embedded(coalescer), Some(checked)) => {
-                    Target::run(coalescer, checked).await
-                }
-                (target, _) => target.write_from(origin, &self.name, updates).await,
+            let results = match checked.take() {
+                Some(ahead) => ahead.run().await,
+                None => self.target.write_from(origin, &self.name, updates).await,
             };
             // With a sound journal, the cap on dead letters can make single records unavailable.
             // A position would pass such a line for good.

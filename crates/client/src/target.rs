@@ -45,15 +45,17 @@ impl std::ops::Deref for Target {
     }
 }
 
-/// The part of an embedded [`Target::write_from`] that changes nothing, and so may be done ahead.
-pub fn check_from(
-    coalescer: &Coalescer,
-    origin: Option<&Origin>,
-    caller: &str,
-    updates: impl Iterator<Item = Update>,
-) -> Checked {
-    let terms = Terms { origin: origin.cloned(), caller: caller.into(), ..Terms::default() };
-    coalescer.check(updates.map(Ok), terms)
+/// An embedded write that is checked, which changes nothing and so may be done ahead.
+pub struct Ahead(Coalescer, Checked);
+
+impl Ahead {
+    pub fn run(self) -> BoxFuture<'static, Vec<Result<Receipt>>> {
+        Box::pin(async move { self.0.run(self.1).await })
+    }
+}
+
+fn terms(origin: Option<&Origin>, caller: &str) -> Terms {
+    Terms { origin: origin.cloned(), caller: caller.into(), ..Terms::default() }
 }
 
 // A future is compiled where it is polled. The large ones are boxed, so that is here alone.
@@ -98,14 +100,22 @@ impl Target {
                 Self::Service(client) => {
                     client.without_withdrawals().write_from(origin, updates).await
                 }
-                Self::Embedded(it) => it.run(check_from(it, origin, caller, updates)).await,
+                Self::Embedded(it) => {
+                    it.run(it.check(updates.map(Ok), terms(origin, caller))).await
+                }
             }
         })
     }
 
-    /// Goes on with what [`check_from`] gave.
-    pub fn run(coalescer: &Coalescer, checked: Checked) -> BoxFuture<'_, Vec<Result<Receipt>>> {
-        Box::pin(coalescer.run(checked))
+    /// The start of [`write_from`](Self::write_from). A service has none.
+    pub fn check_ahead(
+        &self,
+        origin: Option<&Origin>,
+        caller: &str,
+        updates: impl Iterator<Item = Update>,
+    ) -> Option<Ahead> {
+        let Self::Embedded(it) = self else { return None };
+        Some(Ahead(it.clone(), it.check(updates.map(Ok), terms(origin, caller))))
     }
 
     /// Ends when the position is durable, or says that the journal has no room for it.

@@ -67,7 +67,7 @@ pub async fn run(engine: Arc<Engine>, log: Box<dyn Log>) {
         let took = started.elapsed();
         engine.host.meters.sync.record(took);
         // Counted before anyone is acknowledged: those who come later are the ones coming back.
-        let waiting = engine.without_records().journaling().callers();
+        let waiting = engine.core.lock().journaling().callers();
         match announce(engine, &mut *log, &group, written) {
             Err(_) if is_stopping => return,
             Err(_) => pause(engine).await,
@@ -125,7 +125,7 @@ fn announce(
 /// Sleeps until there is a group with this many callers, or the limit has passed.
 async fn sleep(engine: &Engine, callers: usize, limit: Option<Duration>) {
     {
-        let mut core = engine.without_records();
+        let mut core = engine.core.lock();
         if core.journaling().is_group_ready(callers) {
             return;
         }
@@ -140,12 +140,12 @@ async fn sleep(engine: &Engine, callers: usize, limit: Option<Duration>) {
         Some(limit) => _ = tokio::time::timeout(limit, woken).await,
         None => woken.await,
     }
-    engine.without_records().journaling().set_awaited(None);
+    engine.core.lock().journaling().set_awaited(None);
 }
 
 async fn pause(engine: &Engine) {
     let until = Instant::now() + REPAIR_PAUSE;
-    while Instant::now() < until && !engine.without_records().is_stopping() {
+    while Instant::now() < until && !engine.core.lock().is_stopping() {
         match engine.log.can_be_taken_over {
             true => tokio::time::sleep(REPAIR_PAUSE / 50).await,
             false => std::thread::sleep(REPAIR_PAUSE / 50),

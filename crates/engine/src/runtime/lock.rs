@@ -2,7 +2,6 @@
 
 use coalescer_core::{Core, Now, Route, Submission, Wakes};
 use coalescer_model::{Error, ErrorKind};
-use parking_lot::MutexGuard;
 
 use super::Engine;
 
@@ -38,18 +37,12 @@ impl Engine {
 
     #[inline]
     fn step<T>(&self, change: impl FnOnce(&mut Core) -> T) -> (T, Wakes) {
-        let mut core = self.without_records();
+        let mut core = self.core.lock();
         core.look_at_account();
         let step = Step(self, &mut core);
         let output = change(step.1);
         std::mem::forget(step);
         (output, core.wakes())
-    }
-
-    /// The core, whose records may be lent out.
-    #[inline]
-    pub(super) fn without_records(&self) -> MutexGuard<'_, Core> {
-        self.core.lock()
     }
 
     #[inline]
