@@ -23,7 +23,7 @@ pub const CAP: i64 = 20;
 /// A child needs the parent that has its key.
 pub const CHILD: &str = "child";
 pub const PARENT: &str = "parent";
-/// A table whose backlog goes in the order of its keys.
+/// A table whose backlog goes in the order of its keys, as those of `CHECKED` and `CHILD` do.
 pub const ORDERED: &str = "ordered";
 
 #[derive(Clone, Default)]
@@ -167,7 +167,7 @@ impl Sink for Layout {
     }
 
     fn likes_key_order(&self, table: &str) -> bool {
-        table == ORDERED
+        [ORDERED, CHECKED, CHILD].contains(&table)
     }
 
     fn node(&self, record: &RecordId) -> u64 {
