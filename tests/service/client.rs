@@ -204,3 +204,34 @@ async fn each_record_goes_to_one_instance_whatever_the_order_of_the_addresses() 
         ErrorKind::Invalid
     );
 }
+
+#[test]
+async fn a_run_of_equal_updates_fares_as_it_does_embedded() {
+    let Served { client, coalescer, rig: _rig, .. } = Served::start(|it| it.window = HOUR).await;
+    let runs = |table: &str| {
+        let new = |key: &str| Update::new(key).table(table);
+        let runs = [
+            (new("hot").incr("n", 3), 2500),
+            (new("hot").incr("n", -1), 7),
+            (new("wide").incr("n", i64::MAX / 2), 3),
+            (new("wide").incr("n", i64::MIN / 2), 3),
+            (new("once").incr("n", 1).id("i"), 3),
+            (new("list").append("n", [1]), 3),
+            (new("list").incr("n", 1), 3),
+            (new("hot").table("(batches)").incr("n", 1), 3),
+        ];
+        Vec::from_iter(runs.into_iter().flat_map(|(it, times)| std::iter::repeat_n(it, times)))
+    };
+    let told = |results: Vec<coalescer::Result<coalescer::Receipt>>| {
+        Vec::from_iter(results.into_iter().map(|it| it.map_err(|why| why.kind())))
+    };
+    let served = told(client.write_batch(runs("served")).await);
+    assert_eq!(served, told(coalescer.write_batch(runs("embedded")).await));
+    assert_eq!(served.iter().filter(|it| it.is_err()).count(), 6);
+    coalescer.flush().await.unwrap();
+    let get = async |table, key| coalescer.get(RecordId::new(table, key)).await.unwrap().unwrap();
+    for key in ["hot", "wide", "once", "list"] {
+        assert_eq!(get("served", key).await, get("embedded", key).await);
+    }
+    assert_eq!(get("served", "hot").await.int("n"), Some(7493));
+}

@@ -12,7 +12,7 @@
 use std::{
     collections::BTreeSet,
     ops::Range,
-    sync::{Mutex, MutexGuard, PoisonError},
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
 };
 
 use coalescer_model::{Error, ErrorKind, Ranges, Text};
@@ -21,13 +21,13 @@ use crate::{
     Now, Origin,
     division::Makeup,
     duplicates::MAX_RANGES,
-    records::{PARTITIONS, Partition, Pending, RecordHash, Slot, WARMED},
+    records::{PARTITIONS, Partition, Pending, RecordHash, Slot, WARMED, warm_open},
     shares::Share,
     submission::{Item, Submission},
 };
 
 /// That of a new record, until the core has joined.
-const NO_SHARE: Share = Share::MAX;
+pub const NO_SHARE: Share = Share::MAX;
 
 /// Its lock has a cache line to itself, and is the standard library's, which tells of a panic.
 #[derive(Default)]
@@ -54,20 +54,13 @@ pub struct Passed {
     pub now: Now,
     pub caller: Text,
     /// Its producer, and the numbers that are accepted.
-    pub numbers: Option<(Origin, Ranges)>,
+    pub numbers: Option<(Arc<Origin>, Ranges)>,
     pub entries: Vec<u8>,
     pub updates: u64,
     /// By item, the record whose window it has opened.
-    pub opened: Vec<Opened>,
+    pub opened: Vec<Option<Slot>>,
     /// What the records that have a share have grown by.
     pub growth: Vec<(Share, i64)>,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-pub enum Opened {
-    None,
-    Known(Slot),
-    New(Slot),
 }
 
 /// A call that has entered. No other gets past it until it has [run](Self::run).
@@ -112,7 +105,8 @@ impl Route {
         let is_whole = terms.is_atomic || terms.waits_whole || terms.key.is_some();
         // Each update that is left leaves a gap in the numbers, and only so many gaps are kept.
         let is_long = terms.origin.is_some() && submission.results.len() > MAX_RANGES;
-        submission.plain_bytes.filter(|_| !is_whole && !is_long && !items.is_empty())?;
+        let is_sound = !items.is_empty() && submission.results.iter().all(Result::is_ok);
+        submission.plain_bytes.filter(|_| !is_whole && !is_long && is_sound)?;
         let mut starts = [0; PARTITIONS + 1];
         items.iter().for_each(|item| starts[item.hash.partition()] += 1);
         (0..PARTITIONS).for_each(|number| starts[number + 1] += starts[number]);
@@ -122,13 +116,14 @@ impl Route {
             *start -= 1;
             places[*start] = place as u32;
         }
-        let numbers = terms.origin.as_ref().map(|it| (it.without_numbers(), submission.numbers()));
+        let numbers =
+            terms.origin.as_ref().map(|it| (it.without_numbers().into(), submission.numbers()));
         let passed = Passed {
             now,
             caller: terms.caller.clone(),
             numbers,
             updates: submission.results.len() as u64,
-            opened: vec![Opened::None; items.len()],
+            opened: vec![None; items.len()],
             growth: Vec::with_capacity(1),
             ..Passed::default()
         };
@@ -152,7 +147,8 @@ impl Passage<'_> {
             let span = route.span(number);
             for places in route.places[span].chunks(WARMED) {
                 if partition.outgrows_cache() {
-                    partition.warm_open(places.iter().map(|&place| items[place as usize].hash));
+                    let hashes = places.iter().map(|&place| items[place as usize].hash);
+                    warm_open(hashes, |_| &partition);
                 }
                 for &place in places {
                     let (item, passed) = (&mut items[place as usize], &mut route.passed);
@@ -178,27 +174,26 @@ impl Passage<'_> {
     }
 }
 
-/// Gives `None` where it has changed nothing.
+/// Gives `None` where it has changed nothing, and else the slot if it has opened a window.
 #[inline]
 fn merge(
     partition: &mut Partition,
     item: &mut Item,
     large: u64,
     passed: &mut Passed,
-) -> Option<Opened> {
-    let (record, patch, now) = (&item.update.record, &mut item.update.patch, passed.now.wall);
-    (item.weight < large && !patch.fields.is_empty()).then_some(())?;
-    let found = partition.find(item.hash, record);
-    let slot = found
+) -> Option<Option<Slot>> {
+    let (record, now) = (&item.update.record, passed.now.wall);
+    item.is_slight(0, large).then_some(())?;
+    let slot = partition
+        .find(item.hash, record)
         .unwrap_or_else(|| partition.insert(Pending::new(record.clone(), item.hash, NO_SHARE)));
     let pending = partition.get_mut(slot)?;
     let (growth, opened) = if pending.has_open() {
-        (u64::from(pending.open_weight) + item.weight < large).then_some(())?;
-        (pending.take_fields(patch, item.updates, now)?, Opened::None)
+        (item.merge_into(pending, large, now)?, None)
     } else {
+        let patch = &mut item.update.patch;
         let makeup = Makeup::of_new(patch, item.updates, None);
-        let growth = pending.merge(std::mem::take(patch), makeup, now);
-        (growth, found.map_or(Opened::New(slot), Opened::Known))
+        (pending.merge(std::mem::take(patch), makeup, now), Some(slot))
     };
     if growth != 0 && pending.share != NO_SHARE {
         match passed.growth.last_mut() {

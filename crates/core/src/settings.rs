@@ -84,6 +84,12 @@ pub struct Settings {
 }
 
 impl Settings {
+    /// From this weight on, a merge takes the long way, which ends the window of a large patch.
+    #[inline]
+    pub fn large_patch(&self) -> u64 {
+        self.flush_size / 2
+    }
+
     pub fn new(config: &Config, store: String) -> Self {
         let tables = || config.tables.iter().map(|(name, table)| (name.clone(), table));
         let mappings =

@@ -176,14 +176,14 @@ impl Core {
         if self.entered.is_empty() {
             partitions.trade(&mut self.records.partitions);
         }
-        self.entered.add(submission);
+        self.entered.add(submission, &route.passed);
         if self.staging.tail.is_empty() {
             self.staging.tail.mark(route.passed.now.wall);
         }
         submission.position = self.staging.tail.position();
         self.sleepers.callers +=
             if submission.terms.is_buffered { 0 } else { submission.results.len() };
-        Some(partitions.enter(route, self.settings.flush_size / 2))
+        Some(partitions.enter(route, self.settings.large_patch()))
     }
 
     /// Waits for the calls in the partitions, takes the records back, and stages those calls.

@@ -86,14 +86,17 @@ impl Change {
     /// The heap that this change takes, estimated.
     #[inline]
     pub fn weight(&self) -> usize {
-        if let Self::Add(_) = self { 0 } else { self.weigh() }
+        match self {
+            Self::Add(_) => 0,
+            Self::Number(number) => number.weight(),
+            _ => self.weigh(),
+        }
     }
 
     fn weigh(&self) -> usize {
         match self {
-            Self::Add(_) => 0,
+            Self::Add(_) | Self::Number(_) => self.weight(),
             Self::Put(value) | Self::Default(value) => value.weight(),
-            Self::Number(number) => number.weight(),
             Self::Append(append) => append.weight(),
             Self::Members(members) => set::weight(members),
             Self::Map(entries) => 80 + entries.weight(),

@@ -55,10 +55,11 @@ impl Entries {
     }
 
     /// Adds a name that is not here yet.
-    #[inline]
+    #[inline(always)]
     pub fn insert(&mut self, name: Name, change: Change) {
         match self {
-            Self::None => *self = Self::One(name, change),
+            // An assignment would call the destructor, and so keep the whole out of registers.
+            Self::None => std::mem::forget(std::mem::replace(self, Self::One(name, change))),
             _ => self.insert_another(name, change),
         }
     }
@@ -146,7 +147,7 @@ impl Entries {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn weight(&self) -> usize {
         match self {
             Self::None => 0,

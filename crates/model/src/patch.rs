@@ -177,7 +177,7 @@ impl Patch {
     }
 
     /// The heap that this patch takes, estimated.
-    #[inline]
+    #[inline(always)]
     #[doc(hidden)]
     pub fn weight(&self) -> usize {
         let is_plain = self.lapsed.is_none() && !self.is_judged();

@@ -9,6 +9,9 @@ pub trait PushWith<T> {
 impl<T> PushWith<T> for Vec<T> {
     #[inline(always)]
     fn push_with(&mut self, make: impl FnOnce() -> T) {
-        self.extend(std::iter::once_with(make));
+        self.reserve(1);
+        // Now the compiler knows that the place stays where it is.
+        assert!(self.len() < self.capacity());
+        self.push(make());
     }
 }

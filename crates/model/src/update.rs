@@ -138,24 +138,25 @@ impl Update {
     }
 
     /// Adds an integer, a float or a decimal. An absent value counts as 0.
-    #[inline]
-    pub fn incr(self, path: impl Into<Path>, by: impl Into<Value>) -> Self {
+    #[inline(always)]
+    pub fn incr(mut self, path: impl Into<Path>, by: impl Into<Value>) -> Self {
         let change = match by.into() {
             Value::Int(by) => Ok(Change::Add(by)),
             Value::Time(_) => Err(Rejection::new("a time cannot be added; use min or max")),
             by => arithmetic(&by, Start::Zero),
         };
-        self.change(path.into(), change)
+        self.change_in_place(path.into(), change);
+        self
     }
 
     /// Keeps the smaller of the value and this number or time.
-    #[inline]
+    #[inline(always)]
     pub fn min(self, path: impl Into<Path>, bound: impl Into<Value>) -> Self {
         self.change(path.into(), arithmetic(&bound.into(), Start::High))
     }
 
     /// Keeps the larger of the value and this number or time.
-    #[inline]
+    #[inline(always)]
     pub fn max(self, path: impl Into<Path>, bound: impl Into<Value>) -> Self {
         self.change(path.into(), arithmetic(&bound.into(), Start::Low))
     }
@@ -321,14 +322,19 @@ impl Update {
 
     #[inline(always)]
     fn change(mut self, path: Path, change: Result<Change, Rejection>) -> Self {
+        self.change_in_place(path, change);
+        self
+    }
+
+    #[inline(always)]
+    fn change_in_place(&mut self, path: Path, change: Result<Change, Rejection>) {
         match change {
             // The usual update has one field.
             Ok(change) if path.rest.is_empty() && matches!(self.patch.fields, Entries::None) => {
-                self.patch.fields = Entries::One(path.field, change);
+                self.patch.fields.insert(path.field, change);
             }
             change => self.add_change(path, change),
         }
-        self
     }
 
     fn add_change(&mut self, Path { field, rest }: Path, change: Result<Change, Rejection>) {

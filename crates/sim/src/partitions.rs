@@ -175,3 +175,18 @@ fn records_leave_in_the_order_of_their_arrival_also_after_a_crash() {
         assert_eq!(side.passed, Some([1, 0]));
     }
 }
+
+#[test]
+fn an_increment_passes_no_set_however_late_in_its_call_folding_begins() {
+    for others in [0, 10, 40, 400] {
+        let mut side = Side::new(1, Some([0; 2]));
+        let incr = |key: &str| Update::new(key).incr("n", 1);
+        let mut updates = vec![incr("a")];
+        updates.extend((0..others).map(|key| Update::new(key).incr("n", 1)));
+        updates.extend([Update::new("a").set("n", 5), incr("b"), incr("b"), incr("a")]);
+        side.call((updates, Terms::default()), at(0));
+        side.flush(at(1_000_000));
+        let stored = ["a", "b"].map(|key| side.store.records[&key.into()].int("n"));
+        assert_eq!(stored, [Some(6), Some(2)], "{others}");
+    }
+}

@@ -153,6 +153,7 @@ impl Client {
         self.fleet.as_ref()?.fresh_map().await
     }
 
+    #[inline]
     fn check(&self, update: &Update) -> Result<()> {
         if self.is_closed.load(Ordering::Relaxed) {
             return Err(Error::closed());
@@ -178,24 +179,25 @@ impl Client {
         updates: impl IntoIterator<Item = Update>,
         map: &Map,
     ) -> (Vec<Result<Receipt>>, Vec<Portion>) {
-        let (updates, count) = (updates.into_iter(), map.instances.len());
+        let (mut updates, count) = (updates.into_iter(), map.instances.len());
         let mut results = Vec::with_capacity(updates.size_hint().0);
         let portion = || Portion::new(results.capacity() / count);
         let mut portions = Vec::from_iter(std::iter::repeat_with(portion).take(count));
         portions.extend(map.is_cluster().then(Portion::detour));
-        updates.for_each(|update| {
-            let checked = self.check(&update);
+        // By reference, since an update is large.
+        while let Some(update) = &updates.next() {
+            let checked = self.check(update);
             if checked.is_ok() {
                 let place = map.owners.place(&update.record);
                 let portion = &mut portions[map.reached[place].unwrap_or(count)];
                 portion.place = place;
-                portion.push(results.len(), &update);
+                portion.push(results.len(), update);
             }
             match checked {
                 Ok(()) => results.push_with(|| Ok(Receipt::default())),
                 Err(error) => results.push(Err(error)),
             }
-        });
+        }
         (results, portions)
     }
 

@@ -1,11 +1,11 @@
 //! Updates that give fields integers, decimals or text, which go straight between the wire and the
 //! engine's types. Each function gives `None` for any other, and the generated messages take over.
 
-use std::io::Write;
+use std::{collections::VecDeque, io::Write};
 
 use coalescer_model::{
-    Append, Arithmetic, Change, Entries, Key, Name, Number, Plain, RecordId, Start, Text, Update,
-    Value, json,
+    Append, Arithmetic, Change, Key, Name, Number, Plain, RecordId, Start, Text, Update, Value,
+    json,
 };
 
 use super::wire::{self, Field};
@@ -26,7 +26,7 @@ fn read_value(bytes: &[u8]) -> Option<Value> {
 }
 
 fn read_append(mut bytes: &[u8]) -> Option<Change> {
-    let mut append = Append { items: Default::default(), keep_last: None };
+    let mut append = Append { items: VecDeque::with_capacity(1), keep_last: None };
     while !bytes.is_empty() {
         match wire::take(&mut bytes)? {
             (1, Field::Bytes(item)) => append.items.push_back(read_value(item)?),
@@ -106,14 +106,9 @@ pub fn read<'a>(mut bytes: &'a [u8], names: &mut Names<'a>, update: &mut Update)
             (15, Field::Bytes(op)) => {
                 let (field, tag, operand) = split_op(op)?;
                 let field = names.get(Names::FIELD, field)?;
-                if patch.fields.is_empty() {
-                    let change = read_change(tag, operand)?;
-                    patch.fields = Entries::One(Name::Text(field.clone()), change);
-                } else {
-                    let field = Name::Text(field.clone());
-                    patch.fields.get(&field).is_none().then_some(())?;
-                    patch.fields.insert(field, read_change(tag, operand)?);
-                }
+                let field = Name::Text(field.clone());
+                patch.fields.get(&field).is_none().then_some(())?;
+                patch.fields.insert(field, read_change(tag, operand)?);
             }
             _ => return None,
         }

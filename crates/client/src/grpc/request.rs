@@ -5,7 +5,7 @@
 
 use std::hash::{BuildHasher, Hash, Hasher};
 
-use coalescer_engine::Receipt;
+use coalescer_engine::{Feed, Receipt};
 use coalescer_model::{Error, PushWith, Result, Update};
 use prost::Message;
 
@@ -43,7 +43,8 @@ pub struct Request<'a> {
 
 /// Decodes each as it is asked for, which keeps it in the processor's cache until it is checked.
 pub struct Updates<'a> {
-    encoded: std::vec::IntoIter<&'a [u8]>,
+    /// Each with whether it differs from the one before in its sequence number alone.
+    encoded: std::vec::IntoIter<(&'a [u8], bool)>,
     names: plain::Names<'a>,
     /// Set once one has turned out to be no message. That spoils the whole request.
     pub malformed: Option<Error>,
@@ -57,18 +58,30 @@ impl Updates<'_> {
     }
 }
 
+impl Feed for &mut Updates<'_> {
+    #[inline(always)]
+    fn next_into(&mut self, place: &mut Option<Result<Update>>) {
+        let Some((bytes, _)) = self.encoded.next() else { return };
+        if let Ok(update) = place.get_or_insert_with(|| Ok(Update::new(0)))
+            && plain::read(bytes, &mut self.names, update).is_none()
+        {
+            *place = Some(self.decode(bytes));
+        }
+    }
+
+    #[inline(always)]
+    fn skip_repeat(&mut self) -> bool {
+        matches!(self.encoded.as_slice(), [(_, true), ..]) && self.encoded.next().is_some()
+    }
+}
+
 impl Iterator for Updates<'_> {
     type Item = Result<Update>;
 
-    #[inline(always)]
-    fn next(&mut self) -> Option<Result<Update>> {
-        let bytes = self.encoded.next()?;
-        let mut next = Some(Ok(Update::new(0)));
-        if let Some(Ok(update)) = &mut next
-            && plain::read(bytes, &mut self.names, update).is_none()
-        {
-            next = Some(self.decode(bytes));
-        }
+    #[inline]
+    fn next(mut self: &mut Self) -> Option<Result<Update>> {
+        let mut next = None;
+        self.next_into(&mut next);
         next
     }
 
@@ -79,23 +92,25 @@ impl Iterator for Updates<'_> {
 
 impl ExactSizeIterator for Updates<'_> {}
 
-/// Of an update that is well formed.
+/// An update's sequence number, and its bytes before and after that.
 #[inline]
-fn sequence(mut update: &[u8]) -> u64 {
-    let mut sequence = 0;
-    while let Some(field) = wire::take(&mut update) {
-        if let (4, Field::Number(number)) = field {
-            sequence = number;
+fn split_at_sequence(update: &[u8]) -> (u64, [&[u8]; 2]) {
+    let (mut rest, mut found) = (update, (0, [update, &[]]));
+    loop {
+        let before = &update[..update.len() - rest.len()];
+        match wire::take(&mut rest) {
+            Some((4, Field::Number(sequence))) => found = (sequence, [before, rest]),
+            Some(_) => {}
+            None => return found,
         }
     }
-    sequence
 }
 
 /// Its values must have been [counted](limits::count).
 pub fn read_request(bytes: &[u8]) -> Result<Request<'_>> {
     let expected = (bytes.len() / 16).min(MAX_UPDATES);
     let (mut sequences, mut encoded) = (Vec::with_capacity(expected), Vec::with_capacity(expected));
-    let (mut rest, mut header) = (bytes, Header::default());
+    let (mut rest, mut header, mut last) = (bytes, Header::default(), None);
     while !rest.is_empty() {
         let before = rest;
         let (1, Field::Bytes(update)) = wire::take(&mut rest).ok_or_else(limits::too_much)? else {
@@ -105,8 +120,11 @@ pub fn read_request(bytes: &[u8]) -> Result<Request<'_>> {
         if encoded.len() == MAX_UPDATES {
             return Err(limits::too_much());
         }
-        encoded.push(update);
-        sequences.push(sequence(update));
+        let (sequence, [start, end]) = split_at_sequence(update);
+        let is_same =
+            |[a, b]: [&[u8]; 2]| a == start && (b.is_empty() && end.is_empty() || b == end);
+        encoded.push((update, last.replace([start, end]).is_some_and(is_same)));
+        sequences.push(sequence);
     }
     let (encoded, names) = (encoded.into_iter(), plain::Names::new());
     Ok(Request { header, sequences, updates: Updates { encoded, names, malformed: None } })
@@ -212,6 +230,25 @@ mod tests {
             if let Some((own, generated)) = own(&mangled).zip(generated(&mangled)) {
                 assert_eq!(own, generated, "{mangled:?}");
             }
+        }
+    }
+
+    #[test]
+    fn only_an_update_that_equals_the_one_before_is_a_repeat_wherever_its_number_stands() {
+        let incr = |key, by| Update::new(key).incr("n", by);
+        let updates =
+            [incr(1, 1), incr(1, 1), incr(1, 2), incr(2, 2), incr(2, 2), incr(2, 2).id("i")];
+        let (mut own, mut generated) = (Vec::new(), pb::WriteRequest::default());
+        for (sequence, update) in (127..).zip(&updates) {
+            let mut encoded = Vec::new();
+            write_update(update, &mut encoded);
+            add_update(&encoded, sequence, &mut own);
+            generated.updates.push(pb::Update { sequence, ..from_update(update) });
+        }
+        for bytes in [own, generated.encode_to_vec()] {
+            let mut feed = &mut read_request(&bytes).unwrap().updates;
+            let repeats = [(); 6].map(|()| feed.skip_repeat() || feed.next().is_none());
+            assert_eq!(repeats, [false, true, false, false, true, false]);
         }
     }
 }

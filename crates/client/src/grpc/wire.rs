@@ -33,9 +33,19 @@ fn put_varint(mut number: u64, out: &mut Vec<u8>) {
 /// Takes the first field, with its tag. `None` is for one that is malformed, or a group.
 #[inline(always)]
 pub fn take<'a>(bytes: &mut &'a [u8]) -> Option<(u64, Field<'a>)> {
+    // Most have a low tag and few bytes.
+    if let [key @ ..128, len @ ..128, rest @ ..] = *bytes
+        && key & 7 == 2
+    {
+        let content;
+        (content, *bytes) = rest.split_at_checked(usize::from(*len))?;
+        return Some((u64::from(key >> 3), Field::Bytes(content)));
+    }
     let key = varint(bytes)?;
+    if key & 7 == 0 {
+        return Some((key >> 3, Field::Number(varint(bytes)?)));
+    }
     let field = match key & 7 {
-        0 => Field::Number(varint(bytes)?),
         1 => bytes.split_off(..8).map(|_| Field::Fixed)?,
         2 => {
             let len = varint(bytes)?.try_into().ok()?;

@@ -19,7 +19,7 @@ use coalescer_model::{Asker, Expiry, Millis, Name, Patch, RecordId};
 use self::{deadlines::Deadlines, partition::warm_patches};
 use crate::{division::Tag, unread::Unread};
 pub use open::Open;
-pub use partition::{Partition, WARMED};
+pub use partition::{Partition, WARMED, warm_open};
 pub use pending::{Conflicted, Pending, Phase, Underway};
 pub use place::{PARTITIONS, RecordHash, Slot};
 pub use ticket::{Claim, Loss, Ticket, fields, rejected, unsure};
@@ -117,12 +117,6 @@ impl Records {
     #[inline]
     pub fn outgrows_cache(&self) -> bool {
         self.partitions[0].outgrows_cache()
-    }
-
-    /// Likewise loads what updates to these records will meet, one step of the way at a time.
-    pub fn warm_open(&self, hashes: &[RecordHash]) {
-        let slots = hashes.iter().take(WARMED).filter_map(|&hash| self.guess(hash));
-        self.warm_patches(ArrayVec::<_, WARMED>::from_iter(slots));
     }
 
     pub fn warm_slots(&self, slots: impl Iterator<Item = Slot>) {

@@ -34,6 +34,17 @@ pub fn warm_patches<'a>(records: impl Iterator<Item = &'a Pending>) {
     }
 }
 
+/// Loads what updates to these records will meet, one step of the way at a time.
+#[inline]
+pub fn warm_open<'a>(
+    hashes: impl Iterator<Item = RecordHash>,
+    partition: impl Fn(usize) -> &'a Partition,
+) {
+    let mut slots = ArrayVec::<_, WARMED>::new();
+    slots.extend(hashes.take(WARMED).filter_map(|hash| partition(hash.partition()).guess(hash)));
+    warm_patches(slots.iter().filter_map(|&slot| partition(Partition::of(slot)).get(slot)));
+}
+
 impl Partition {
     /// The number of the one that has this slot.
     #[inline]
@@ -90,14 +101,6 @@ impl Partition {
     #[inline]
     pub fn outgrows_cache(&self) -> bool {
         self.index.len() > 2048 / PARTITIONS
-    }
-
-    /// Loads what updates to these records will meet, one step of the way at a time.
-    #[inline]
-    pub fn warm_open(&self, hashes: impl Iterator<Item = RecordHash>) {
-        let mut slots = ArrayVec::<_, WARMED>::new();
-        slots.extend(hashes.take(WARMED).filter_map(|hash| self.guess(hash)));
-        warm_patches(slots.iter().filter_map(|&slot| self.get(slot)));
     }
 
     /// No slot in use is this high.

@@ -1,8 +1,11 @@
 //! How a record is found.
 
-use std::{hash::BuildHasher, sync::LazyLock};
+use std::{
+    hash::{BuildHasher, Hash, Hasher},
+    sync::LazyLock,
+};
 
-use coalescer_model::RecordId;
+use coalescer_model::{Key, RecordId};
 use foldhash::fast::SeedableRandomState;
 
 pub const PARTITIONS: usize = 8;
@@ -26,7 +29,15 @@ impl RecordHash {
                 true => SeedableRandomState::fixed(),
                 false => SeedableRandomState::random(),
             });
-        Self(HASHER.hash_one(record) as u32)
+        let mut hasher = HASHER.build_hasher();
+        // This hasher takes in the length of what it is given, so texts need no mark at their end.
+        hasher.write(record.table.as_bytes());
+        match &record.key {
+            Key::Int(number) => hasher.write_i64(*number),
+            Key::Text(text) => hasher.write(text.as_bytes()),
+            key => key.hash(&mut hasher),
+        }
+        Self(hasher.finish() as u32)
     }
 
     #[inline]

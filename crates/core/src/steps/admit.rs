@@ -22,7 +22,7 @@ use crate::{
     journal::Updates,
     letters::{Letters, at_cap},
     receipt::Receipt,
-    records::{self, RecordHash, Records, WARMED},
+    records::{self, RecordHash, Records, WARMED, warm_open},
     schedule::Schedule,
     settings::Settings,
     shares::Shares,
@@ -96,7 +96,7 @@ impl Admission<'_> {
             if place % WARMED == 0
                 && let Some(hashes) = ahead.next()
             {
-                self.records.warm_open(hashes);
+                warm_open(hashes.iter().copied(), |number| &self.records.partitions[number]);
             }
             place += 1;
             if is_at_ease && self.admit_at_ease(item, submission, pass) {

@@ -49,12 +49,7 @@ impl Admission<'_> {
         }
         let Some(slot) = self.records.find_hashed(item.hash, record) else { return false };
         let pending = &mut self.records[slot];
-        // The long way ends the window of a record that has grown large.
-        let is_large = u64::from(pending.open_weight) + item.weight >= self.settings.flush_size / 2;
-        if is_large || item.update.patch.fields.is_empty() {
-            return false;
-        }
-        let Some(growth) = pending.take_fields(&mut item.update.patch, item.updates, now) else {
+        let Some(growth) = item.merge_into(pending, self.settings.large_patch(), now) else {
             return false;
         };
         if growth != 0 {

@@ -1,10 +1,12 @@
 //! The core's side of the [partitions](crate::partitions): which calls may enter them, and the
 //! staging of what those have merged.
 
+use std::sync::Arc;
+
 use super::{admit::Admission, common::share_of};
 use crate::{
     Origin,
-    partitions::{Opened, Passed},
+    partitions::{NO_SHARE, Passed},
     submission::Submission,
 };
 
@@ -21,7 +23,7 @@ pub struct Entered {
 }
 
 struct Numbers {
-    origin: Origin,
+    origin: Arc<Origin>,
     first: u64,
     last: u64,
 }
@@ -54,12 +56,12 @@ impl Entered {
         self.calls < MOST_CALLS && submission.terms.origin.as_ref().is_none_or(is_apart)
     }
 
-    pub fn add(&mut self, submission: &Submission) {
+    pub fn add(&mut self, submission: &Submission, passed: &Passed) {
         self.calls += 1;
         self.bytes += submission.encoded_bytes();
-        if let Some(origin) = &submission.terms.origin {
-            let (first, last) = span(origin);
-            self.producers.push(Numbers { origin: origin.without_numbers(), first, last });
+        if let (Some(numbered), Some((origin, _))) = (&submission.terms.origin, &passed.numbers) {
+            let (first, last) = span(numbered);
+            self.producers.push(Numbers { origin: origin.clone(), first, last });
         }
     }
 }
@@ -92,17 +94,14 @@ impl Admission<'_> {
             self.resends().note_numbers(&origin, &accepted, now);
         }
         growth.into_iter().for_each(|(share, bytes)| self.budgets.charge(share, bytes));
-        for opened in opened {
-            match opened {
-                Opened::None => {}
-                Opened::Known(slot) => self.merging().opened(slot, false, now),
-                Opened::New(slot) => {
-                    let pending = &mut self.records[slot];
-                    pending.share = share_of(&pending.id, &**self.sink, self.budgets, self.shares);
-                    self.budgets.charge(pending.share, pending.weight() as i64);
-                    self.merging().opened(slot, true, now);
-                }
+        for slot in opened.into_iter().flatten() {
+            let pending = &mut self.records[slot];
+            let is_new = pending.share == NO_SHARE;
+            if is_new {
+                pending.share = share_of(&pending.id, &**self.sink, self.budgets, self.shares);
+                self.budgets.charge(pending.share, pending.weight() as i64);
             }
+            self.merging().opened(slot, is_new, now);
         }
     }
 }

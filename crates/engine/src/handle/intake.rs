@@ -12,7 +12,7 @@ use coalescer_model::{
     sink::Sink,
 };
 
-use super::routing::Routing;
+use super::{Feed, Listed, routing::Routing};
 use crate::{hotkeys::Sampler, layout::Layouts, periods::Periods};
 
 /// How long an update waits for a store to say whether its schema has changed.
@@ -103,14 +103,26 @@ impl Intake {
     #[inline]
     pub fn take(
         &self,
-        mut updates: impl Iterator<Item = Result<Update>>,
+        updates: impl IntoIterator<Item = Result<Update>>,
+        submission: &mut Submission,
+        sampler: &mut Sampler,
+        now: impl Fn() -> Millis,
+    ) -> Option<Unsure> {
+        self.take_fed(Listed(updates.into_iter()), submission, sampler, now)
+    }
+
+    #[inline]
+    pub fn take_fed(
+        &self,
+        mut updates: impl Feed,
         submission: &mut Submission,
         sampler: &mut Sampler,
         now: impl Fn() -> Millis,
     ) -> Option<Unsure> {
         loop {
             // An update is large, so it stays where it is unless it becomes an item.
-            let mut next = updates.next();
+            let mut next = None;
+            updates.next_into(&mut next);
             let update = match next.as_mut()? {
                 Ok(update) => update,
                 Err(error) => {
@@ -120,10 +132,11 @@ impl Intake {
             };
             if let Err(error) = self.check(update, &now) {
                 submission.refuse(error);
-            } else if self.prepare(update).is_ok() {
-                self.add(update, submission, sampler);
-            } else {
+            } else if self.prepare(update).is_err() {
                 return Some(Unsure(next.into_iter().chain(updates).collect(), 1));
+            } else if self.add(update, || updates.skip_repeat(), submission, sampler) {
+                // A blank owns nothing, and its destructor takes long to find that out.
+                std::mem::forget(next);
             }
         }
     }
@@ -162,7 +175,7 @@ impl Intake {
                 prepared = self.prepare(&mut update);
             }
             match (prepared.map_err(Error::from), held.get(&update.record)) {
-                (Ok(()), None) => self.add(&mut update, submission, sampler),
+                (Ok(()), None) => _ = self.add(&mut update, || false, submission, sampler),
                 (Ok(()), Some(error)) => submission.refuse(error.clone()),
                 (Err(error), _) => {
                     if error.retry_after().is_some() {
@@ -286,8 +299,15 @@ impl Intake {
         self.sink.prepare(&mut update.record, &mut update.patch)
     }
 
+    /// Adds it, and once more for as long as it folds and `is_repeated`. Says whether a blank is left.
     #[inline]
-    fn add(&self, update: &mut Update, submission: &mut Submission, sampler: &mut Sampler) {
+    fn add(
+        &self,
+        update: &mut Update,
+        mut is_repeated: impl FnMut() -> bool,
+        submission: &mut Submission,
+        sampler: &mut Sampler,
+    ) -> bool {
         let respelled = self.sink.respell(&update.record, &mut update.patch);
         let alias = respelled.map(|record| std::mem::replace(&mut update.record, record));
         // Two instances must not each hold a copy of one row, under two spellings of its key.
@@ -295,14 +315,19 @@ impl Intake {
             && self.has_local_answers(&update.record.table)
             && let Err(error) = self.check_owner(&update.record)
         {
-            return submission.refuse(error.context(format_args!(
-                "spell the key as the store does, {}",
-                update.record.key.masked()
-            )));
+            let key = update.record.key.masked();
+            submission
+                .refuse(error.context(format_args!("spell the key as the store does, {key}")));
+            return false;
         }
-        sampler.see(submission.results.len(), update);
         let asks_locally = self.asks_locally(update);
-        submission.push(update, alias, asks_locally);
+        loop {
+            sampler.see(submission.results.len(), update);
+            let is_taken = submission.push(update, alias.as_ref(), asks_locally);
+            if is_taken || !is_repeated() {
+                return is_taken;
+            }
+        }
     }
 
     /// Gives a record and its patch the store's spelling.

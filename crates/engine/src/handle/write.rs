@@ -13,7 +13,7 @@ use coalescer_model::{Error, RecordId, Result, Update, Value, layouts};
 use coalescer_support::clock::wall_clock;
 use futures::{FutureExt, future::BoxFuture};
 
-use super::{Coalescer, intake::Unsure};
+use super::{Coalescer, Feed, Listed, intake::Unsure};
 use crate::hotkeys::Sampler;
 
 /// When a write is acknowledged.
@@ -173,8 +173,13 @@ impl Coalescer {
         updates: impl IntoIterator<Item = Result<Update>>,
         terms: Terms,
     ) -> Checked {
+        self.check_fed(Listed(updates.into_iter()), terms)
+    }
+
+    #[inline]
+    #[doc(hidden)]
+    pub fn check_fed(&self, updates: impl Feed, terms: Terms) -> Checked {
         let started = Instant::now();
-        let updates = updates.into_iter();
         let terms = Terms {
             is_buffered: self.ack == Ack::Buffered,
             wants_stored: self.ack == Ack::Stored,
@@ -186,7 +191,7 @@ impl Coalescer {
         submission.remappings = (!submission.terms.are_letters).then(|| remapping.count());
         let (intake, mut batch) = (self.intake(), None);
         let unsure = if submission.terms.are_letters {
-            updates.flatten().for_each(|mut letter| submission.push(&mut letter, None, false));
+            updates.flatten().for_each(|mut letter| _ = submission.push(&mut letter, None, false));
             None
         } else if submission.terms.is_atomic {
             let mut updates = Vec::from_iter(updates);
@@ -197,14 +202,12 @@ impl Coalescer {
             }
             match remapping.is_under_way() {
                 true => Some(Unsure::unchecked(updates.into_iter())),
-                false => {
-                    intake.take(updates.into_iter(), &mut submission, &mut sampler, wall_clock)
-                }
+                false => intake.take(updates, &mut submission, &mut sampler, wall_clock),
             }
         } else if remapping.is_under_way() {
             Some(Unsure::unchecked(updates))
         } else {
-            intake.take(updates, &mut submission, &mut sampler, wall_clock)
+            intake.take_fed(updates, &mut submission, &mut sampler, wall_clock)
         };
         Checked { submission, sampler, unsure, started, room: None, batch }
     }

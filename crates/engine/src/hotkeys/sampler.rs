@@ -96,16 +96,27 @@ impl Sampler {
         is_due.then_some(self.gap)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn see(&mut self, index: usize, update: &Update) {
-        if self.gap == 0 {
-            return;
+        if self.gap > 0 {
+            self.see_piece(index, update);
+            if let Some(parts) = &update.parts {
+                parts.iter().for_each(|part| self.see_piece(index, part));
+            }
         }
-        for Update { record, patch, .. } in update.pieces() {
-            let Some(times) = self.pick(patch.weight()) else { continue };
-            let bytes = Some(patch.encoded_bytes() as u64);
-            self.samples.push(Sample { index, record: record.clone(), bytes, times });
+    }
+
+    #[inline(always)]
+    fn see_piece(&mut self, index: usize, piece: &Update) {
+        if let Some(times) = self.pick(piece.patch.weight()) {
+            self.keep(index, piece, times);
         }
+    }
+
+    #[inline(never)]
+    fn keep(&mut self, index: usize, Update { record, patch, .. }: &Update, times: u64) {
+        let bytes = Some(patch.encoded_bytes() as u64);
+        self.samples.push(Sample { index, record: record.clone(), bytes, times });
     }
 
     /// For a write of so many bytes, or else a read, that is no update.

@@ -16,7 +16,8 @@ use std::{
 };
 
 use coalescer_model::{
-    Config, Error, Name, Patch, Record, RecordId, Result, Text, Update, config::Kind, sink::Sink,
+    Change, Config, Error, Name, Patch, Record, RecordId, Result, Text, Update, config::Kind,
+    sink::Sink,
 };
 use coalescer_support::compress;
 
@@ -85,7 +86,9 @@ impl Layouts {
             let respelled = sink.respell(&update.record, &mut Patch::default());
             let record = respelled.unwrap_or_else(|| update.record.clone());
             split::split(update, &record, &layout.split)?;
-        } else if update.patch.as_count().is_some() {
+        } else if let coalescer_model::Entries::One(_, Change::Add(_) | Change::Number(_)) =
+            update.patch.fields
+        {
             return Ok(());
         }
         // Every instance restores compressed values, so each must pack what only looks like one.

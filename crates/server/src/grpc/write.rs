@@ -108,7 +108,7 @@ impl Writes {
             let for_store = |it| Update { is_local: Some(false), ..it };
             return Ok(backend.check(updates.map(|it| it.map(for_store)), terms, ack));
         }
-        Ok(backend.check(updates, terms, ack))
+        Ok(backend.check_fed(updates, terms, ack))
     }
 
     async fn counted(&self, mut request: Message) -> Result<Message> {

@@ -1,0 +1,123 @@
+//! A call's increments of one counter become one item, and come apart where they fare differently.
+
+use coalescer_model::{Millis, Patch, Update};
+
+use super::{Item, Submission};
+use crate::records::RecordHash;
+
+/// The records that a call has room to list at first.
+const LISTED: usize = 1024;
+/// A call's first so many items are always listed.
+const UNFOLDED: usize = 32;
+/// Each folded increment takes room in the journal that no cap has counted.
+const MOST_FOLDED: u32 = 1024;
+
+/// An increment that was folded into the item at `leader`.
+pub struct Folded {
+    index: usize,
+    leader: usize,
+    by: i64,
+    /// The one before it, if that is not the leader.
+    previous: u32,
+}
+
+/// The amounts of an item's increments, in order.
+#[inline]
+pub fn unfolded(item: &Item, mut sum: i64, folded: &[Folded], amounts: &mut Vec<i64>) {
+    amounts.resize(item.updates as usize, 0);
+    let mut place = item.last_folded;
+    for amount in amounts[1..].iter_mut().rev() {
+        let Folded { by, previous, .. } = folded[place as usize];
+        (*amount, sum, place) = (by, sum.wrapping_sub(by), previous);
+    }
+    amounts[0] = sum;
+}
+
+impl Submission {
+    /// Folds the update into its record's last item, or else gives the hash for an item of its own.
+    #[inline]
+    pub(super) fn fold(&mut self, update: &Update, index: usize) -> Option<RecordHash> {
+        let Self { waiting, last_items, is_listing, folded, terms, results, .. } = self;
+        let neighbour = waiting.last().filter(|item| item.update.record == update.record);
+        let hash = neighbour.map_or_else(|| RecordHash::of(&update.record), |item| item.hash);
+        if terms.is_atomic || terms.wants_stored || waiting.is_empty() {
+            return Some(hash);
+        }
+        let (last, is_neighbour) = (waiting.len() - 1, neighbour.is_some());
+        // The list costs more than it saves where the first part of a call had nothing to fold.
+        *is_listing &= !folded.is_empty() || last < UNFOLDED.max(results.capacity() / 8);
+        let mut fold_into = |item: &mut Item| {
+            (item.identity.is_none() && item.updates < MOST_FOLDED).then_some(())?;
+            let by = item.update.add_count(update)?;
+            item.updates += 1;
+            let previous = std::mem::replace(&mut item.last_folded, folded.len() as u32);
+            folded.push(Folded { index, leader: item.index, by, previous });
+            Some(())
+        };
+        if is_neighbour && fold_into(&mut waiting[last]).is_some() {
+            return None;
+        }
+        if !*is_listing {
+            return Some(hash);
+        }
+        let rehash = |(_, hash): &(u32, RecordHash)| hash.spread();
+        // Nothing is listed while all items are of one record.
+        if last_items.is_empty() && is_neighbour {
+            return Some(hash);
+        } else if last_items.is_empty() {
+            last_items.reserve(results.capacity().min(LISTED), rehash);
+            let first = (last as u32, waiting[last].hash);
+            last_items.insert_unique(rehash(&first), first, rehash);
+        }
+        let is_own = |&(place, own): &(u32, _)| {
+            own == hash && waiting[place as usize].update.record == update.record
+        };
+        let next = last as u32 + 1;
+        let (place, _) =
+            last_items.entry(hash.spread(), is_own, rehash).or_insert((next, hash)).into_mut();
+        if *place < last as u32 && fold_into(&mut waiting[*place as usize]).is_some() {
+            return None;
+        }
+        *place = next;
+        Some(hash)
+    }
+
+    /// Gives each waiting update an item of its own again, for where they fare differently.
+    pub(crate) fn unfold(&mut self, now: Millis) {
+        if self.folded.is_empty() {
+            return;
+        }
+        let leaders = self.waiting.len();
+        for Folded { index, leader, by, .. } in std::mem::take(&mut self.folded) {
+            let Ok(place) =
+                self.waiting[..leaders].binary_search_by_key(&leader, |item| item.index)
+            else {
+                continue;
+            };
+            let item = &mut self.waiting[place];
+            let Some((field, sum)) =
+                item.update.patch.as_count().map(|(field, sum)| (field.clone(), sum))
+            else {
+                continue;
+            };
+            // What is left in the end is the first amount, whatever the sums on the way.
+            item.update.patch = Patch::counting(field.clone(), sum.wrapping_sub(by));
+            item.updates = 1;
+            item.entries = 0..0;
+            let mut own = Item { index, ..item.clone() };
+            own.update.patch = Patch::counting(field, by);
+            self.waiting.push(own);
+        }
+        self.waiting.sort_unstable_by_key(|item| item.index);
+        self.encode(now);
+    }
+
+    /// Folded updates fare as their leaders do.
+    pub(crate) fn copy_results(&mut self) {
+        for &Folded { index, leader, .. } in &self.folded {
+            if self.results[leader].is_err() || self.results[index].is_err() {
+                self.results[index] = self.results[leader].clone();
+            }
+        }
+    }
+}
