@@ -166,10 +166,12 @@ impl Staging {
     /// How the checkpoint that is due to begin opens its segment.
     #[inline]
     pub fn due_checkpoint(&self, live: u64) -> Option<Opens> {
-        // While a backlog drains, a later checkpoint has less to copy. It waits if there is room.
-        let is_draining = live < self.peak_live - self.peak_live / 32
-            && self.journal_bytes + 2 * live < self.max_journal / 2;
-        let worth_keeping = (live / 4 * 7).min(2 * self.carried_bytes) << u8::from(is_draining);
+        let worth_keeping = (live / 4 * 7).min(2 * self.carried_bytes);
+        // While a backlog drains, a later checkpoint has less to copy. What a replay then has to
+        // hold more is no more than the drain has freed.
+        let has_room = self.journal_bytes + 2 * live < self.max_journal / 2;
+        let drained = if has_room { self.peak_live.saturating_sub(live) } else { 0 };
+        let worth_keeping = worth_keeping + worth_keeping.min(drained);
         let is_due =
             self.needs_base || self.is_wanted || self.journal_bytes > self.slack() + worth_keeping;
         (is_due && self.cursor.is_none()).then_some(if self.needs_base {
@@ -246,7 +248,7 @@ mod tests {
             staging.due_checkpoint(live << 20).is_some()
         };
         assert!(!is_due(150, 150, 110) && is_due(150, 150, 120));
-        assert!(!is_due(150, 120, 120) && is_due(150, 120, 220));
+        assert!(!is_due(150, 120, 140) && is_due(150, 120, 150));
         assert!(is_due(150, 0, 17), "nothing is left to wait for");
         assert!(is_due(250, 200, 120), "the journal has no room to spare");
     }
