@@ -1,6 +1,10 @@
 //! The service: gRPC and HTTP on one address, and metrics, probes and the status page on another.
 //! The Redis protocol can have a third.
 
+#[cfg(test)]
+#[macro_use]
+extern crate coalescer_deadline;
+
 mod bounds;
 mod grpc;
 mod http;

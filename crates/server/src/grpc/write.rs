@@ -32,7 +32,7 @@ use tonic::Status;
 
 use super::{
     messages::{Message, Messages},
-    turns::responses_first,
+    turns::{responses_first, unattended},
 };
 use crate::bounds::Bounded;
 
@@ -151,78 +151,99 @@ impl Writes {
         if self.stopping.has_begun() {
             return Err(Error::closed());
         }
-        let (opened, window) = (Instant::now(), Arc::new(Semaphore::new(UNANSWERED_UPDATES)));
         let failure = Arc::new(OnceLock::new());
-        let noted = failure.clone();
-        let admitted = stream::unfold(
-            (requests, Order::default(), pass, 0),
-            move |(mut requests, mut order, mut pass, last_count): (_, _, _, usize)| {
-                let (this, window, noted) = (self.clone(), window.clone(), noted.clone());
-                let caller = caller.clone();
-                async move {
-                    // A task that this one has woken can run on no other thread.
-                    if last_count >= LARGE_REQUEST {
-                        tokio::task::yield_now().await;
-                    }
-                    let Message { bytes, room } = this
-                        .next(&mut requests, &window)
-                        .await
-                        .map_err(|status| noted.set(status))
-                        .ok()??;
-                    let end = |error| noted.set(to_status(error));
-                    let Request { header, sequences, mut updates } =
-                        read_request(&bytes).map_err(end).ok()?;
-                    let (request_id, count) = (header.request_id, updates.len());
-                    let place = window.acquire_many_owned(count as u32).await;
-                    let left = deadline.map(|deadline| {
-                        deadline.saturating_sub(opened.elapsed()).min(this.max_wait)
-                    });
-                    // To end the stream would leave the client in doubt about what it has sent.
-                    let checked = match pass.as_mut().is_none_or(Pass::holds) {
-                        true => this.check((header, sequences), &mut updates, &caller, left),
-                        false => Err(Error::new(ErrorKind::Denied, "the token is no longer valid")),
-                    };
-                    updates.malformed.take().map_or(Ok(()), Err).map_err(end).ok()?;
-                    drop(updates);
-                    drop(bytes);
-                    let admitted = match checked {
-                        Ok(checked) => Ok(checked.holding(room).admit(&mut order).await),
-                        Err(error) => Err(error),
-                    };
-                    let response = async move {
-                        let results = match admitted {
-                            Ok(admitted) => admitted.acknowledge().await,
-                            Err(error) => vec![Err(error); count],
-                        };
-                        drop(place);
-                        Ok(write_response(request_id, &results))
-                    };
-                    Some((response, (requests, order, pass, count)))
-                }
-            },
-        );
+        let reader = Box::new(Reader {
+            writes: self,
+            requests,
+            caller,
+            pass,
+            deadline,
+            opened: Instant::now(),
+            window: Arc::new(Semaphore::new(UNANSWERED_UPDATES)),
+            order: Order::default(),
+            last_count: 0,
+        });
+        let admitted = stream::unfold((reader, failure.clone()), async |(reader, failure)| {
+            let (response, reader) = reader.next().await.map_err(|it| failure.set(it)).ok()??;
+            Some((response, (reader, failure)))
+        });
         // A bad request ends the stream only once those before it are answered.
         let end =
             stream::once(async move { stream::iter(failure.get().cloned().map(Err)) }).flatten();
-        Ok(responses_first(admitted, UNANSWERED_REQUESTS).chain(end).boxed())
+        Ok(responses_first(admitted, UNANSWERED_REQUESTS).map(Ok).chain(end).boxed())
+    }
+}
+
+/// Admits a stream's requests in order.
+struct Reader {
+    writes: Arc<Writes>,
+    requests: Messages,
+    caller: Caller,
+    pass: Option<Pass>,
+    deadline: Option<Duration>,
+    opened: Instant,
+    window: Arc<Semaphore>,
+    order: Order,
+    /// The updates of the last request.
+    last_count: usize,
+}
+
+impl Reader {
+    /// The next request's response, unless the stream has ended.
+    async fn next(
+        mut self: Box<Self>,
+    ) -> Result<Option<(impl Future<Output = Vec<u8>>, Box<Self>)>, Status> {
+        // A task that this one has woken can run on no other thread.
+        if self.last_count >= LARGE_REQUEST {
+            tokio::task::yield_now().await;
+        }
+        if !self.has_more().await? {
+            return Ok(None);
+        }
+        let step = async move { Ok((self.admit().await?, self)) };
+        unattended(step).await.unwrap_or_else(|| Err(to_status(Error::closed()))).map(Some)
     }
 
-    async fn next(
-        &self,
-        requests: &mut Messages,
-        window: &Semaphore,
-    ) -> Result<Option<Message>, Status> {
+    async fn has_more(&mut self) -> Result<bool, Status> {
         loop {
-            match timeout(self.idle_timeout, requests.has_more()).await {
-                Ok(Ok(true)) => {
-                    return self.counted(requests.next().await?).await.map(Some).map_err(to_status);
-                }
-                Ok(ended) => return ended.map(|_| None),
-                Err(_) if window.available_permits() < UNANSWERED_UPDATES => {}
+            match timeout(self.writes.idle_timeout, self.requests.has_more()).await {
+                Ok(has_more) => return has_more,
+                Err(_) if self.window.available_permits() < UNANSWERED_UPDATES => {}
                 Err(_) => {
                     return Err(to_status(Error::unavailable("the stream was idle for too long")));
                 }
             }
         }
+    }
+
+    async fn admit(&mut self) -> Result<impl Future<Output = Vec<u8>> + use<>, Status> {
+        let (writes, message) = (&self.writes, self.requests.next().await?);
+        let Message { bytes, room } = writes.counted(message).await.map_err(to_status)?;
+        let Request { header, sequences, mut updates } = read_request(&bytes).map_err(to_status)?;
+        let (request_id, count) = (header.request_id, updates.len());
+        self.last_count = count;
+        let place = self.window.clone().acquire_many_owned(count as u32).await;
+        let left = self.deadline.map(|it| it.saturating_sub(self.opened.elapsed()));
+        let left = left.map(|left| left.min(writes.max_wait));
+        // To end the stream would leave the client in doubt about what it has sent.
+        let checked = match self.pass.as_mut().is_none_or(Pass::holds) {
+            true => writes.check((header, sequences), &mut updates, &self.caller, left),
+            false => Err(Error::new(ErrorKind::Denied, "the token is no longer valid")),
+        };
+        updates.malformed.take().map_or(Ok(()), Err).map_err(to_status)?;
+        drop(updates);
+        drop(bytes);
+        let admitted = match checked {
+            Ok(checked) => Ok(checked.holding(room).admit(&mut self.order).await),
+            Err(error) => Err(error),
+        };
+        Ok(async move {
+            let results = match admitted {
+                Ok(admitted) => admitted.acknowledge().await,
+                Err(error) => vec![Err(error); count],
+            };
+            drop(place);
+            write_response(request_id, &results)
+        })
     }
 }
