@@ -1,9 +1,10 @@
 //! A call's increments of one counter become one item, and come apart where they fare differently.
 
-use coalescer_model::{Millis, Patch, Update};
+use coalescer_model::{Patch, Result, Update};
+use hashbrown::HashTable;
 
-use super::{Item, Submission};
-use crate::records::RecordHash;
+use super::Item;
+use crate::{Receipt, records::RecordHash};
 
 /// The records that a call has room to list at first.
 const LISTED: usize = 1024;
@@ -13,7 +14,7 @@ const UNFOLDED: usize = 32;
 const MOST_FOLDED: u32 = 1024;
 
 /// An increment that was folded into the item at `leader`.
-pub struct Folded {
+struct Folded {
     index: usize,
     leader: usize,
     by: i64,
@@ -21,31 +22,46 @@ pub struct Folded {
     previous: u32,
 }
 
-/// The amounts of an item's increments, in order.
-#[inline]
-pub fn unfolded(item: &Item, mut sum: i64, folded: &[Folded], amounts: &mut Vec<i64>) {
-    amounts.resize(item.updates as usize, 0);
-    let mut place = item.last_folded;
-    for amount in amounts[1..].iter_mut().rev() {
-        let Folded { by, previous, .. } = folded[place as usize];
-        (*amount, sum, place) = (by, sum.wrapping_sub(by), previous);
-    }
-    amounts[0] = sum;
+#[derive(Default)]
+pub struct Folds {
+    folded: Vec<Folded>,
+    /// The last item of each record, by its place among the items.
+    last_items: HashTable<(u32, RecordHash)>,
+    /// From then on, only neighbours fold.
+    has_stopped_listing: bool,
 }
 
-impl Submission {
-    /// Folds the update into its record's last item, or else gives the hash for an item of its own.
+impl Folds {
+    /// The amounts of an item's increments, in order.
     #[inline]
-    pub(super) fn fold(&mut self, update: &Update, index: usize) -> Option<RecordHash> {
-        let Self { waiting, last_items, is_listing, folded, terms, results, .. } = self;
+    pub fn amounts(&self, item: &Item, mut sum: i64, amounts: &mut Vec<i64>) {
+        amounts.resize(item.updates as usize, 0);
+        let mut place = item.last_folded;
+        for amount in amounts[1..].iter_mut().rev() {
+            let Folded { by, previous, .. } = self.folded[place as usize];
+            (*amount, sum, place) = (by, sum.wrapping_sub(by), previous);
+        }
+        amounts[0] = sum;
+    }
+
+    /// Folds the update into its record's last item, or else gives the hash for an item of its own.
+    /// It is at `index` of about `count` in its call.
+    #[inline]
+    pub fn fold(
+        &mut self,
+        update: &Update,
+        (index, count): (usize, usize),
+        waiting: &mut [Item],
+    ) -> Option<RecordHash> {
+        let Self { folded, last_items, has_stopped_listing } = self;
         let neighbour = waiting.last().filter(|item| item.update.record == update.record);
         let hash = neighbour.map_or_else(|| RecordHash::of(&update.record), |item| item.hash);
-        if terms.is_atomic || terms.wants_stored || waiting.is_empty() {
+        if waiting.is_empty() {
             return Some(hash);
         }
         let (last, is_neighbour) = (waiting.len() - 1, neighbour.is_some());
         // The list costs more than it saves where the first part of a call had nothing to fold.
-        *is_listing &= !folded.is_empty() || last < UNFOLDED.max(results.capacity() / 8);
+        *has_stopped_listing |= folded.is_empty() && last >= UNFOLDED.max(count / 8);
         let mut fold_into = |item: &mut Item| {
             (item.identity.is_none() && item.updates < MOST_FOLDED).then_some(())?;
             let by = item.update.add_count(update)?;
@@ -57,7 +73,7 @@ impl Submission {
         if is_neighbour && fold_into(&mut waiting[last]).is_some() {
             return None;
         }
-        if !*is_listing {
+        if *has_stopped_listing {
             return Some(hash);
         }
         let rehash = |(_, hash): &(u32, RecordHash)| hash.spread();
@@ -65,7 +81,7 @@ impl Submission {
         if last_items.is_empty() && is_neighbour {
             return Some(hash);
         } else if last_items.is_empty() {
-            last_items.reserve(results.capacity().min(LISTED), rehash);
+            last_items.reserve(count.min(LISTED), rehash);
             let first = (last as u32, waiting[last].hash);
             last_items.insert_unique(rehash(&first), first, rehash);
         }
@@ -82,19 +98,18 @@ impl Submission {
         Some(hash)
     }
 
-    /// Gives each waiting update an item of its own again, for where they fare differently.
-    pub(crate) fn unfold(&mut self, now: Millis) {
+    /// Gives each waiting update an item of its own again, and says whether any was folded.
+    pub fn unfold(&mut self, waiting: &mut Vec<Item>) -> bool {
         if self.folded.is_empty() {
-            return;
+            return false;
         }
-        let leaders = self.waiting.len();
+        let leaders = waiting.len();
         for Folded { index, leader, by, .. } in std::mem::take(&mut self.folded) {
-            let Ok(place) =
-                self.waiting[..leaders].binary_search_by_key(&leader, |item| item.index)
+            let Ok(place) = waiting[..leaders].binary_search_by_key(&leader, |item| item.index)
             else {
                 continue;
             };
-            let item = &mut self.waiting[place];
+            let item = &mut waiting[place];
             let Some((field, sum)) =
                 item.update.patch.as_count().map(|(field, sum)| (field.clone(), sum))
             else {
@@ -106,17 +121,17 @@ impl Submission {
             item.entries = 0..0;
             let mut own = Item { index, ..item.clone() };
             own.update.patch = Patch::counting(field, by);
-            self.waiting.push(own);
+            waiting.push(own);
         }
-        self.waiting.sort_unstable_by_key(|item| item.index);
-        self.encode(now);
+        waiting.sort_unstable_by_key(|item| item.index);
+        true
     }
 
     /// Folded updates fare as their leaders do.
-    pub(crate) fn copy_results(&mut self) {
+    pub fn copy_results(&self, results: &mut [Result<Receipt>]) {
         for &Folded { index, leader, .. } in &self.folded {
-            if self.results[leader].is_err() || self.results[index].is_err() {
-                self.results[index] = self.results[leader].clone();
+            if results[leader].is_err() || results[index].is_err() {
+                results[index] = results[leader].clone();
             }
         }
     }

@@ -9,16 +9,15 @@ use coalescer_model::{
     Error, ErrorKind, HoldStep, Millis, Patch, PushWith, Ranges, RecordId, Result, Text, Update,
     bytes::Stored, layouts,
 };
-use hashbrown::HashTable;
 
-use self::fold::{Folded, unfolded};
+use self::fold::Folds;
 pub use self::item::{Identity, Item};
 use crate::{
     CallKey, Origin, Receipt, Waiter,
     duplicates::hash_id,
     journal::{Entry, GroupNumber, Updates},
     latch::Latch,
-    records::{Claim, Open, Pending, RecordHash},
+    records::{Claim, Open, Pending},
 };
 
 /// A call with more items than this gets room for all of its updates at once.
@@ -49,11 +48,7 @@ pub struct Submission {
     pub terms: Terms,
     /// Not yet judged, or held back by a cap.
     pub(crate) waiting: Vec<Item>,
-    /// The last item of each record, by its place in `waiting`.
-    last_items: HashTable<(u32, RecordHash)>,
-    /// Once it is not, only neighbours fold.
-    is_listing: bool,
-    folded: Vec<Folded>,
+    folds: Folds,
     bytes: Vec<u8>,
     /// The most memory that its updates can take, if all only change fields, and nobody follows them.
     pub(crate) plain_bytes: Option<u64>,
@@ -80,9 +75,7 @@ impl Submission {
         Self {
             terms,
             waiting: Vec::with_capacity(capacity.min(FEW)),
-            last_items: HashTable::new(),
-            is_listing: true,
-            folded: Vec::new(),
+            folds: Folds::default(),
             bytes: Vec::new(),
             plain_bytes: Some(0),
             results: Vec::with_capacity(capacity),
@@ -112,7 +105,12 @@ impl Submission {
     ) -> bool {
         let index = self.results.len();
         self.results.push_with(|| Ok(Receipt::default()));
-        let Some(hash) = self.fold(update, index) else { return false };
+        let items = match self.terms.is_atomic || self.terms.wants_stored {
+            true => &mut [],
+            false => &mut self.waiting[..],
+        };
+        let place = (index, self.results.capacity());
+        let Some(hash) = self.folds.fold(update, place, items) else { return false };
         let identity = (update.id.is_some() || update.patch.asks() || self.terms.wants_stored)
             .then(|| self.identify(update, alias, index, asks_locally));
         if self.waiting.len() == self.waiting.capacity() {
@@ -197,7 +195,7 @@ impl Submission {
                 // A question holds its tag already.
                 match (patch.as_count(), item.tag().filter(|_| !patch.asks())) {
                     (Some((field, sum)), _) if item.updates > 1 => {
-                        unfolded(item, sum, &self.folded, &mut amounts);
+                        self.folds.amounts(item, sum, &mut amounts);
                         let counts = Updates::Counts(Cow::Borrowed(field), Cow::Borrowed(&amounts));
                         Entry::Updates(record, counts).put(&mut self.bytes)
                     }
@@ -253,6 +251,17 @@ impl Submission {
         self.bytes.len() as u64
     }
 
+    /// For where updates that were folded fare differently.
+    pub(crate) fn unfold(&mut self, now: Millis) {
+        if self.folds.unfold(&mut self.waiting) {
+            self.encode(now);
+        }
+    }
+
+    pub(crate) fn copy_results(&mut self) {
+        self.folds.copy_results(&mut self.results);
+    }
+
     /// Refuses the waiting updates of these tables. A call that waits whole is refused whole.
     pub fn refuse_tables(&mut self, is_refused: impl Fn(&str) -> bool, error: &Error) {
         let is_own = |Item { update, .. }: &Item| {
@@ -279,7 +288,7 @@ impl Submission {
 
     /// Frees all but the results. The updates that are held back stay refused.
     pub fn stop_waiting(&mut self) {
-        (self.waiting, self.folded, self.bytes, self.last_items) = Default::default();
+        (self.waiting, self.folds, self.bytes) = Default::default();
     }
 
     /// The memory of the updates that are held back.
