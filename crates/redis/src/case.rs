@@ -18,9 +18,10 @@ use crate::{
     RedisSink,
     keys::{self, Place, Shape},
     node::Lane,
-    program::{self, Knowledge, Program},
+    program::{self, Program},
     read::Stop,
     reply,
+    seen::Knowledge,
 };
 
 type Strings = Vec<Vec<u8>>;

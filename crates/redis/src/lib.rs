@@ -21,6 +21,7 @@ mod read_replica;
 mod replicas;
 pub mod reply;
 mod script;
+mod seen;
 mod sentinel;
 mod snapshot;
 mod value;

@@ -19,8 +19,8 @@ use redis::Value as Wire;
 
 use crate::{
     keys::{Place, RAW_TABLE},
-    program::Knowledge,
     reply,
+    seen::Knowledge,
 };
 
 pub const TYPE: &str = "type";

@@ -14,10 +14,11 @@ use crate::{
     case::Inquiry,
     keys::{self, Place, Shape},
     node::{Failure, Lane, Node},
-    program::{self, CHUNK, Knowledge, Program},
+    program::{self, CHUNK, Program},
     raw,
     replicas::Status,
     reply, script,
+    seen::Knowledge,
 };
 
 /// A flush may need a redirection, a call of its own, a plan, the names of its keys, a key's or a
