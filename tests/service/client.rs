@@ -167,6 +167,28 @@ async fn callers_held_back_on_one_record_stall_no_other_on_the_same_client() {
     assert_eq!(fields(&coalescer, "hot").await["order"], json("[0,1,2,3,4,5]"));
 }
 
+/// With little room, a few of a large call's updates are left to be resent.
+#[test(flavor = "multi_thread")]
+async fn large_and_small_calls_of_many_tasks_count_once_through_cuts_and_a_full_buffer() {
+    let served = Served::start(|config| config.max_memory = 40_000).await;
+    let proxy = Proxy::start(0, served.port).await;
+    let client = Client::to([format!("127.0.0.1:{}", proxy.port)]).unwrap();
+    proxy.cut_one_in(6);
+    let writer = async |client: Client, task: i64| {
+        for round in 0..48 {
+            let keys = (0..if round % 2 == 0 { 40 } else { 20 }).map(|key| 100 * task + key);
+            let results = client.write_batch(keys.map(|key| incr(key, 1))).await;
+            assert_eq!(results.into_iter().find_map(Result::err), None);
+        }
+    };
+    let writers = join_all((0..8).map(|task| tokio::spawn(writer(client.clone(), task)))).await;
+    writers.into_iter().for_each(Result::unwrap);
+    for key in (0..8).flat_map(|task| (0..40).map(move |key| 100 * task + key)) {
+        assert_eq!(count(&served.coalescer, key).await, Some(if key % 100 < 20 { 48 } else { 24 }));
+    }
+    assert!(proxy.cuts() > 0 && served.coalescer.stats().refused > 0);
+}
+
 #[test]
 async fn it_gives_up_with_an_error_that_says_whether_the_update_may_have_been_accepted() {
     let served = Served::start(|_| ()).await;

@@ -2,16 +2,17 @@
 
 use std::io::{Read, Write};
 
+use coalescer::Update;
 use futures::{StreamExt, channel::mpsc, stream};
-use tonic::{Code, Request};
+use tonic::{Code, Request, transport::Channel};
 use tonic_health::pb::{
     HealthCheckRequest, health_check_response::ServingStatus, health_client::HealthClient,
 };
 use tonic_types::StatusExt;
 
 use crate::{
-    common::{faulty::down, service::Service, *},
-    pb::{self, Reason},
+    common::{faulty::down, servers::free_port, service::Service, *},
+    pb::{self, Reason, coalescer_client::CoalescerClient},
     rig::*,
 };
 
@@ -139,6 +140,59 @@ async fn a_stream_answers_out_of_order_and_stops_reading_at_its_window() {
         "A".repeat(17_000)
     );
     assert_eq!(served.rig.sink.stored("k").await, Some(17_001));
+}
+
+/// Its last request waits for room, or as an atomic batch for its record's earlier updates.
+#[test]
+async fn a_stream_whose_client_reads_nothing_goes_on_with_what_it_has_taken() {
+    for (is_listed, is_batch) in [(false, false), (false, true), (true, false)] {
+        let address = format!("127.0.0.1:{}", free_port());
+        let served = Served::start(|config| {
+            (config.max_record_memory, config.service.max_wait) = (30_000, ms(600_000));
+            if is_listed {
+                config.service.listen = address.parse().unwrap();
+                config.service.instances = vec![address.clone()];
+                config.service.advertise = Some(address.clone());
+            }
+        })
+        .await;
+        let (sink, accepted) = (&served.rig.sink, || served.coalescer.stats().accepted);
+        sink.inject(|_| down());
+        let deaf = Channel::from_shared(format!("http://127.0.0.1:{}", served.port)).unwrap();
+        let deaf = deaf.initial_stream_window_size(8).connect().await.unwrap();
+        let (sender, requests) = mpsc::unbounded();
+        let responses = CoalescerClient::new(deaf).write_stream(requests).await.unwrap();
+
+        let first = request(vec![pb::Update { table: "first".into(), ..one("k", 0) }; 200]);
+        let held = |holder| served.coalescer.stats().memory_by_holder[holder];
+        // The connection stops polling once one response fills the window, and it holds another.
+        sender.unbounded_send(first.clone()).unwrap();
+        until("the window is full", async || held("replies") > 400).await;
+        sender.unbounded_send(pb::WriteRequest { ack: pb::Ack::Stored.into(), ..first }).unwrap();
+        until("the second is accepted", async || accepted() == 400).await;
+        let (impatient, long) = (served.coalescer.with_max_wait(ms(0)), "x".repeat(20_000));
+        impatient.write(incr("b", 1)).await.unwrap();
+        // One that is sealed makes room for a second.
+        until("the record is full", async || {
+            let tried = sink.batches().concat().iter().any(|it| it.record().key == "a".into());
+            impatient.write(Update::new("a").append("log", [&long])).await.is_err() && tried
+        })
+        .await;
+        let last = [text("a", 20_000), pb::Update { returning: is_batch, ..one("b", 0) }];
+        let before = held("waiting_calls");
+        sender.unbounded_send(pb::WriteRequest { atomic: is_batch, ..request(last) }).unwrap();
+        until("the last waits", async || held("waiting_calls") > before + 20_000).await;
+
+        sink.inject(|flush| down().filter(|_| &*flush.record().table != "first"));
+        until("the second is answered", async || held("replies") > 800).await;
+        let stopped = accepted();
+        sink.heal();
+        until("the last is accepted", async || accepted() > stopped).await;
+        drop(sender);
+        let responses = responses.into_inner().map(|response| letters(&response.unwrap()));
+        assert_eq!(responses.collect::<String>().await, "A".repeat(402));
+        assert_eq!(count(&served.coalescer, "b").await, Some(2));
+    }
 }
 
 #[test]

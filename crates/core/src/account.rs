@@ -137,7 +137,7 @@ impl Account {
                 Holder::Waiting => ((max / 32).max(4 * MIB), max / 8 + 4 * MIB),
                 Holder::Replies => half(max / 64 + 2 * MIB),
                 Holder::Pipelines => half(max / 128 + MIB),
-                Holder::Source => (max / 64 + 2 * MIB, max / 16 + 2 * MIB),
+                Holder::Source => (max / 64 + 2 * MIB, max / 8 + 2 * MIB),
                 Holder::Kafka => (0, max / 2),
                 Holder::Program if max < 16 * MIB => (0, 0),
                 Holder::Program => (0, (16 * MIB).saturating_sub(max / 8).min(max / 4)),

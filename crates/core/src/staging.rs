@@ -205,8 +205,11 @@ impl Staging {
         self.cursor = cursor;
     }
 
-    pub fn take(&mut self, mut spare: Vec<u8>, live: u64) -> Option<Group> {
+    pub fn note_live(&mut self, live: u64) {
         self.peak_live = self.peak_live.max(live);
+    }
+
+    pub fn take(&mut self, mut spare: Vec<u8>) -> Option<Group> {
         spare.clear();
         spare.shrink_to(self.max_staged.min(4 << 20) as usize / 4);
         let group = (!self.tail.is_empty() && !self.is_spoiled).then(|| self.tail.take(spare))?;
@@ -243,7 +246,7 @@ mod tests {
         let is_due = |peak: u64, live: u64, journal: u64| {
             let mut staging = Staging::new(&Settings::new(&Config::default(), String::new()));
             staging.carried(50 << 20, None);
-            staging.take(Vec::new(), peak << 20);
+            staging.note_live(peak << 20);
             staging.written(&Ok(true), journal << 20);
             staging.due_checkpoint(live << 20).is_some()
         };

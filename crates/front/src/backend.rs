@@ -4,10 +4,10 @@ use std::{ops::Deref, sync::Arc, time::Duration};
 
 use async_trait::async_trait;
 use coalescer_engine::{
-    Ack, Coalescer, Feed, Host, Intake, Listed, Read, Receipt, Request, Reserved, Respond,
-    Response, Stats, Terms, ask, fetching,
+    Ack, Coalescer, Feed, Host, Intake, Read, Receipt, Request, Reserved, Respond, Response, Stats,
+    Terms, ask, fetching,
 };
-use coalescer_model::{Record, RecordId, Result, Text, Update};
+use coalescer_model::{Record, RecordId, Result, Text};
 use futures::{StreamExt, stream};
 
 pub use crate::cluster::Order;
@@ -124,25 +124,15 @@ impl Backend {
     #[inline]
     pub fn check(
         &self,
-        updates: impl IntoIterator<Item = Result<Update>>,
-        terms: Terms,
-        ack: (Ack, Duration),
-    ) -> Checked {
-        self.check_fed(Listed(updates.into_iter()), terms, ack)
-    }
-
-    #[inline]
-    pub fn check_fed(
-        &self,
         updates: impl Feed,
         terms: Terms,
         (ack, max_wait): (Ack, Duration),
     ) -> Checked {
         either!(self, it => {
             let coalescer = it.on_terms(ack, max_wait);
-            let checked = coalescer.check_fed(updates, terms);
+            let checked = coalescer.check(updates, terms);
             Checked::Alone(coalescer, checked)
-        }, it => Checked::Cluster(it.clone(), it.divide(updates, &terms), (terms, ack, max_wait)))
+        }, it => Checked::Cluster(it.clone(), it.divide(updates.rest(), &terms), (terms, ack, max_wait)))
     }
 
     /// A record that comes from another instance takes its room while it travels.

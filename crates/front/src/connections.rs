@@ -358,6 +358,7 @@ impl Site {
             };
             let mut request = request.map(|body| within(patience, own.track(body)));
             request.extensions_mut().insert(caller.clone());
+            request.extensions_mut().insert(own.clone());
             let traffic = own.clone();
             let is_last = site.leaving.has_begun() && request.version() < Version::HTTP_2;
             let respond = move |mut response: axum::response::Response| {

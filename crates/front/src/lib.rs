@@ -13,4 +13,4 @@ mod stopping;
 mod traffic;
 
 pub use self::stopping::Stopping;
-pub use traffic::lack_of_room;
+pub use traffic::{Traffic, lack_of_room};

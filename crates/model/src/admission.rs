@@ -2,9 +2,7 @@
 
 use jiff::Timestamp;
 
-use crate::{
-    Asker, Change, Entries, Error, Expiry, Millis, Patch, Result, Update, limits, update::Lifetime,
-};
+use crate::{Asker, Error, Expiry, Millis, Patch, Result, Update, limits, update::Lifetime};
 
 impl Update {
     /// Checks what can be checked without knowing the store or what is pending.
@@ -36,16 +34,13 @@ impl Update {
         Ok(())
     }
 
-    /// Takes in `next` if both only increment the same counter, and gives the amount that it added.
+    /// The amount of `next`, if both only increment the same counter.
     #[inline]
     #[doc(hidden)]
-    pub fn add_count(&mut self, next: &Self) -> Option<i64> {
+    pub fn joins_count(&self, next: &Self) -> Option<i64> {
         let is_plain = |it: &Self| it.id.is_none() && it.parts.is_none() && it.lifetime.is_none();
         let (field, by) = next.patch.as_count().filter(|_| is_plain(next) && is_plain(self))?;
-        self.patch.as_count().filter(|(own, _)| *own == field)?;
-        let Entries::One(_, Change::Add(sum)) = &mut self.patch.fields else { return None };
-        *sum = sum.checked_add(by)?;
-        Some(by)
+        self.patch.as_count().filter(|(own, _)| *own == field).map(|_| by)
     }
 
     /// Whether its record, its id and its fields' changes are all that there is to it.

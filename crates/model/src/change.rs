@@ -86,16 +86,13 @@ impl Change {
     /// The heap that this change takes, estimated.
     #[inline]
     pub fn weight(&self) -> usize {
-        match self {
-            Self::Add(_) => 0,
-            Self::Number(number) => number.weight(),
-            _ => self.weigh(),
-        }
+        if let Self::Add(_) = self { 0 } else { self.weigh() }
     }
 
     fn weigh(&self) -> usize {
         match self {
-            Self::Add(_) | Self::Number(_) => self.weight(),
+            Self::Add(_) => 0,
+            Self::Number(number) => number.weight(),
             Self::Put(value) | Self::Default(value) => value.weight(),
             Self::Append(append) => append.weight(),
             Self::Members(members) => set::weight(members),

@@ -14,7 +14,6 @@ impl Change {
             (Self::Add(_), Self::Add(_)) | (_, Self::Put(_) | Self::Default(_)) => Ok(()),
             (Self::Append(_), Self::Append(_)) | (Self::Members(_), Self::Members(_)) => Ok(()),
             (Self::Distinct(_), Self::Distinct(_)) => Ok(()),
-            (Self::Number(first), Self::Number(second)) => first.accepts(second),
             _ => self.accepts_other(next),
         }
     }

@@ -6,8 +6,26 @@ use compact_str::{CompactString, ToCompactString};
 use serde::{Deserialize, Serialize};
 
 /// A string that needs no allocation up to 24 bytes.
-#[derive(Clone, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(Clone, Default, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[allow(clippy::derived_hash_with_manual_eq, reason = "both go by the bytes")]
 pub struct Text(CompactString);
+
+impl PartialEq for Text {
+    /// Each update's names are compared several times, and a call to `memcmp` takes longer than this.
+    #[inline(always)]
+    fn eq(&self, other: &Self) -> bool {
+        fn ends<const N: usize>(bytes: &[u8]) -> Option<([u8; N], [u8; N])> {
+            Some((*bytes.first_chunk()?, *bytes.last_chunk()?))
+        }
+        let (own, other) = (self.as_bytes(), other.as_bytes());
+        match own.len() {
+            len if len != other.len() => false,
+            4..8 => ends::<4>(own) == ends(other),
+            8..=16 => ends::<8>(own) == ends(other),
+            _ => own == other,
+        }
+    }
+}
 
 #[doc(hidden)]
 impl Text {
@@ -140,3 +158,18 @@ macro_rules! tuple_path {
 tuple_path!(A 1);
 tuple_path!(A 1, B 2);
 tuple_path!(A 1, B 2, C 3);
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn texts_of_any_length_are_equal_only_if_every_byte_is() {
+        for len in 0..40 {
+            let text = |odd| String::from_iter((0..len).map(|n| if n == odd { 'b' } else { 'a' }));
+            let plain = Text::from(text(len));
+            assert!((0..=len).all(|odd| (plain == text(odd).into()) == (odd == len)));
+            assert_ne!(plain, (text(len) + "a").into());
+        }
+    }
+}

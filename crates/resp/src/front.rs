@@ -199,8 +199,11 @@ impl Front {
         let (answer_wait, is_impatient) = (Some(self.patience() * 9 / 10), self.redis.is_some());
         let terms = Terms { caller: caller.0.clone(), answer_wait, is_impatient, ..terms };
         let count = updates.len();
-        let checked =
-            self.backend.check(updates, terms, (Ack::Durable, self.config().service.max_wait));
+        let checked = self.backend.check(
+            updates.into_iter(),
+            terms,
+            (Ack::Durable, self.config().service.max_wait),
+        );
         let admitted = checked.admit(&mut Order::default()).await;
         drop(hold);
         let results = match admitted {

@@ -1,8 +1,9 @@
 //! The connection to one instance.
 
-use std::time::Duration;
+use std::{hash::BuildHasher, time::Duration};
 
 use coalescer_model::{Result, config};
+use foldhash::fast::FixedState;
 use tokio::time::Instant;
 
 use super::{
@@ -11,13 +12,30 @@ use super::{
 };
 use crate::grpc::pb::coalescer_client::CoalescerClient;
 
+/// The service works on a stream with one core at a time.
+const SHARED_LINKS: usize = 4;
+const LARGE_CALL: usize = 32;
+
+/// Which of an instance's links a call takes. Its resends must stay there, with their numbers.
+///
+/// Writes that wait for the store have their own, so that they never fill the others' window. Small
+/// calls gain most from sharing a request. Large ones are spread, all of a task's the same way.
+pub fn link_for(updates: usize, awaits_store: bool) -> usize {
+    match tokio::task::try_id() {
+        _ if awaits_store => SHARED_LINKS,
+        Some(task) if updates >= LARGE_CALL => {
+            FixedState::default().hash_one(task) as usize % SHARED_LINKS
+        }
+        _ => 0,
+    }
+}
+
 pub struct Instance {
     /// As `HOST:PORT`.
     pub address: String,
     stub: Stub,
     pub retry_for: Duration,
-    /// Writes that wait for the store have their own, so that they never fill the others' window.
-    pub links: [Link; 2],
+    pub links: Vec<Link>,
 }
 
 impl Instance {
@@ -25,7 +43,7 @@ impl Instance {
         let (wire, address) =
             (connect(server, settings)?, coalescer_model::route::split(server).1.into());
         let stub = CoalescerClient::new(wire.clone()).max_decoding_message_size(usize::MAX);
-        let links = [Link::start(wire.clone())?, Link::start(wire)?];
+        let links = (0..=SHARED_LINKS).map(|_| Link::start(wire.clone())).collect::<Result<_>>()?;
         Ok(Self { address, stub, retry_for: settings.retry_for, links })
     }
 

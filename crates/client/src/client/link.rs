@@ -6,7 +6,7 @@ use std::{
     time::Duration,
 };
 
-use coalescer_engine::{Ack, Receipt};
+use coalescer_engine::Ack;
 use coalescer_model::{Error, ErrorKind, Result};
 use coalescer_support::clock::random;
 use futures::stream;
@@ -17,7 +17,11 @@ use tonic::{Request, Status, client::Grpc, codegen::http::uri::PathAndQuery};
 
 use super::wire::{SILENCE, Wire};
 use crate::grpc::{
-    codec::Raw, error::from_status, pb, request::read_response, update::from_ack,
+    codec::Raw,
+    error::from_status,
+    pb,
+    response::{Noted, Response},
+    update::from_ack,
     value::from_duration,
 };
 
@@ -75,7 +79,7 @@ pub enum Failure {
     Unanswered(Error),
 }
 
-pub type Answer = Result<Vec<Result<Receipt>>, Failure>;
+pub type Answer = Result<Vec<Noted>, Failure>;
 type Reply = oneshot::Sender<Answer>;
 type Queued = (Call, Reply);
 
@@ -187,11 +191,12 @@ impl Link {
     }
 
     async fn send_alone(&self, call: Call) -> Answer {
+        let count = call.count;
         let (mut grpc, request) = (self.grpc.clone(), Request::new(self.producer.request(call, 0)));
         grpc.ready().await.map_err(|error| Failure::Unsent(Error::unavailable(error)))?;
         let path = PathAndQuery::from_static("/coalescer.v1.Coalescer/Write");
         match grpc.unary(request, path, Raw).await.map_err(|status| from_status(&status)) {
-            Ok(response) => Ok(read_response(response.get_ref()).unwrap_or_default().1),
+            Ok(response) => Ok(Response::read(response.get_ref()).unwrap_or_default().take(count)),
             Err(Ok(verdict)) => Err(Failure::Refused(verdict)),
             Err(Err(cause)) => Err(Failure::Unanswered(cause)),
         }
@@ -250,8 +255,8 @@ impl Carrier {
             tokio::select! {
                 biased;
                 response = responses.message() => match response {
-                    Ok(Some(response)) => match read_response(&response) {
-                        Some((request_id, results)) => self.answer(request_id, results),
+                    Ok(Some(response)) => match Response::read(&response) {
+                        Some(response) => self.answer(response),
                         None => return Failure::Unanswered(Error::unavailable("a response is malformed")),
                     },
                     Ok(None) => return Failure::Unanswered(Error::unavailable("the stream has ended")),
@@ -300,11 +305,10 @@ impl Carrier {
         }
     }
 
-    fn answer(&mut self, request_id: u64, results: Vec<Result<Receipt>>) {
-        let Some((sharing, callers)) = self.unanswered.remove(&request_id) else { return };
-        let mut results = results.into_iter();
+    fn answer(&mut self, mut response: Response) {
+        let Some((sharing, callers)) = self.unanswered.remove(&response.request_id) else { return };
         for (count, reply) in callers {
-            let _ = reply.send(Ok(results.by_ref().take(count).collect()));
+            let _ = reply.send(Ok(response.take(count)));
         }
         if let Sharing::Of(record) = sharing
             && let Some((unanswered, behind)) = self.records.remove(&record)

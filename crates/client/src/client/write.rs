@@ -2,19 +2,20 @@
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
-use coalescer_engine::{Ack, Origin, Receipt};
-use coalescer_model::{Error, ErrorKind, Result};
+use coalescer_engine::{Ack, Origin};
+use coalescer_model::{Error, ErrorKind};
 use tokio::time::Instant;
 
 use super::{
     Client,
-    instance::{Instance, Outage},
+    instance::{Instance, Outage, link_for},
     link::{Call, Failure, REQUEST_BYTES, REQUEST_UPDATES, Sharing},
     portion::{Open, Portion},
 };
 use crate::grpc::{
     pb,
     request::{add_update, record_of},
+    response::Noted,
 };
 
 pub fn producer(input: &Origin) -> pb::Producer {
@@ -27,7 +28,7 @@ pub fn producer(input: &Origin) -> pb::Producer {
     }
 }
 
-/// A portion on its way. Each result that is not a plain success is noted, with its place.
+/// A portion on its way.
 struct Delivery<'a> {
     client: &'a Client,
     instance: Arc<Instance>,
@@ -37,10 +38,8 @@ struct Delivery<'a> {
     is_atomic: bool,
     spans_instances: bool,
     input: Option<&'a Origin>,
-    results: Results,
+    results: Vec<Noted>,
 }
-
-pub type Results = Vec<(usize, Result<Receipt>)>;
 
 impl Client {
     /// The updates go a request at a time, which keeps their order.
@@ -50,7 +49,7 @@ impl Client {
         portion: Portion,
         is_atomic: bool,
         input: Option<&Origin>,
-    ) -> Results {
+    ) -> Vec<Noted> {
         let (Portion { bytes, mut open, place, is_detour, spans_instances }, mut room) =
             (portion, Outage::default());
         let mut delivery = Delivery {
@@ -135,11 +134,12 @@ impl Delivery<'_> {
     async fn settle(&mut self, open: &mut Vec<Open>) -> bool {
         let Client { ack, max_wait, .. } = self.client;
         let awaits_store = *ack == Ack::Stored || open.iter().any(|it| it.asks);
+        let link = link_for(open.len(), awaits_store);
         let (mut numbers, mut first_sent, mut outage) = (None, Instant::now(), Outage::default());
         let (mut has_moved, started) = (false, first_sent);
         loop {
             let instance = self.instance.clone();
-            let link = &instance.links[usize::from(awaits_store)];
+            let link = &instance.links[link];
             let is_resend = open.iter().any(|it| it.is_in_doubt);
             if let Some(input) = self.input {
                 open.iter_mut().for_each(|it| it.sequence = input.sequences[it.place]);
@@ -179,33 +179,36 @@ impl Delivery<'_> {
                     })
                     .map(Box::new),
             };
-            let (mut answers, failure) = match link.send(call).await {
-                Ok(answers) => (answers.into_iter(), None),
-                Err(failure) => (Vec::new().into_iter(), Some(failure)),
+            let (noted, failure) = match link.send(call).await {
+                Ok(noted) if noted.is_empty() => {
+                    open.clear();
+                    return true;
+                }
+                Ok(noted) => (noted, None),
+                Err(failure) => (Vec::new(), Some(failure)),
             };
             let is_away = |error: &Error| {
                 !error.is_full() && (error.may_resend() || error.kind() == ErrorKind::InDoubt)
             };
-            let has_failed = failure.is_some()
-                || answers.as_slice().iter().any(|it| it.as_ref().is_err_and(is_away));
+            let has_failed =
+                failure.is_some() || noted.iter().any(|(_, it)| it.as_ref().is_err_and(is_away));
             let map = if has_failed { Box::pin(self.client.fresh_map()).await } else { None };
             if let Some(map) = &map {
                 self.instance = map.instance(self.place).clone();
                 has_moved |= !Arc::ptr_eq(&self.instance, &instance);
                 self.is_detour = true;
             }
+            let (mut noted, mut places) = (noted.into_iter().peekable(), 0..);
             open.retain_mut(|it| {
-                let result = match (answers.next(), &failure) {
-                    (Some(Ok(Receipt { duplicate: false, reply: None, .. })), _) => return false,
-                    (Some(answer), _) => answer,
+                let place = places.next();
+                let result = match (noted.next_if(|it| Some(it.0) == place), &failure) {
+                    (None, None) => return false,
+                    (Some((_, answer)), _) => answer,
                     (None, Some(Failure::Refused(verdict))) => Err(verdict.clone()),
                     (None, Some(Failure::Unsent(cause) | Failure::Unanswered(cause))) => {
                         it.is_in_doubt |= matches!(failure, Some(Failure::Unanswered(_)));
                         it.cause = Some(cause.clone().context(&instance.address));
                         return true;
-                    }
-                    (None, None) => {
-                        Err(Error::new(ErrorKind::InDoubt, "the service gave no result"))
                     }
                 };
                 it.has_id |= self.input.is_some() && !it.is_in_doubt;

@@ -7,6 +7,7 @@ pub mod limits;
 mod plain;
 pub mod report;
 pub mod request;
+pub mod response;
 pub mod status;
 pub mod update;
 pub mod value;

@@ -136,7 +136,10 @@ fn write_value(tag: u8, value: &Value, out: &mut Vec<u8>) -> Option<()> {
 fn write_change(change: &Change, out: &mut Vec<u8>) -> Option<()> {
     let mut number = |tag, number: Option<Number>| write_value(tag, &number?.to_value().ok()?, out);
     match change {
-        Change::Add(by) => write_value(3, &Value::Int(*by), out),
+        Change::Add(by) => {
+            wire::put_nested(3, out, |out| wire::put_number(1, wire::zigzag(*by), out));
+            Some(())
+        }
         Change::Put(value) => write_value(4, value, out),
         // One update's number has one operation, which its start tells.
         Change::Number(packed) => match packed.get() {

@@ -1,18 +1,18 @@
-//! Write requests and their responses, from bytes and to bytes.
+//! Write requests, from bytes and to bytes.
 //!
-//! Most updates are plain, and most results are empty. Those go straight between the
-//! wire and the engine's types. All else goes through the generated messages.
+//! Most updates are plain, and go straight between the wire and the engine's types. All else goes
+//! through the generated messages.
 
 use std::hash::{BuildHasher, Hash, Hasher};
 
-use coalescer_engine::{Feed, Receipt};
-use coalescer_model::{Error, PushWith, Result, Update};
+use coalescer_engine::Feed;
+use coalescer_model::{Error, Result, Update};
 use prost::Message;
 
 use super::{
     limits::{self, MAX_UPDATES},
     pb, plain,
-    update::{from_result, from_update, to_result, to_update},
+    update::{from_update, to_update},
     wire::{self, Field},
 };
 
@@ -59,6 +59,10 @@ impl Updates<'_> {
 }
 
 impl Feed for &mut Updates<'_> {
+    fn least(&self) -> usize {
+        self.encoded.len()
+    }
+
     #[inline(always)]
     fn next_into(&mut self, place: &mut Option<Result<Update>>) {
         let Some((bytes, _)) = self.encoded.next() else { return };
@@ -73,36 +77,41 @@ impl Feed for &mut Updates<'_> {
     fn skip_repeat(&mut self) -> bool {
         matches!(self.encoded.as_slice(), [(_, true), ..]) && self.encoded.next().is_some()
     }
+
+    fn rest(mut self) -> impl Iterator<Item = Result<Update>> {
+        (0..self.least()).map(move |_| {
+            let mut next = None;
+            self.next_into(&mut next);
+            next.unwrap_or_else(|| Err(limits::too_much()))
+        })
+    }
 }
 
-impl Iterator for Updates<'_> {
-    type Item = Result<Update>;
+/// An update's bytes before its sequence number, and those after it if it has one.
+#[derive(Clone, Copy)]
+struct Unnumbered<'a>(&'a [u8], Option<&'a [u8]>);
 
+impl<'a> Unnumbered<'a> {
     #[inline]
-    fn next(mut self: &mut Self) -> Option<Result<Update>> {
-        let mut next = None;
-        self.next_into(&mut next);
-        next
-    }
-
-    fn size_hint(&self) -> (usize, Option<usize>) {
-        self.encoded.size_hint()
-    }
-}
-
-impl ExactSizeIterator for Updates<'_> {}
-
-/// An update's sequence number, and its bytes before and after that.
-#[inline]
-fn split_at_sequence(update: &[u8]) -> (u64, [&[u8]; 2]) {
-    let (mut rest, mut found) = (update, (0, [update, &[]]));
-    loop {
-        let before = &update[..update.len() - rest.len()];
-        match wire::take(&mut rest) {
-            Some((4, Field::Number(sequence))) => found = (sequence, [before, rest]),
-            Some(_) => {}
-            None => return found,
+    fn split(update: &'a [u8]) -> (u64, Self) {
+        let (mut rest, mut found) = (update, (0, Self(update, None)));
+        loop {
+            let before = &update[..update.len() - rest.len()];
+            match wire::take(&mut rest) {
+                Some((4, Field::Number(sequence))) => found = (sequence, Self(before, Some(rest))),
+                Some(_) => {}
+                None => return found,
+            }
         }
+    }
+
+    /// The sequence number of another update, if that is all in which it differs.
+    #[inline]
+    fn repeated_as(self, update: &[u8]) -> Option<u64> {
+        let mut rest = update.strip_prefix(self.0)?;
+        let Some(end) = self.1 else { return rest.is_empty().then_some(0) };
+        let (4, Field::Number(sequence)) = wire::take(&mut rest)? else { return None };
+        (rest.is_empty() && end.is_empty() || rest == end).then_some(sequence)
     }
 }
 
@@ -120,10 +129,13 @@ pub fn read_request(bytes: &[u8]) -> Result<Request<'_>> {
         if encoded.len() == MAX_UPDATES {
             return Err(limits::too_much());
         }
-        let (sequence, [start, end]) = split_at_sequence(update);
-        let is_same =
-            |[a, b]: [&[u8]; 2]| a == start && (b.is_empty() && end.is_empty() || b == end);
-        encoded.push((update, last.replace([start, end]).is_some_and(is_same)));
+        let repeated = last.and_then(|last: Unnumbered| last.repeated_as(update));
+        let sequence = repeated.unwrap_or_else(|| {
+            let (sequence, rest) = Unnumbered::split(update);
+            last = Some(rest);
+            sequence
+        });
+        encoded.push((update, repeated.is_some()));
         sequences.push(sequence);
     }
     let (encoded, names) = (encoded.into_iter(), plain::Names::new());
@@ -159,33 +171,6 @@ pub fn add_update(update: &[u8], sequence: u64, out: &mut Vec<u8>) {
     });
 }
 
-pub fn write_response(request_id: u64, results: &[Result<Receipt>]) -> Vec<u8> {
-    let mut out = Vec::with_capacity(2 * results.len() + 12);
-    for result in results {
-        match result {
-            Ok(Receipt { duplicate: false, reply: None, .. }) => wire::put_bytes(1, &[], &mut out),
-            _ => _ = wire::put_nested(1, &mut out, |out| from_result(result).encode(out)),
-        }
-    }
-    wire::put_number(2, request_id, &mut out);
-    out
-}
-
-/// The request's id and the results, or `None` if the response is malformed.
-pub fn read_response(mut bytes: &[u8]) -> Option<(u64, Vec<Result<Receipt>>)> {
-    let mut request_id = 0;
-    let mut results = Vec::with_capacity((bytes.len() / 2).min(MAX_UPDATES));
-    while !bytes.is_empty() {
-        match wire::take(&mut bytes)? {
-            (1, Field::Bytes([])) => results.push_with(|| Ok(Receipt::default())),
-            (1, Field::Bytes(result)) => results.push(to_result(pb::Result::decode(result).ok()?)),
-            (2, Field::Number(id)) => request_id = id,
-            _ => {}
-        }
-    }
-    Some((request_id, results))
-}
-
 #[cfg(test)]
 mod tests {
     use coalescer_model::Decimal;
@@ -214,7 +199,7 @@ mod tests {
         }
         let own = |bytes: &[u8]| {
             let Request { sequences, mut updates, .. } = read_request(bytes).ok()?;
-            let all = Vec::from_iter(sequences.into_iter().zip(&mut updates));
+            let all = Vec::from_iter(sequences.into_iter().zip((&mut updates).rest()));
             updates.malformed.is_none().then_some(all)
         };
         let generated = |bytes: &[u8]| {
@@ -245,9 +230,19 @@ mod tests {
             add_update(&encoded, sequence, &mut own);
             generated.updates.push(pb::Update { sequence, ..from_update(update) });
         }
-        for bytes in [own, generated.encode_to_vec()] {
+        let unnumbered = updates.iter().map(from_update).collect();
+        let unnumbered = pb::WriteRequest { updates: unnumbered, ..Default::default() };
+        for bytes in [own, generated.encode_to_vec(), unnumbered.encode_to_vec()] {
+            let all = pb::WriteRequest::decode(&*bytes).unwrap().updates.into_iter();
+            assert!(all.map(|it| it.sequence).eq(read_request(&bytes).unwrap().sequences));
             let mut feed = &mut read_request(&bytes).unwrap().updates;
-            let repeats = [(); 6].map(|()| feed.skip_repeat() || feed.next().is_none());
+            let repeats = [(); 6].map(|()| {
+                let is_repeat = feed.skip_repeat();
+                if !is_repeat {
+                    feed.next_into(&mut None);
+                }
+                is_repeat
+            });
             assert_eq!(repeats, [false, true, false, false, true, false]);
         }
     }

@@ -57,11 +57,7 @@ impl Open {
 
     #[inline]
     pub fn patch(&self) -> Cow<'_, Patch> {
-        match self {
-            Self::Empty => Cow::Owned(Patch::default()),
-            Self::Count(field, by) => Cow::Owned(Patch::counting(field.clone(), *by)),
-            Self::Patch(patch) => Cow::Borrowed(patch),
-        }
+        self.boxed().map_or_else(|| Cow::Owned(self.clone().into_patch()), Cow::Borrowed)
     }
 
     #[inline]

@@ -115,8 +115,8 @@ impl Journaling<'_> {
         }
         self.ease_journal();
         self.history.stage_pin(self.records.unread.start());
-        let (group, discards) =
-            (self.staging.take(spare, self.live_bytes())?, self.history.discarded());
+        self.staging.note_live(self.live_bytes());
+        let (group, discards) = (self.staging.take(spare)?, self.history.discarded());
         Some(Group { opens, ends_checkpoint, replaces_events, discards, ..group })
     }
 

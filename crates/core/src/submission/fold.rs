@@ -1,6 +1,6 @@
 //! A call's increments of one counter become one item, and come apart where they fare differently.
 
-use coalescer_model::{Patch, Result, Update};
+use coalescer_model::{Change, Entries, Patch, PushWith, Result, Update};
 use hashbrown::HashTable;
 
 use super::Item;
@@ -29,6 +29,25 @@ pub struct Folds {
     last_items: HashTable<(u32, RecordHash)>,
     /// From then on, only neighbours fold.
     has_stopped_listing: bool,
+    /// Of the item that was last folded into.
+    last_place: usize,
+}
+
+/// Adds an increment to the item, if that fits and then it `is_wanted`.
+#[inline(always)]
+fn add(
+    folded: &mut Vec<Folded>,
+    item: &mut Item,
+    (index, by): (usize, i64),
+    is_wanted: impl FnOnce() -> bool,
+) -> Option<()> {
+    let Entries::One(_, Change::Add(sum)) = &mut item.update.patch.fields else { return None };
+    let has_room = item.identity.is_none() && item.updates < MOST_FOLDED;
+    *sum = sum.checked_add(by).filter(|_| has_room && is_wanted())?;
+    item.updates += 1;
+    let previous = std::mem::replace(&mut item.last_folded, folded.len() as u32);
+    folded.push_with(|| Folded { index, leader: item.index, by, previous });
+    Some(())
 }
 
 impl Folds {
@@ -53,7 +72,6 @@ impl Folds {
         (index, count): (usize, usize),
         waiting: &mut [Item],
     ) -> Option<RecordHash> {
-        let Self { folded, last_items, has_stopped_listing } = self;
         let neighbour = waiting.last().filter(|item| item.update.record == update.record);
         let hash = neighbour.map_or_else(|| RecordHash::of(&update.record), |item| item.hash);
         if waiting.is_empty() {
@@ -61,22 +79,18 @@ impl Folds {
         }
         let (last, is_neighbour) = (waiting.len() - 1, neighbour.is_some());
         // The list costs more than it saves where the first part of a call had nothing to fold.
-        *has_stopped_listing |= folded.is_empty() && last >= UNFOLDED.max(count / 8);
-        let mut fold_into = |item: &mut Item| {
-            (item.identity.is_none() && item.updates < MOST_FOLDED).then_some(())?;
-            let by = item.update.add_count(update)?;
-            item.updates += 1;
-            let previous = std::mem::replace(&mut item.last_folded, folded.len() as u32);
-            folded.push(Folded { index, leader: item.index, by, previous });
-            Some(())
+        self.has_stopped_listing |= self.folded.is_empty() && last >= UNFOLDED.max(count / 8);
+        let mut fold_into = |folded: &mut _, waiting: &mut [Item], place: usize| {
+            let by = waiting[place].update.joins_count(update)?;
+            add(folded, &mut waiting[place], (index, by), || true).map(|()| self.last_place = place)
         };
-        if is_neighbour && fold_into(&mut waiting[last]).is_some() {
+        if is_neighbour && fold_into(&mut self.folded, waiting, last).is_some() {
             return None;
         }
-        if *has_stopped_listing {
+        if self.has_stopped_listing {
             return Some(hash);
         }
-        let rehash = |(_, hash): &(u32, RecordHash)| hash.spread();
+        let (last_items, rehash) = (&mut self.last_items, |(_, it): &(_, RecordHash)| it.spread());
         // Nothing is listed while all items are of one record.
         if last_items.is_empty() && is_neighbour {
             return Some(hash);
@@ -91,11 +105,23 @@ impl Folds {
         let next = last as u32 + 1;
         let (place, _) =
             last_items.entry(hash.spread(), is_own, rehash).or_insert((next, hash)).into_mut();
-        if *place < last as u32 && fold_into(&mut waiting[*place as usize]).is_some() {
+        if *place < last as u32 && fold_into(&mut self.folded, waiting, *place as usize).is_some() {
             return None;
         }
         *place = next;
         Some(hash)
+    }
+
+    /// Folds the last increment once more, if that fits and then `is_repeated`.
+    #[inline(always)]
+    pub fn again(
+        &mut self,
+        index: usize,
+        waiting: &mut [Item],
+        is_repeated: impl FnOnce() -> bool,
+    ) -> Option<()> {
+        let by = self.folded.last()?.by;
+        add(&mut self.folded, waiting.get_mut(self.last_place)?, (index, by), is_repeated)
     }
 
     /// Gives each waiting update an item of its own again, and says whether any was folded.

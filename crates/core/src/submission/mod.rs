@@ -17,7 +17,7 @@ use crate::{
     duplicates::hash_id,
     journal::{Entry, GroupNumber, Updates},
     latch::Latch,
-    records::{Claim, Open, Pending},
+    records::{Claim, Open, Pending, RecordHash},
 };
 
 /// A call with more items than this gets room for all of its updates at once.
@@ -105,12 +105,12 @@ impl Submission {
     ) -> bool {
         let index = self.results.len();
         self.results.push_with(|| Ok(Receipt::default()));
-        let items = match self.terms.is_atomic || self.terms.wants_stored {
-            true => &mut [],
-            false => &mut self.waiting[..],
+        let may_fold = !self.terms.is_atomic && !self.terms.wants_stored;
+        let hash = match may_fold {
+            true => self.folds.fold(update, (index, self.results.capacity()), &mut self.waiting),
+            false => Some(RecordHash::of(&update.record)),
         };
-        let place = (index, self.results.capacity());
-        let Some(hash) = self.folds.fold(update, place, items) else { return false };
+        let Some(hash) = hash else { return false };
         let identity = (update.id.is_some() || update.patch.asks() || self.terms.wants_stored)
             .then(|| self.identify(update, alias, index, asks_locally));
         if self.waiting.len() == self.waiting.capacity() {
@@ -131,6 +131,13 @@ impl Submission {
             last_folded: 0,
         });
         true
+    }
+
+    /// Follows an update that has folded. Takes the same again, if that fits and then `is_repeated`.
+    #[inline(always)]
+    pub fn fold_again(&mut self, is_repeated: impl FnOnce() -> bool) -> bool {
+        let has_folded = self.folds.again(self.results.len(), &mut self.waiting, is_repeated);
+        has_folded.map(|()| self.results.push_with(|| Ok(Receipt::default()))).is_some()
     }
 
     fn identify(

@@ -1,35 +1,34 @@
-//! A call's updates, from a reader that can save work which an iterator cannot.
+//! A call's updates, from an iterator or from a reader that can save work which an iterator cannot.
 
 use coalescer_model::{Result, Update};
 
-pub trait Feed: Iterator<Item = Result<Update>> {
-    /// Like `next`, into a place that is empty. A move of an update so fresh stalls the processor.
-    #[inline(always)]
-    fn next_into(&mut self, place: &mut Option<Result<Update>>) {
-        *place = self.next();
-    }
+pub trait Feed {
+    /// At least so many are left.
+    fn least(&self) -> usize;
+
+    /// Puts the next into a place that is empty. A move of an update so fresh stalls the processor.
+    fn next_into(&mut self, place: &mut Option<Result<Update>>);
 
     /// Passes over the next update if it is known to equal the last, as a hot counter's do.
     #[inline(always)]
     fn skip_repeat(&mut self) -> bool {
         false
     }
+
+    fn rest(self) -> impl Iterator<Item = Result<Update>>;
 }
 
-/// A feed that is only an iterator.
-pub struct Listed<I>(pub I);
-
-impl<I: Iterator<Item = Result<Update>>> Iterator for Listed<I> {
-    type Item = Result<Update>;
+impl<I: Iterator<Item = Result<Update>>> Feed for I {
+    fn least(&self) -> usize {
+        self.size_hint().0
+    }
 
     #[inline(always)]
-    fn next(&mut self) -> Option<Result<Update>> {
-        self.0.next()
+    fn next_into(&mut self, place: &mut Option<Result<Update>>) {
+        *place = self.next();
     }
 
-    fn size_hint(&self) -> (usize, Option<usize>) {
-        self.0.size_hint()
+    fn rest(self) -> impl Iterator<Item = Result<Update>> {
+        self
     }
 }
-
-impl<I: Iterator<Item = Result<Update>>> Feed for Listed<I> {}

@@ -12,7 +12,7 @@ use coalescer_model::{
     sink::Sink,
 };
 
-use super::{Feed, Listed, routing::Routing};
+use super::{Feed, routing::Routing};
 use crate::{hotkeys::Sampler, layout::Layouts, periods::Periods};
 
 /// How long an update waits for a store to say whether its schema has changed.
@@ -103,17 +103,6 @@ impl Intake {
     #[inline]
     pub fn take(
         &self,
-        updates: impl IntoIterator<Item = Result<Update>>,
-        submission: &mut Submission,
-        sampler: &mut Sampler,
-        now: impl Fn() -> Millis,
-    ) -> Option<Unsure> {
-        self.take_fed(Listed(updates.into_iter()), submission, sampler, now)
-    }
-
-    #[inline]
-    pub fn take_fed(
-        &self,
         mut updates: impl Feed,
         submission: &mut Submission,
         sampler: &mut Sampler,
@@ -133,7 +122,7 @@ impl Intake {
             if let Err(error) = self.check(update, &now) {
                 submission.refuse(error);
             } else if self.prepare(update).is_err() {
-                return Some(Unsure(next.into_iter().chain(updates).collect(), 1));
+                return Some(Unsure(next.into_iter().chain(updates.rest()).collect(), 1));
             } else if self.add(update, || updates.skip_repeat(), submission, sampler) {
                 // A blank owns nothing, and its destructor takes long to find that out.
                 std::mem::forget(next);
@@ -321,13 +310,12 @@ impl Intake {
             return false;
         }
         let asks_locally = self.asks_locally(update);
-        loop {
-            sampler.see(submission.results.len(), update);
-            let is_taken = submission.push(update, alias.as_ref(), asks_locally);
-            if is_taken || !is_repeated() {
-                return is_taken;
-            }
+        sampler.see(submission.results.len(), update);
+        let is_taken = submission.push(update, alias.as_ref(), asks_locally);
+        while !is_taken && submission.fold_again(&mut is_repeated) {
+            sampler.see(submission.results.len() - 1, update);
         }
+        is_taken
     }
 
     /// Gives a record and its patch the store's spelling.

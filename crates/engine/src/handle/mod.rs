@@ -32,7 +32,7 @@ pub use api::Api;
 pub use batch::gave_up;
 pub use builder::Builder;
 pub use early::Unsynced;
-pub use feed::{Feed, Listed};
+pub use feed::Feed;
 pub use hold::Hold;
 pub use intake::Intake;
 pub use mend::Mend;

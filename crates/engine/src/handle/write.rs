@@ -2,6 +2,7 @@
 
 use std::{
     future::IntoFuture,
+    iter::once,
     time::{Duration, Instant},
 };
 
@@ -13,7 +14,7 @@ use coalescer_model::{Error, RecordId, Result, Update, Value, layouts};
 use coalescer_support::clock::wall_clock;
 use futures::{FutureExt, future::BoxFuture};
 
-use super::{Coalescer, Feed, Listed, intake::Unsure};
+use super::{Coalescer, Feed, intake::Unsure};
 use crate::hotkeys::Sampler;
 
 /// When a write is acknowledged.
@@ -101,7 +102,7 @@ impl Coalescer {
 
     /// Writes one update. If the future is dropped, the update is accepted whole or not at all.
     pub async fn write(&self, update: Update) -> Result<Receipt> {
-        only(self.run(self.check([Ok(update)], self.terms())).await)
+        only(self.run(self.check(once(Ok(update)), self.terms())).await)
     }
 
     /// Writes updates in order, and gives a result for each. One that is refused stops no other.
@@ -141,7 +142,7 @@ impl Coalescer {
     pub fn try_write(&self, update: Update) -> Result<Accepted> {
         let intake = self.intake();
         let Checked { mut submission, mut sampler, unsure, started, .. } =
-            self.check([Ok(update)], Terms::default());
+            self.check(once(Ok(update)), Terms::default());
         if let Some(unsure) = unsure {
             // It cannot wait for the store, but the next try may find the schema learned.
             let (learner, table) = (intake.clone(), unsure.table().unwrap_or_default());
@@ -168,33 +169,26 @@ impl Coalescer {
     /// The one way in, for every front end. The handle decides the terms of the acknowledgement.
     #[inline]
     #[doc(hidden)]
-    pub fn check(
-        &self,
-        updates: impl IntoIterator<Item = Result<Update>>,
-        terms: Terms,
-    ) -> Checked {
-        self.check_fed(Listed(updates.into_iter()), terms)
-    }
-
-    #[inline]
-    #[doc(hidden)]
-    pub fn check_fed(&self, updates: impl Feed, terms: Terms) -> Checked {
+    pub fn check(&self, updates: impl Feed, terms: Terms) -> Checked {
         let started = Instant::now();
         let terms = Terms {
             is_buffered: self.ack == Ack::Buffered,
             wants_stored: self.ack == Ack::Stored,
             ..terms
         };
-        let mut submission = Submission::new(terms, updates.size_hint().0);
+        let mut submission = Submission::new(terms, updates.least());
         let mut sampler = self.engine().detection.sampler();
         let remapping = &self.host().remapping;
         submission.remappings = (!submission.terms.are_letters).then(|| remapping.count());
         let (intake, mut batch) = (self.intake(), None);
         let unsure = if submission.terms.are_letters {
-            updates.flatten().for_each(|mut letter| _ = submission.push(&mut letter, None, false));
+            updates
+                .rest()
+                .flatten()
+                .for_each(|mut letter| _ = submission.push(&mut letter, None, false));
             None
         } else if submission.terms.is_atomic {
-            let mut updates = Vec::from_iter(updates);
+            let mut updates = Vec::from_iter(updates.rest());
             // One update is atomic by itself, on any store.
             if updates.iter().flatten().any(|update| intake.is_for_store(update)) {
                 submission.terms.is_atomic = false;
@@ -202,12 +196,14 @@ impl Coalescer {
             }
             match remapping.is_under_way() {
                 true => Some(Unsure::unchecked(updates.into_iter())),
-                false => intake.take(updates, &mut submission, &mut sampler, wall_clock),
+                false => {
+                    intake.take(updates.into_iter(), &mut submission, &mut sampler, wall_clock)
+                }
             }
         } else if remapping.is_under_way() {
-            Some(Unsure::unchecked(updates))
+            Some(Unsure::unchecked(updates.rest()))
         } else {
-            intake.take_fed(updates, &mut submission, &mut sampler, wall_clock)
+            intake.take(updates, &mut submission, &mut sampler, wall_clock)
         };
         Checked { submission, sampler, unsure, started, room: None, batch }
     }

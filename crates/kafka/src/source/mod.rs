@@ -145,7 +145,7 @@ pub async fn check_notes(topic: &Topic, group: &Arc<Group>, partitions: u32) -> 
 pub async fn note(backend: &Backend, origin: Origin) -> Result<()> {
     let (producer, floor) = (origin.producer.clone(), origin.floor);
     let terms = Terms { origin: Some(origin), ..Terms::default() };
-    let results = backend.check([], terms, (Ack::Durable, TRY)).run().await;
+    let results = backend.check(std::iter::empty(), terms, (Ack::Durable, TRY)).run().await;
     results.into_iter().try_for_each(|result| result.map(drop))?;
     match backend.position(&producer).await? {
         Some((noted, _)) if noted >= floor => Ok(()),

@@ -54,11 +54,6 @@ impl Packed {
         }
     }
 
-    #[inline]
-    pub(crate) fn accepts(&self, next: &Self) -> Result<(), Rejection> {
-        self.get().then(&next.get()).map(drop)
-    }
-
     /// Becomes the step that equals this one and then `next`, or else stays as it is.
     #[inline]
     pub(crate) fn merge(&mut self, next: &Self) -> Result<Growth, Rejection> {

@@ -164,14 +164,14 @@ pub fn respond_once(message: Vec<u8>) -> Response {
 }
 
 /// Those that are ready together leave together.
-pub fn respond_with_each(
-    messages: impl Stream<Item = Result<Vec<u8>, Status>> + Send + 'static,
-) -> Response {
-    respond(messages.ready_chunks(JOINED).flat_map(|ready| {
+pub fn joined(
+    messages: impl Stream<Item = Result<Vec<u8>, Status>>,
+) -> impl Stream<Item = Result<Bytes, Status>> {
+    messages.ready_chunks(JOINED).flat_map(|ready| {
         let mut end = None;
         let keep = |message: Result<_, _>| message.map_err(|status| end = Some(status)).ok();
         let messages = Vec::from_iter(ready.into_iter().map_while(keep));
         let bytes = (!messages.is_empty()).then(|| Ok(framed(&messages)));
         stream::iter(bytes.into_iter().chain(end.map(Err)))
-    }))
+    })
 }

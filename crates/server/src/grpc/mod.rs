@@ -4,6 +4,7 @@ mod get;
 mod messages;
 mod peer;
 mod turns;
+mod unread;
 mod write;
 
 use std::{sync::Arc, time::Duration};
@@ -30,7 +31,7 @@ use tonic::{Status, codec::CompressionEncoding::Gzip, service::Routes};
 use tonic_health::server::HealthReporter;
 
 use self::{
-    messages::{Message, Messages, respond_once, respond_with_each},
+    messages::{Message, Messages, respond, respond_once},
     write::Writes,
 };
 use crate::{
@@ -127,11 +128,13 @@ impl Api {
     ) -> Result<Response, Status> {
         let caller: Caller = request.extensions().get().cloned().unwrap_or_default();
         let pass = request.extensions().get::<Pass>().cloned();
+        let traffic = request.extensions().get().cloned();
         let (deadline, most) = (deadline(&request), self.bounded.settings.max_message as usize);
         let mut requests = Messages::new(request, self.bounded.clone(), most)?;
         if name == "WriteStream" {
-            let responses = self.writes.clone().stream(requests, (caller, pass), deadline);
-            return responses.map(respond_with_each).map_err(to_status);
+            let traffic = traffic.ok_or_else(|| Status::internal("it came by no connection"))?;
+            let responses = self.writes.clone().stream(requests, (caller, pass), traffic, deadline);
+            return responses.map(respond).map_err(to_status);
         }
         let request = requests.next().await?;
         // A body that is dropped before its end would reset the call.

@@ -9,21 +9,20 @@ use coalescer_client::grpc::{
     error::to_status,
     limits::{self, Shape},
     pb,
-    request::{Header, Request, Updates, read_request, write_response},
+    request::{Header, Request, Updates, read_request},
+    response::write_response,
     update::to_ack,
     value::to_duration,
 };
-use coalescer_engine::{Origin, Terms};
+use coalescer_engine::{Feed, Origin, Terms};
 use coalescer_front::{
-    Stopping,
+    Stopping, Traffic,
     access::{Caller, Pass},
     backend::{Checked, Order},
 };
 use coalescer_model::{Error, ErrorKind, Result, Update};
-use futures::{
-    StreamExt,
-    stream::{self, BoxStream},
-};
+use futures::{Stream, StreamExt, stream};
+use prost::bytes::Bytes;
 use tokio::{
     sync::Semaphore,
     time::{Instant, timeout},
@@ -31,8 +30,9 @@ use tokio::{
 use tonic::Status;
 
 use super::{
-    messages::{Message, Messages},
-    turns::{responses_first, unattended},
+    messages::{Message, Messages, joined},
+    turns::responses_first,
+    unread::Unread,
 };
 use crate::bounds::Bounded;
 
@@ -106,9 +106,9 @@ impl Writes {
         let (backend, ack) = (&self.bounded.backend, (to_ack(header.ack)?, max_wait));
         if is_atomic && header.spans_instances {
             let for_store = |it| Update { is_local: Some(false), ..it };
-            return Ok(backend.check(updates.map(|it| it.map(for_store)), terms, ack));
+            return Ok(backend.check(updates.rest().map(|it| it.map(for_store)), terms, ack));
         }
-        Ok(backend.check_fed(updates, terms, ack))
+        Ok(backend.check(updates, terms, ack))
     }
 
     async fn counted(&self, mut request: Message) -> Result<Message> {
@@ -146,12 +146,14 @@ impl Writes {
         self: Arc<Self>,
         requests: Messages,
         (caller, pass): (Caller, Option<Pass>),
+        traffic: Arc<Traffic>,
         deadline: Option<Duration>,
-    ) -> Result<BoxStream<'static, Result<Vec<u8>, Status>>> {
+    ) -> Result<impl Stream<Item = Result<Bytes, Status>> + use<>> {
         if self.stopping.has_begun() {
             return Err(Error::closed());
         }
         let failure = Arc::new(OnceLock::new());
+        let unread = Unread::default();
         let reader = Box::new(Reader {
             writes: self,
             requests,
@@ -161,16 +163,18 @@ impl Writes {
             opened: Instant::now(),
             window: Arc::new(Semaphore::new(UNANSWERED_UPDATES)),
             order: Order::default(),
+            unread: unread.clone(),
             last_count: 0,
         });
-        let admitted = stream::unfold((reader, failure.clone()), async |(reader, failure)| {
-            let (response, reader) = reader.next().await.map_err(|it| failure.set(it)).ok()??;
+        let admitted = stream::unfold((reader, failure.clone()), async |(mut reader, failure)| {
+            let response = reader.next().await.map_err(|it| failure.set(it)).ok()??;
             Some((response, (reader, failure)))
         });
         // A bad request ends the stream only once those before it are answered.
         let end =
             stream::once(async move { stream::iter(failure.get().cloned().map(Err)) }).flatten();
-        Ok(responses_first(admitted, UNANSWERED_REQUESTS).map(Ok).chain(end).boxed())
+        let responses = responses_first(admitted, UNANSWERED_REQUESTS).map(Ok).chain(end);
+        Ok(unread.ahead(joined(responses), traffic))
     }
 }
 
@@ -184,24 +188,20 @@ struct Reader {
     opened: Instant,
     window: Arc<Semaphore>,
     order: Order,
+    unread: Unread,
     /// The updates of the last request.
     last_count: usize,
 }
 
 impl Reader {
     /// The next request's response, unless the stream has ended.
-    async fn next(
-        mut self: Box<Self>,
-    ) -> Result<Option<(impl Future<Output = Vec<u8>>, Box<Self>)>, Status> {
+    async fn next(&mut self) -> Result<Option<impl Future<Output = Vec<u8>> + use<>>, Status> {
         // A task that this one has woken can run on no other thread.
         if self.last_count >= LARGE_REQUEST {
             tokio::task::yield_now().await;
         }
-        if !self.has_more().await? {
-            return Ok(None);
-        }
-        let step = async move { Ok((self.admit().await?, self)) };
-        unattended(step).await.unwrap_or_else(|| Err(to_status(Error::closed()))).map(Some)
+        self.unread.taken().await;
+        if self.has_more().await? { self.admit().await.map(Some) } else { Ok(None) }
     }
 
     async fn has_more(&mut self) -> Result<bool, Status> {
@@ -220,7 +220,7 @@ impl Reader {
         let (writes, message) = (&self.writes, self.requests.next().await?);
         let Message { bytes, room } = writes.counted(message).await.map_err(to_status)?;
         let Request { header, sequences, mut updates } = read_request(&bytes).map_err(to_status)?;
-        let (request_id, count) = (header.request_id, updates.len());
+        let (request_id, count) = (header.request_id, sequences.len());
         self.last_count = count;
         let place = self.window.clone().acquire_many_owned(count as u32).await;
         let left = self.deadline.map(|it| it.saturating_sub(self.opened.elapsed()));

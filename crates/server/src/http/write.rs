@@ -62,7 +62,7 @@ pub async fn write(api: Api, request: Request) -> Reply {
         caller,
         ..Terms::default()
     };
-    let checked = api.backend.check(updates, terms, (ack, max_wait)).holding(body.room);
+    let checked = api.backend.check(updates.into_iter(), terms, (ack, max_wait)).holding(body.room);
     drop(body.bytes);
     let results = checked.run().await;
 
