@@ -25,7 +25,7 @@ pub fn integer(text: &str) -> Option<i64> {
 /// Makes `"42"` and `42` the same key.
 pub fn unify_digits(key: &mut Key) {
     match key {
-        Key::Text(text) => *key = integer(text).map_or_else(|| key.clone(), Key::Int),
+        Key::Text(text) if let Some(number) = integer(text) => *key = Key::Int(number),
         Key::Composite(parts) => parts.iter_mut().for_each(unify_digits),
         _ => {}
     }
