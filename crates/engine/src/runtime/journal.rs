@@ -66,16 +66,15 @@ pub async fn run(engine: Arc<Engine>, log: Box<dyn Log>) {
         let written = log.send(&mut group).await;
         let took = started.elapsed();
         engine.host.meters.sync.record(took);
+        let linger = Some(linger(engine, took, callers)).filter(|it| callers > 0 && !it.is_zero());
         // Counted before anyone is acknowledged: those who come later are the ones coming back.
-        let waiting = engine.core.lock().journaling().callers();
+        let waiting = linger.map(|_| engine.core.lock().journaling().callers());
         match announce(engine, &mut *log, &group, written) {
             Err(_) if is_stopping => return,
             Err(_) => pause(engine).await,
             // Without this, callers that each await their own write split into two groups that
             // take turns, and each waits for two syncs.
-            Ok(_) if callers > 0 => {
-                sleep(engine, waiting + callers, Some(linger(engine, took, callers))).await
-            }
+            Ok(_) if let Some(waiting) = waiting => sleep(engine, waiting + callers, linger).await,
             Ok(_) => {}
         }
         spare = group.bytes;
