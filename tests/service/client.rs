@@ -228,6 +228,17 @@ async fn each_record_goes_to_one_instance_whatever_the_order_of_the_addresses() 
 }
 
 #[test]
+async fn a_call_that_is_polled_no_more_holds_up_no_other() {
+    let all = [Served::start(|_| ()).await, Served::start(|_| ()).await];
+    let client = Client::to(all.each_ref().map(|it| format!("127.0.0.1:{}", it.port))).unwrap();
+    // The first call asks whether these are a cluster.
+    let mut left = std::pin::pin!(client.write_atomic([incr("k", 1)]));
+    assert!(futures::poll!(&mut left).is_pending());
+    client.write_atomic([incr("k", 2)]).await.unwrap();
+    assert_eq!(client.get("k").await.unwrap().unwrap().int("n"), Some(2));
+}
+
+#[test]
 async fn a_run_of_equal_updates_fares_as_it_does_embedded() {
     let Served { client, coalescer, rig: _rig, .. } = Served::start(|it| it.window = HOUR).await;
     let runs = |table: &str| {

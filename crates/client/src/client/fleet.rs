@@ -113,9 +113,14 @@ impl Fleet {
         }
     }
 
-    /// For a call that has failed.
-    pub async fn fresh_map(&self) -> Option<Arc<Map>> {
-        let began = Instant::now();
+    /// For a call that has failed. It asks in a task, since a call that is polled no more, as in an
+    /// event loop that has stopped, would keep its turn from all others.
+    pub async fn fresh_map(self: &Arc<Self>) -> Option<Arc<Map>> {
+        _ = self.runtime.spawn(self.clone().refresh(Instant::now())).await;
+        self.known.lock().map.clone()
+    }
+
+    async fn refresh(self: Arc<Self>, began: Instant) {
         let _turn = self.asking.lock().await;
         let needs_asking = {
             let known = self.known.lock();
@@ -126,7 +131,6 @@ impl Fleet {
         if needs_asking {
             self.ask().await;
         }
-        self.known.lock().map.clone()
     }
 
     async fn ask(&self) {
