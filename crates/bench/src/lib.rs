@@ -145,7 +145,7 @@ pub async fn run(mut config: Config, load: &Load, stop: &Arc<AtomicBool>) -> Res
         && (load.drain || !url.starts_with("redis") && !url.starts_with("aerospike"))
     {
         return Err(Error::config(
-            "bench: with --server, --sink names the service's Redis or Aerospike, and --drain does not apply",
+            "bench: --server needs a service whose store is Redis or Aerospike; give that store's URL as --sink, and no --drain",
         ));
     }
     if load.drain {
