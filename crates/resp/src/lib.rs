@@ -18,6 +18,7 @@ mod json;
 mod login;
 mod merge;
 mod meters;
+mod multi;
 mod op;
 mod redis;
 mod reload;

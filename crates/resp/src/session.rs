@@ -1,7 +1,5 @@
 //! One connection: its login, and its commands in order.
 
-mod transaction;
-
 use std::{future::poll_fn, net::SocketAddr, pin::pin, sync::Arc};
 
 use bytes::Buf;
@@ -19,12 +17,12 @@ use tokio::{
     time::{Instant, sleep_until},
 };
 
-use self::transaction::Transaction;
 use crate::{
     client::Client,
     forward::{Forwarder, RESP3},
     front::{Front, Sender},
     json, login, merge,
+    multi::Transaction,
     redis::{Upstream, is_scripting},
     reply::Reply,
     request::{Command, Parser, WORD_BYTES, lower},
@@ -371,6 +369,27 @@ impl Session<'_> {
                 Some(login::greeting(is_resp3, false))
             }
         })
+    }
+
+    /// Takes a command that comes while a transaction is open.
+    async fn queue(&mut self, command: Command) -> Flow<Step> {
+        let mut transaction = self.transaction.take().unwrap_or_default();
+        match transaction.end(&command) {
+            Some(Ok(commands)) => Ok(Step::Exec(commands)),
+            Some(Err(reply)) => {
+                self.run().await?;
+                if let Behind::Redis(upstream) = &mut self.behind {
+                    upstream.unwatch(&mut self.client).await?;
+                }
+                Ok(Step::Ready(reply))
+            }
+            None => {
+                let command = self.screen(command).await?;
+                let reply = transaction.add(command, self.front, self.client.is_admin).await;
+                self.transaction = Some(transaction);
+                Ok(Step::Ready(reply))
+            }
+        }
     }
 
     /// Takes each step in order, as many together as can go together.
