@@ -6,18 +6,22 @@ use compact_str::{CompactString, ToCompactString};
 use serde::{Deserialize, Serialize};
 
 /// A string that needs no allocation up to 24 bytes.
+#[derive(Clone, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct Text(Compact);
+
 #[derive(Clone, Default, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[allow(clippy::derived_hash_with_manual_eq, reason = "both go by the bytes")]
-pub struct Text(CompactString);
+#[serde(transparent)]
+struct Compact(CompactString);
 
-impl PartialEq for Text {
+impl PartialEq for Compact {
     /// Each update's names are compared several times, and a call to `memcmp` takes longer than this.
     #[inline(always)]
     fn eq(&self, other: &Self) -> bool {
         fn ends<const N: usize>(bytes: &[u8]) -> Option<([u8; N], [u8; N])> {
             Some((*bytes.first_chunk()?, *bytes.last_chunk()?))
         }
-        let (own, other) = (self.as_bytes(), other.as_bytes());
+        let (own, other) = (self.0.as_bytes(), other.0.as_bytes());
         match own.len() {
             len if len != other.len() => false,
             4..8 => ends::<4>(own) == ends(other),
@@ -31,12 +35,12 @@ impl PartialEq for Text {
 impl Text {
     #[inline]
     pub const fn fixed(text: &'static str) -> Self {
-        Self(CompactString::const_new(text))
+        Self(Compact(CompactString::const_new(text)))
     }
 
     #[inline]
     pub fn weight(&self) -> usize {
-        if self.0.is_heap_allocated() { self.0.len() + 16 } else { 0 }
+        if self.0.0.is_heap_allocated() { self.len() + 16 } else { 0 }
     }
 }
 
@@ -44,7 +48,7 @@ impl Deref for Text {
     type Target = str;
     #[inline]
     fn deref(&self) -> &str {
-        &self.0
+        &self.0.0
     }
 }
 
@@ -57,7 +61,7 @@ impl Borrow<str> for Text {
 
 impl fmt::Debug for Text {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.fmt(f)
+        self.0.0.fmt(f)
     }
 }
 
@@ -67,7 +71,7 @@ impl fmt::Display for Text {
     }
 }
 
-conversions!(Text: &str, String, &String => |text| Text(text.into()));
+conversions!(Text: &str, String, &String => |text| Text(Compact(text.into())));
 
 /// The name of a field or map entry, or a member of a set. Integers sort before text.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -82,7 +86,7 @@ impl Name {
     /// The name as JSON objects and most stores spell it: an integer becomes its digits.
     pub fn to_text(&self) -> Text {
         match self {
-            Self::Int(number) => Text(number.to_compact_string()),
+            Self::Int(number) => Text(Compact(number.to_compact_string())),
             Self::Text(text) => text.clone(),
         }
     }
