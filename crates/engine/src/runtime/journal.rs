@@ -66,27 +66,31 @@ pub async fn run(engine: Arc<Engine>, log: Box<dyn Log>) {
         let written = log.send(&mut group).await;
         let took = started.elapsed();
         engine.host.meters.sync.record(took);
-        let linger = Some(linger(engine, took, callers)).filter(|it| callers > 0 && !it.is_zero());
-        // Counted before anyone is acknowledged: those who come later are the ones coming back.
-        let waiting = linger.map(|_| engine.core.lock().journaling().callers());
+        let linger = linger(engine, took, callers);
         match announce(engine, &mut *log, &group, written) {
             Err(_) if is_stopping => return,
             Err(_) => pause(engine).await,
             // Without this, callers that each await their own write split into two groups that
             // take turns, and each waits for two syncs.
-            Ok(_) if let Some(waiting) = waiting => sleep(engine, waiting + callers, linger).await,
+            Ok(_) if let Some((count, limit)) = linger => sleep(engine, count, Some(limit)).await,
             Ok(_) => {}
         }
         spare = group.bytes;
     }
 }
 
-/// A busy log whose writes are dear waits longer, or they would take the processors from its callers.
-fn linger(engine: &Engine, took: Duration, callers: usize) -> Duration {
-    let callers = u32::try_from(callers).unwrap_or(u32::MAX);
-    let busy = engine.log.linger_per_caller.saturating_mul(callers).min(LONGEST_BUSY_LINGER);
+/// How many callers the next group is to wait for, and how long. Ask before any is acknowledged:
+/// those who come later are the ones coming back.
+fn linger(engine: &Engine, took: Duration, callers: usize) -> Option<(usize, Duration)> {
+    // A busy log whose writes are dear waits longer, or they would take the processors from its callers.
+    let busy = engine.log.linger_per_caller.saturating_mul(callers.try_into().unwrap_or(u32::MAX));
     let half = if took < QUICK_SYNC { Duration::ZERO } else { took / 2 };
-    half.min(LONGEST_LINGER).max(busy)
+    let limit = half.min(LONGEST_LINGER).max(busy.min(LONGEST_BUSY_LINGER));
+    // A shard's part of their next updates may be smaller. One that waited for all would run out
+    // its time, and every call that reaches it would wait that long.
+    let returning = callers - if engine.log.shards > 1 { callers / 4 } else { 0 };
+    (callers > 0 && !limit.is_zero())
+        .then(|| (engine.core.lock().journaling().callers() + returning, limit))
 }
 
 /// Acknowledges the group's callers, or fails them, and tells the core.
