@@ -77,12 +77,11 @@ impl Clients {
         Self { producers: Default::default(), readers }
     }
 
-    /// The one that the fewest shards have.
-    fn producer(&self, topic: &Topic) -> Result<Arc<Producer>> {
-        let least = self.producers.iter().min_by_key(|it| it.lock().strong_count());
-        let mut place = least.unwrap_or(&self.producers[0]).lock();
+    /// The shards that one broker leads are spread over them.
+    fn producer(&self, journal: &JournalTopic, shard: u16) -> Result<Arc<Producer>> {
+        let mut place = self.producers[journal.shape.rank(shard) % self.producers.len()].lock();
         let settings = [("request.timeout.ms", "5000"), ("socket.timeout.ms", "6000")];
-        let new = || Producer::new(topic, &settings).map(Arc::new);
+        let new = || Producer::new(&journal.topic, &settings).map(Arc::new);
         place.upgrade().map_or_else(new, Ok).inspect(|it| *place = Arc::downgrade(it))
     }
 }
@@ -102,7 +101,7 @@ impl JournalPartition {
         number: u16,
         stall: Stall,
     ) -> Result<Self> {
-        let (producer, readers) = (clients.producer(&journal.topic)?, clients.readers.clone());
+        let (producer, readers) = (clients.producer(&journal, number)?, clients.readers.clone());
         Ok(Self { journal, number, producer, readers, stall })
     }
 

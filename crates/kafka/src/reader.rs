@@ -87,24 +87,24 @@ impl Record<'_> {
 impl Reader {
     /// For records that are known to be there.
     pub fn new(topic: &Topic, partition: u32) -> Result<Self> {
-        Self::waiting(topic, partition, "10")
+        Self::with(topic, partition, &[("fetch.wait.max.ms", "10")])
     }
 
     /// For those of many partitions as they come. Its partitions are [added](Self::add).
     pub(super) fn following(topic: &Topic) -> Result<Self> {
-        Self::waiting(topic, 0, "100")
+        // A partition has one batch under way, so a fetch that one could fill would leave the others idle.
+        Self::with(topic, 0, &[("fetch.wait.max.ms", "100"), ("fetch.message.max.bytes", "131072")])
     }
 
     pub(super) fn on(self, partition: u32) -> Self {
         Self { partition: partition as i32, ..self }
     }
 
-    fn waiting(topic: &Topic, partition: u32, milliseconds: &str) -> Result<Self> {
+    fn with(topic: &Topic, partition: u32, own: &[(&str, &str)]) -> Result<Self> {
         let settings = [
             // librdkafka wants one, and it is never joined.
             ("group.id", &*topic.group),
             ("debug", "topic"),
-            ("fetch.wait.max.ms", milliseconds),
             ("fetch.error.backoff.ms", "50"),
             ("fetch.queue.backoff.ms", "2"),
             // One fetch takes the larger of these two, and a small record ten times its bytes.
@@ -113,7 +113,7 @@ impl Reader {
             ("queued.min.messages", "8192"),
         ];
         let witness = Witness { trouble: topic.trouble.clone(), seen: Mutex::default() };
-        let consumer = topic.client(witness, &settings)?;
+        let consumer = topic.client(witness, &[&settings, own].concat())?;
         Ok(Self { topic: topic.clone(), partition: partition as i32, consumer })
     }
 
@@ -243,15 +243,23 @@ fn offsets(list: &TopicPartitionList) -> BTreeMap<u32, u64> {
     list.elements().iter().filter_map(known).collect()
 }
 
-#[derive(Clone, Copy, Default)]
+#[derive(Default)]
 pub struct Shape {
     pub partitions: u32,
     /// The fewest that a partition has, in all and in sync. One without a leader has none in sync.
     pub replicas: usize,
     pub in_sync: usize,
+    /// By partition, the broker that leads it while all is well.
+    pub(super) leaders: BTreeMap<i32, Option<i32>>,
 }
 
 impl Shape {
+    /// How many earlier partitions have this one's leader.
+    pub(super) fn rank(&self, partition: u16) -> usize {
+        let own = self.leaders.get(&partition.into());
+        self.leaders.range(..i32::from(partition)).filter(|it| Some(it.1) == own).count()
+    }
+
     /// `None` if there is no such topic.
     pub(super) fn of(topic: &Topic, metadata: &Metadata) -> Result<Option<Self>> {
         let Some(found) = metadata.topics().first() else { return Ok(None) };
@@ -260,10 +268,24 @@ impl Shape {
         let in_sync = all.iter().map(|it| if it.leader() < 0 { 0 } else { it.isr().len() }).min();
         match (found.error().map(RDKafkaErrorCode::from), replicas.zip(in_sync)) {
             (None, Some((replicas, in_sync))) => {
-                Ok(Some(Self { partitions: all.len() as u32, replicas, in_sync }))
+                let leaders = all.iter().map(|it| (it.id(), it.replicas().first().copied()));
+                let (partitions, leaders) = (all.len() as u32, leaders.collect());
+                Ok(Some(Self { partitions, replicas, in_sync, leaders }))
             }
             (None | Some(RDKafkaErrorCode::UnknownTopicOrPartition), _) => Ok(None),
             (Some(code), _) => Err(topic.refused("Read", KafkaError::MetadataFetch(code))),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_partitions_of_one_leader_differ_in_rank() {
+        let leaders = (0..).zip([2, 0, 1, 1, 2, 0, 2].map(Some)).collect();
+        let shape = Shape { leaders, ..Shape::default() };
+        assert_eq!(Vec::from_iter((0..7).map(|it| shape.rank(it))), [0, 0, 0, 1, 1, 1, 2]);
     }
 }

@@ -85,10 +85,11 @@ impl JournalTopic {
         let mut this = Self::unread(topic)?;
         let reader = Reader::new(topic, 0)?;
         let Some(shape) = reader.find()? else { return Ok(None) };
+        let partitions = shape.partitions;
         this.shape = shape;
         (this.quorum, this.largest_record) = block_on(this.check_settings())?;
         let known = known_shards(topic, &reader)?;
-        this.shards = known.unwrap_or(shape.partitions.min(MOST_SHARDS.into()) as u16);
+        this.shards = known.unwrap_or(partitions.min(MOST_SHARDS.into()) as u16);
         if shards.is_some_and(|shards| shards != this.shards) {
             return Err(Error::config(format_args!(
                 "the topic {} has {} shards, and that cannot change; for another number, flush and \
@@ -96,7 +97,7 @@ impl JournalTopic {
                 topic.name, this.shards
             )));
         }
-        if shape.partitions > this.shards.into() {
+        if partitions > this.shards.into() {
             tracing::warn!(
                 this.shards,
                 "the topic has more partitions than shards; they stay unused"

@@ -57,7 +57,7 @@ mod built {
         found
     }
 
-    fn has_in_sync(topic: &Topic, Shape { in_sync, .. }: Shape, needed: usize) -> Result<()> {
+    fn has_in_sync(topic: &Topic, &Shape { in_sync, .. }: &Shape, needed: usize) -> Result<()> {
         let name = &topic.name;
         match in_sync >= needed {
             true => Ok(()),
@@ -96,7 +96,7 @@ mod built {
             let has = format!("{shards} shards, {replicas} replicas each");
             (Severity::Fine, format!("the topic {name} has {has}, and a write needs {quorum}"))
         };
-        let in_sync = has_in_sync(&topic, found.shape, quorum.min(replicas));
+        let in_sync = has_in_sync(&topic, &found.shape, quorum.min(replicas));
         let delete = block_on(found.try_delete());
         Ok(sum_up(summary, [in_sync, read, JournalPartition::try_write(found), delete]))
     }
@@ -113,7 +113,7 @@ mod built {
             ErrorKind::Config => Error::config(format_args!("{error}; create it, or mend the URL")),
             _ => error,
         })?;
-        let mut trials = vec![has_in_sync(&topic, shape, 1)];
+        let mut trials = vec![has_in_sync(&topic, &shape, 1)];
         let mut has = format!("the topic {} has {} partition(s)", topic.name, shape.partitions);
         // The group is named after the store.
         if store.is_some() {
