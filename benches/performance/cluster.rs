@@ -64,6 +64,18 @@ fn cpu_seconds<'a>(processes: impl Iterator<Item = &'a crate::common::command::G
     processes.map(|process| crate::common::command::cpu_seconds(process.0.id())[0]).sum()
 }
 
+/// In µs, from the middle of a run. The reads that check its total would count otherwise, and each
+/// of those takes an append.
+async fn cpu_per_update(client: &Client, seconds: impl Fn() -> [f64; 2]) -> [f64; 2] {
+    let look = async || (client.stats().await.unwrap().accepted, seconds());
+    let before_run = look().await.0;
+    while look().await.0 == before_run {
+        tokio::time::sleep(ms(100)).await;
+    }
+    let (first, (), last) = (look().await, tokio::time::sleep(RUN * 3 / 4).await, look().await);
+    [0, 1].map(|it| (last.1[it] - first.1[it]) / (last.0 - first.0) as f64 * 1e6)
+}
+
 /// From its first event until its last is acknowledged.
 async fn source_rate(kafka: &Kafka, is_cluster: bool) -> f64 {
     let ((_redis, sink), name) = (store(), fastrand::u32(..));
@@ -119,9 +131,8 @@ pub async fn rates() {
             );
             let own = || cpu_seconds(cluster.0.iter().filter_map(|it| it.service.process.as_ref()));
             let both = || [own(), cpu_seconds(kafka.brokers.iter().flatten())];
-            let (before, updates, after) =
-                (both(), rate(callers, batch).await * RUN.as_secs_f64(), both());
-            let [own, brokers] = [0, 1].map(|it| (after[it] - before[it]) / updates * 1e6);
+            let spent = tokio::join!(rate(callers, batch), cpu_per_update(&client, both));
+            let [own, brokers] = spent.1;
             notes.push(format!("{load}: an update takes {own:.2} µs of the instances' CPU, and {brokers:.2} of the brokers'."));
         }
         let (key, mut times) = (&keys(1)[0], Vec::new());
