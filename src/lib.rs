@@ -41,7 +41,8 @@
 //! | the journal or the ids | [`ErrorKind::BufferFull`] | everyone |
 //!
 //! What the store refuses for good becomes a [`DeadLetter`]. Everything else is sent again until
-//! it is stored. Every future here is safe to cancel.
+//! it is stored. Every future here is safe to cancel, and one that is not polled holds up no other
+//! call for more than a moment.
 
 #[cfg(feature = "client")]
 pub use coalescer_client::Client;

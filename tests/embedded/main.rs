@@ -37,6 +37,7 @@ mod scenarios;
 mod secrets;
 mod sqlite;
 mod sqlite_schemas;
+mod stalled;
 mod takes;
 mod threads;
 mod unread;

@@ -313,6 +313,7 @@ impl Core {
             self.staging.want_checkpoint();
         }
         self.journaling().trim_history(now);
+        self.budgets.line.expire(now.steady);
         self.fences.expire(now);
         self.records.expire_deadlines(now.wall);
         self.duplicates.shrink();

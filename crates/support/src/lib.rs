@@ -18,5 +18,5 @@ pub mod witness;
 
 pub use self::{
     live::Live,
-    tasks::{Relearning, blocking, blocking_apart},
+    tasks::{Relearning, blocking, blocking_apart, in_task},
 };

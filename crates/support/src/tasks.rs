@@ -1,9 +1,11 @@
-//! Work that blocks, and work that callers share.
+//! Work that blocks, and work that must not depend on one caller.
 
 use std::time::Duration;
 
 use coalescer_model::{Error, ErrorKind, Result};
-use tokio::{sync::Mutex, time::Instant};
+use tokio::{runtime::Handle, sync::Mutex, task::JoinSet, time::Instant};
+
+use crate::fetch::Rooms;
 
 /// Runs work that blocks on a thread made for that.
 pub async fn blocking<T: Send + 'static>(
@@ -24,6 +26,21 @@ pub async fn blocking_apart<T: Send + 'static>(
         thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
     })
     .await
+}
+
+/// For a caller's work in the store, which ends when that caller is dropped. One that is merely not
+/// polled, as in a buffered stream or a stopped event loop, would else keep its connection from all others.
+pub async fn in_task<T: Send + 'static>(
+    runtime: &Handle,
+    work: impl Future<Output = Result<T>> + Send + 'static,
+) -> Result<T> {
+    let mut task = JoinSet::new();
+    task.spawn_on(Rooms::current().around(work), runtime);
+    match task.join_next().await {
+        Some(Ok(result)) => result,
+        Some(Err(error)) if error.is_panic() => std::panic::resume_unwind(error.into_panic()),
+        _ => Err(Error::closed()),
+    }
 }
 
 /// Lets callers share one [`relearn`](coalescer_model::sink::Sink::relearn), and spaces those out.

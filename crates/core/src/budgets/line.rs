@@ -2,7 +2,10 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use crate::{latch::Latch, records::Slot, shares::Share};
+use crate::{Micros, latch::Latch, records::Slot, shares::Share};
+
+/// How long room is kept for one who was called.
+const PATIENCE: Micros = 500_000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Cap {
@@ -36,8 +39,9 @@ impl Waiter {
 pub struct Line {
     /// By number, the bytes that each needs. None is empty.
     queues: BTreeMap<Cap, BTreeMap<u64, (u64, Arc<Latch>)>>,
-    /// By number, the memory that is kept for those who were called and have not come yet.
-    called: BTreeMap<u64, u64>,
+    /// By number, those who were called and have not come yet: the memory that is kept for each,
+    /// and when it was first missed.
+    called: BTreeMap<u64, (u64, Option<Micros>)>,
     promised: u64,
     last_number: u64,
     /// Something has eased since the last call.
@@ -57,7 +61,7 @@ impl Line {
     /// Says whether it had been called.
     pub fn leave(&mut self, waiter: &Waiter) -> bool {
         let kept = self.called.remove(&waiter.number);
-        self.promised -= kept.unwrap_or(0);
+        self.promised -= kept.map_or(0, |(bytes, _)| bytes);
         if let Some(queue) = self.queues.get_mut(&waiter.cap) {
             queue.remove(&waiter.number);
             if queue.is_empty() {
@@ -66,6 +70,15 @@ impl Line {
         }
         self.may_move |= kept.is_none() || self.called.is_empty();
         kept.is_some()
+    }
+
+    /// Passes on the turns of writers that are polled no more. One that does come is judged anew.
+    pub fn expire(&mut self, now: Micros) {
+        let is_late = |_: &_, it: &mut (_, Option<_>)| *it.1.get_or_insert(now) + PATIENCE <= now;
+        for (_, (bytes, _)) in self.called.extract_if(.., is_late) {
+            self.promised -= bytes;
+            self.may_move = true;
+        }
     }
 
     #[inline]
@@ -120,7 +133,7 @@ impl Line {
                 if !fits(cap, together, ahead) {
                     break;
                 }
-                self.called.insert(*head.key(), memory(bytes));
+                self.called.insert(*head.key(), (memory(bytes), None));
                 self.promised += memory(bytes);
                 head.remove().1.open();
             }

@@ -11,6 +11,8 @@ use coalescer_model::{
     Config, Error, Millis, Patch, RecordId, Rejection, Result, Text, Update, config::Answers,
     sink::Sink,
 };
+use coalescer_support::in_task;
+use tokio::{runtime::Handle, time::timeout};
 
 use super::{Feed, routing::Routing};
 use crate::{hotkeys::Sampler, layout::Layouts, periods::Periods};
@@ -177,7 +179,9 @@ impl Intake {
     }
 
     pub async fn relearn(&self, table: &str) -> bool {
-        tokio::time::timeout(RELEARN_TIMEOUT, self.sink.relearn(table)).await == Ok(true)
+        let (sink, table) = (self.sink.clone(), Text::from(table));
+        let learn = async move { Ok(timeout(RELEARN_TIMEOUT, sink.relearn(&table)).await) };
+        in_task(&Handle::current(), learn).await == Ok(Ok(true))
     }
 
     #[inline]

@@ -1,7 +1,7 @@
 //! Reading records, with this instance's pending updates laid over them.
 
 use coalescer_model::{Name, Patch, Record, RecordId, Result, Sketch};
-use coalescer_support::compress;
+use coalescer_support::{compress, in_task};
 use futures::{StreamExt, TryStreamExt, stream};
 
 use super::{Coalescer, Read};
@@ -29,7 +29,9 @@ impl Coalescer {
         let is_wanted =
             |name: &Name| how.fields.as_ref().is_none_or(|it| it.contains(&name.to_text()));
         if how.is_held {
-            let mut held = Box::pin(self.engine().read_held(&id)).await?;
+            let engine = self.engine().clone();
+            let read = async move { engine.read_held(&id).await };
+            let mut held = Box::pin(in_task(&self.host().runtime, read)).await?;
             held.fields.retain(|name, _| is_wanted(name));
             return Ok(Some(held).filter(|held| !held.is_empty()));
         }

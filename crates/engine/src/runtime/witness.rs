@@ -7,7 +7,10 @@ use coalescer_model::{
     Fence, RecordId, Result,
     sink::{Server, Snapshot},
 };
-use coalescer_support::witness::{self, Check};
+use coalescer_support::{
+    in_task,
+    witness::{self, Check},
+};
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep};
 
@@ -102,6 +105,17 @@ impl witness::Witness for Witness {
 impl Engine {
     /// Reads from a server that lacks none of this engine's flushes.
     pub(super) async fn read_store(
+        self: &Arc<Self>,
+        id: &RecordId,
+        writers: &[u64],
+        is_fresh: bool,
+    ) -> Result<Snapshot> {
+        let (this, id, writers) = (self.clone(), id.clone(), writers.to_vec());
+        let read = async move { this.read_witnessed(&id, &writers, is_fresh).await };
+        in_task(&self.host.runtime, read).await
+    }
+
+    async fn read_witnessed(
         self: &Arc<Self>,
         id: &RecordId,
         writers: &[u64],
