@@ -1,8 +1,16 @@
 //! What callers can make the service hold, and compressed calls.
 
+use std::{future::poll_fn, pin::Pin};
+
 use coalescer::{Api, Read, Update};
 use futures::future::join_all;
-use tonic::{Code, codec::CompressionEncoding::Gzip};
+use tonic::{
+    Code,
+    body::Body,
+    codec::CompressionEncoding::Gzip,
+    codegen::{Body as _, Service as _, http},
+    transport::Channel,
+};
 
 use crate::{
     common::{memory::Watch, service::Service, *},
@@ -127,6 +135,35 @@ async fn many_large_calls_at_once_are_stored_or_told_to_retry() {
     let record = service.client().get("k").await.unwrap().unwrap();
     assert_eq!(record.int("n"), Some(200 * stubs.len() as i64));
     watch.assert_within(64);
+}
+
+/// Over HTTP/2, the bodies of calls that wait for room arrive all the same.
+#[test(flavor = "multi_thread")]
+async fn a_post_whose_body_had_no_room_is_told_to_retry() {
+    let service = Service::start("max_memory = '64MiB'");
+    let url = format!("http://127.0.0.1:{}", service.port);
+    let channel = Channel::from_shared(url.clone()).unwrap().connect().await.unwrap();
+    let body =
+        format!(r#"{{"key":"k","incr":{{"n":1}},"set":{{"text":"{}"}}}}"#, "x".repeat(400_000));
+    let post = async |_| {
+        let request = http::Request::post(format!("{url}/v1/updates"));
+        let request = request.header("content-type", "application/json");
+        let (mut channel, body) = (channel.clone(), Body::new(body.clone()));
+        poll_fn(|cx| channel.poll_ready(cx)).await.unwrap();
+        let (head, mut body) =
+            channel.call(request.body(body).unwrap()).await.unwrap().into_parts();
+        let frame = poll_fn(|cx| Pin::new(&mut body).poll_frame(cx)).await.unwrap().unwrap();
+        (head.status.as_u16(), String::from_utf8(frame.into_data().unwrap().into()).unwrap())
+    };
+    let (mut accepted, mut has_lost) = (0, false);
+    while !has_lost {
+        for (status, reply) in join_all((0..200).map(post)).await {
+            assert!([200, 429].contains(&status), "{status} {reply}");
+            accepted += i64::from(status == 200);
+            has_lost |= reply.contains("the calls that wait");
+        }
+    }
+    assert_eq!(service.client().get("k").await.unwrap().unwrap().int("n"), Some(accepted));
 }
 
 #[cfg(target_os = "linux")]

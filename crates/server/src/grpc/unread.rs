@@ -53,3 +53,27 @@ impl Unread {
         })
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use coalescer_engine::{Coalescer, Holder};
+    use coalescer_model::Result;
+    use futures::FutureExt;
+
+    use super::*;
+
+    #[test]
+    async fn responses_that_nobody_takes_close_the_connection_once_they_have_no_room() -> Result<()>
+    {
+        let account = Coalescer::in_memory().await?.host().memory.account.clone();
+        let (piece, cap) = (Bytes::from(vec![0; 1 << 20]), account.cap(Holder::Replies) >> 20);
+        for (count, is_closed) in [(cap / 2, false), (cap + 1, true)] {
+            let (traffic, unread) = (Traffic::new(&account), Unread::default());
+            let pieces = stream::repeat(Ok(piece.clone())).take(count as usize);
+            let _responses = unread.clone().ahead(pieces, traffic.clone());
+            _ = unread.0.subscribe().wait_for(|&made| made == count as usize).await;
+            assert_eq!(traffic.is_overdrawn.notified().now_or_never().is_some(), is_closed);
+        }
+        Ok(())
+    }
+}
