@@ -253,7 +253,8 @@ impl Load {
         }
         if let Some(lines) = start.lines {
             note(format_args!(
-                "coalescer: going on with the interrupted load of {}, which had read {lines} lines",
+                "coalescer: going on with the interrupted load of {}, which had read {lines} lines \
+                 or more",
                 self.name
             ));
         }
