@@ -351,14 +351,13 @@ impl Site {
             // Health needs no token, so it must not keep a connection from being idle.
             let call = calls.begin(!request.uri().path().starts_with("/grpc.health."), room);
             // A write stream keeps its own time. Any other request that stalls is cut short.
-            let patience = if request.uri().path().ends_with("/WriteStream") {
-                Duration::MAX
-            } else {
-                patience
-            };
+            let is_stream = request.uri().path().ends_with("/WriteStream");
+            let patience = if is_stream { Duration::MAX } else { patience };
             let mut request = request.map(|body| within(patience, own.track(body)));
             request.extensions_mut().insert(caller.clone());
-            request.extensions_mut().insert(own.clone());
+            if is_stream {
+                request.extensions_mut().insert(own.clone());
+            }
             let traffic = own.clone();
             let is_last = site.leaving.has_begun() && request.version() < Version::HTTP_2;
             let respond = move |mut response: axum::response::Response| {

@@ -84,23 +84,24 @@ impl Change {
     }
 
     /// The heap that this change takes, estimated.
-    #[inline]
+    #[inline(always)]
     pub fn weight(&self) -> usize {
-        if let Self::Add(_) = self { 0 } else { self.weigh() }
-    }
-
-    fn weigh(&self) -> usize {
         match self {
             Self::Add(_) => 0,
             Self::Number(number) => number.weight(),
             Self::Put(value) | Self::Default(value) => value.weight(),
             Self::Append(append) => append.weight(),
             Self::Members(members) => set::weight(members),
-            Self::Map(entries) => 80 + entries.weight(),
+            Self::Map(entries) => 80 + entries.weigh_each(),
             Self::Distinct(sketch) => sketch.weight(),
-            Self::Steps(steps) => steps.iter().map(|step| ITEM_BYTES + step.weight()).sum(),
+            Self::Steps(steps) => weigh_steps(steps),
         }
     }
+}
+
+#[inline(never)]
+fn weigh_steps(steps: &[Change]) -> usize {
+    steps.iter().map(|step| ITEM_BYTES + step.weight()).sum()
 }
 
 /// A sorted map, whose variant follows from its length. A counter's one change takes no allocation.

@@ -152,12 +152,12 @@ impl Entries {
         match self {
             Self::None => 0,
             Self::One(name, change) => name.weight() + change.weight(),
-            _ => self.weigh_several(),
+            _ => self.weigh_each(),
         }
     }
 
     #[inline(never)]
-    fn weigh_several(&self) -> usize {
+    pub(super) fn weigh_each(&self) -> usize {
         self.iter()
             .fold(self.overhead(), |sum, (name, change)| sum + name.weight() + change.weight())
     }

@@ -18,6 +18,7 @@ use futures::{
     future::{join_all, select_ok},
 };
 use parking_lot::Mutex;
+use tokio::task::JoinHandle;
 
 use super::instance::Instance;
 use crate::grpc::pb;
@@ -94,13 +95,9 @@ impl Fleet {
     pub fn map(self: &Arc<Self>) -> Option<Arc<Map>> {
         let mut known = self.known.lock();
         if !known.is_no_cluster && known.asked.is_none_or(|at| at.elapsed() > FRESH) {
-            known.asked = Some(Instant::now());
-            let this = self.clone();
-            self.runtime.spawn(async move {
-                if let Ok(_turn) = this.asking.try_lock() {
-                    this.ask().await;
-                }
-            });
+            let set_off = Some(Instant::now());
+            known.asked = set_off;
+            self.ask_if(move |known| known.asked == set_off);
         }
         known.map.clone()
     }
@@ -113,24 +110,32 @@ impl Fleet {
         }
     }
 
-    /// For a call that has failed. It asks in a task, since a call that is polled no more, as in an
-    /// event loop that has stopped, would keep its turn from all others.
+    /// For a call that has failed.
     pub async fn fresh_map(self: &Arc<Self>) -> Option<Arc<Map>> {
-        _ = self.runtime.spawn(self.clone().refresh(Instant::now())).await;
+        let began = Instant::now();
+        let is_stale = move |known: &Known| {
+            known.asked.is_none_or(|at| at + FRESH_AFTER_FAILURE < began)
+                || known.map.is_none() && began.elapsed() < FRESH_AFTER_FAILURE
+        };
+        if !self.known.lock().is_no_cluster {
+            _ = self.ask_if(is_stale).await;
+        }
         self.known.lock().map.clone()
     }
 
-    async fn refresh(self: Arc<Self>, began: Instant) {
-        let _turn = self.asking.lock().await;
-        let needs_asking = {
-            let known = self.known.lock();
-            let is_old = known.asked.is_none_or(|at| at + FRESH_AFTER_FAILURE < began);
-            !known.is_no_cluster
-                && (is_old || known.map.is_none() && began.elapsed() < FRESH_AFTER_FAILURE)
-        };
-        if needs_asking {
-            self.ask().await;
-        }
+    /// It takes its turn in a task, since a call that is polled no more, as in an event loop that
+    /// has stopped, would keep that from all others.
+    fn ask_if(
+        self: &Arc<Self>,
+        is_needed: impl FnOnce(&Known) -> bool + Send + 'static,
+    ) -> JoinHandle<()> {
+        let this = self.clone();
+        self.runtime.spawn(async move {
+            let _turn = this.asking.lock().await;
+            if Some(this.known.lock()).is_some_and(|it| !it.is_no_cluster && is_needed(&it)) {
+                this.ask().await;
+            }
+        })
     }
 
     async fn ask(&self) {

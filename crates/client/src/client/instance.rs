@@ -2,7 +2,7 @@
 
 use std::{hash::BuildHasher, time::Duration};
 
-use coalescer_model::{Result, config};
+use coalescer_model::{Result, config, limits};
 use foldhash::fast::FixedState;
 use tokio::time::Instant;
 
@@ -15,6 +15,7 @@ use crate::grpc::pb::coalescer_client::CoalescerClient;
 /// The service works on a stream with one core at a time.
 const SHARED_LINKS: usize = 4;
 const LARGE_CALL: usize = 32;
+const _: () = assert!(SHARED_LINKS + 1 < limits::STREAMS as usize, "other calls need a stream too");
 
 /// Which of an instance's links a call takes. Its resends must stay there, with their numbers.
 ///

@@ -116,7 +116,7 @@ pub fn read<'a>(mut bytes: &'a [u8], names: &mut Names<'a>, update: &mut Update)
     has_key.then_some(())
 }
 
-#[inline]
+#[inline(always)]
 fn write_value(tag: u8, value: &Value, out: &mut Vec<u8>) -> Option<()> {
     wire::put_nested(tag, out, |out| match value {
         Value::Int(number) => {
@@ -136,10 +136,7 @@ fn write_value(tag: u8, value: &Value, out: &mut Vec<u8>) -> Option<()> {
 fn write_change(change: &Change, out: &mut Vec<u8>) -> Option<()> {
     let mut number = |tag, number: Option<Number>| write_value(tag, &number?.to_value().ok()?, out);
     match change {
-        Change::Add(by) => {
-            wire::put_nested(3, out, |out| wire::put_number(1, wire::zigzag(*by), out));
-            Some(())
-        }
+        Change::Add(by) => write_value(3, &Value::Int(*by), out),
         Change::Put(value) => write_value(4, value, out),
         // One update's number has one operation, which its start tells.
         Change::Number(packed) => match packed.get() {

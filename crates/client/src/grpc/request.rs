@@ -78,11 +78,13 @@ impl Feed for &mut Updates<'_> {
         matches!(self.encoded.as_slice(), [(_, true), ..]) && self.encoded.next().is_some()
     }
 
-    fn rest(mut self) -> impl Iterator<Item = Result<Update>> {
-        (0..self.least()).map(move |_| {
-            let mut next = None;
-            self.next_into(&mut next);
-            next.unwrap_or_else(|| Err(limits::too_much()))
+    fn rest(self) -> impl Iterator<Item = Result<Update>> {
+        std::mem::take(&mut self.encoded).map(|(bytes, _)| {
+            let mut update = Update::new(0);
+            match plain::read(bytes, &mut self.names, &mut update) {
+                Some(()) => Ok(update),
+                None => self.decode(bytes),
+            }
         })
     }
 }

@@ -23,7 +23,7 @@ use std::{
 use serde::Deserialize;
 
 pub use self::redis::{ReadFrom, Redis};
-use crate::{Error, Result};
+use crate::{Error, Result, limits};
 pub use aerospike::{Aerospike, CommitLevel, ReadMode, Replica};
 pub use counter::Counter;
 pub use kafka::Kafka;
@@ -242,8 +242,7 @@ impl Config {
             ),
             (self.service.max_message >= 2 << 20, "service.max_message is at least 2MiB"),
             (self.service.max_connections >= 2, "service.max_connections is at least 2"),
-            // The client keeps up to five open.
-            (self.service.max_streams >= 8, "service.max_streams is at least 8"),
+            (self.service.max_streams >= limits::STREAMS, "service.max_streams is at least 8"),
             (is_period(self.service.idle_timeout), "service.idle_timeout is from 10ms to a day"),
             (self.max_ids > 0, "max_ids is at least 1"),
             (self.max_batch > 0, "max_batch is at least 1"),

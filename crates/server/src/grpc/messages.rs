@@ -129,7 +129,7 @@ pub fn header(len: usize) -> [u8; HEADER] {
     [0, a, b, c, d]
 }
 
-fn framed(messages: &[Vec<u8>]) -> Bytes {
+pub fn framed(messages: &[Vec<u8>]) -> Bytes {
     let mut bytes = Vec::with_capacity(messages.iter().map(|it| HEADER + it.len()).sum());
     for message in messages {
         bytes.extend(header(message.len()));

@@ -8,7 +8,7 @@ use coalescer_front::{backend::Backend, cluster::PEER_PATH, connections::Prepaid
 use futures::{FutureExt, StreamExt, TryFutureExt, stream};
 use tonic::Status;
 
-use super::messages::{Message, Messages, header, joined, respond};
+use super::messages::{Message, Messages, framed, header, respond};
 use crate::bounds::{Bounded, leaving};
 
 pub fn add(routes: Router, bounded: &Arc<Bounded>) -> Router {
@@ -20,7 +20,7 @@ pub fn add(routes: Router, bounded: &Arc<Bounded>) -> Router {
         let Message { bytes, room } = Messages::new(request, bounded, most)?.next().await?;
         let (result, prepaid) = cluster.take(bytes, room).await.map_err(to_status)?;
         let Some(room) = prepaid.map(Arc::new) else {
-            return Ok(respond(joined(stream::once(result.map(Ok)))));
+            return Ok(respond(stream::once(result.map(|it| Ok(framed(&[it]))))));
         };
         let pieces =
             stream::once(result).flat_map(|it| stream::iter([header(it.len()).into(), it]));

@@ -154,7 +154,7 @@ impl Writes {
         }
         let failure = Arc::new(OnceLock::new());
         let unread = Unread::default();
-        let reader = Box::new(Reader {
+        let reader = Reader {
             writes: self,
             requests,
             caller,
@@ -165,7 +165,7 @@ impl Writes {
             order: Order::default(),
             unread: unread.clone(),
             last_count: 0,
-        });
+        };
         let admitted = stream::unfold((reader, failure.clone()), async |(mut reader, failure)| {
             let response = reader.next().await.map_err(|it| failure.set(it)).ok()??;
             Some((response, (reader, failure)))
