@@ -4,6 +4,7 @@ use std::pin::pin;
 
 use coalescer::{Builder, Coalescer, Config, Read, Record, RecordId, Result, Update};
 use futures::{FutureExt, StreamExt, future::join_all, poll, stream};
+use tokio::task::JoinSet;
 
 use crate::common::{
     faulty::{Rig, down},
@@ -45,6 +46,12 @@ async fn no_call_that_goes_to_the_store_holds_up_a_read() {
             coalescer.write(unknown_column).map(|it| assert!(it.is_err())).boxed(),
         ]
     });
+    // These keep the connection taken, so that each call has to stand in line for it.
+    let mut readers = JoinSet::new();
+    for (coalescer, post) in vec![(coalescer.clone(), post.clone()); 4] {
+        readers.spawn(async move { while coalescer.get(&post).await.is_ok() {} });
+    }
+    count(&coalescer, &post).await;
     let mut calls = pin!(join_all(calls));
     while poll!(&mut calls).is_pending() {
         assert_eq!(count(&coalescer, &post).await, Some(1));

@@ -3,7 +3,7 @@
 use coalescer::{
     Ack, Client, Decimal, ErrorKind, Read, RecordId, Update, Value, config, sink::Outcome,
 };
-use futures::future::join_all;
+use futures::{StreamExt, future::join_all, stream};
 
 use crate::{
     common::{
@@ -267,4 +267,18 @@ async fn a_run_of_equal_updates_fares_as_it_does_embedded() {
         assert_eq!(get("served", key).await, get("embedded", key).await);
     }
     assert_eq!(get("served", "hot").await.int("n"), Some(7493));
+}
+
+/// The replies that wait in the buffer are more than HTTP/2 lets a connection have by default.
+#[test]
+async fn a_loop_over_buffered_reads_of_large_records_can_call() {
+    let served = Served::start(|_| {}).await;
+    let client = &served.client;
+    client.write(incr("large", 1).set("text", "x".repeat(1 << 20))).await.unwrap();
+    let read = async || client.get("large").await.unwrap().unwrap().int("n");
+    let mut reads = stream::iter(0..16).map(|_| read()).buffered(12);
+    while let Some(buffered) = reads.next().await {
+        assert_eq!((buffered, read().await), (Some(1), Some(1)));
+        client.write(incr("small", 1)).await.unwrap();
+    }
 }

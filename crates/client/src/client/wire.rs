@@ -17,6 +17,10 @@ use crate::grpc::pb::coalescer_client::CoalescerClient;
 
 /// A silent instance is pinged after this long, and given up on after as long again.
 pub const SILENCE: Duration = Duration::from_secs(5);
+/// The most that HTTP/2 allows. Each call has a window of its own, and with a narrower one for all,
+/// a few replies whose callers are not polled would stop the connection.
+const WINDOW: u32 = i32::MAX as u32;
+
 pub type Wire = InterceptedService<Channel, Bearer>;
 
 pub type Stub = CoalescerClient<Wire>;
@@ -67,7 +71,8 @@ pub fn connect(server: &str, settings: &config::Client) -> Result<Wire> {
     let mut endpoint = endpoint
         .connect_timeout(SILENCE)
         .http2_keep_alive_interval(SILENCE)
-        .keep_alive_timeout(SILENCE);
+        .keep_alive_timeout(SILENCE)
+        .initial_connection_window_size(WINDOW);
     if is_secure {
         let wrong = |_| Error::config("TLS: the client's certificates or key cannot be used");
         // A certificate names an IPv6 address without its brackets.
