@@ -41,8 +41,7 @@
 //! | the journal or the ids | [`ErrorKind::BufferFull`] | everyone |
 //!
 //! What the store refuses for good becomes a [`DeadLetter`]. Everything else is sent again until
-//! it is stored. Every future here is safe to cancel, and one that is not polled holds up no other
-//! call for more than a moment.
+//! it is stored. Every future here is safe to cancel.
 
 #[cfg(feature = "client")]
 pub use coalescer_client::Client;

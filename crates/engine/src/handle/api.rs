@@ -98,12 +98,7 @@ pub trait Api: Respond {
 impl Respond for Coalescer {
     async fn respond(&self, request: Request) -> Result<Response> {
         match self.inner.draining.as_ref().and_then(|_| Outbox::new(self.host())) {
-            Some(outbox) => {
-                let this = self.clone();
-                let work =
-                    async move { outbox.respond(request, |it| this.respond_alone(it)).await };
-                coalescer_support::in_task(&self.host().runtime, work).await
-            }
+            Some(outbox) => outbox.respond(request, |it| self.respond_alone(it)).await,
             None => self.respond_alone(request).await,
         }
     }

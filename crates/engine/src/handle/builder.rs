@@ -84,6 +84,7 @@ impl Builder {
     }
 
     /// Locks the directory, recovers the journal and starts flushing on the current Tokio runtime.
+    /// Reads of the store run there too, so it must keep running.
     /// It succeeds while the store is down.
     pub async fn open(self) -> Result<Coalescer> {
         Coalescer::open_local(self.host()?).await

@@ -32,6 +32,8 @@ pub struct Intake {
     tables: HashMap<String, Answers, foldhash::fast::RandomState>,
     answers: Answers,
     pub routing: Option<Routing>,
+    /// The host's, since a caller's may stand idle. The simulation has none.
+    runtime: Option<Handle>,
 }
 
 /// Updates whose checks have to wait, as from the first that the sink refused on. So many at the
@@ -82,6 +84,7 @@ impl Intake {
             tables: tables.collect(),
             answers,
             routing,
+            runtime: Handle::try_current().ok(),
         })
     }
 
@@ -179,9 +182,10 @@ impl Intake {
     }
 
     pub async fn relearn(&self, table: &str) -> bool {
+        let Some(runtime) = &self.runtime else { return false };
         let (sink, table) = (self.sink.clone(), Text::from(table));
         let learn = async move { Ok(timeout(RELEARN_TIMEOUT, sink.relearn(&table)).await) };
-        in_task(&Handle::current(), learn).await == Ok(Ok(true))
+        in_task(runtime, learn).await == Ok(Ok(true))
     }
 
     #[inline]

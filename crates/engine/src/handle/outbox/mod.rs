@@ -12,6 +12,7 @@ use std::{sync::Arc, time::Duration};
 
 use coalescer_core::Pauses;
 use coalescer_model::{Config, Error, Result, sink::outbox};
+use coalescer_support::in_task;
 use tokio::{task::JoinSet, time::sleep};
 
 use self::drain::Drainer;
@@ -117,7 +118,9 @@ impl Outbox {
         let own = match &mut request {
             Request::Flush => {
                 journal(request).await?;
-                return self.flush().await.map(Into::into);
+                let this = self.clone();
+                let flush = async move { this.flush().await.map(Into::into) };
+                return in_task(&self.host.runtime, flush).await;
             }
             &mut Request::Letters { after, limit } => {
                 let first = Vec::try_from(journal(request).await?)?;
