@@ -46,13 +46,8 @@ impl Key {
             Self::Int(_) => 0,
             Self::Text(text) => text.weight(),
             Self::Bytes(bytes) => bytes.len() + 16,
-            Self::Composite(parts) => Self::weigh_parts(parts),
+            Self::Composite(parts) => parts.iter().map(|part| 32 + part.weight()).sum(),
         }
-    }
-
-    #[inline(never)]
-    fn weigh_parts(parts: &[Self]) -> usize {
-        parts.iter().map(|part| 32 + part.weight()).sum()
     }
 
     fn validate(&self) -> Result<()> {

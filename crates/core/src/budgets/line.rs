@@ -35,13 +35,18 @@ impl Waiter {
     }
 }
 
+struct Called {
+    /// The memory that is kept for it.
+    bytes: u64,
+    missed_since: Option<Micros>,
+}
+
 #[derive(Default)]
 pub struct Line {
     /// By number, the bytes that each needs. None is empty.
     queues: BTreeMap<Cap, BTreeMap<u64, (u64, Arc<Latch>)>>,
-    /// By number, those who were called and have not come yet: the memory that is kept for each,
-    /// and when it was first missed.
-    called: BTreeMap<u64, (u64, Option<Micros>)>,
+    /// By number, those who have not come yet.
+    called: BTreeMap<u64, Called>,
     promised: u64,
     last_number: u64,
     /// Something has eased since the last call.
@@ -61,7 +66,7 @@ impl Line {
     /// Says whether it had been called.
     pub fn leave(&mut self, waiter: &Waiter) -> bool {
         let kept = self.called.remove(&waiter.number);
-        self.promised -= kept.map_or(0, |(bytes, _)| bytes);
+        self.promised -= kept.as_ref().map_or(0, |it| it.bytes);
         if let Some(queue) = self.queues.get_mut(&waiter.cap) {
             queue.remove(&waiter.number);
             if queue.is_empty() {
@@ -74,8 +79,9 @@ impl Line {
 
     /// Passes on the turns of writers that are polled no more. One that does come is judged anew.
     pub fn expire(&mut self, now: Micros) {
-        let is_late = |_: &_, it: &mut (_, Option<_>)| *it.1.get_or_insert(now) + PATIENCE <= now;
-        for (_, (bytes, _)) in self.called.extract_if(.., is_late) {
+        let is_late =
+            |_: &_, it: &mut Called| *it.missed_since.get_or_insert(now) + PATIENCE <= now;
+        for (_, Called { bytes, .. }) in self.called.extract_if(.., is_late) {
             self.promised -= bytes;
             self.may_move = true;
         }
@@ -133,7 +139,8 @@ impl Line {
                 if !fits(cap, together, ahead) {
                     break;
                 }
-                self.called.insert(*head.key(), (memory(bytes), None));
+                self.called
+                    .insert(*head.key(), Called { bytes: memory(bytes), missed_since: None });
                 self.promised += memory(bytes);
                 head.remove().1.open();
             }
