@@ -48,14 +48,14 @@ impl Host {
 
 impl Engine {
     /// The stored record and its open holds, as of one moment.
-    pub(crate) async fn read_with_holds(
+    pub(super) async fn read_with_holds(
         self: &Arc<Self>,
         id: &RecordId,
         writers: &[u64],
     ) -> Result<(Snapshot, Book)> {
         let sink = self.host.sink();
         let Some(holds) = sink.holds().filter(|_| !id.is_raw()) else {
-            return Ok((self.read_store(id, writers, true).await?, Book::default()));
+            return Ok((self.read_witnessed(id, writers, true).await?, Book::default()));
         };
         let book = async |wants_holds| {
             let stored = sink.as_stored(id);
@@ -65,7 +65,7 @@ impl Engine {
         for _ in 0..READS {
             let before = book(false).await?.head;
             let (snapshot, book) =
-                (self.read_store(id, writers, true).await?, book(before.open > 0).await?);
+                (self.read_witnessed(id, writers, true).await?, book(before.open > 0).await?);
             if book.head == before {
                 return Ok((snapshot, book));
             }
@@ -82,7 +82,7 @@ impl Engine {
         let read = async {
             self.settle(std::slice::from_ref(id)).await?;
             // The holds alone make the sums, so the two reads need not be of one moment.
-            let mut snapshot = self.read_store(id, &[], true).await?;
+            let mut snapshot = self.read_witnessed(id, &[], true).await?;
             let (stored, now) = (sink.as_stored(id), self.host.clock.now().wall);
             snapshot.record.expire(now);
             self.host.intake().periods.show(&id.table, &mut snapshot.record, now);

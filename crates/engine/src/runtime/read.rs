@@ -78,7 +78,7 @@ impl Engine {
             ))
         })??;
         self.reads.store_reads.fetch_add(1, Relaxed);
-        let mut record = self.read_store(id, &[], true).await?.record;
+        let mut record = self.read_in_task(id, &[], true).await?.record;
         record.expire(wall_clock());
         Ok(record)
     }
@@ -129,7 +129,7 @@ impl Engine {
         match lookup {
             None => {
                 self.reads.store_reads.fetch_add(1, Relaxed);
-                self.read_store(id, writers, is_fresh).await.map(Some)
+                self.read_in_task(id, writers, is_fresh).await.map(Some)
             }
             Some(Lookup::Held(snapshot)) => {
                 let snapshot = Arc::unwrap_or_clone(snapshot);
@@ -154,7 +154,7 @@ async fn read_for_all(engine: Arc<Engine>, record: RecordId, result: Sender<Ende
     let (host, Some(cache)) = (&engine.host, &engine.reads.cache) else { return };
     engine.reads.store_reads.fetch_add(1, Relaxed);
     let capture = engine.locked(|core| core.reading().capture(&record));
-    let read = async { engine.read_store(&record, &capture?.writers, false).await }.await;
+    let read = async { engine.read_witnessed(&record, &capture?.writers, false).await }.await;
     let failure = read.as_ref().err().cloned();
     let weighed = read.ok().map(|snapshot| (snapshot.record.weight() as u64, snapshot));
     let weighed = weighed.map(|(weight, snapshot)| (snapshot, weight));

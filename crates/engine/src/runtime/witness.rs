@@ -103,8 +103,8 @@ impl witness::Witness for Witness {
 }
 
 impl Engine {
-    /// Reads from a server that lacks none of this engine's flushes.
-    pub(super) async fn read_store(
+    /// For a caller's future, which may not be polled.
+    pub(super) async fn read_in_task(
         self: &Arc<Self>,
         id: &RecordId,
         writers: &[u64],
@@ -115,7 +115,8 @@ impl Engine {
         in_task(&self.host.runtime, read).await
     }
 
-    async fn read_witnessed(
+    /// Reads from a server that lacks none of this engine's flushes.
+    pub(super) async fn read_witnessed(
         self: &Arc<Self>,
         id: &RecordId,
         writers: &[u64],
