@@ -1,6 +1,10 @@
 //! Updates that an application inserts by itself.
 
-use coalescer::{Api, Builder, Config};
+use std::{path::Path, pin::pin};
+
+use coalescer::{Api, Builder, Coalescer, Config, RecordId};
+use futures::poll;
+use tokio::task::JoinSet;
 
 use crate::common::{servers::scratch, service::Service, *};
 use crate::sql_store::Store;
@@ -23,11 +27,15 @@ async fn start(store: &Store) -> crate::sql_store::Session {
     db
 }
 
+async fn open(store: &Store, data: &Path) -> Coalescer {
+    let mut config = Config::from_toml(&store.settings(SETTINGS)).unwrap();
+    config.data = data.into();
+    Builder::from(config).open().await.unwrap()
+}
+
 pub async fn apply_once_and_in_order(store: &Store) {
     let (db, data) = (start(store).await, scratch());
-    let mut config = Config::from_toml(&store.settings(SETTINGS)).unwrap();
-    config.data = data.path().into();
-    let coalescer = Builder::from(config).open().await.unwrap();
+    let coalescer = open(store, data.path()).await;
     for end in ["ROLLBACK", "COMMIT"] {
         db.run("BEGIN").await;
         db.send(&[&add(1, 5), r#"{"table":"posts","key":1,"set":{"n":1}}"#, &add(1, 2)]).await;
@@ -46,7 +54,7 @@ pub async fn apply_once_and_in_order(store: &Store) {
     until("it is drained", async || coalescer.stats().outbox_applied == 6).await;
     assert_eq!(db.run("SELECT n FROM posts ORDER BY id").await, "3, 0, 0");
     assert_eq!(db.run("SELECT note FROM posts WHERE id = 2").await, "é".repeat(9000));
-    let document = fields(&coalescer, coalescer::RecordId::new("docs", "d")).await;
+    let document = fields(&coalescer, RecordId::new("docs", "d")).await;
     assert_eq!(document, json(r#"{"log":["a","b"],"top":3}"#));
 
     db.send(&["oops", &add(3, 1)]).await;
@@ -114,4 +122,35 @@ pub async fn a_lock_or_an_open_transaction_delays_only_its_own(store: &Store) {
     counts("0, 3, 2").await;
     locker.run("COMMIT").await;
     counts("10000, 3, 2").await;
+}
+
+/// Each call is polled once more in each round, so it stalls at every point where it waits.
+#[test]
+async fn calls_that_are_polled_no_more_hold_up_no_read() {
+    let (store, data) = (Store::sqlite(), scratch());
+    let db = start(&store).await;
+    let (coalescer, post) = (open(&store, data.path()).await, RecordId::new("posts", 1));
+    db.send(&[&add(8, 1), &add(9, 1)]).await;
+    coalescer.flush().await.unwrap();
+    let letters = Api::dead_letters(&coalescer, 0, 9).await.unwrap();
+    db.run("INSERT INTO posts (id) VALUES (8)").await;
+    // These keep the connection taken, so that each call has to stand in line for it.
+    let mut readers = JoinSet::new();
+    for (coalescer, post) in vec![(coalescer.clone(), post.clone()); 4] {
+        readers.spawn(async move { while coalescer.get(&post).await.is_ok() {} });
+    }
+    count(&coalescer, &post).await;
+    let mut calls = pin!(async {
+        assert_eq!(Api::dead_letters(&coalescer, 0, 9).await.unwrap(), letters);
+        let id =
+            |key| letters.iter().find(|it| it.record == RecordId::new("posts", key)).unwrap().id;
+        coalescer.retry_dead_letters(&[id(8)]).await.unwrap();
+        coalescer.drop_dead_letters(&[id(9)]).await.unwrap();
+        coalescer.flush().await.unwrap();
+    });
+    while poll!(&mut calls).is_pending() {
+        assert_eq!(count(&coalescer, &post).await, Some(0));
+    }
+    assert_eq!(db.run("SELECT n FROM posts WHERE id = 8").await, "1");
+    assert_eq!(Api::dead_letters(&coalescer, 0, 9).await.unwrap(), []);
 }

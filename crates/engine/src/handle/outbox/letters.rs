@@ -52,9 +52,9 @@ impl Outbox {
     }
 
     /// One that fails stops no other, and the first error is returned.
-    pub(super) async fn drop_letters(&self, ids: &[u64]) -> Result<()> {
+    pub(super) async fn drop_letters(self, ids: Vec<u64>) -> Result<()> {
         let (store, mut outcome) = (self.store()?, Ok(()));
-        for &id in ids {
+        for id in ids {
             let drop = async { self.end(&*store, self.letter(id).await?.id, Fate::Drop).await };
             outcome = outcome.and(drop.await);
         }
@@ -62,10 +62,10 @@ impl Outbox {
     }
 
     /// Likewise.
-    pub(super) async fn resend(&self, ids: &[u64], mend: Option<&Mend>) -> Result<()> {
+    pub(super) async fn resend(self, ids: Vec<u64>, mend: Option<Mend>) -> Result<()> {
         let (store, mut outcome) = (self.store()?, Ok(()));
-        for &id in ids {
-            outcome = outcome.and(self.resend_one(&*store, id, mend).await);
+        for id in ids {
+            outcome = outcome.and(self.resend_one(&*store, id, mend.as_ref()).await);
         }
         outcome
     }

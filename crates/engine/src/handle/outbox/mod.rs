@@ -114,26 +114,25 @@ impl Outbox {
         let take = |ids: &mut Vec<u64>| {
             Vec::from_iter(ids.extract_if(.., |id| *id >= FIRST_OUTBOX_LETTER))
         };
-        let mut request = request;
+        let (mut request, this, runtime) = (request, self.clone(), &self.host.runtime);
         let own = match &mut request {
             Request::Flush => {
                 journal(request).await?;
-                let this = self.clone();
-                let flush = async move { this.flush().await.map(Into::into) };
-                return in_task(&self.host.runtime, flush).await;
+                return in_task(runtime, async move { this.flush().await }).await.map(Into::into);
             }
             &mut Request::Letters { after, limit } => {
-                let first = Vec::try_from(journal(request).await?)?;
-                return Ok(if first.is_empty() {
-                    self.letters(after, limit).await?
-                } else {
-                    first
+                let mut letters = Vec::try_from(journal(request).await?)?;
+                if letters.is_empty() {
+                    let read = async move { this.letters(after, limit).await };
+                    letters = in_task(runtime, read).await?;
                 }
-                .into());
+                return Ok(letters.into());
             }
-            Request::RetryLetters(ids) => self.resend(&take(ids), None).await,
-            Request::MendLetters(ids, mend) => self.resend(&take(ids), Some(mend)).await,
-            Request::DropLetters(ids) => self.drop_letters(&take(ids)).await,
+            Request::RetryLetters(ids) => in_task(runtime, this.resend(take(ids), None)).await,
+            Request::MendLetters(ids, mend) => {
+                in_task(runtime, this.resend(take(ids), Some(mend.clone()))).await
+            }
+            Request::DropLetters(ids) => in_task(runtime, this.drop_letters(take(ids))).await,
             _ => Ok(()),
         };
         journal(request).await.and_then(|response| own.map(|()| response))
