@@ -192,9 +192,7 @@ pub async fn takeover() {
         for (event, target) in
             [("A planned stop", 2.0), ("A new instance", 2.0), ("An instance is killed", 15.0)]
         {
-            // Its own, since `keys` may give the writers or an earlier event the same.
-            let run = fastrand::u32(..);
-            let all = Vec::from_iter((0..pending).map(|n| Key::from(format!("{run:x}:{n}"))));
+            let all = keys(pending);
             for batch in all.chunks(10_000) {
                 assert!(client.write_batch(batch.iter().map(like)).await.iter().all(Result::is_ok));
             }

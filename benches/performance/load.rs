@@ -1,7 +1,10 @@
 //! Writers that each await their own call, with the total checked afterwards.
 
 use std::{
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
     time::{Duration, Instant},
 };
 
@@ -11,9 +14,11 @@ use tokio::task::JoinSet;
 
 pub const RUN: Duration = Duration::from_secs(3);
 
+/// Those of one call are those of no other.
 pub fn keys(count: usize) -> Arc<[Key]> {
-    let run = fastrand::alphanumeric();
-    (0..count).map(|n| format!("post{run}{n}").into()).collect()
+    static CALLS: AtomicUsize = AtomicUsize::new(0);
+    let call = CALLS.fetch_add(1, Relaxed);
+    (0..count).map(|n| format!("p{call:03}:{n}").into()).collect()
 }
 
 pub fn like(key: &Key) -> Update {
