@@ -124,7 +124,7 @@ mod built {
                     block_on(coalescer_kafka::source::check_notes(&topic, &group, shape.partitions))
                 }
             }));
-            has += &format!(", and the group {} reads it", topic.group);
+            has += &format!(", and is to be read as the group {}", topic.group);
         }
         Ok(sum_up((Severity::Fine, has), trials))
     }
