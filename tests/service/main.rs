@@ -24,5 +24,6 @@ mod page;
 mod privacy;
 mod rig;
 mod running;
+mod stalled;
 
 use coalescer_client::grpc::pb;

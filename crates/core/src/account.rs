@@ -223,6 +223,11 @@ impl Account {
         self.claims[holder as usize][line].load(SeqCst) > 0
     }
 
+    /// Whether anybody waits for this holder's room.
+    pub fn is_awaited(&self, holder: Holder) -> bool {
+        self.is_claimed(holder, 0) || self.is_claimed(holder, 1)
+    }
+
     /// A reservation of no bytes yet.
     #[inline]
     pub fn open(self: &Arc<Self>, holder: Holder) -> Reserved {

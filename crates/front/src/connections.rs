@@ -41,7 +41,7 @@ use tokio::{
 use tower::ServiceExt;
 
 use crate::{
-    Stopping,
+    Prepaid, Stopping,
     access::Caller,
     traffic::{Paced, STREAM_WINDOW, TrackedBody, Traffic},
 };
@@ -63,10 +63,6 @@ const CALL_BYTES: u64 = 6 << 10;
 const FIRST_CALLS: usize = 2;
 /// So many are accepted whatever the account holds, so that probes and operators get through.
 const SURE_CONNECTIONS: usize = 16;
-
-/// Marks a response that has reserved its own memory.
-#[derive(Clone)]
-pub struct Prepaid;
 
 #[derive(Debug)]
 pub struct Listener {
@@ -364,13 +360,13 @@ impl Site {
                 if is_last {
                     response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
                 }
-                let is_prepaid = response.extensions().get::<Prepaid>().is_some();
+                let prepaid = response.extensions_mut().remove::<Prepaid>();
                 response.map(|body| {
-                    Body::new(Leaving {
-                        body,
-                        traffic: (!is_prepaid).then_some(traffic),
-                        _call: call,
-                    })
+                    let (body, traffic) = match prepaid {
+                        Some(prepaid) => (prepaid.send(body, traffic), None),
+                        None => (body, Some(traffic)),
+                    };
+                    Body::new(Leaving { body, traffic, _call: call })
                 })
             };
             (site.routes)(&request).oneshot(request).map_ok(respond).right_future()
@@ -383,7 +379,7 @@ impl Site {
         });
         tokio::select! {
             _ = served => return,
-            () = traffic.is_overdrawn.notified() => return,
+            () = traffic.must_close.notified() => return,
             () = self.is_unwanted(&activity) => {}
         }
         connection.as_mut().graceful_shutdown();

@@ -8,9 +8,10 @@ pub mod access;
 pub mod backend;
 pub mod cluster;
 pub mod connections;
+mod prepaid;
 pub mod reply_room;
 mod stopping;
 mod traffic;
 
-pub use self::stopping::Stopping;
+pub use self::{prepaid::Prepaid, stopping::Stopping};
 pub use traffic::{Traffic, lack_of_room};

@@ -35,8 +35,8 @@ pub struct Traffic {
     received: AtomicU64,
     bodies: Mutex<Bodies>,
     unsent: Mutex<Reserved>,
-    /// Signalled when the connection is to be closed.
-    pub is_overdrawn: Notify,
+    /// Signalled when its client leaves replies unread whose room others need.
+    pub must_close: Notify,
 }
 
 struct Bodies {
@@ -63,7 +63,7 @@ impl Traffic {
             received: AtomicU64::new(0),
             bodies: Mutex::new(Bodies { all: BTreeMap::new(), count: 0, reviewed: 0, unread }),
             unsent: Mutex::new(account.open(Holder::Replies)),
-            is_overdrawn: Notify::new(),
+            must_close: Notify::new(),
         })
     }
 
@@ -102,7 +102,7 @@ impl Traffic {
         let all = unsent.bytes() + bytes.len() as u64;
         if !unsent.try_resize(all) {
             if unsent.bytes() > SURE_UNSENT {
-                self.is_overdrawn.notify_one();
+                self.must_close.notify_one();
             }
             unsent.resize(all);
         }

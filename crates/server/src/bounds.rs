@@ -1,6 +1,6 @@
 //! What one call may take, whichever protocol it comes by.
 
-use std::{sync::Arc, time::Duration};
+use std::time::Duration;
 
 use coalescer_engine::{Holder, Memory, Reserved};
 use coalescer_front::{
@@ -8,7 +8,6 @@ use coalescer_front::{
     reply_room::{ReplyRoom, SMALL_REPLY},
 };
 use coalescer_model::{Result, config::Service};
-use prost::bytes::Bytes;
 
 /// How long a request may keep its room while it arrives.
 pub const ARRIVAL: Duration = Duration::from_secs(30);
@@ -90,17 +89,4 @@ impl Bounded {
     pub async fn renew(&self, room: &ReplyRoom) -> Result<bool> {
         room.renew(self.memory(), self.settings.max_wait).await
     }
-}
-
-/// Part of a reply, which holds its reservation until the connection has sent it.
-pub fn leaving(bytes: Vec<u8>, reserved: Arc<Reserved>) -> Bytes {
-    struct Leaving(Vec<u8>, #[expect(dead_code, reason = "it is only held")] Arc<Reserved>);
-
-    impl AsRef<[u8]> for Leaving {
-        fn as_ref(&self) -> &[u8] {
-            &self.0
-        }
-    }
-
-    Bytes::from_owner(Leaving(bytes, reserved))
 }

@@ -7,13 +7,13 @@ use coalescer_client::grpc::{
     value::{from_record, to_id},
 };
 use coalescer_engine::Read;
-use coalescer_front::{connections::Prepaid, reply_room::SMALL_REPLY};
+use coalescer_front::{Prepaid, reply_room::SMALL_REPLY};
 use coalescer_model::{Error, RecordId, Result};
 use futures::stream;
 use prost::{Message, bytes::Bytes};
 
 use super::messages::{header, respond, respond_once};
-use crate::bounds::{Bounded, leaving};
+use crate::bounds::Bounded;
 
 const REPLY_BYTES: usize = 64 << 20;
 
@@ -70,9 +70,8 @@ pub async fn get(bounded: &Bounded, request: Bytes) -> Result<Response> {
         return Ok(respond_once(records.concat()));
     }
     // Record by record, since joining would copy it.
-    let (pieces, reserved) = ([header(bytes).into()].into_iter().chain(records), room.keep());
-    let mut response =
-        respond(stream::iter(pieces.map(move |it| Ok(leaving(it, reserved.clone())))));
-    response.extensions_mut().insert(Prepaid);
+    let pieces = [header(bytes).into()].into_iter().chain(records);
+    let mut response = respond(stream::iter(pieces.map(|it| Ok(it.into()))));
+    response.extensions_mut().insert(Prepaid(room.keep()));
     Ok(response)
 }

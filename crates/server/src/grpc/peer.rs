@@ -4,12 +4,12 @@ use std::sync::Arc;
 
 use axum::{Router, extract::Request, routing::post};
 use coalescer_client::grpc::error::to_status;
-use coalescer_front::{backend::Backend, cluster::PEER_PATH, connections::Prepaid};
+use coalescer_front::{Prepaid, backend::Backend, cluster::PEER_PATH};
 use futures::{FutureExt, StreamExt, TryFutureExt, stream};
 use tonic::Status;
 
 use super::messages::{Message, Messages, framed, header, respond};
-use crate::bounds::{Bounded, leaving};
+use crate::bounds::Bounded;
 
 pub fn add(routes: Router, bounded: &Arc<Bounded>) -> Router {
     let Backend::Cluster(cluster) = bounded.backend.clone() else { return routes };
@@ -24,8 +24,8 @@ pub fn add(routes: Router, bounded: &Arc<Bounded>) -> Router {
         };
         let pieces =
             stream::once(result).flat_map(|it| stream::iter([header(it.len()).into(), it]));
-        let mut response = respond(pieces.map(move |bytes| Ok(leaving(bytes, room.clone()))));
-        response.extensions_mut().insert(Prepaid);
+        let mut response = respond(pieces.map(|bytes| Ok(bytes.into())));
+        response.extensions_mut().insert(Prepaid(room));
         Ok(response)
     };
     routes.route(PEER_PATH, post(move |request| take(request).unwrap_or_else(Status::into_http)))

@@ -72,7 +72,7 @@ mod tests {
             let pieces = stream::repeat(Ok(piece.clone())).take(count as usize);
             let _responses = unread.clone().ahead(pieces, traffic.clone());
             _ = unread.0.subscribe().wait_for(|&made| made == count as usize).await;
-            assert_eq!(traffic.is_overdrawn.notified().now_or_never().is_some(), is_closed);
+            assert_eq!(traffic.must_close.notified().now_or_never().is_some(), is_closed);
         }
         Ok(())
     }

@@ -20,9 +20,9 @@ use coalescer_engine::{
     history::{Cursor, Line, Page, Query, parse_time},
 };
 use coalescer_front::{
+    Prepaid,
     access::{Access, Role},
     backend::Backend,
-    connections::Prepaid,
     reply_room::{ReplyRoom, SMALL_REPLY},
 };
 use coalescer_model::{DeadLetter, Error, Record, RecordId, Text};
@@ -33,7 +33,7 @@ use self::{
     failure::{Failure, json},
     reply::{Api, Reply, options},
 };
-use crate::bounds::{Bounded, PAGE_LETTERS, leaving};
+use crate::bounds::{Bounded, PAGE_LETTERS};
 
 pub fn routes(api: &Arc<Bounded>, access: &Arc<Access>) -> Router {
     let only = |roles: &'static [Role], route: MethodRouter<Arc<Bounded>>| {
@@ -97,8 +97,8 @@ where
         return Ok(json(reply));
     }
     reply.shrink_to_fit();
-    let mut response = json(leaving(reply.into(), room.keep()));
-    response.extensions_mut().insert(Prepaid);
+    let mut response = json(reply);
+    response.extensions_mut().insert(Prepaid(room.keep()));
     Ok(response)
 }
 
