@@ -1,6 +1,7 @@
 //! One partition of the journal's topic.
 
 use std::{
+    collections::BTreeMap,
     sync::{Arc, Weak},
     time::{Duration, Instant},
 };
@@ -64,24 +65,37 @@ impl Producer {
     }
 }
 
+/// There are several, since a broker answers the requests of one connection in turn.
+const PRODUCERS: usize = 4;
+
+/// By broker, each producer's number. The shards that use that connection hold a share of it.
+#[derive(Default)]
+struct Seats(BTreeMap<Option<i32>, [Arc<usize>; PRODUCERS]>);
+
+impl Seats {
+    fn take(&mut self, broker: Option<i32>) -> Arc<usize> {
+        let seats = self.0.entry(broker).or_insert_with(|| std::array::from_fn(Arc::new));
+        seats.iter().min_by_key(|it| Arc::strong_count(it)).unwrap_or(&seats[0]).clone()
+    }
+}
+
 /// What the shards of an instance share.
 pub struct Clients {
-    /// There are several, since a broker answers the requests of one connection in turn.
-    producers: [Mutex<Weak<Producer>>; 4],
+    producers: [Mutex<Weak<Producer>>; PRODUCERS],
+    seats: Mutex<Seats>,
     pub readers: Arc<Readers>,
 }
 
 impl Clients {
     pub fn new(topic: &Topic) -> Self {
         let readers = Readers::new(topic, tokio::runtime::Handle::current());
-        Self { producers: Default::default(), readers }
+        Self { producers: Default::default(), seats: Mutex::default(), readers }
     }
 
-    /// The shards that one broker leads are spread over them.
-    fn producer(&self, journal: &JournalTopic, shard: u16) -> Result<Arc<Producer>> {
-        let mut place = self.producers[journal.shape.rank(shard) % self.producers.len()].lock();
+    fn producer(&self, topic: &Topic, seat: usize) -> Result<Arc<Producer>> {
+        let mut place = self.producers[seat].lock();
         let settings = [("request.timeout.ms", "5000"), ("socket.timeout.ms", "6000")];
-        let new = || Producer::new(&journal.topic, &settings).map(Arc::new);
+        let new = || Producer::new(topic, &settings).map(Arc::new);
         place.upgrade().map_or_else(new, Ok).inspect(|it| *place = Arc::downgrade(it))
     }
 }
@@ -90,6 +104,7 @@ pub struct JournalPartition {
     journal: Arc<JournalTopic>,
     number: u16,
     producer: Arc<Producer>,
+    _seat: Arc<usize>,
     readers: Arc<Readers>,
     stall: Stall,
 }
@@ -101,8 +116,10 @@ impl JournalPartition {
         number: u16,
         stall: Stall,
     ) -> Result<Self> {
-        let (producer, readers) = (clients.producer(&journal, number)?, clients.readers.clone());
-        Ok(Self { journal, number, producer, readers, stall })
+        let seat = clients.seats.lock().take(journal.shape.leaders.get(&number.into()).copied());
+        let (producer, readers) =
+            (clients.producer(&journal.topic, *seat)?, clients.readers.clone());
+        Ok(Self { journal, number, producer, _seat: seat, readers, stall })
     }
 
     /// Tries the right to write. Brokers judge that first, and then refuse two acknowledgements.
@@ -180,5 +197,19 @@ impl JournalReader {
             heard = Instant::now();
         }
         Err(topic.failed("the journal cannot be read"))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_shard_takes_the_connection_to_its_broker_that_the_fewest_have() {
+        let mut seats = Seats::default();
+        let mut taken = Vec::from_iter([2, 0, 2, 2, 0, 2, 2].map(|it| seats.take(Some(it))));
+        assert_eq!(taken, [0, 0, 1, 2, 1, 3, 0].map(Arc::new));
+        taken.remove(3);
+        assert_eq!(*seats.take(Some(2)), 2);
     }
 }

@@ -250,16 +250,10 @@ pub struct Shape {
     pub replicas: usize,
     pub in_sync: usize,
     /// By partition, the broker that leads it while all is well.
-    pub(super) leaders: BTreeMap<i32, Option<i32>>,
+    pub(super) leaders: BTreeMap<i32, i32>,
 }
 
 impl Shape {
-    /// How many earlier partitions have this one's leader.
-    pub(super) fn rank(&self, partition: u16) -> usize {
-        let own = self.leaders.get(&partition.into());
-        self.leaders.range(..i32::from(partition)).filter(|it| Some(it.1) == own).count()
-    }
-
     /// `None` if there is no such topic.
     pub(super) fn of(topic: &Topic, metadata: &Metadata) -> Result<Option<Self>> {
         let Some(found) = metadata.topics().first() else { return Ok(None) };
@@ -268,24 +262,12 @@ impl Shape {
         let in_sync = all.iter().map(|it| if it.leader() < 0 { 0 } else { it.isr().len() }).min();
         match (found.error().map(RDKafkaErrorCode::from), replicas.zip(in_sync)) {
             (None, Some((replicas, in_sync))) => {
-                let leaders = all.iter().map(|it| (it.id(), it.replicas().first().copied()));
+                let leaders = all.iter().filter_map(|it| Some((it.id(), *it.replicas().first()?)));
                 let (partitions, leaders) = (all.len() as u32, leaders.collect());
                 Ok(Some(Self { partitions, replicas, in_sync, leaders }))
             }
             (None | Some(RDKafkaErrorCode::UnknownTopicOrPartition), _) => Ok(None),
             (Some(code), _) => Err(topic.refused("Read", KafkaError::MetadataFetch(code))),
         }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn the_partitions_of_one_leader_differ_in_rank() {
-        let leaders = (0..).zip([2, 0, 1, 1, 2, 0, 2].map(Some)).collect();
-        let shape = Shape { leaders, ..Shape::default() };
-        assert_eq!(Vec::from_iter((0..7).map(|it| shape.rank(it))), [0, 0, 0, 1, 1, 1, 2]);
     }
 }
