@@ -20,7 +20,7 @@ pub const HELD_FIELDS: usize = 64;
 pub const MEMBERS: usize = 2048;
 /// In one update as JSON, or one request to the service.
 pub const VALUES: usize = 2_000_000;
-/// The least `service.max_streams`.
-pub const STREAMS: u32 = 8;
 /// A map or a set counts as this many more, for the memory that it takes.
 pub const MAP_VALUES: usize = 10;
+/// The least `service.max_streams`.
+pub const STREAMS: u32 = 8;

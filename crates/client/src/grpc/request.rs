@@ -199,22 +199,26 @@ mod tests {
             write_update(update, &mut encoded);
             add_update(&encoded, sequence, &mut bytes);
         }
-        let own = |bytes: &[u8]| {
+        let own = |bytes: &[u8], in_place: usize| {
             let Request { sequences, mut updates, .. } = read_request(bytes).ok()?;
-            let all = Vec::from_iter(sequences.into_iter().zip((&mut updates).rest()));
+            let mut first = vec![None; in_place];
+            first.iter_mut().for_each(|place| (&mut updates).next_into(place));
+            let all = first.into_iter().flatten().chain((&mut updates).rest());
+            let all = Vec::from_iter(sequences.into_iter().zip(all));
             updates.malformed.is_none().then_some(all)
         };
         let generated = |bytes: &[u8]| {
             let updates = pb::WriteRequest::decode(bytes).ok()?.updates.into_iter();
             Some(Vec::from_iter(updates.map(|it| (it.sequence, to_update(it)))))
         };
-        assert_eq!(own(&bytes), Some((1..).zip(updates.map(Ok)).collect()));
-        assert_eq!(own(&bytes), generated(&bytes));
+        assert_eq!(own(&bytes, 0), Some((1..).zip(updates.map(Ok)).collect()));
+        assert_eq!(own(&bytes, 9), generated(&bytes));
         for _ in 0..100_000 {
             let mut mangled = bytes[..150].to_vec();
             mangled[rng.usize(..150)] = rng.u8(..);
             mangled.truncate(rng.usize(..=150));
-            if let Some((own, generated)) = own(&mangled).zip(generated(&mangled)) {
+            if let Some((own, generated)) = own(&mangled, rng.usize(..=9)).zip(generated(&mangled))
+            {
                 assert_eq!(own, generated, "{mangled:?}");
             }
         }

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use crate::{Micros, latch::Latch, records::Slot, shares::Share};
 
-/// How long room is kept for one who was called.
+/// One who was called loses its room once two ticks, at least this far apart, have found it absent.
 const PATIENCE: Micros = 500_000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
