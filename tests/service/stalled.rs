@@ -43,22 +43,47 @@ async fn reads_that_are_polled_no_more_make_room_and_end_well_later() {
     }
 }
 
+/// Reads a little of the reply's start.
+fn get_over_http(service: &Service) -> TcpStream {
+    let (mut socket, mut head) = (TcpStream::connect(service.address()).unwrap(), [0; 200]);
+    let request = "GET /v1/records/records/large HTTP/1.1\r\nhost: localhost\r\nconnection: close";
+    write!(socket, "{request}\r\n\r\n").unwrap();
+    socket.read_exact(&mut head).unwrap();
+    let head = String::from_utf8_lossy(&head);
+    // The length tells a reply that was cut short from a whole one.
+    assert!(head.starts_with("HTTP/1.1 200") && head.contains("content-length: 12"), "{head}");
+    socket
+}
+
 #[test]
 async fn http_clients_that_read_nothing_are_closed_once_another_needs_their_room() {
     let (service, client) = with_a_large_record().await;
-    let stall = |_| {
-        let (mut socket, mut head) =
-            (TcpStream::connect(("127.0.0.1", service.port)).unwrap(), [0; 200]);
-        socket
-            .write_all(b"GET /v1/records/records/large HTTP/1.1\r\nhost: localhost\r\n\r\n")
-            .unwrap();
-        socket.read_exact(&mut head).unwrap();
-        let head = String::from_utf8_lossy(&head);
-        // The length tells a reply that was cut short from a whole one.
-        assert!(head.starts_with("HTTP/1.1 200") && head.contains("content-length: 12"), "{head}");
-        socket
-    };
-    let _stalled = Vec::from_iter((0..STALLED).map(stall));
+    let _stalled = Vec::from_iter((0..STALLED).map(|_| get_over_http(&service)));
     let records = client.get_many(["large"; 2], &Default::default()).await.unwrap();
     assert_eq!(records.iter().flatten().count(), 2);
+    assert!(service.log().contains("leaves replies unread"), "{}", service.log());
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+async fn http_clients_that_read_slowly_get_all_while_another_waits() {
+    use std::{sync::mpsc, thread};
+
+    let (service, client) = with_a_large_record().await;
+    let read = |_| {
+        let (mut socket, (hurry, hurried)) = (get_over_http(&service), mpsc::channel());
+        let reader = thread::spawn(move || {
+            while hurried.recv_timeout(ms(100)).is_err() {
+                socket.read_exact(&mut [0; 10 << 10]).unwrap();
+            }
+            std::io::read_to_string(socket).unwrap()
+        });
+        (hurry, reader)
+    };
+    let readers = Vec::from_iter((0..STALLED).map(read));
+    assert!(client.get_many(["large"; 2], &Default::default()).await.is_err_and(|it| it.is_full()));
+    for (hurry, reader) in readers {
+        hurry.send(()).unwrap();
+        assert!(reader.join().unwrap().ends_with("x\"}}\n"));
+    }
 }

@@ -313,6 +313,9 @@ fn within(time: Duration, mut body: TrackedBody) -> Body {
 
 impl Site {
     async fn attend(self: Arc<Self>, socket: TcpStream) {
+        // Megabytes that wait in the socket would hide that a slow client reads.
+        #[cfg(target_os = "linux")]
+        let _ = socket2::SockRef::from(&socket).set_tcp_notsent_lowat(128 << 10);
         let activity = Arc::<Activity>::default();
         let caller = socket.peer_addr().map(Caller::at).unwrap_or_default();
         let Some(tls) = self.tls.get() else {
@@ -337,6 +340,7 @@ impl Site {
         let (site, calls, patience) = (self.clone(), activity.clone(), self.idle_timeout);
         let traffic = Traffic::new(&self.account);
         let (socket, own) = (Paced::new(socket, traffic.clone()), traffic.clone());
+        let client = caller.0.clone();
         let service = service_fn(move |request: Request<_>| {
             let bytes = if calls.0.lock().all < FIRST_CALLS { 0 } else { CALL_BYTES };
             let Some(room) = site.account.try_take(Holder::Connections, bytes) else {
@@ -379,7 +383,11 @@ impl Site {
         });
         tokio::select! {
             _ = served => return,
-            () = traffic.must_close.notified() => return,
+            () = traffic.must_close.notified() => {
+                return tracing::warn!(
+                    %client, "closed a connection that leaves replies unread, since others need their room"
+                );
+            }
             () = self.is_unwanted(&activity) => {}
         }
         connection.as_mut().graceful_shutdown();

@@ -22,7 +22,7 @@ use crate::Traffic;
 /// A connection asks for the next piece once it has sent the last, which shows that its client reads.
 const PIECE: usize = 64 << 10;
 /// How long a client may take for a piece while others wait for room. They wait 10 s by default.
-const PATIENCE: Duration = Duration::from_secs(3);
+const PATIENCE: Duration = Duration::from_secs(5);
 /// That time is counted in looks, so that a pause of this process is not held against the client.
 const LOOKS: u32 = 6;
 
