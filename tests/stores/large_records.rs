@@ -10,6 +10,7 @@ use crate::common::{
     service::Service,
     *,
 };
+use crate::sql_store::Store;
 
 const MAPPED: &str = "[tables.records]\nkey = ['id']\non_missing = 'create'";
 
@@ -175,4 +176,37 @@ async fn a_redis_set_list_or_map_that_could_never_fit_is_refused_within_the_boun
         assert!(error.to_string().contains("within max_memory; raise that"), "{key}: {error}");
     }
     watch.assert_within(max_memory_mib());
+}
+
+/// A driver's buffers have grown to the record's size by then. `made` counts the server's sessions so far.
+async fn a_read_without_room_closes_its_connection(store: Store, made: &str) {
+    let (db, mut service) = (store.session().await, Service::start(&store.settings("")));
+    let (client, item) = (service.client().with_ack(Ack::Stored), text(3 << 20));
+    client.write(Update::new("k").append("items", [&*item; 2])).await.unwrap();
+    service.configure(&store.settings("max_memory = '32MiB'"));
+    service.restart();
+    let made = async || {
+        db.run(made).await.trim_matches(|it: char| !it.is_numeric()).parse::<u32>().unwrap()
+    };
+    let before = made().await;
+    for _ in 0..20 {
+        assert!(client.get("k").await.unwrap_err().to_string().contains("within max_memory"));
+    }
+    // Some were open before, and PostgreSQL counts with a delay.
+    until("most have needed a new one", async || made().await >= before + 15).await;
+}
+
+#[test(flavor = "multi_thread")]
+#[ignore = "needs PostgreSQL"]
+async fn a_refused_read_on_postgres() {
+    let store = Store::Postgres(Postgres::start(&[]), None);
+    let made = "SELECT sum(sessions)::text FROM pg_stat_database";
+    a_read_without_room_closes_its_connection(store, made).await;
+}
+
+#[test(flavor = "multi_thread")]
+#[ignore = "needs MariaDB or MySQL"]
+async fn a_refused_read_on_mysql() {
+    let store = Store::Mysql(Mysql::start(&[]));
+    a_read_without_room_closes_its_connection(store, "SHOW GLOBAL STATUS LIKE 'Connections'").await;
 }

@@ -254,6 +254,8 @@ impl Lease {
             return Err(DriverError::ConnectionClosed.into());
         };
         let (connection, replies) = call.await;
+        // A connection's buffers never shrink, so one that has carried much is closed, even if that had no room.
+        self.is_retired |= fetch::is_large();
         let is_lost =
             replies.as_ref().is_err_and(|it| it.is_fatal() || code(it) == Some(NOT_READY));
         if replies.as_ref().is_err_and(is_denied) {
@@ -271,9 +273,7 @@ impl Lease {
         self.is_retired |= self.server.logged_in.elapsed() > RIGHTS_LIFE;
     }
 
-    /// A connection's buffers never shrink, so one that has carried much is closed.
     pub fn give_back(mut self) {
-        self.is_retired |= fetch::is_large();
         if let (Some(State::Ready(connection)), false) = (self.state.take(), self.is_retired) {
             let (server, since) = (self.server.clone(), Instant::now());
             self.idle.lock().push(Idle { connection, server, since });

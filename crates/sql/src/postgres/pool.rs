@@ -3,6 +3,7 @@
 use std::{ops::Deref, sync::Arc};
 
 use coalescer_model::{Config, Error, Result, sink::Server};
+use coalescer_support::fetch;
 use deadpool::managed::{self, Object, PoolError};
 use futures::future::{join_all, maybe_done};
 use parking_lot::Mutex;
@@ -107,7 +108,7 @@ impl Lease {
     /// A connection's buffers never shrink, so one that has carried much is closed.
     pub fn give_back(mut self) {
         let slot = self.slot.take();
-        drop(Unclean(slot.filter(|_| coalescer_support::fetch::is_large())));
+        drop(Unclean(slot.filter(|_| fetch::is_large())));
     }
 }
 
@@ -123,14 +124,14 @@ impl Drop for Lease {
     fn drop(&mut self) {
         let unclean = Unclean(self.slot.take());
         if let (Some(_), Ok(runtime)) = (&unclean.0, tokio::runtime::Handle::try_current()) {
-            runtime.spawn(unclean.clean(self.shared.tls.clone()));
+            runtime.spawn(unclean.clean(self.shared.tls.clone(), fetch::is_large()));
         }
     }
 }
 
 impl Unclean {
     /// Merely closing it would leave its statement running, while a new one took its place.
-    async fn clean(mut self, tls: MakeRustlsConnect) {
+    async fn clean(mut self, tls: MakeRustlsConnect, is_large: bool) {
         let Some(Slot { connection, turn }) = &self.0 else { return };
         let rollback = async {
             let sql = "ROLLBACK; SHOW transaction_read_only";
@@ -149,7 +150,8 @@ impl Unclean {
             SimpleQueryMessage::Row(row) => matches!(row.try_get(0), Ok(Some("off"))),
             _ => false,
         };
-        if matches!(timeout(GIVE_UP, rollback).await, Ok(Ok(it)) if it.iter().any(is_writable)) {
+        let ended = timeout(GIVE_UP, rollback).await;
+        if !is_large && matches!(ended, Ok(Ok(it)) if it.iter().any(is_writable)) {
             self.0 = None;
         }
     }
